@@ -1,0 +1,151 @@
+// Copies the rows of a micro-batch out of their shards into the compact form.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+#include <vector>
+
+#include "../plan/block.h"
+#include "../simd.h"
+#include "compact.h"
+
+namespace mmdata {
+
+// How rows are laid side by side.
+struct Layout {
+  uint32_t seq_length, align;
+  uint32_t multiple;  // of a tight length
+  bool flat;          // thd
+  bool tight;
+  uint32_t id_limit;             // above every id that a sound index holds
+  std::vector<uint32_t> closers;  // the special ids, sorted: truncation keeps one that ends a document
+};
+
+// Consecutive rows of a window: the window, the first row and how many.
+using RowRun = std::tuple<const Window*, uint32_t, uint32_t>;
+
+class Gather {
+ public:
+  std::vector<Span> spans;
+  int64_t token_count = 0, slots = 0;
+  int32_t width = 0, max_seqlen = 0;
+  bool has_gaps = false;  // some segment is shorter than its slots
+
+  // Lays out `runs`, and `fillers` empty rows after them.
+  Gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) : layout_(layout) {
+    const bool joined = layout.flat && layout.tight;
+    uint32_t row_slots = layout.seq_length;
+    if (layout.tight && !layout.flat) {
+      row_slots = 1;
+      each_row(runs, [&](const Window&, const Segment* begin, const Segment* end) {
+        uint32_t used = 0;
+        for (; begin != end; ++begin) used += round_up(begin->length, layout.align);
+        row_slots = std::max(row_slots, used);
+      });
+      row_slots = round_up(row_slots, layout.multiple);
+    }
+    each_row(runs, [&](const Window& window, const Segment* begin, const Segment* end) {
+      const int64_t row_end = slots + row_slots;
+      for (; begin != end; ++begin) add_segment(window, *begin);
+      if (!joined) fill_to(row_end);
+    });
+    if (joined)
+      fill_to((std::max<int64_t>(slots, 1) + layout.multiple - 1) / layout.multiple * layout.multiple);
+    else
+      for (uint32_t i = 0; i < fillers; ++i) fill_to(slots + row_slots);
+    if (slots > INT32_MAX) throw std::invalid_argument("A micro-batch holds 2^31 slots or more. Use fewer rows.");
+    width = layout.flat ? 0 : row_slots;
+  }
+
+  size_t words() const { return spans.size() * kSpanWords + token_count; }
+
+  void write(uint32_t* buffer) {
+    uint32_t* tokens = buffer + spans.size() * kSpanWords;
+    vectorised([&] {
+      for (size_t i = 0; i < origins_.size(); ++i) {
+        if (i + kAhead < origins_.size()) __builtin_prefetch(origins_[i + kAhead].first_token());
+        const Origin& origin = origins_[i];
+        if (origin.shard->token_bytes == 1)
+          copy<uint8_t>(origin, tokens);
+        else if (origin.shard->token_bytes == 2)
+          copy<uint16_t>(origin, tokens);
+        else
+          copy<uint32_t>(origin, tokens);
+      }
+    });
+    std::memcpy(buffer, spans.data(), spans.size() * sizeof(Span));
+  }
+
+ private:
+  static constexpr size_t kAhead = 4;
+
+  struct Origin {
+    const Shard* shard;
+    const Segment* segment;
+    size_t span;
+
+    const char* first_token() const {
+      return static_cast<const char*>(shard->tokens) +
+             (shard->offsets[segment->document] + segment->start) * shard->token_bytes;
+    }
+  };
+
+  template <class Visit>
+  static void each_row(const std::vector<RowRun>& runs, Visit visit) {
+    for (const auto& [window, first, count] : runs) {
+      const Rows& rows = window->rows;
+      if (size_t(first) + count > rows.size()) throw std::out_of_range("the window has no such row");
+      for (uint32_t row = first; row < first + count; ++row)
+        visit(*window, rows.segments.data() + rows.starts[row], rows.segments.data() + rows.starts[row + 1]);
+    }
+  }
+
+  void add_segment(const Window& window, const Segment& segment) {
+    const Shard& shard = window.block->shard(segment.shard);
+    __builtin_prefetch(shard.offsets + segment.document);
+    const uint64_t key = derive(window.mask_key, shard.number << 32 | segment.document);
+    origins_.push_back({&shard, &segment, spans.size()});
+    add({int32_t(segment.length), int32_t(round_up(segment.length, layout_.align)), int32_t(token_count), kUntrained,
+         segment.start, uint32_t(key), uint32_t(key >> 32)});
+    token_count += segment.length;
+  }
+
+  void fill_to(int64_t end) {
+    if (end > slots) add({int32_t(end - slots), int32_t(end - slots), -1, kUntrained, 0, 0, 0});
+  }
+
+  void add(const Span& span) {
+    spans.push_back(span);
+    slots += span.slots;
+    max_seqlen = std::max(max_seqlen, span.slots);
+    has_gaps |= span.length != span.slots;
+  }
+
+  template <class Token>
+  void copy(const Origin& origin, uint32_t* tokens) {
+    const Segment segment = *origin.segment;
+    Span& span = spans[origin.span];
+    const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
+    uint32_t* __restrict to = tokens + span.offset;
+    uint32_t largest = 0;
+    for (size_t i = 0; i < segment.length; ++i) largest = std::max(largest, (to[i] = from[i]) & kIdBits);
+
+    const Token* document = from - segment.start;
+    if (segment.flags & Segment::kContinued) span.next = from[segment.length];
+    if (segment.flags & Segment::kOpened) to[0] = document[0];
+    if (segment.flags & Segment::kClosed) {
+      const uint32_t last = document[origin.shard->length(segment.document) - 1];
+      if (std::binary_search(layout_.closers.begin(), layout_.closers.end(), last)) to[segment.length - 1] = last;
+    }
+    // Here an id outside the vocabulary names its file. On the GPU it would be an assert in the embedding.
+    if (std::max({largest, span.next & kIdBits, to[0] & kIdBits}) >= layout_.id_limit)
+      throw DamagedIndex(origin.shard->path);
+  }
+
+  const Layout& layout_;
+  std::vector<Origin> origins_;
+};
+
+}  // namespace mmdata

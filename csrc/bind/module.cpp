@@ -1,0 +1,71 @@
+// megatron_mmdata._native. _native.pyi documents it. It does not link against torch.
+#include <nanobind/stl/pair.h>
+
+#include "../codon.h"
+#include "../plan/shard.h"
+#include "../random.h"
+#include "arrays.h"
+
+using namespace mmdata;
+
+namespace {
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const DamagedIndex& error) {
+    PyErr_SetString(nb::module_::import_("megatron_mmdata.errors").attr("DataError").ptr(), error.what());
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+Array<const uint8_t> map_file(nb::bytes path) {
+  Mapping* mapping;
+  {
+    const char* name = path.c_str();
+    nb::gil_scoped_release released;
+    mapping = new Mapping(name);
+  }
+  nb::capsule owner(mapping, [](void* freed) noexcept { delete static_cast<Mapping*>(freed); });
+  return {static_cast<const uint8_t*>(mapping->data), {mapping->size}, owner};
+}
+
+std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> offsets, bool rna) {
+  const int64_t *first = offsets.data(), *end = first + offsets.size();
+  if (first == end || *first < 0 || end[-1] > int64_t(text.size()) || !std::is_sorted(first, end))
+    throw std::invalid_argument("the offsets do not fit the text");
+  std::vector<uint8_t> ids((end[-1] - *first) / 3);
+  std::vector<int64_t> lengths(offsets.size() - 1);
+  {
+    nb::gil_scoped_release released;
+    ids.resize(encode_codons(text.data(), first, lengths.size(), rna ? 'U' : 'T', ids.data(), lengths.data()));
+  }
+  return {to_array(std::move(ids)), to_array(std::move(lengths))};
+}
+
+Array<uint32_t> draws(uint64_t key, uint32_t first, uint32_t count, uint32_t bound) {
+  std::vector<uint32_t> values(count);
+  {
+    nb::gil_scoped_release released;
+    vectorised([=, out = values.data()] {
+      for (uint32_t i = 0; i < count; ++i) out[i] = below(draw(key, first + i), bound);
+    });
+  }
+  return to_array(std::move(values));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a training script rightly holds its loader until it exits
+  nb::register_exception_translator(translate);
+  module.attr("simd") = kSimdNames[int(simd())];
+  module.def("map_file", map_file, "path"_a);
+  module.def("encode_codons", codons, "text"_a.noconvert(), "offsets"_a.noconvert(), "rna"_a);
+  module.def("derive", derive, "key"_a, "counter"_a);
+  module.def("draws", draws, "key"_a, "first"_a, "count"_a, "bound"_a);
+  bind_plan(module);
+  bind_batch(module);
+}

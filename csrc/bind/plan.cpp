@@ -1,0 +1,110 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../plan/blend.h"
+#include "../plan/block.h"
+#include "arrays.h"
+
+namespace mmdata {
+namespace {
+
+using Tokens = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
+                std::string path) {
+  require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 4,
+          "tokens must be uint8, uint16 or uint32");
+  require(offsets.size() >= 1 && offsets.size() <= UINT32_MAX, "a shard holds fewer than 2^32 documents");
+  new (self) Shard{tokens.data(),
+                   int64_t(tokens.size()),
+                   int(tokens.itemsize()),
+                   offsets.data(),
+                   uint32_t(offsets.size() - 1),
+                   number,
+                   split_key,
+                   framed,
+                   std::move(path),
+                   std::make_shared<std::pair<Tokens, In<int64_t>>>(tokens, offsets)};
+}
+
+void make_block(Block* self, std::vector<Shard> shards, std::pair<uint64_t, uint64_t> split, uint32_t seq_length,
+                Overlong overlong, bool mlm) {
+  require(seq_length > 0 && seq_length <= INT32_MAX, "seq_length is out of range");
+  nb::gil_scoped_release released;
+  new (self) Block(std::move(shards), {split.first, split.second}, {seq_length, overlong, mlm});
+}
+
+Window shuffled_window(std::shared_ptr<Block> block, uint64_t first, uint32_t count, Packing packing, uint32_t align,
+                       uint64_t key, uint64_t mask_key) {
+  require(first <= block->size() && count <= block->size() - first, "the window lies outside the block");
+  require(align > 0 && block->seq_length() % align == 0, "align must divide seq_length");
+  nb::gil_scoped_release released;
+  std::vector<Segment> segments = block->segments(Permutation(block->size(), derive(key, 0)).slice(first, count));
+  return {block, pack_rows(std::move(segments), packing, block->seq_length(), align, derive(key, first + 1)), mask_key};
+}
+
+Window ordered_window(std::shared_ptr<Block> block, uint64_t mask_key) {
+  std::vector<uint64_t> numbers(block->size());
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return {block, pack_rows(block->segments(numbers), Packing::none, block->seq_length(), 1, 0), mask_key};
+}
+
+std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> segments_of(const Window& window, uint32_t row) {
+  if (row >= window.rows.size()) throw std::out_of_range("the window has no such row");
+  std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> found;
+  for (uint32_t i = window.rows.starts[row]; i < window.rows.starts[row + 1]; ++i) {
+    const Segment& segment = window.rows.segments[i];
+    found.emplace_back(window.block->shard(segment.shard).number, segment.document, segment.start, segment.length);
+  }
+  return found;
+}
+
+void make_blend(Blend* self, const std::vector<uint64_t>& weights) {
+  require(!weights.empty() && *std::min_element(weights.begin(), weights.end()) > 0, "weights must be positive");
+  new (self) Blend(weights);
+}
+
+Array<uint64_t> permutation(uint64_t size, uint64_t key, uint64_t first, uint32_t count) {
+  require(first <= size && count <= size - first, "the slice lies outside the permutation");
+  return to_array(Permutation(size, key).slice(first, count));
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  nb::enum_<Overlong>(module, "Overlong")
+      .value("split", Overlong::split)
+      .value("truncate", Overlong::truncate)
+      .value("drop", Overlong::drop);
+  nb::enum_<Packing>(module, "Packing")
+      .value("best_fit", Packing::best_fit)
+      .value("concat", Packing::concat)
+      .value("none", Packing::none);
+
+  nb::class_<Shard>(module, "Shard")
+      .def("__init__", make_shard, "tokens"_a.noconvert(), "offsets"_a.noconvert(), "number"_a = 0, "split_key"_a = 0,
+           "framed"_a = false, "path"_a = "");
+  nb::class_<Window>(module, "Window")
+      .def("__len__", [](const Window& window) { return window.rows.size(); })
+      .def("segments", segments_of, "row"_a);
+  nb::class_<Block>(module, "Block")
+      .def("__init__", make_block, "shards"_a, "split"_a, "seq_length"_a, "overlong"_a, "mlm"_a)
+      .def("__len__", &Block::size)
+      .def("window", shuffled_window, "first"_a, "count"_a, "packing"_a, "align"_a, "key"_a, "mask_key"_a)
+      .def("in_order", ordered_window, "mask_key"_a);
+  nb::class_<Blend>(module, "Blend")
+      .def("__init__", make_blend, "weights"_a)
+      .def("runs", &Blend::runs, "first"_a, "count"_a);
+
+  module.def("shuffled", shuffled, "size"_a, "key"_a);
+  module.def("permutation", permutation, "size"_a, "key"_a, "first"_a, "count"_a);
+}
+
+}  // namespace mmdata

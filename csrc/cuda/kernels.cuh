@@ -1,0 +1,149 @@
+// The GPU kernels and the shapes of their launches.
+//
+// They use no library, so that tests/native can compile this file for the host and run it under sanitizers.
+// `launch(kernel, blocks, arguments...)` starts `blocks` blocks of kThreads threads.
+#pragma once
+
+#include <cstdint>
+
+#include "../batch/compact.h"
+
+namespace mmdata {
+namespace gpu {
+
+inline constexpr int kThreads = 256, kWarp = 32, kPerThread = 4;
+inline constexpr int64_t kMostBlocks = 1 << 16;
+
+// One block writes 0 and the running sums of value(0), ..., value(count - 1), a tile at a time.
+// A micro-batch has hundreds of segments, so one block and one launch beat a scan across blocks.
+template <class Value>
+__device__ void block_scan(Value value, int64_t count, int32_t* sums) {
+  __shared__ uint32_t warp_totals[kThreads / kWarp];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  if (threadIdx.x == 0) sums[0] = 0;
+  uint32_t carried = 0;
+  for (int64_t tile = 0; tile < count; tile += kThreads * kPerThread) {
+    const int64_t first = tile + threadIdx.x * kPerThread;
+    uint32_t own[kPerThread], own_total = 0;
+    for (int i = 0; i < kPerThread; ++i) own[i] = own_total += first + i < count ? uint32_t(value(first + i)) : 0;
+
+    uint32_t in_warp = own_total;
+    for (int step = 1; step < kWarp; step *= 2) {
+      const uint32_t lower = __shfl_up_sync(0xffffffffu, in_warp, step);
+      if (lane >= step) in_warp += lower;
+    }
+    if (lane == kWarp - 1) warp_totals[warp] = in_warp;
+    __syncthreads();
+
+    uint32_t before = carried + in_warp - own_total;
+    for (int other = 0; other < kThreads / kWarp; ++other) {
+      if (other < warp) before += warp_totals[other];
+      carried += warp_totals[other];
+    }
+    for (int i = 0; i < kPerThread; ++i)
+      if (first + i < count) sums[first + i + 1] = int32_t(before + own[i]);
+    __syncthreads();  // the next tile overwrites warp_totals
+  }
+}
+
+template <class Length>
+__global__ void scan_lengths(const Length* lengths, int64_t count, int32_t* sums) {
+  block_scan([=](int64_t i) { return lengths[i]; }, count, sums);
+}
+
+// Block 0 makes cu_seqlens, block 1 cu_seqlens_padded.
+__global__ void scan_spans(const Span* spans, int32_t count, int32_t* real, int32_t* padded) {
+  const bool first = blockIdx.x == 0;
+  block_scan([=](int64_t i) { return first ? spans[i].length : spans[i].slots; }, count, first ? real : padded);
+}
+
+// The span that holds `slot`.
+__device__ inline int32_t span_at(const Expansion& job, int32_t slot) {
+  int32_t found = 0;
+  for (int32_t left = job.span_count; left > 1; left -= left / 2)
+    found += job.cu_seqlens_padded[found + left / 2] <= slot ? left / 2 : 0;
+  return found;
+}
+
+// Where this cp rank's `index`-th slot lies in a stretch of `size` slots.
+__device__ inline int32_t zigzag(const Expansion& job, int32_t index, int32_t size) {
+  if (job.cp_size == 1) return index;
+  const int32_t chunk = size / (2 * job.cp_size);
+  return index + chunk * (index < chunk ? job.cp_rank : 2 * job.cp_size - 2 - job.cp_rank);
+}
+
+__device__ inline void write_slot(const Expansion& job, const Masking& masking, int32_t out) {
+  int32_t which, position;
+  if (job.width) {
+    const int32_t share = job.width / job.cp_size;
+    const int32_t slot = out / share * job.width + zigzag(job, out % share, job.width);
+    which = span_at(job, slot);
+    position = slot - job.cu_seqlens_padded[which];
+  } else {
+    which = span_at(job, out * job.cp_size);
+    position = zigzag(job, out - job.cu_seqlens_padded[which] / job.cp_size, job.spans[which].slots);
+  }
+  const Span span = job.spans[which];
+  const bool real = position < span.token_count();
+  job.position_ids[out] = position;
+  if (job.attention_mask) job.attention_mask[out] = real;
+  if (!job.input_ids) return;
+
+  int64_t id = job.pad_id, label = kNoLabel;
+  if (real) {
+    const int32_t at = span.offset + position;
+    const uint32_t token = job.tokens[at];
+    id = token & kIdBits;
+    if (job.objective == Objective::causal)
+      label = label_of(position + 1 < span.length ? job.tokens[at + 1] : span.next);
+    else if (job.objective == Objective::given)
+      label = label_of(job.given_labels[at]);
+    else if (!(token & kUntrained))
+      label = mask_token(masking, span.key(), span.position + position, id);
+  }
+  job.input_ids[out] = id;
+  job.labels[out] = label;
+  job.loss_mask[out] = label == kNoLabel ? 0.0f : 1.0f;
+}
+
+// A thread for each output slot, so that all writes coalesce however long the segments are.
+__global__ void write_slots(const __grid_constant__ Expansion job, const __grid_constant__ Masking masking) {
+  const int64_t count = job.slots / job.cp_size, stride = int64_t(gridDim.x) * kThreads;
+  for (int64_t out = int64_t(blockIdx.x) * kThreads + threadIdx.x; out < count; out += stride)
+    write_slot(job, masking, int32_t(out));
+}
+
+__global__ void mask_tokens(const __grid_constant__ Masking masking, uint64_t key, const int64_t* ids, int64_t count,
+                            int64_t* masked, int64_t* labels) {
+  const int64_t stride = int64_t(gridDim.x) * kThreads;
+  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < count; i += stride) {
+    int64_t id = ids[i];
+    labels[i] = mask_token(masking, key, uint32_t(i), id);
+    masked[i] = id;
+  }
+}
+
+inline int blocks_for(int64_t count) {
+  const int64_t blocks = (count + kThreads - 1) / kThreads;
+  return int(blocks < kMostBlocks ? blocks : kMostBlocks);
+}
+
+template <class Launch>
+void expand(Launch launch, const Expansion& job, const Masking& masking) {
+  launch(scan_spans, 2, job.spans, job.span_count, job.cu_seqlens, job.cu_seqlens_padded);
+  launch(write_slots, blocks_for(job.slots / job.cp_size), job, masking);
+}
+
+template <class Launch, class Length>
+void running_sum(Launch launch, const Length* lengths, int64_t count, int32_t* sums) {
+  launch(scan_lengths<Length>, 1, lengths, count, sums);
+}
+
+template <class Launch>
+void mask_ids(Launch launch, const Masking& masking, uint64_t key, const int64_t* ids, int64_t count, int64_t* masked,
+              int64_t* labels) {
+  if (count) launch(mask_tokens, blocks_for(count), masking, key, ids, count, masked, labels);
+}
+
+}  // namespace gpu
+}  // namespace mmdata

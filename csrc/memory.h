@@ -1,0 +1,97 @@
+// Memory that Python holds through arrays: recycled buffers and mapped files.
+#pragma once
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <vector>
+
+namespace mmdata {
+
+// Fresh pages cost more to fault in than a batch costs to write, so freed buffers are kept for the next
+// batch. A buffer comes back only when its last array is gone, so none that is in use is overwritten.
+class Pool {
+ public:
+  // Never destroyed: arrays may outlive static objects at exit.
+  static Pool& instance() {
+    static Pool* pool = new Pool;
+    return *pool;
+  }
+
+  void* take(size_t bytes) {
+    size_t capacity = 1024;
+    while (capacity < bytes) capacity *= 2;
+    {
+      std::lock_guard lock(mutex_);
+      for (size_t i = idle_.size(); i-- > 0;) {  // newest first: it may still be in the cache
+        void* data = idle_[i];
+        if (capacity_of(data) != capacity) continue;
+        idle_.erase(idle_.begin() + i);
+        idle_bytes_ -= capacity;
+        return data;
+      }
+    }
+    char* block = static_cast<char*>(std::aligned_alloc(kHeader, kHeader + capacity));
+    if (!block) throw std::bad_alloc();
+    capacity_of(block + kHeader) = capacity;
+    return block + kHeader;
+  }
+
+  void give_back(void* data) noexcept {
+    std::lock_guard lock(mutex_);
+    idle_.push_back(data);
+    idle_bytes_ += capacity_of(data);
+    while (idle_.size() > kMostIdle || idle_bytes_ > kMostIdleBytes) {
+      idle_bytes_ -= capacity_of(idle_.front());
+      std::free(static_cast<char*>(idle_.front()) - kHeader);
+      idle_.erase(idle_.begin());
+    }
+  }
+
+ private:
+  static constexpr size_t kHeader = 64, kMostIdle = 64, kMostIdleBytes = size_t(64) << 20;
+
+  Pool() {
+    idle_.reserve(kMostIdle + 1);
+    // A DataLoader worker must not be forked with the lock held by a thread that it will not have.
+    auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static size_t& capacity_of(void* data) { return *reinterpret_cast<size_t*>(static_cast<char*>(data) - kHeader); }
+
+  std::mutex mutex_;
+  std::vector<void*> idle_;
+  size_t idle_bytes_ = 0;
+};
+
+// A read-only mapping. Unlike Python's mmap it holds no descriptor, so thousands of shards can be open.
+struct Mapping {
+  void* data = nullptr;
+  size_t size = 0;
+
+  explicit Mapping(const char* path) {
+    const int file = ::open(path, O_RDONLY | O_CLOEXEC);
+    struct stat status;
+    bool failed = file < 0 || ::fstat(file, &status) != 0;
+    if (!failed && (size = status.st_size) > 0)
+      failed = (data = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0)) == MAP_FAILED;
+    const int cause = errno;
+    if (file >= 0) ::close(file);
+    if (failed) throw std::system_error(cause, std::generic_category(), path);
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() {
+    if (data) ::munmap(data, size);
+  }
+};
+
+}  // namespace mmdata

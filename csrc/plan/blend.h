@@ -1,0 +1,77 @@
+// Deals the stream's rows to its sources, in closed form.
+#pragma once
+
+#include <cstdint>
+#include <queue>
+#include <tuple>
+#include <vector>
+
+namespace mmdata {
+
+// A Huffman tree over the weights. Of the first n rows that reach a node, round(n * share) go left.
+// Each rounding errs by half a row at most and shrinks with the shares below it, which in this tree
+// keeps every source within two rows of its share in every prefix of the stream.
+class Blend {
+ public:
+  // `count` consecutive rows of one source.
+  using Run = std::tuple<uint32_t, uint64_t, uint64_t>;  // source, first row, count
+
+  explicit Blend(const std::vector<uint64_t>& weights) : sources_(uint32_t(weights.size())) {
+    using Entry = std::pair<uint64_t, uint32_t>;
+    std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
+    auto add = [&](Node node) {
+      lightest.emplace(node.weight, uint32_t(nodes_.size()));
+      nodes_.push_back(node);
+    };
+    auto pop = [&] {
+      const Entry entry = lightest.top();
+      lightest.pop();
+      return entry;
+    };
+    for (const uint64_t weight : weights) add({weight, 0, 0});
+    while (lightest.size() > 1) {
+      const Entry left = pop(), right = pop();
+      add({left.first + right.first, left.second, right.second});
+    }
+  }
+
+  std::vector<Run> runs(uint64_t first, uint64_t count) const {
+    std::vector<Run> found;
+    for (uint64_t g = first; g < first + count; ++g) {
+      const auto [source, row] = locate(g);
+      if (!found.empty() && std::get<0>(found.back()) == source)
+        ++std::get<2>(found.back());
+      else
+        found.emplace_back(source, row, 1);
+    }
+    return found;
+  }
+
+ private:
+  struct Node {
+    uint64_t weight;
+    uint32_t left, right;
+  };
+
+  std::pair<uint32_t, uint64_t> locate(uint64_t row) const {
+    uint32_t at = uint32_t(nodes_.size() - 1);
+    while (at >= sources_) {
+      const Node& node = nodes_[at];
+      const uint64_t before = gone_left(node, row);
+      if (gone_left(node, row + 1) > before)
+        at = node.left, row = before;
+      else
+        at = node.right, row -= before;
+    }
+    return {at, row};
+  }
+
+  uint64_t gone_left(const Node& node, uint64_t rows) const {
+    return uint64_t((__uint128_t(rows) * nodes_[node.left].weight + node.weight / 2) / node.weight);
+  }
+
+  uint32_t sources_;
+  std::vector<Node> nodes_;  // the sources first, the root last
+};
+
+}  // namespace mmdata

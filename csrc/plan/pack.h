@@ -1,0 +1,149 @@
+// Puts segments into rows, by their lengths alone.
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+#include <vector>
+
+#include "shard.h"
+#include "shuffle.h"
+
+namespace mmdata {
+
+enum class Packing { best_fit, concat, none };
+
+// Row r is segments[starts[r], starts[r + 1]).
+struct Rows {
+  std::vector<Segment> segments;
+  std::vector<uint32_t> starts;
+
+  size_t size() const { return starts.size() - 1; }
+};
+
+inline uint32_t round_up(uint32_t value, uint32_t multiple) {
+  return multiple == 1 ? value : (value + multiple - 1) / multiple * multiple;
+}
+
+namespace pack {
+
+// The rows that still have room, found by how much: a stack for each amount, under a two-level bitmap.
+class OpenRows {
+ public:
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  OpenRows(uint32_t capacity, size_t most_rows)
+      : top_(capacity + 1, kNone), under_(most_rows), bits_(capacity / 64 + 1), words_(capacity / 4096 + 1) {}
+
+  void put(uint32_t row, uint32_t room) {
+    under_[row] = top_[room];
+    top_[room] = row;
+    bits_[room / 64] |= bit(room);
+    words_[room / 4096] |= bit(room / 64);
+  }
+
+  uint32_t take(uint32_t room) {
+    const uint32_t row = top_[room];
+    if ((top_[room] = under_[row]) == kNone && !(bits_[room / 64] &= ~bit(room))) words_[room / 4096] &= ~bit(room / 64);
+    return row;
+  }
+
+  // The least room, `need` or more, that some row has.
+  uint32_t tightest(uint32_t need) const {
+    if (const uint64_t rest = bits_[need / 64] >> need % 64) return need + __builtin_ctzll(rest);
+    for (size_t word = need / 64 + 1; word < bits_.size(); word = (word / 64 + 1) * 64) {
+      const uint64_t rest = words_[word / 64] >> word % 64;
+      if (!rest) continue;
+      word += __builtin_ctzll(rest);
+      return uint32_t(word * 64 + __builtin_ctzll(bits_[word]));
+    }
+    return kNone;
+  }
+
+ private:
+  static uint64_t bit(uint32_t index) { return uint64_t(1) << index % 64; }
+
+  std::vector<uint32_t> top_, under_;
+  std::vector<uint64_t> bits_, words_;
+};
+
+// Segments in the order they were placed, each with its row.
+struct Placement {
+  std::vector<Segment> segments;
+  std::vector<uint32_t> rows;
+  uint32_t row_count = 0;
+};
+
+inline Placement best_fit_decreasing(const std::vector<Segment>& segments, uint32_t seq_length, uint32_t align) {
+  Placement placed{std::vector<Segment>(segments.size()), std::vector<uint32_t>(segments.size())};
+  // A counting sort: it is stable, so equal lengths stay in their shuffled order.
+  std::vector<uint32_t> next(seq_length + 2);
+  for (const Segment& segment : segments) ++next[seq_length - segment.length + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (const Segment& segment : segments) placed.segments[next[seq_length - segment.length]++] = segment;
+
+  OpenRows open(seq_length, segments.size());
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const uint32_t need = round_up(placed.segments[i].length, align);
+    uint32_t room = open.tightest(need);
+    if (room == OpenRows::kNone) {
+      placed.rows[i] = placed.row_count++;
+      room = seq_length;
+    } else {
+      placed.rows[i] = open.take(room);
+    }
+    if (room > need) open.put(placed.rows[i], room - need);
+  }
+  return placed;
+}
+
+inline Placement concatenate(const std::vector<Segment>& segments, uint32_t seq_length, uint32_t align) {
+  Placement placed;
+  auto place = [&](const Segment& segment, uint32_t row) {
+    placed.segments.push_back(segment);
+    placed.rows.push_back(row);
+  };
+  uint32_t row = 0, room = 0;
+  for (Segment segment : segments) {
+    if (round_up(segment.length, align) == seq_length) {  // it fills a row: a cut would only shorten its context
+      place(segment, placed.row_count++);
+      continue;
+    }
+    if (room > 0 && segment.length > room) {
+      Segment head = segment;
+      head.length = room;
+      head.flags = (segment.flags & Segment::kOpened) | Segment::kContinued;
+      place(head, row);
+      segment.start += room, segment.length -= room;
+      segment.flags &= ~Segment::kOpened;
+      room = 0;
+    }
+    if (room == 0) row = placed.row_count++, room = seq_length;
+    place(segment, row);
+    room -= round_up(segment.length, align);
+  }
+  return placed;
+}
+
+// Groups the segments by row. The rows are shuffled, because packing sorts them by length.
+inline Rows shuffle_rows(const Placement& placed, uint64_t key) {
+  const std::vector<uint32_t> position = shuffled(placed.row_count, key);
+  Rows rows{std::vector<Segment>(placed.segments.size()), std::vector<uint32_t>(placed.row_count + 1)};
+  for (const uint32_t row : placed.rows) ++rows.starts[position[row] + 1];
+  std::partial_sum(rows.starts.begin(), rows.starts.end(), rows.starts.begin());
+  std::vector<uint32_t> next = rows.starts;
+  for (size_t i = 0; i < placed.rows.size(); ++i) rows.segments[next[position[placed.rows[i]]]++] = placed.segments[i];
+  return rows;
+}
+
+}  // namespace pack
+
+inline Rows pack_rows(std::vector<Segment> segments, Packing packing, uint32_t seq_length, uint32_t align,
+                      uint64_t key) {
+  if (packing == Packing::best_fit) return pack::shuffle_rows(pack::best_fit_decreasing(segments, seq_length, align), key);
+  if (packing == Packing::concat) return pack::shuffle_rows(pack::concatenate(segments, seq_length, align), key);
+  std::vector<uint32_t> starts(segments.size() + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  return {std::move(segments), std::move(starts)};
+}
+
+}  // namespace mmdata

@@ -1,0 +1,68 @@
+// Keyed permutations.
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "../random.h"
+#include "../simd.h"
+
+namespace mmdata {
+
+// A bijection of [0, size) that gives any part of a shuffle without making the rest.
+// It is a Feistel network on a square just large enough; a value that lands past `size` goes round again.
+class Permutation {
+ public:
+  Permutation(uint64_t size, uint64_t key) : size_(size) {
+    while (uint64_t(side_) * side_ < size) ++side_;
+    for (int round = 0; round < kRounds; ++round) keys_[round] = uint32_t(derive(key, round));
+  }
+
+  // The images of first, ..., first + count - 1.
+  std::vector<uint64_t> slice(uint64_t first, size_t count) const {
+    std::vector<uint32_t> highs(count), lows(count);
+    uint32_t high = uint32_t(first / side_), low = uint32_t(first % side_);
+    for (size_t i = 0; i < count; ++i) {
+      highs[i] = high, lows[i] = low;
+      if (++low == side_) low = 0, ++high;
+    }
+    vectorised([self = *this, count, a = highs.data(), b = lows.data()] {
+      for (size_t i = 0; i < count; ++i) self.scramble(a[i], b[i]);
+    });
+    std::vector<uint64_t> images(count);
+    for (size_t i = 0; i < count; ++i)
+      while ((images[i] = uint64_t(highs[i]) * side_ + lows[i]) >= size_) scramble(highs[i], lows[i]);
+    return images;
+  }
+
+ private:
+  static constexpr int kRounds = 8;
+
+  void scramble(uint32_t& high, uint32_t& low) const {
+    uint32_t a = high, b = low;
+#pragma GCC unroll 8
+    for (int round = 0; round < kRounds; ++round) {
+      const uint32_t sum = a + below(mix32(b ^ keys_[round]), side_);
+      a = b;
+      b = sum >= side_ ? sum - side_ : sum;
+    }
+    high = a, low = b;
+  }
+
+  uint64_t size_;
+  uint32_t side_ = 16;  // a smaller square mixes badly
+  uint32_t keys_[kRounds];
+};
+
+// A whole shuffle of [0, size), by Fisher and Yates.
+inline std::vector<uint32_t> shuffled(uint32_t size, uint64_t key) {
+  std::vector<uint32_t> order(size);
+  std::iota(order.begin(), order.end(), 0);
+  for (uint32_t left = size; left > 1; --left)
+    std::swap(order[left - 1], order[below(uint32_t(derive(key, left)), left)]);
+  return order;
+}
+
+}  // namespace mmdata

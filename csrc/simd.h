@@ -1,0 +1,60 @@
+// Picks vector instructions at run time, so that one binary runs on any x86-64 or aarch64 CPU.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace mmdata {
+
+// `baseline` is SSE2 on x86-64 and NEON on aarch64, which every such CPU has.
+enum class Simd { baseline, avx2, avx512 };
+inline constexpr const char* kSimdNames[] = {"baseline", "avx2", "avx512"};
+
+inline Simd best_simd() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2")) return Simd::baseline;
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return wide ? Simd::avx512 : Simd::avx2;
+#else
+  return Simd::baseline;
+#endif
+}
+
+// The best that the CPU has, or less if MMDATA_SIMD says so.
+inline Simd simd() {
+  static const Simd chosen = [] {
+    const char* cap = std::getenv("MMDATA_SIMD");
+    if (!cap || !*cap) return best_simd();
+    for (int level = 0; level < 3; ++level)
+      if (std::string(cap) == kSimdNames[level]) return std::min(Simd(level), best_simd());
+    throw std::invalid_argument("MMDATA_SIMD is '" + std::string(cap) + "'. Use baseline, avx2 or avx512.");
+  }();
+  return chosen;
+}
+
+#ifdef __x86_64__
+// `flatten` inlines the whole body here, where it is compiled for the wider registers.
+template <class Body>
+__attribute__((target("avx2"), flatten)) void with_avx2(Body& body) {
+  body();
+}
+template <class Body>
+__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"), flatten)) void with_avx512(Body& body) {
+  body();
+}
+#endif
+
+// Runs `body`, whose loops the compiler has vectorised once for each instruction set.
+template <class Body>
+void vectorised(Body body) {
+#ifdef __x86_64__
+  if (simd() == Simd::avx512) return with_avx512(body);
+  if (simd() == Simd::avx2) return with_avx2(body);
+#endif
+  body();
+}
+
+}  // namespace mmdata

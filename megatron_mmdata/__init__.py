@@ -1,0 +1,64 @@
+"""Packed, masked and exactly resumable batches for Megatron-Core."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import DataError, MMDataError, RecipeError
+
+if TYPE_CHECKING:
+    from . import ops
+    from .batch.batch import Batch
+    from .batch.loader import Loader
+    from .batch.stream import Stream
+    from .parallel.collator import Collator
+    from .parallel.get_batch import get_batch
+    from .plugin.arguments import add_arguments, resolve_provider
+    from .plugin.provider import provider, train_valid_test_datasets_provider
+    from .recipe import Recipe
+    from .topology import Topology
+
+# Imported on first use: torch takes seconds, which `mmdata --help` should not.
+_MODULES = {
+    "Recipe": "recipe",
+    "Topology": "topology",
+    "Batch": "batch.batch",
+    "Loader": "batch.loader",
+    "Stream": "batch.stream",
+    "Collator": "parallel.collator",
+    "get_batch": "parallel.get_batch",
+    "add_arguments": "plugin.arguments",
+    "resolve_provider": "plugin.arguments",
+    "provider": "plugin.provider",
+    "train_valid_test_datasets_provider": "plugin.provider",
+}
+
+__all__ = [
+    "Batch",
+    "Collator",
+    "DataError",
+    "Loader",
+    "MMDataError",
+    "Recipe",
+    "RecipeError",
+    "Stream",
+    "Topology",
+    "add_arguments",
+    "get_batch",
+    "ops",
+    "provider",
+    "resolve_provider",
+    "train_valid_test_datasets_provider",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

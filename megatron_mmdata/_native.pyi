@@ -1,0 +1,117 @@
+"""The C++ and CUDA extension, built from csrc/. Its long calls release the GIL."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+simd: str
+"""The vector instructions in use: baseline, avx2 or avx512."""
+has_cuda: bool
+SPAN_WORDS: int
+
+def map_file(path: bytes) -> NDArray[np.uint8]: ...
+def encode_codons(
+    text: NDArray[np.uint8], offsets: NDArray[np.int64], rna: bool
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The ids of all strings one after another, and each string's count."""
+
+def derive(key: int, counter: int) -> int: ...
+def draws(key: int, first: int, count: int, bound: int) -> NDArray[np.uint32]:
+    """The random numbers in [0, bound) for the counters first, ..., first + count - 1."""
+
+def shuffled(size: int, key: int) -> list[int]: ...
+def permutation(size: int, key: int, first: int, count: int) -> NDArray[np.uint64]:
+    """A slice of the keyed bijection that shuffles a block."""
+
+class Overlong(enum.Enum):
+    split = 0
+    truncate = 1
+    drop = 2
+
+class Packing(enum.Enum):
+    best_fit = 0
+    concat = 1
+    none = 2
+
+class Shard:
+    def __init__(
+        self,
+        tokens: NDArray[Any],
+        offsets: NDArray[np.int64],
+        number: int = 0,
+        split_key: int = 0,
+        framed: bool = False,
+        path: str = "",
+    ) -> None: ...
+
+class Window:
+    """Packed rows."""
+
+    def __len__(self) -> int: ...
+    def segments(self, row: int) -> list[tuple[int, int, int, int]]:
+        """(shard number, document, first token, length) of each segment of a row."""
+
+class Block:
+    """The segments of some shards that lie in one split."""
+
+    def __init__(
+        self, shards: Sequence[Shard], split: tuple[int, int], seq_length: int, overlong: Overlong, mlm: bool
+    ) -> None: ...
+    def __len__(self) -> int: ...
+    def window(self, first: int, count: int, packing: Packing, align: int, key: int, mask_key: int) -> Window:
+        """Packs a stretch of the shuffle that `key` gives."""
+
+    def in_order(self, mask_key: int) -> Window:
+        """One segment a row, unshuffled."""
+
+class Blend:
+    def __init__(self, weights: Sequence[int]) -> None: ...
+    def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
+        """These rows of the stream, as (source, its first row, count)."""
+
+class Objective(enum.Enum):
+    causal = 0
+    mlm = 1
+    given = 2
+
+class Masking:
+    def __init__(
+        self, thresholds: Sequence[int], mask_id: int, unknown_id: int, vocab_size: int, special_ids: Sequence[int]
+    ) -> None: ...
+
+class Layout:
+    def __init__(
+        self, seq_length: int, align: int, multiple: int, flat: bool, tight: bool, id_limit: int, closers: Sequence[int]
+    ) -> None: ...
+
+def gather(
+    layout: Layout, runs: Sequence[tuple[Window, int, int]], fillers: int
+) -> tuple[NDArray[np.int32], int, int, int, int, int, bool]:
+    """The compact form of rows: the first fields of batch.builder.Compact."""
+
+def host_outputs(
+    boundaries: int, height: int, width: int, attention_mask: bool, tokens: bool
+) -> tuple[list[Any], list[int]]:
+    """Recycled arrays for `expand` to fill, and their addresses."""
+
+def cuda_obstacle(device: int) -> str:
+    """Why the kernels cannot run on this device; empty if they can."""
+
+# These take addresses. `queue` is (device, stream) if they are a GPU's, and None if they are the host's.
+def expand(
+    words: int,
+    sizes: Sequence[int],
+    objective: Objective,
+    masking: Masking | None,
+    pad_id: int,
+    cp: tuple[int, int],
+    out: Sequence[int],
+    queue: tuple[int, int] | None,
+) -> None: ...
+def running_sum(lengths: int, wide: bool, count: int, sums: int, queue: tuple[int, int] | None) -> None: ...
+def mask_ids(
+    masking: Masking, key: int, ids: int, count: int, masked: int, labels: int, queue: tuple[int, int] | None
+) -> None: ...

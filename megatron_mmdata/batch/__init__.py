@@ -1,0 +1,1 @@
+"""From rows to tensors: the Stream, the Batch and the Loader."""

@@ -1,0 +1,99 @@
+"""One micro-batch, as tensors."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Per-token tensors are [1, T] under `thd` and [rows, length] under `bshd`, and hold this cp rank's slice.
+
+    On a middle pipeline stage that asked for no more than it uses, the first three have no columns.
+    """
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    """Causal: the next token of the same document. MLM: the original id where chosen. Else -100."""
+    loss_mask: torch.Tensor
+    position_ids: torch.Tensor
+    cu_seqlens: torch.Tensor
+    """The running sum of the segments' real lengths, before cp slicing."""
+    cu_seqlens_padded: torch.Tensor
+    """Where the segments start, before cp slicing."""
+    max_seqlen: int
+    attention_mask: torch.Tensor | None = None
+    """`bshd` only: true on real tokens."""
+    rows: tuple[int, ...] = ()
+    """The rows' numbers in the stream; -1 for a filler."""
+    tokens: int = 0
+    """How many slots of the whole micro-batch are not padding."""
+    media: dict[str, torch.Tensor] = field(default_factory=dict)
+    layout: str = "thd"
+    objective: str = "causal"
+    pad_between_seqs: bool = False
+    """Whether some segment is followed by padding of its own, so that the two running sums differ."""
+    cp_rank: int = 0
+    cp_size: int = 1
+    """What it has been sliced for."""
+
+    def to(self, device: torch.device | str) -> "Batch":
+        """Copies without blocking, where the memory allows it."""
+        return Batch(**to_device(vars(self), torch.device(device)))
+
+    def pin_memory(self) -> "Batch":
+        """A DataLoader calls this."""
+        return Batch(**map_tensors(vars(self), torch.Tensor.pin_memory))
+
+    def packed_seq_params(self) -> Any:
+        """Megatron's `PackedSeqParams`; None under `bshd`."""
+        if self.layout != "thd":
+            return None
+        return packed_seq_params(self.cu_seqlens, self.cu_seqlens_padded, self.max_seqlen, self.pad_between_seqs)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {name: map_tensors(item, change) for name, item in value.items()}
+    return [map_tensors(item, change) for item in value] if isinstance(value, list) else value
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    lazily = device.type != "cpu"  # a copy to the host must be done when it is read
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=lazily))
+
+
+def packed_seq_params(real: torch.Tensor, padded: torch.Tensor, max_seqlen: int, pad_between_seqs: bool) -> Any:
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    told = {}
+    if not pad_between_seqs:
+        padded = real  # Transformer Engine takes one and the same tensor for "no padding", with no synchronisation
+    if any(known.name == "pad_between_seqs" for known in dataclasses.fields(PackedSeqParams)):
+        told["pad_between_seqs"] = pad_between_seqs
+    elif pad_between_seqs and _has_transformer_engine():
+        # Left to find out, its older versions compare all but the last entries, and so miss padding that follows
+        # only the last sequence. An empty sequence at the end makes them see it.
+        real, padded = torch.cat([real, real[-1:]]), torch.cat([padded, padded[-1:]])
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=real,
+        cu_seqlens_kv=real,
+        cu_seqlens_q_padded=padded,
+        cu_seqlens_kv_padded=padded,
+        max_seqlen_q=max_seqlen,
+        max_seqlen_kv=max_seqlen,
+        **told,
+    )
+
+
+@functools.cache
+def _has_transformer_engine() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None

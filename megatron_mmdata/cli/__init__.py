@@ -1,0 +1,1 @@
+"""The `mmdata` command: one module for each subcommand."""

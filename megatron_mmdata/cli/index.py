@@ -1,0 +1,15 @@
+"""mmdata index"""
+
+from argparse import Namespace
+
+from ..encode.table import load_tokenizer
+from ..index.sources import open_sources
+from ..recipe import Recipe
+
+
+def run(options: Namespace) -> int:
+    recipe = Recipe.load(options.recipe)
+    for name, shards in open_sources(recipe, recipe.sources, load_tokenizer(recipe), budgeted=False).items():
+        documents, tokens = sum(s.summary.documents for s in shards), sum(s.summary.tokens for s in shards)
+        print(f"{name}: {len(shards):,} shards, {documents:,} documents, {tokens:,} tokens")
+    return 0

@@ -1,0 +1,1 @@
+"""Tiny real Megatron-Core models, and what lets them run on a CPU."""

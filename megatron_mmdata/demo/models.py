@@ -1,0 +1,75 @@
+"""Tiny models made of Megatron-Core's own parts."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from .attention import PackedAttention
+
+
+def tiny_config(**changes: Any) -> TransformerConfig:
+    """For the parallel layout that Megatron was initialised with. With no dropout, runs can be compared."""
+    settings = {
+        "num_layers": 2,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "use_cpu_initialization": True,
+        "calculate_per_token_loss": True,
+        "pipeline_dtype": torch.float32,
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+    }
+    return TransformerConfig(**settings | changes)
+
+
+class Norm(torch.nn.LayerNorm):
+    """Megatron's wrapper of this class refuses sequence parallelism, which only needs the weights marked."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__(hidden_size, eps)
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+
+def block_spec(config: TransformerConfig, causal: bool, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+    layer = get_gpt_layer_local_spec()
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    layer.submodules.self_attention.submodules.core_attention = PackedAttention
+    layer.submodules.self_attention.params = {"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding}
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm)
+
+
+def language_model_arguments(
+    config: TransformerConfig, vocab_size: int, seq_length: int, causal: bool = True, vp_stage: int | None = None
+) -> dict[str, Any]:
+    stage = {"ignore_virtual": False, "vp_stage": vp_stage}
+    return {
+        "config": config,
+        "transformer_layer_spec": block_spec(config, causal, vp_stage),
+        "vocab_size": -(-vocab_size // 8) * 8,
+        "max_sequence_length": seq_length,
+        "position_embedding_type": "rope",
+        "pre_process": parallel_state.is_pipeline_first_stage(**stage),
+        "post_process": parallel_state.is_pipeline_last_stage(**stage),
+        "vp_stage": vp_stage,
+    }
+
+
+def language_model(*arguments: Any, **options: Any) -> GPTModel:
+    """A GPT or, with `causal=False`, the same stack with bidirectional attention: BertModel takes no packed rows."""
+    return GPTModel(**language_model_arguments(*arguments, **options))
+
+
+def token_loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    """A loss function for Megatron's schedules: the sum, the number of tokens, and both to report."""
+    total, tokens = (losses.float() * loss_mask).sum(), loss_mask.sum()
+    return total, tokens.int(), {"lm loss": torch.stack([total.detach(), tokens])}

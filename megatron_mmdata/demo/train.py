@@ -1,0 +1,126 @@
+"""One rank of the demo: trains through the provider and Megatron's schedule. `mmdata demo` starts it."""
+
+import argparse
+import functools
+import json
+import os
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import MMDataError
+from ..parallel.get_batch import get_batch
+from ..plugin.arguments import add_arguments, resolve_provider
+from .cpu import stand_in_for_cuda
+
+LEARNING_RATE = 3e-3
+
+
+def main() -> None:
+    parser = add_arguments(argparse.ArgumentParser())
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--global-batch-size", type=int, required=True)
+    parser.add_argument("--micro-batch-size", type=int, required=True)
+    parser.add_argument("--save", help="where a checkpoint goes, half way")
+    parser.add_argument("--load")
+    parser.add_argument("--report", type=Path, required=True)
+    parser.add_argument("--cpu", action="store_true")
+    parser.set_defaults(mmdata_style="batch", dataloader_type="external", consumed_train_samples=0)
+    args = parser.parse_args()
+
+    warnings.filterwarnings("ignore", module="megatron(?!_mmdata)|torch|.*demo")
+    if args.cpu:
+        stand_in_for_cuda()
+    else:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo" if args.cpu else "nccl")
+    try:
+        Trainer(args).run()
+    except MMDataError as error:
+        sys.exit(f"mmdata: {error}")
+    dist.destroy_process_group()
+
+
+class Trainer:
+    def __init__(self, args: argparse.Namespace) -> None:
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+        from megatron.core.distributed.finalize_model_grads import finalize_model_grads
+
+        from . import models
+
+        parallel_state.initialize_model_parallel()
+        torch.manual_seed(0)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        self.args = args
+        saved = torch.load(Path(args.load, "model.pt"), "cpu", weights_only=True) if args.load else None
+        args.consumed_train_samples = saved["consumed"] if saved else 0
+
+        self.data, _, _ = resolve_provider(args)((args.steps * args.global_batch_size, 0, 0))
+        stream = self.data.loader.stream
+        self.recipe = stream.recipe
+        config = models.tiny_config(finalize_model_grads_func=finalize_model_grads)
+        causal = self.recipe.objective == "causal"
+        self.module = models.language_model(config, stream.tokenizer.vocabulary.size, self.recipe.seq_length, causal)
+        self.module.cuda()
+        self.optimizer = torch.optim.AdamW(self.module.parameters(), LEARNING_RATE)
+        if saved:
+            self.module.load_state_dict(saved["model"])
+            self.optimizer.load_state_dict(saved["optimizer"])
+        self.model = DistributedDataParallel(config, DistributedDataParallelConfig(), self.module)
+        self.token_loss = models.token_loss
+        self.slots = torch.zeros(2, device="cuda")
+        """Real tokens, and all slots."""
+
+    def run(self) -> None:
+        args, losses, began = self.args, {}, time.perf_counter()
+        for step in range(args.consumed_train_samples // args.global_batch_size + 1, args.steps + 1):
+            losses[step] = self.step()
+            if dist.get_rank() == 0 and args.save:
+                if step == 1 or step % max(1, args.steps // 8) == 0:
+                    print(f"  step {step:3}  loss {losses[step]:.4f}", flush=True)
+                if step == args.steps // 2:
+                    state = {"model": self.module.state_dict(), "optimizer": self.optimizer.state_dict()}
+                    torch.save(state | {"consumed": step * args.global_batch_size}, Path(args.save, "model.pt"))
+        dist.all_reduce(self.slots)
+        if dist.get_rank() == 0:
+            wait = self.data.loader.waited / (time.perf_counter() - began)
+            args.report.write_text(json.dumps({"losses": losses, "fill": float(self.slots[0] / self.slots[1]), "wait": wait}))
+
+    def step(self) -> float:
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+
+        args = self.args
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=self.forward_step,
+            data_iterator=self.data,
+            model=[self.model],
+            num_microbatches=args.global_batch_size // (args.micro_batch_size * dist.get_world_size()),
+            seq_length=self.recipe.seq_length,
+            micro_batch_size=args.micro_batch_size,
+            forward_only=False,
+        )
+        for parameter in self.module.parameters():
+            parameter.grad = parameter.main_grad
+        self.optimizer.step()
+        totals = torch.stack([report["lm loss"] for report in reports]).sum(0)
+        dist.all_reduce(totals)
+        return float(totals[0] / totals[1].clamp(min=1))
+
+    def forward_step(self, data: Any, model: Any) -> tuple[torch.Tensor, Any]:
+        batch = next(data)
+        self.slots[0] += batch.tokens
+        self.slots[1] += batch.input_ids.numel()
+        inputs, loss_inputs = get_batch(external_batch=batch)
+        return model(**inputs), functools.partial(self.token_loss, loss_inputs["loss_mask"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From records to documents: tokenizers, and what is put around their tokens."""

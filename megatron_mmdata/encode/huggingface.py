@@ -1,0 +1,106 @@
+"""Hugging Face tokenizers, through the `tokenizers` library alone: `transformers` takes seconds to import."""
+
+import hashlib
+import itertools
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from ..errors import RecipeError
+from .hub import ModelFiles
+from .tokenizer import Tokenizer, Tokens, Vocabulary
+
+# Older models leave these to their class in `transformers`, and name them in no file.
+USUAL_TOKENS = {
+    "eos": ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "<|eos|>", "<eod>"),
+    "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>", "<eos>"),
+    "mask": ("[MASK]", "<mask>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+
+
+class HuggingFace(Tokenizer):
+    reads_text = True
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.engine, self._digest = _load(files)
+        # A saved tokenizer may carry settings that would cut, pad or randomise documents in silence.
+        self.engine.no_truncation()
+        self.engine.no_padding()
+        if getattr(self.engine.model, "dropout", None):
+            self.engine.model.dropout = None
+        self.engine.encode_special_tokens = True  # "<|endoftext|>" in a web page is text
+        super().__init__(files.name, self._read_vocabulary())
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        named = {key: value for key, value in self.files.settings("tokenizer_config.json").items() if value is not None}
+        return self.files.settings("special_tokens_map.json") | named
+
+    def content(self) -> str:
+        return self._digest
+
+    def encode(self, strings: pa.LargeStringArray) -> Tokens:
+        ids = [row.ids for row in self.engine.encode_batch_fast(strings.to_pylist(), add_special_tokens=False)]
+        lengths = np.fromiter(map(len, ids), np.int64, len(ids))
+        return np.fromiter(itertools.chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
+
+    def named_token(self, role: str) -> str | None:
+        token = self.settings.get(f"{role}_token")
+        return token.get("content") if isinstance(token, dict) else token
+
+    def _id_of(self, role: str) -> int | None:
+        named = self.named_token(role)
+        if named and (found := self.engine.token_to_id(named)) is not None:
+            return found
+        added = {token.content: number for number, token in self.engine.get_added_tokens_decoder().items()}
+        # BPE has "</s>" as plain text in some vocabularies; there only a declared token counts.
+        lookup = added.get if added else self.engine.token_to_id
+        return next((found for token in USUAL_TOKENS[role] if (found := lookup(token)) is not None), None)
+
+    def _read_vocabulary(self) -> Vocabulary:
+        ids = {role: self._id_of(role) for role in USUAL_TOKENS}
+        eod = ids["sep"] if ids["eos"] is None else ids["eos"]
+        if eod is None:
+            raise RecipeError(
+                f"`tokenizer` {self.files.name!r} has no end-of-document token. "
+                "Name one as `eos_token` in a tokenizer_config.json beside its tokenizer.json."
+            )
+        special = {number for number, token in self.engine.get_added_tokens_decoder().items() if token.special}
+        special.update(number for number in ids.values() if number is not None)
+        unknown = ids.pop("unk")
+        return Vocabulary(
+            size=max(self.engine.get_vocab().values()) + 1,
+            pad_id=eod if ids["pad"] is None else ids["pad"],
+            special_ids=tuple(sorted(special)),
+            mask_id=ids["mask"],
+            unknown_id=None if unknown in ids.values() else unknown,  # GPT-2 calls its end token unknown too
+            eod_id=eod,
+            cls_id=ids["cls"],
+            sep_id=eod if ids["sep"] is None else ids["sep"],
+        )
+
+
+def _load(files: ModelFiles) -> tuple[tokenizers.Tokenizer, str]:
+    path = files.file or files.find("tokenizer.json")
+    try:
+        definition = path.read_text("utf-8-sig") if path else _convert(files)
+        return tokenizers.Tokenizer.from_str(definition), hashlib.sha256(definition.encode()).hexdigest()
+    except Exception as error:  # `tokenizers` raises the base class
+        cause = f"{path} cannot be read" if path else f"{files.name!r} has no tokenizer.json, and none could be made"
+        raise RecipeError(
+            f"`tokenizer`: {cause} ({error}). Save one with `AutoTokenizer.from_pretrained(...).save_pretrained(...)`."
+        ) from error
+
+
+def _convert(files: ModelFiles) -> str:
+    """For models that come with a vocab.txt or a SentencePiece file only."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(files.folder or files.name, trust_remote_code=False).backend_tokenizer.to_str()

@@ -1,0 +1,147 @@
+"""Turns a column of strings or id lists into documents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..errors import shown
+from ..formats.records import Bad
+from .tokenizer import Tokenizer, Tokens
+
+
+@dataclass
+class Documents:
+    """One document for each record, so that they share their numbers. One that is left out has no tokens."""
+
+    tokens: NDArray[Any]
+    lengths: NDArray[np.int64]
+    bad: dict[int, str] = field(default_factory=dict)
+    """The causes, by record."""
+    framed: bool = False
+    """Whether every document starts with CLS and ends with SEP."""
+    text_tokens: int = 0
+    unknown_tokens: int = 0
+    unknown_sample: str = ""
+
+
+def kind_of_type(kind: pa.DataType) -> str | None:
+    """`text`, `ids`, or None if a column of this type is neither."""
+    name = str(kind.value_type if pa.types.is_dictionary(kind) else kind)
+    if name in ("string", "large_string", "string_view", "binary", "large_binary", "binary_view"):
+        return "text"
+    return "ids" if hasattr(kind, "value_field") and pa.types.is_integer(kind.value_type) else None
+
+
+def kind_of_value(value: Any) -> str | None:
+    if isinstance(value, str | bytes):
+        return "text"
+    if isinstance(value, list | tuple):
+        return "ids" if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value) else None
+    if hasattr(value, "__array__") and getattr(value, "ndim", None) == 1:
+        return "ids" if np.asarray(value).dtype.kind in "iu" else None
+    return None
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Tokenizer, objective: str) -> None:
+        self.tokenizer = tokenizer
+        self._vocabulary = tokenizer.vocabulary
+        self._head, self._tail = tokenizer.frame(objective)
+
+    def encode_column(self, column: pa.Array) -> Documents:
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if kind_of_type(column.type) == "ids":
+            return self._encode_ids(column)
+        raw = column.cast(pa.large_binary()).fill_null(b"")
+        try:
+            strings = raw.cast(pa.large_string())
+        except pa.ArrowInvalid:  # some row is not UTF-8: find which
+            return self.encode_values(raw.to_pylist())
+        return self._encode_strings(strings)
+
+    def encode_values(self, values: Sequence[Any]) -> Documents:
+        """Each value is a string, a list of ids, None or Bad."""
+        strings, lists, bad = [""] * len(values), {}, {}
+        for number, value in enumerate(values):
+            value = self._checked(value)
+            if isinstance(value, Bad):
+                bad[number] = value.cause
+            elif isinstance(value, str):
+                strings[number] = value
+            elif value is not None and len(value):
+                lists[number] = value
+        if any(strings):
+            documents = self._encode_strings(pa.array(strings, pa.large_string()))
+        else:
+            documents = Documents(np.empty(0, self._vocabulary.dtype), np.zeros(len(values), np.int64), framed=True)
+        if lists:
+            parts = np.split(documents.tokens, np.cumsum(documents.lengths)[:-1])
+            for number, ids in lists.items():
+                parts[number], documents.lengths[number] = ids, len(ids)
+            documents.tokens, documents.framed = np.concatenate(parts), False
+        documents.bad = bad
+        return documents
+
+    def _checked(self, value: Any) -> str | NDArray[Any] | Bad | None:
+        if value is None or isinstance(value, Bad):
+            return value
+        kind = kind_of_value(value)
+        if kind == "ids":
+            ids = np.asarray(value, object if isinstance(value, list | tuple) else None)
+            outside = ids[(ids < 0) | (ids >= self._vocabulary.size)]
+            return Bad(self._outside(outside[0])) if len(outside) else ids.astype(self._vocabulary.dtype)
+        if kind is None:
+            return Bad(f"{shown(value)} is neither a string nor a list of ids")
+        if not self.tokenizer.reads_text:
+            return Bad("it is text, but `tokenizer` describes ids")
+        try:
+            return (value if isinstance(value, bytes) else value.encode()).decode()
+        except UnicodeError as error:
+            return Bad(f"it is not valid UTF-8 ({error})")
+
+    def _outside(self, value: Any) -> str:
+        return f"id {value} is outside the vocabulary (0 to {self._vocabulary.size - 1})"
+
+    def _encode_ids(self, column: pa.Array) -> Documents:
+        lengths = np.asarray(pc.list_value_length(column).fill_null(0), np.int64).copy()
+        flat = column.flatten()
+        ids = flat.fill_null(0).to_numpy()
+        wrong = (ids < 0) | (ids >= np.int64(self._vocabulary.size)) | np.asarray(flat.is_null())
+        bad: dict[int, str] = {}
+        if wrong.any():
+            owners = np.repeat(np.arange(len(lengths)), lengths)
+            spoilt, firsts = np.unique(owners[wrong], return_index=True)
+            for number, place in zip(spoilt.tolist(), np.flatnonzero(wrong)[firsts].tolist(), strict=True):
+                bad[number] = self._outside(ids[place]) if flat[place].is_valid else "one of its ids is null"
+            ids = ids[~np.isin(owners, spoilt)]
+            lengths[spoilt] = 0
+        return Documents(ids.astype(self._vocabulary.dtype), lengths, bad)
+
+    def _encode_strings(self, strings: pa.LargeStringArray) -> Documents:
+        ids, lengths = self.tokenizer.encode(strings)
+        documents = Documents(*self._frame(ids, lengths), framed=self._head is not None, text_tokens=len(ids))
+        if self._vocabulary.unknown_id is not None:
+            unknown = np.flatnonzero(ids == self._vocabulary.unknown_id)
+            documents.unknown_tokens = len(unknown)
+            if len(unknown):
+                middle = np.searchsorted(np.cumsum(lengths), unknown[len(unknown) // 2], side="right")
+                documents.unknown_sample = strings[int(middle)].as_py()[:200]
+        return documents
+
+    def _frame(self, ids: NDArray[Any], lengths: NDArray[np.int64]) -> Tokens:
+        present = lengths > 0
+        lengths = lengths + present * ((self._head is not None) + (self._tail is not None))
+        ends = np.cumsum(lengths)[present]
+        tokens = np.empty(int(lengths.sum()), self._vocabulary.dtype)
+        is_text = np.ones(len(tokens), bool)
+        for token, places in ((self._head, ends - lengths[present]), (self._tail, ends - 1)):
+            if token is not None:
+                tokens[places], is_text[places] = token, False
+        tokens[is_text] = ids
+        return tokens, lengths

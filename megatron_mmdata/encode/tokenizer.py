@@ -1,0 +1,66 @@
+"""What the rest of the package needs of a tokenizer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Tokens = tuple[NDArray[Any], NDArray[np.int64]]
+"""The ids of some documents one after another, and each document's count."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    size: int
+    pad_id: int
+    special_ids: tuple[int, ...]
+    """Sorted. Never drawn as a random id, and never masked, except for `unknown_id`."""
+    mask_id: int | None = None
+    unknown_id: int | None = None
+    eod_id: int | None = None
+    cls_id: int | None = None
+    sep_id: int | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The narrowest type that holds every id."""
+        return np.min_scalar_type(self.size - 1)
+
+
+class Tokenizer:
+    """As it stands it reads no text: it is the tokenizer of data that is ids already."""
+
+    reads_text = False
+    always_framed = False
+    """Whether CLS and SEP go around causal documents too."""
+
+    def __init__(self, name: str, vocabulary: Vocabulary) -> None:
+        self.name = name
+        self.vocabulary = vocabulary
+
+    def content(self) -> str:
+        """Differs whenever the ids of some text might."""
+        return self.name
+
+    def encode(self, strings: pa.LargeStringArray) -> Tokens:
+        """The ids of the strings alone, with nothing around them. There are no nulls."""
+        raise TypeError(f"the tokenizer {self.name} reads no text")
+
+    def advice(self, sample: str) -> str:
+        """What to do if text like `sample` comes out mostly unknown."""
+        return "Use a `tokenizer` made for this text."
+
+    def frame(self, objective: str) -> tuple[int | None, int | None]:
+        """The ids that go before and after a document's text."""
+        if objective == "mlm" or self.always_framed:
+            return self.vocabulary.cls_id, self.vocabulary.sep_id
+        return None, self.vocabulary.eod_id
+
+
+def string_buffers(strings: pa.LargeStringArray) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The UTF-8 of all strings, uncopied, and where in it each one starts."""
+    _, offset_buffer, data = strings.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1, 8 * strings.offset)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]

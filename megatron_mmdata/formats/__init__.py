@@ -1,0 +1,1 @@
+"""File formats: one module each, which turns a shard into records."""

@@ -1,0 +1,61 @@
+"""Where a shard's index lies, and what it is called."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from ..errors import DataError
+from ..keys import digest_of
+from ..recipe import Recipe
+from .file import VERSION
+
+SAMPLE_BYTES = 1 << 16
+
+
+def identity(path: str) -> list[str | int]:
+    """Changes when a shard is replaced, but not when it is moved. Reading it all would cost as much as indexing."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            ends = file.read(SAMPLE_BYTES)
+            file.seek(max(len(ends), status.st_size - SAMPLE_BYTES))
+            ends += file.read(SAMPLE_BYTES)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error.strerror}). Restore it, or leave it out.") from error
+    return [os.path.basename(path), status.st_size, status.st_mtime_ns, hashlib.sha256(ends).hexdigest()]
+
+
+def index_name(path: str, encoder_digest: str) -> str:
+    return f"{digest_of(VERSION, identity(path), encoder_digest)}.index"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-mmdata")
+
+
+def index_folders(recipe: Recipe, shards: list[str]) -> list[Path]:
+    """Where a source's index is looked for. What is missing goes to the first that can be written."""
+    if recipe.index_dir:
+        return [Path(recipe.locate(recipe.index_dir))]
+    if chosen := os.environ.get("MMDATA_INDEX_DIR"):
+        return [Path(chosen).expanduser().absolute()]
+    data = os.path.commonpath([os.path.dirname(shard) for shard in shards])
+    # Shards far apart have no folder of their own in common, and the index belongs beside data.
+    near = any(os.path.dirname(shard) == data for shard in shards) or all("=" in s[len(data) :] for s in shards)
+    return [Path(data if near else os.path.dirname(shards[0]), ".mmdata"), cache_folder()]
+
+
+def writable_folder(folders: list[Path]) -> Path:
+    cause = ""
+    for folder in folders:
+        existing = next(parent for parent in (folder, *folder.parents) if os.path.exists(parent))
+        # Root may write anywhere, but a folder with no write bit is meant to stay as it is.
+        if not os.access(existing, os.W_OK) or not existing.stat().st_mode & 0o222:
+            cause = "it is read-only"
+            continue
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        except OSError as error:
+            cause = str(error.strerror)
+    raise DataError(f"The index cannot be written to {folders[-1]} ({cause}). Set `index_dir` to a writable folder.")

@@ -1,0 +1,132 @@
+"""A batch from any loader under one set of names, and its slice for a cp rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..batch.batch import Batch
+from ..errors import RecipeError, shown
+
+Fields = dict[str, Any]
+
+PER_TOKEN = (
+    *("input_ids", "labels", "shift_labels", "loss_mask", "stream_loss_mask", "position_ids", "text_position_ids"),
+    *("attention_mask", "router_attention_mask", "mm_token_type_ids", "image_mask", "video_mask", "audio_mask"),
+)
+# Each name's other spellings, in Megatron and in Transformers.
+ALIASES = {
+    "input_ids": ("tokens",),
+    "cu_seqlens": ("cu_seq_lens", "cu_seq_lens_q"),
+    "cu_seqlens_padded": ("cu_seq_lens_padded", "cu_seq_lens_q_padded"),
+    "max_seqlen": ("max_length", "max_length_q"),
+}
+
+
+def fields_of(batch: Any) -> Fields:
+    """If it is packed, all of `cu_seqlens`, `cu_seqlens_padded`, `max_seqlen` and `pad_between_seqs` are there."""
+    if isinstance(batch, Batch):
+        return _of_batch(batch)
+    if not isinstance(batch, Mapping):
+        raise RecipeError(f"The batch is {shown(batch)}. Pass a Batch, or a mapping with `input_ids` and `labels`.")
+    fields = {
+        name: torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+        for name, value in batch.items()
+        if value is not None
+    }
+    for name, others in ALIASES.items():
+        if name not in fields and (other := next((other for other in others if other in fields), None)):
+            fields[name] = fields[other]
+    for name in ("input_ids", "labels"):
+        if name not in fields:
+            raise RecipeError(f"The batch has no `{name}`, only {shown(sorted(batch))}. Add it.")
+        fields[name] = torch.as_tensor(fields[name])
+    if "loss_mask" not in fields:
+        fields["loss_mask"] = (fields["labels"] >= 0).float()
+    if "cu_seqlens" in fields:
+        _complete_packing(fields)
+    return fields
+
+
+def _of_batch(batch: Batch) -> Fields:
+    fields = {name: value for name, value in vars(batch).items() if value is not None} | batch.media
+    del fields["media"]
+    if batch.layout != "thd":
+        for name in ("cu_seqlens", "cu_seqlens_padded", "max_seqlen"):
+            del fields[name]
+    if not batch.input_ids.numel():
+        fields |= dict.fromkeys(("input_ids", "labels", "loss_mask"))
+    return fields
+
+
+def _complete_packing(fields: Fields) -> None:
+    """Runs before the copy to the device, where reading these numbers costs no synchronisation."""
+    real = torch.as_tensor(fields["cu_seqlens"]).int()
+    padded = torch.as_tensor(fields.get("cu_seqlens_padded", real)).int()
+    if real.dim() == 2:  # the rows of Megatron's scripts: boundaries for each row, filled up with its length
+        real, padded = _join_rows(real, padded)
+        for name in PER_TOKEN:
+            if name in fields and fields[name].dim() == 2:
+                fields[name] = fields[name].reshape(1, -1)
+    longest = fields.get("max_seqlen")
+    if longest is None or "cu_seqlens_padded" in fields:
+        longest = padded.diff()
+    fields["max_seqlen"] = int(torch.as_tensor(longest).max())
+    fields.setdefault("pad_between_seqs", "cu_seqlens_padded" in fields and not torch.equal(real, padded))
+    fields["cu_seqlens"], fields["cu_seqlens_padded"] = real, padded
+
+
+def _join_rows(real: torch.Tensor, padded: torch.Tensor) -> list[torch.Tensor]:
+    kept = padded.diff() > 0
+    return [torch.nn.functional.pad(rows.diff()[kept].cumsum(0, dtype=torch.int32), (1, 0)) for rows in (real, padded)]
+
+
+def length_of(fields: Fields) -> int:
+    return int(fields["position_ids" if fields["input_ids"] is None else "input_ids"].shape[-1])
+
+
+def default_positions(fields: Fields) -> torch.Tensor:
+    ids = fields["input_ids"]
+    slots = torch.arange(ids.shape[-1], device=ids.device)
+    if "cu_seqlens" in fields:
+        starts = fields["cu_seqlens_padded"].to(ids.device).long()
+        slots = slots - starts[torch.searchsorted(starts, slots, right=True) - 1]
+    return slots.expand(ids.shape)
+
+
+def check_sliceable(fields: Fields, cp_size: int) -> None:
+    """A batch from another loader may not be padded for cp."""
+    length, chunks = length_of(fields), 2 * cp_size
+    lengths = fields["cu_seqlens_padded"].diff().tolist() if "cu_seqlens" in fields else [length]
+    if sum(lengths) != length:
+        raise RecipeError(f"The batch has {length} slots, but its sequences cover {sum(lengths)}. Add one for the rest.")
+    if odd := next((size for size in lengths if size % chunks), None):
+        raise RecipeError(
+            f"cp {cp_size} cuts each sequence into {chunks} chunks, but one takes {odd} slots. Pad each to a "
+            f"multiple of {chunks}: a Loader or Collator does so when it is given the Topology."
+        )
+
+
+def cp_slots(fields: Fields, cp_rank: int, cp_size: int, length: int, device: torch.device) -> torch.Tensor:
+    """Which of a row's `length` slots fall to a cp rank: chunks r and 2 * cp - 1 - r of each sequence."""
+    starts = fields["cu_seqlens_padded"].long() if "cu_seqlens" in fields else torch.arange(2, device=device) * length
+    local = torch.arange(length // cp_size, device=device)
+    which = torch.searchsorted(starts, local * cp_size, right=True) - 1
+    start, chunk = starts[which], starts.diff()[which] // (2 * cp_size)
+    within = local - start // cp_size
+    return start + within + chunk * torch.where(within < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
+
+
+def slice_for_cp(fields: Fields, cp_rank: int, cp_size: int) -> Fields:
+    length = length_of(fields)
+    if "position_ids" not in fields:  # a model would count from 0 in the slice
+        fields = fields | {"position_ids": default_positions(fields)}
+    slots = cp_slots(fields, cp_rank, cp_size, length, fields["position_ids"].device)
+    sliced = dict(fields, cp_rank=cp_rank, cp_size=cp_size)
+    for name in PER_TOKEN:
+        if isinstance(value := fields.get(name), torch.Tensor):
+            square = name == "attention_mask" and value.dim() == 4  # keys stay whole, as in Megatron
+            axis = 2 if square else -1 if value.shape[-1] == length else 1
+            sliced[name] = value.index_select(axis, slots)
+    return sliced

@@ -1,0 +1,62 @@
+"""What each kind of model takes. A new style is one function and one line in STYLES."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..batch.batch import packed_seq_params
+from .fields import Fields, default_positions
+
+HF_INPUTS = (
+    *("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "text_position_ids"),
+    *("router_attention_mask", "mm_token_type_ids", "pixel_values", "pixel_values_videos", "input_features"),
+    *("audio_features", "audio_attention_mask", "audio_feature_lengths", "image_mask", "video_mask", "audio_mask"),
+    *("image_grid_hw", "image_grid_thw", "video_grid_thw", "video_timestamp"),
+)
+LOSS_INPUTS = ("labels", "loss_mask", "stream_loss_mask")
+
+
+def megatron(fields: Fields) -> dict[str, Any]:
+    """The arguments of `GPTModel.forward`."""
+    # Causal attention never reaches padding on the right, and would take a mask of real tokens for one of hidden ones.
+    mask = fields.get("attention_mask")
+    if mask is not None and mask.dim() == 2 and fields.get("objective", "causal") == "causal":
+        mask = None
+    inputs = {name: fields[name] for name in ("input_ids", "labels", "loss_mask")}
+    inputs["position_ids"] = fields["position_ids"] if "position_ids" in fields else default_positions(fields)
+    inputs["attention_mask"] = mask
+    if "cu_seqlens" in fields:
+        inputs["packed_seq_params"] = packed_seq_params(
+            fields["cu_seqlens"], fields["cu_seqlens_padded"], fields["max_seqlen"], fields["pad_between_seqs"]
+        )
+    return inputs
+
+
+def hf(fields: Fields) -> dict[str, Any]:
+    """The arguments of a Transformers model."""
+    inputs = {name: fields[name] for name in HF_INPUTS if name in fields}
+    if "cu_seqlens" in fields:
+        starts, longest = fields["cu_seqlens_padded"], fields["max_seqlen"]  # flash attention knows no gaps
+        inputs["cu_seq_lens"] = inputs["cu_seq_lens_q"] = starts
+        inputs["cu_seq_lens_k"] = fields.get("cu_seq_lens_k", starts)
+        inputs["max_length_q"], inputs["max_length_k"] = longest, fields.get("max_length_k", longest)
+        if "position_ids" not in inputs:  # without flash attention, these alone keep the sequences apart
+            inputs["position_ids"] = default_positions(fields)
+    if fields.get("objective") == "causal":  # from our Loader or Collator
+        inputs["use_cache"] = False  # with a cache, Transformers lets packed documents attend to each other
+        if "shift_labels" not in fields and fields["labels"] is not None:
+            inputs["labels"], inputs["shift_labels"] = _unshifted(fields), fields["labels"]
+    return inputs
+
+
+def _unshifted(fields: Fields) -> torch.Tensor:
+    """Labels as Transformers has them: a token's own id, if the slot before it is trained to predict it."""
+    ids, positions = fields["input_ids"], fields.get("text_position_ids", fields["position_ids"])
+    labels = torch.full_like(ids, -100)
+    predicted = (fields["labels"][:, :-1] == ids[:, 1:]) & (positions[:, 1:] > 0)
+    labels[:, 1:] = torch.where(predicted, ids[:, 1:], -100)
+    return labels
+
+
+STYLES: dict[str, Callable[[Fields], dict[str, Any]]] = {"megatron": megatron, "hf": hf}

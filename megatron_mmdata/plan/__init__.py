@@ -1,0 +1,1 @@
+"""Shuffling, packing and blending, on integers alone: no torch and no files."""

@@ -1,0 +1,44 @@
+"""How the rows of several sources become one stream."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Protocol
+
+from .. import _native
+
+WEIGHT_BITS = 60
+
+
+class Mixture(Protocol):
+    def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
+        """These rows of the stream, as (source, its first row, count)."""
+
+
+def shares(weights: Sequence[float]) -> list[Fraction]:
+    """Taken as the decimals that were written, so 0.7 to 0.3 and 7 to 3 are one blend."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    total = sum(exact)
+    return [weight / total for weight in exact]
+
+
+def blend(weights: Sequence[float]) -> Mixture:
+    """In every prefix of the stream, each source is within two rows of its share."""
+    return _native.Blend([max(1, round(share * 2**WEIGHT_BITS)) for share in shares(weights)])
+
+
+class Chain:
+    """So many rows of each source, one source after another."""
+
+    def __init__(self, rows: Sequence[int]) -> None:
+        self._starts = [0, *itertools.accumulate(rows)]
+
+    def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
+        found = []
+        while count:
+            source = bisect.bisect_right(self._starts, first) - 1
+            taken = min(count, self._starts[source + 1] - first)
+            found.append((source, first - self._starts[source], taken))
+            first, count = first + taken, count - taken
+        return found

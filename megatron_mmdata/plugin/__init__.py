@@ -1,0 +1,1 @@
+"""The dataset provider and its flags. Nothing outside this package imports `megatron.training`."""

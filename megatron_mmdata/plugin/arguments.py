@@ -1,0 +1,71 @@
+"""The flags that a pretrain script gains."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..encode.user_code import import_function
+from ..errors import RecipeError
+
+OUR_PROVIDER = "megatron_mmdata:provider"
+STYLES = ("auto", "gpt", "bert", "batch")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Pass this as Megatron's `extra_args_provider`, or call it from yours."""
+    known = {flag: action for action in parser._actions for flag in action.option_strings}
+    if "--mmdata-recipe" in known:
+        return parser
+    group = parser.add_argument_group("megatron-mmdata")
+    if "--dataset-provider" in known:
+        known["--dataset-provider"].choices = None  # MIMO's script has this flag, as a closed list
+    else:
+        group.add_argument("--dataset-provider", metavar="MODULE:ATTR", help=f"Such as {OUR_PROVIDER}.")
+    group.add_argument(
+        "--mmdata-recipe",
+        metavar="FILE",
+        help="What to train on. Without it: --data-path, --split, --seq-length, --seed and the tokenizer's flags.",
+    )
+    group.add_argument(
+        "--mmdata-style",
+        choices=STYLES,
+        default="auto",
+        help="What the script reads: the rows of pretrain_gpt.py or pretrain_bert.py (auto: by the recipe), "
+        "or `batch` if it calls megatron_mmdata.get_batch.",
+    )
+    group.add_argument(
+        "--mmdata-align",
+        type=int,
+        metavar="N",
+        help="Pad each document to a multiple of N slots, so that the run can resume at any cp up to N/2.",
+    )
+    group.add_argument(
+        "--mmdata-workers", type=int, default=2, metavar="N", help="Threads that read ahead, with external loading."
+    )
+    group.add_argument(
+        "--mmdata-broadcast",
+        choices=("tp-cp", "pp"),
+        help="One rank reads for its tp and cp ranks; with `pp`, for later pipeline stages too.",
+    )
+    group.add_argument(
+        "--mmdata-allow-changed-stream",
+        action="store_true",
+        help="Resume even if the recipe or the data has changed since the checkpoint.",
+    )
+    return parser
+
+
+def resolve_provider(args: argparse.Namespace | str | None, default: Any = None) -> Callable[..., Any]:
+    """The provider that `--dataset-provider` names, given the parsed flags or the name itself.
+
+    If none is named: ours when there is a `--mmdata-recipe` or no `default`, else `default`.
+    """
+    name = args if isinstance(args, str) else getattr(args, "dataset_provider", None)
+    if default is not None and not (name and ":" in name) and not getattr(args, "mmdata_recipe", None):
+        return default  # also for the short names that a script resolves itself
+    if not name or (default is not None and ":" not in name):
+        name = OUR_PROVIDER
+    if not all(name.partition(":")):
+        raise RecipeError(f"`--dataset-provider` is {name!r}. Name a function as module:attr, such as {OUR_PROVIDER}.")
+    return import_function("--dataset-provider", name, os.getcwd()).call

@@ -1,0 +1,146 @@
+"""Which flags suit which rows. Every rank has the same flags, so every rank refuses, and none is left waiting."""
+
+import logging
+from collections.abc import Iterator
+
+from .. import launch
+from ..errors import RecipeError
+from ..recipe import Recipe
+from .megatron import Flags, packing_flag, script_name
+
+log = logging.getLogger("megatron_mmdata")
+
+OWN_SCRIPT = "If your script calls megatron_mmdata.get_batch, pass `--mmdata-style batch`."
+REORDERS_ROWS = ("hybrid_context_parallel", "dynamic_context_parallel", "sequence_packing_scheduler")
+
+
+def style_of(flags: Flags, recipe: Recipe) -> str:
+    if flags.mmdata_style not in (None, "auto"):
+        return str(flags.mmdata_style)
+    return "bert" if recipe.objective == "mlm" and not (recipe.layout == "thd" and _takes_packed(flags)) else "gpt"
+
+
+def set_needed_flags(flags: Flags, recipe: Recipe) -> list[str]:
+    """The runner calls this before Megatron validates its flags. Returns what it changed."""
+    style, wanted = style_of(flags, recipe), dict[str, object]()
+    if flags.seq_length is None and flags.encoder_seq_length is None:
+        wanted["seq_length"] = recipe.seq_length
+    if style == "gpt":
+        if recipe.layout == "thd" and not flags.sft:
+            wanted["dataloader_inter_document_masking"] = False
+            wanted[packing_flag(flags)] = True
+        if recipe.layout == "thd" or not flags.reset_attention_mask:
+            wanted["create_attention_mask_in_dataloader"] = False
+    if style == "bert":
+        wanted["bert_binary_head"] = False
+    if not recipe.sources_of("valid") and not flags.full_validation:
+        wanted["eval_iters"] = 0
+    changed = {name: value for name, value in wanted.items() if flags.exists(name) and getattr(flags, name) != value}
+    vars(flags.args).update(changed)
+    return [f"{name}={value}" for name, value in changed.items()]
+
+
+def check_flags(flags: Flags, recipe: Recipe) -> None:
+    style = style_of(flags, recipe)
+    if faults := [*_any_script(flags, recipe), *(_own_script if style == "batch" else _stock_script)(flags, recipe)]:
+        raise RecipeError("These flags would hang or train wrongly:" + "".join(f"\n  {fault}" for fault in faults))
+    uneven = (flags.context_parallel_size or 1) > 1 or recipe.settled_packing == "none"
+    if uneven and style != "bert" and flags.calculate_per_token_loss is False and launch.rank() == 0:
+        log.warning(
+            "megatron-mmdata: these micro-batches hold unequal numbers of trained tokens. Pass "
+            "`--calculate-per-token-loss`, or tokens weigh unequally and the loss depends on the parallel layout."
+        )
+
+
+def _takes_packed(flags: Flags) -> bool:
+    return bool(flags.sft or flags.dataloader_inter_document_masking)
+
+
+def _dashed(name: str) -> str:
+    return f"`--{name.replace('_', '-')}`"
+
+
+def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    if flags.seq_length not in (None, recipe.seq_length):
+        yield f"`--seq-length` is {flags.seq_length}, but the recipe has {recipe.seq_length}. Make them equal."
+    if flags.dataloader_type == "cyclic":
+        yield "`--dataloader-type cyclic` reshuffles by dp size, so no resume is exact. Use `single` or `external`."
+    if flags.phase_transition_iterations:
+        yield "`--phase-transition-iterations` would replay the stream from its start at each phase. Remove it."
+    if flags.multiple_validation_sets:
+        yield "`--multiple-validation-sets` needs a list of datasets, and a recipe has one valid split. Remove it."
+    if flags.train_full_dataset:
+        yield "`--train-full-dataset` needs an end, and the stream has none. Use `--train-iters` or `--train-samples`."
+    for name in REORDERS_ROWS:
+        if getattr(flags, name):
+            yield f"{_dashed(name)} deals samples out anew, and these rows are packed already. Remove it."
+    if (flags.eval_iters or flags.full_validation) and not recipe.sources_of("valid"):
+        yield "Megatron would evaluate, but the recipe has no valid split. Add one, or pass `--eval-iters 0`."
+    if flags.mmdata_align is not None and recipe.align not in ("auto", flags.mmdata_align):
+        yield f"`--mmdata-align` is {flags.mmdata_align}, but the recipe has `align: {recipe.align}`. Remove one."
+    shared = (flags.tensor_model_parallel_size or 1) * (flags.pipeline_model_parallel_size or 1) > 1
+    rows = flags.eval_micro_batch_size or flags.micro_batch_size or 1
+    if flags.full_validation and flags.dataloader_type != "external" and shared and rows > 1:
+        yield "`--full-validation` reads one row at a time, but other ranks expect more. Use `--dataloader-type external`."
+
+
+def _own_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    if flags.mmdata_broadcast and flags.dataloader_type != "external":
+        yield "`--mmdata-broadcast` needs `--dataloader-type external`. Pass it."
+    if (flags.pipeline_model_parallel_size or 1) > 1 and recipe.pad == "tight" and not flags.variable_seq_lengths:
+        yield "Pipeline stages expect a fixed length. Use `pad: fixed`, or set `args.variable_seq_lengths` in the script."
+    yield from _flattened_between_stages(flags, recipe)
+
+
+def _flattened_between_stages(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    flattened = recipe.layout == "thd" and max(flags.micro_batch_size or 1, flags.eval_micro_batch_size or 1) > 1
+    if flattened and (flags.pipeline_model_parallel_size or 1) > 1 and not flags.variable_seq_lengths:
+        yield (
+            "Packed rows are joined to [1, T], but pipeline stages expect [rows, seq_length]. Use "
+            "`--micro-batch-size 1` with a longer `seq_length`, or set `args.variable_seq_lengths` in the script."
+        )
+
+
+def _stock_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    style, script = style_of(flags, recipe), script_name()
+    if recipe.pad != "fixed":
+        yield f"Megatron's scripts need rows of one length. Use `pad: fixed`. {OWN_SCRIPT}"
+    if flags.mmdata_broadcast:
+        yield f"Megatron's scripts broadcast for themselves. Remove `--mmdata-broadcast`. {OWN_SCRIPT}"
+    if script == {"causal": "pretrain_bert.py", "mlm": "pretrain_gpt.py"}[recipe.objective]:
+        yield f"{script} cannot train on `objective: {recipe.objective}`. Change the recipe or the script."
+    yield from (_bert if style == "bert" else _gpt)(flags, recipe)
+
+
+def _bert(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    if recipe.layout != "bshd" or recipe.settled_packing != "none":
+        yield f"Megatron's BERT takes one document a row. Use `layout: bshd` and `packing: none`. {OWN_SCRIPT}"
+    if flags.bert_binary_head:
+        yield "The rows are no sentence pairs. Pass `--bert-no-binary-head`."
+    if (flags.context_parallel_size or 1) > 1:
+        yield "Megatron's BERT script does not slice for cp. Use `--context-parallel-size 1`."
+    if flags.full_validation:
+        yield "Megatron's BERT script divides by zero on a filler row. Remove `--full-validation`."
+
+
+def _gpt(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    needed = _dashed(packing_flag(flags))
+    if recipe.layout == "bshd":
+        if _takes_packed(flags):
+            given = _dashed("sft" if flags.sft else "dataloader_inter_document_masking")
+            yield f"{given} expects packed rows, and the recipe has `layout: bshd`. Remove it, or use `layout: thd`."
+        return
+    if not _takes_packed(flags):
+        either = "`--sft` with `--no-create-attention-mask-in-dataloader`"
+        either = either if needed == "`--sft`" else f"{needed}, or {either}"
+        yield f"The rows are packed, and the script must be told. Pass {either}. {OWN_SCRIPT}"
+    elif not flags.sft and (flags.context_parallel_size or 1) > 1:
+        yield "`--dataloader-inter-document-masking` slices packed rows wrongly under cp. Pass `--sft` in its place."
+    if flags.sft and flags.create_attention_mask_in_dataloader:
+        yield "Packed rows have no attention mask. Pass `--no-create-attention-mask-in-dataloader`."
+    if flags.sft and flags.full_validation:
+        yield (
+            "Under `--sft`, `--full-validation` counts a filler row as a loss of 0. Remove `--full-validation` or, "
+            "with no cp, pass `--dataloader-inter-document-masking` in place of `--sft`."
+        )
+    yield from _flattened_between_stages(flags, recipe)

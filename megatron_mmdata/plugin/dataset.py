@@ -1,0 +1,85 @@
+"""The stream as a map-style dataset, for `--dataloader-type single`."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from ..batch.batch import Batch, map_tensors
+from ..batch.builder import CPU
+from ..batch.feed import Feed
+from ..batch.stream import Stream
+from ..errors import RecipeError
+from ..topology import Topology
+from .megatron import split_tag
+from .stock_rows import Rows, StockRows
+
+
+class RowDataset(torch.utils.data.Dataset[Any]):
+    """Item g is row g. A DataLoader gets a whole micro-batch from one native call, and stacks nothing."""
+
+    def __init__(self, stream: Stream, length: int, topology: Topology, stock: StockRows | None) -> None:
+        """Without `stock`, a micro-batch is this cp rank's Batch."""
+        self.stream, self._length, self._topology, self._stock = stream, length, topology, stock
+        self._feed = Feed(stream, topology, device=CPU, whole_rows=stock is not None)
+
+    @property
+    def split(self) -> Any:
+        return split_tag(self.stream.split)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, row: int) -> Any:
+        if not 0 <= (row := operator.index(row)) < self._length:
+            raise IndexError(f"the dataset has no row {row}")
+        built = self._build(row, 1)
+        return built if isinstance(built, Batch) else dict(_Row(built, 0))
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        if list(rows) != list(range(rows[0], rows[0] + len(rows))):
+            return [self[row] for row in rows]
+        built = self._build(rows[0], len(rows))
+        return [built] if isinstance(built, Batch) else [_Row(built, number) for number in range(len(rows))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowDataset, (self.stream, self._length, self._topology, self._stock)
+
+    def _build(self, first: int, count: int) -> Batch | Rows:
+        batch = self._feed.finish(self._feed.gather(first, count))
+        return self._stock(batch) if self._stock else batch
+
+
+class _Row(Mapping[str, Any]):
+    """One row of a micro-batch that is stacked already."""
+
+    def __init__(self, stacked: Rows, number: int) -> None:
+        self.stacked, self._number = stacked, number
+
+    def __getitem__(self, key: str) -> Any:
+        return map_tensors(self.stacked[key], lambda tensor: tensor[self._number])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stacked)
+
+    def __len__(self) -> int:
+        return len(self.stacked)
+
+
+def _collate_rows(rows: Sequence[_Row], **_: Any) -> Any:
+    stacked = rows[0].stacked
+    whole = len(rows) == len(stacked["labels"]) and all(row.stacked is stacked for row in rows)
+    return stacked if whole else torch.utils.data.default_collate([dict(row) for row in rows])
+
+
+def _collate_batches(batches: Sequence[Batch], **_: Any) -> Batch:
+    if len(batches) > 1:
+        raise RecipeError("Batches cannot be stacked. Use a sampler that gives consecutive rows, as Megatron's does.")
+    return batches[0]
+
+
+# Torch documents this table as the way to teach `default_collate` a type.
+default_collate_fn_map[_Row] = _collate_rows
+default_collate_fn_map[Batch] = _collate_batches

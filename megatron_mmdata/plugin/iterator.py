@@ -1,0 +1,87 @@
+"""The stream as an iterator of micro-batches, for `--dataloader-type external`."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..batch.batch import Batch
+from ..batch.fingerprint import check_resume, saved_fingerprint
+from ..batch.loader import Loader
+from .stock_rows import StockRows
+
+
+class SharedLoader:
+    """One Loader for all virtual pipeline stages of a rank, which read the same batches a few steps apart."""
+
+    def __init__(self, open_loader: Callable[..., Loader], consumed: int, most_lag: int) -> None:
+        """`open_loader` takes `consumed`."""
+        self.open_loader, self.start = open_loader, consumed
+        self.loader = open_loader(consumed=consumed)
+        self.stride = self.loader.topology.dp_size * self.loader.micro_batch_size
+        self._kept: deque[Batch] = deque(maxlen=most_lag)
+        self._read = 0
+
+    def get(self, number: int) -> Batch | None:
+        """None if it has been let go. No stage skips a number."""
+        if number < self._read:
+            behind = self._read - number
+            return self._kept[-behind] if behind <= len(self._kept) else None
+        if self.loader.stream.once and self.loader.consumed == len(self.loader.stream):
+            self.loader.close()
+            self.loader = self.open_loader(consumed=0)
+        batch = next(self.loader)
+        self._kept.append(batch)
+        self._read += 1
+        return batch
+
+
+class BatchIterator:
+    """One virtual stage's way through a SharedLoader."""
+
+    def __init__(self, shared: SharedLoader, stock: StockRows | None) -> None:
+        self._shared, self._stock, self._taken = shared, stock, 0
+
+    @property
+    def loader(self) -> Loader:
+        return self._shared.loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._shared.get(self._taken)
+        if batch is None:  # further behind than any of Megatron's schedules: go on alone
+            self._restart(self._consumed())
+            return next(self)
+        self._taken += 1
+        return self._stock(batch) if self._stock else batch
+
+    def save_state(self) -> dict[str, Any]:
+        return {"consumed": self._consumed(), "fingerprint": copy.deepcopy(self.loader.stream.fingerprint)}
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        check_resume(saved_fingerprint(state), self.loader.stream.fingerprint, "Undo the change, or restore no state.")
+        if state["consumed"] != self._consumed():
+            self._restart(state["consumed"])
+
+    def _consumed(self) -> int:
+        return self._shared.start + self._taken * self._shared.stride
+
+    def _restart(self, consumed: int) -> None:
+        self._shared, self._taken = SharedLoader(self._shared.open_loader, consumed, 0), 0
+
+
+class PassIterator(BatchIterator):
+    """For `--full-validation`, which wants a length, and a new pass from each `iter`."""
+
+    def __len__(self) -> int:
+        return -(-len(self.loader.stream) // self._shared.stride)
+
+    def __iter__(self) -> Iterator[Any]:
+        left = len(self) - self._taken % len(self)
+        return itertools.islice(iter(self.__next__, None), left)
+
+    def _consumed(self) -> int:
+        return super()._consumed() % (len(self) * self._shared.stride)

@@ -1,0 +1,51 @@
+"""Keeps, beside a run's checkpoints, which stream it trained on from which row."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from ..batch.fingerprint import saved_fingerprint
+from ..errors import DataError
+from ..index.claim import publish
+
+log = logging.getLogger("megatron_mmdata")
+
+FILE = "mmdata_stream.json"
+
+
+def read_ledger(folder: str | Path | None) -> list[dict[str, Any]]:
+    """Loader states, oldest first: one for each start at which the stream was new."""
+    if not folder or not (path := Path(folder, FILE)).exists():
+        return []
+    try:
+        states = list(json.loads(path.read_bytes())["starts"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path} cannot be read ({error}). Restore it, or delete it to resume unchecked.") from error
+    for state in states:
+        saved_fingerprint(state)
+    return states
+
+
+def stream_at(ledger: list[dict[str, Any]], row: int) -> dict[str, Any] | None:
+    """The fingerprint of the stream that `row` was last taken from."""
+    return next((state["fingerprint"] for state in reversed(ledger) if state["consumed"] <= row), None)
+
+
+def record(folder: str, earlier: list[dict[str, Any]], consumed: int, fingerprint: dict[str, Any]) -> None:
+    """Only appends, so ranks that are still reading the rows before `consumed` see no change.
+
+    `earlier` is the ledger of the run that this one resumes, which may have saved elsewhere.
+    """
+    ledger = read_ledger(folder) or list(earlier)
+    later_starts = any(state["consumed"] > consumed for state in ledger)
+    if later_starts or stream_at(ledger, consumed) != fingerprint:
+        ledger.append({"consumed": consumed, "fingerprint": fingerprint})
+    elif Path(folder, FILE).exists():
+        return
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with publish(Path(folder, FILE)) as file:
+            file.write(json.dumps({"starts": ledger}).encode())
+    except OSError as error:  # on this rank alone, so raising would leave the others waiting
+        log.warning("megatron-mmdata: %s could not be written in %s (%s). A resume will be unchecked.", FILE, folder, error)

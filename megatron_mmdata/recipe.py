@@ -1,0 +1,197 @@
+"""What to train on. A recipe is frozen and validated, and reads no file but itself."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from .errors import RecipeError
+from .schema import choice, integer, load_yaml, read_fields, real, refuse, section, setting, several, text
+
+SPLITS = ("train", "valid", "test")
+MAX_SEQ_LENGTH = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlm:
+    """The share of tokens to predict, and the shares of those that become MASK and a random id."""
+
+    probability: float = setting(real(0, 1), 0.15)
+    mask: float = setting(real(0, 1), 0.8)
+    random: float = setting(real(0, 1), 0.1)
+
+    def __post_init__(self) -> None:
+        if self.mask + self.random > 1 + 1e-9:
+            raise RecipeError(f"`mlm.mask` ({self.mask}) and `mlm.random` ({self.random}) exceed 1 together. Lower one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """The shares of documents that are held out."""
+
+    valid: float = setting(real(0, 1), 0.0)
+    test: float = setting(real(0, 1), 0.0)
+
+    def __post_init__(self) -> None:
+        if self.valid + self.test > 1 + 1e-9:
+            raise RecipeError(f"`split.valid` ({self.valid}) and `split.test` ({self.test}) exceed 1 together. Lower one.")
+
+    def range_of(self, split: str) -> tuple[int, int]:
+        """Which of the documents' 32-bit draws fall in a split. Valid and test grow from opposite ends."""
+        low = round(self.valid * 2**32)
+        high = max(low, 2**32 - round(self.test * 2**32))
+        return {"valid": (0, low), "train": (low, high), "test": (high, 2**32)}[split]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ids:
+    """The vocabulary of data that is already tokenized."""
+
+    vocab_size: int = setting(integer(1))
+    pad_id: int = setting(integer(0), 0)
+    mask_id: int | None = setting(integer(0), None)
+    special_ids: tuple[int, ...] = setting(several(integer(0), may_be_empty=True), ())
+
+    def __post_init__(self) -> None:
+        largest = {"pad_id": self.pad_id, "mask_id": self.mask_id or 0, "special_ids": max(self.special_ids, default=0)}
+        for key, value in largest.items():
+            if value >= self.vocab_size:
+                raise RecipeError(f"`tokenizer.{key}` has {value}. Use ids below `vocab_size` ({self.vocab_size}).")
+
+
+def _function(value: Any, key: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name := text(value, key).strip()):
+        raise refuse(key, value, "Name a function as package.module:function.")
+    return name
+
+
+def _name(value: Any, key: str) -> str:
+    return text(str(value) if isinstance(value, int) else value, key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Files that are shuffled and packed together."""
+
+    path: tuple[str, ...] = setting(several(text))
+    name: str = setting(_name, "")
+    weight: float | None = setting(real(0), None)
+    split: str | None = setting(choice(*SPLITS), None)
+    text: str | None = setting(_name, None)
+    map: str | None = setting(_function, None)
+
+    def default_name(self) -> str:
+        parts = [part for part in self.path[0].split("/") if part not in ("", ".", "..", "~")]
+        return next((part for part in reversed(parts) if not re.search(r"[*?{}]", part)), "data")
+
+
+def _source(value: Any, key: str) -> Source:
+    return read_fields(Source, {"path": value} if isinstance(value, str | os.PathLike) else value, key)
+
+
+def _sources(values: Any, key: str) -> tuple[Source, ...]:
+    sources = several(_source)(values, key)
+    taken = Counter(source.name for source in sources if source.name)
+    for name, count in taken.items():
+        if count > 1:
+            raise RecipeError(f"{count} sources have the `name` {name!r}. Give each its own.")
+    named = []
+    for source in sources:
+        name, number = source.name or source.default_name(), 1
+        while not source.name and name in taken:
+            number += 1
+            name = f"{source.default_name()}-{number}"
+        taken[name] = 1
+        named.append(replace(source, name=name))
+    return tuple(named)
+
+
+def _tokenizer(value: Any, key: str) -> str | Ids:
+    return read_fields(Ids, value, key) if isinstance(value, Mapping | Ids) else text(value, key).strip()
+
+
+def _align(value: Any, key: str) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else integer(1, MAX_SEQ_LENGTH)(value, key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Make one with `load` or `from_dict`. docs/recipes.md describes the keys."""
+
+    seq_length: int = setting(integer(1, MAX_SEQ_LENGTH))
+    tokenizer: str | Ids = setting(_tokenizer)
+    sources: tuple[Source, ...] = setting(_sources)
+    seed: int = setting(integer(0, 2**64 - 1), 1234)
+    objective: str = setting(choice("causal", "mlm"), "causal")
+    mlm: Mlm = setting(section(Mlm), Mlm())  # noqa: RUF009
+    layout: str = setting(choice("thd", "bshd"), "thd")
+    packing: str = setting(choice("auto", "best_fit", "concat", "none"), "auto")
+    pad: str = setting(choice("fixed", "tight"), "fixed")
+    align: int | str = setting(_align, "auto")
+    overlong: str = setting(choice("auto", "split", "truncate", "drop"), "auto")
+    split: Split = setting(section(Split), Split())  # noqa: RUF009
+    max_bad: float = setting(real(0, 1), 0.01)
+    index_dir: str | None = setting(text, None)
+    folder: str = field(default_factory=os.getcwd)
+    """What relative paths start from."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        """Reads a YAML or JSON file. Paths in it are relative to it."""
+        file = Path(path).expanduser().absolute()
+        try:
+            return cls.from_dict(load_yaml(file), folder=file.parent)
+        except RecipeError as error:
+            raise RecipeError(f"Recipe {path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], *, folder: str | os.PathLike[str] = ".") -> "Recipe":
+        """Paths are relative to `folder`."""
+        return read_fields(cls, values, "", folder=os.path.abspath(folder))
+
+    def __post_init__(self) -> None:
+        if isinstance(self.align, int) and self.seq_length % self.align:
+            raise RecipeError(
+                f"`seq_length` ({self.seq_length}) is not a multiple of `align` ({self.align}). "
+                f"Use `seq_length` {nearest_multiples(self.seq_length, self.align)}."
+            )
+        if self.objective == "mlm" and isinstance(self.tokenizer, Ids) and self.tokenizer.mask_id is None:
+            raise RecipeError("`objective` is mlm, but `tokenizer.mask_id` is missing. Add it.")
+        training = self.sources_of("train")
+        unweighted = [source.name for source in training if source.weight is None]
+        if unweighted and len(unweighted) < len(training):
+            raise RecipeError(f"Source {unweighted[0]!r} has no `weight`. Give every training source one, or none.")
+        if training and all(source.weight == 0 for source in training):
+            raise RecipeError("Every training source has `weight` 0. Raise one.")
+
+    @property
+    def settled_packing(self) -> str:
+        if self.packing != "auto":
+            return self.packing
+        return "best_fit" if self.layout == "thd" else "none"
+
+    @property
+    def settled_overlong(self) -> str:
+        if self.overlong != "auto":
+            return self.overlong
+        return "split" if self.objective == "causal" else "truncate"
+
+    def with_align(self, align: int) -> "Recipe":
+        return replace(self, align=_align(align, "align"))
+
+    def sources_of(self, split: str) -> list[Source]:
+        """The sources that may have documents in a split."""
+        divided = split == "train" or getattr(self.split, split) > 0
+        return [source for source in self.sources if source.split == split or (divided and source.split is None)]
+
+    def locate(self, path: str) -> str:
+        """The absolute form of a path in this recipe."""
+        return os.path.join(self.folder, os.path.expanduser(path))
+
+
+def nearest_multiples(value: int, multiple: int) -> str:
+    below = value // multiple * multiple
+    return f"{below} or {below + multiple}" if below else str(multiple)

@@ -1,0 +1,37 @@
+"""torchrun ... -m megatron_mmdata.run [--cpu] SCRIPT [the script's flags]"""
+
+import argparse
+import os
+import sys
+
+from .errors import MMDataError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="torchrun ... -m megatron_mmdata.run",
+        description="Runs a Megatron pretrain script, unmodified, with --dataset-provider and the --mmdata flags.",
+    )
+    parser.add_argument("--cpu", action="store_true", help="a dry run with no GPU, on stand-ins for CUDA")
+    parser.add_argument("script", help="such as Megatron-LM's pretrain_gpt.py")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own, and ours")
+    options = parser.parse_args()
+    if not os.path.isfile(options.script):
+        parser.error(f"{options.script} does not exist")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(options.script)))  # as `python SCRIPT` does
+
+    try:
+        if options.cpu:
+            from .demo import cpu
+
+            cpu.stand_in_for_cuda()
+            options.flags += cpu.stand_in_for_trainer()
+        from .plugin.runner import run_script
+
+        run_script(options.script, options.flags)
+    except MMDataError as error:
+        sys.exit(f"megatron-mmdata: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""Reads settings from YAML and checks them against frozen dataclasses.
+
+A dataclass names the reader of each field with `setting`. A reader takes the value and its key, and
+returns the value in its one canonical form or raises RecipeError.
+"""
+
+import codecs
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from .errors import RecipeError, shown
+
+T = TypeVar("T")
+Reader = Callable[[Any, str], Any]
+
+
+def setting(read: Reader, default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read})
+
+
+def refuse(key: str, value: Any, remedy: str) -> RecipeError:
+    return RecipeError(f"`{key}` is {shown(value)}. {remedy}")
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    near = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean `{near[0]}`?" if near else ""
+
+
+def read_fields(kind: type[T], values: Any, where: str, **fixed: Any) -> T:
+    """Builds `kind` from a mapping. `where` is its own key, empty at the top."""
+    if isinstance(values, kind):
+        return values
+    fields = {field.name: field for field in dataclasses.fields(kind) if "read" in field.metadata}  # type: ignore[arg-type]
+    known = ", ".join(fields)
+    if not isinstance(values, Mapping):
+        raise refuse(where or "recipe", values, f"Use a mapping with the keys {known}.")
+    prefix = f"{where}." if where else ""
+    read = {}
+    for written, value in values.items():
+        name = str(written).strip().lower()
+        if name not in fields:
+            raise RecipeError(f"Unknown key {shown(prefix + str(written))}.{suggestion(name, fields)} Known: {known}.")
+        if name in read:
+            raise RecipeError(f"`{prefix}{name}` is given twice. Keep one.")
+        if value is not None:
+            read[name] = fields[name].metadata["read"](value, prefix + name)
+    for name, field in fields.items():
+        if name not in read and field.default is dataclasses.MISSING:
+            raise RecipeError(f"`{prefix}{name}` is missing. Add it: it has no default.")
+    return kind(**read, **fixed)
+
+
+def section(kind: type) -> Reader:
+    return lambda values, key: read_fields(kind, values, key)
+
+
+def _decimal(value: Any) -> Decimal | None:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return None
+    try:
+        number = Decimal(str(value).strip())
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() and abs(number.adjusted()) < 100 else None
+
+
+def integer(least: int, most: int = 2**31 - 1) -> Reader:
+    def read(value: Any, key: str) -> int:
+        number = _decimal(value)
+        if number is None or number != int(number) or not least <= number <= most:
+            raise refuse(key, value, f"Use a whole number from {least} to {most}, with no separators.")
+        return int(number)
+
+    return read
+
+
+def real(least: float, most: float = math.inf) -> Reader:
+    def read(value: Any, key: str) -> float:
+        percent = isinstance(value, str) and value.strip().endswith("%")
+        number = _decimal(value.strip()[:-1] if percent else value)
+        if number is not None and percent:
+            number /= 100
+        if number is None or not least <= number <= most:
+            bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+            raise refuse(key, value, f"Use a number, {bounds}, with a point for decimals.")
+        return float(number)
+
+    return read
+
+
+def text(value: Any, key: str) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise refuse(key, value, "Use a string that is not empty.")
+    return value
+
+
+def choice(*options: str) -> Reader:
+    def read(value: Any, key: str) -> str:
+        word = str(value).strip().lower() if isinstance(value, str) else ""
+        if word not in options:
+            raise refuse(key, value, f"Use one of: {', '.join(options)}.{suggestion(word, options)}")
+        return word
+
+    return read
+
+
+def several(read_one: Reader, *, may_be_empty: bool = False) -> Reader:
+    """A list, or one item in place of a list of it."""
+
+    def read(values: Any, key: str) -> tuple[Any, ...]:
+        if not isinstance(values, list | tuple | set | frozenset | range):
+            return (read_one(values, key),)
+        if not values and not may_be_empty:
+            raise refuse(key, values, "List at least one.")
+        return tuple(read_one(value, f"{key}[{number}]") for number, value in enumerate(values))
+
+    return read
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as strings for the readers, since YAML 1.1 takes `no` for false, `010` for 8 and `1e-3` for text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise RecipeError(f"{shown(key.value)} is given twice (line {key.start_mark.line + 1}). Keep one.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def load_yaml(path: Path) -> Any:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return yaml.load(raw.decode("utf-16" if wide else "utf-8-sig"), _Loader)
+    except OSError as error:
+        raise RecipeError(f"It cannot be read ({error.strerror}). Check the path.") from None
+    except UnicodeDecodeError as error:
+        raise RecipeError(f"Byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise RecipeError(f"It is not valid YAML: {cause} Indent with spaces, and quote paths with * or {{.") from None
