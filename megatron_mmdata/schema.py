@@ -32,7 +32,9 @@ def refuse(key: str, value: Any, remedy: str) -> RecipeError:
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    near = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    options = list(known)
+    near = difflib.get_close_matches(word, options, n=1, cutoff=cutoff)
+    near += [option for option in options if len(word) > 2 and option.startswith(word)]
     return f" Did you mean `{near[0]}`?" if near else ""
 
 

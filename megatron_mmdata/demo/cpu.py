@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+CPU = torch.device("cpu")
 FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "zeros_like", "as_tensor")
 TRAINER_FLAGS = (
     "--transformer-impl local --distributed-backend gloo --use-cpu-initialization --no-persist-layer-norm "
@@ -63,7 +64,7 @@ def stand_in_for_cuda() -> None:
     from . import attention
 
     vars(torch.cuda).update(
-        current_device=_returns(torch.device("cpu")),
+        current_device=_returns(CPU),
         get_rng_state=lambda *_, **__: torch.get_rng_state(),
         manual_seed=torch.default_generator.manual_seed,
         set_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
@@ -86,6 +87,7 @@ def stand_in_for_cuda() -> None:
     )
     _replace("megatron.core.models.backends", DotProductAttention=attention.PackedAttention)
     _replace("megatron.core.utils", tex=attention)
+    _replace("megatron.core.models.common.embeddings.rotary_pos_embedding", torch=_Overlay(torch, device=_returns(CPU)))
 
 
 def stand_in_for_trainer() -> list[str]:

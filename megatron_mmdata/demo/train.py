@@ -61,7 +61,7 @@ class Trainer:
         saved = torch.load(Path(args.load, "model.pt"), "cpu", weights_only=True) if args.load else None
         args.consumed_train_samples = saved["consumed"] if saved else 0
 
-        self.data, _, _ = resolve_provider(args)((args.steps * args.global_batch_size, 0, 0))
+        self.data, _, _ = resolve_provider(args)((args.steps * args.global_batch_size, 0, 0), args=args)
         stream = self.data.loader.stream
         self.recipe = stream.recipe
         config = models.tiny_config(finalize_model_grads_func=finalize_model_grads)

@@ -20,8 +20,8 @@ def style_of(flags: Flags, recipe: Recipe) -> str:
     return "bert" if recipe.objective == "mlm" and not (recipe.layout == "thd" and _takes_packed(flags)) else "gpt"
 
 
-def set_needed_flags(flags: Flags, recipe: Recipe) -> list[str]:
-    """The runner calls this before Megatron validates its flags. Returns what it changed."""
+def needed_flags(flags: Flags, recipe: Recipe) -> dict[str, object]:
+    """What the runner changes in the flags that it was given."""
     style, wanted = style_of(flags, recipe), dict[str, object]()
     if flags.seq_length is None and flags.encoder_seq_length is None:
         wanted["seq_length"] = recipe.seq_length
@@ -35,9 +35,8 @@ def set_needed_flags(flags: Flags, recipe: Recipe) -> list[str]:
         wanted["bert_binary_head"] = False
     if not recipe.sources_of("valid") and not flags.full_validation:
         wanted["eval_iters"] = 0
-    changed = {name: value for name, value in wanted.items() if flags.exists(name) and getattr(flags, name) != value}
-    vars(flags.args).update(changed)
-    return [f"{name}={value}" for name, value in changed.items()]
+    changes = {name: value for name, value in wanted.items() if flags.exists(name) and getattr(flags, name) != value}
+    return changes | ({"variable_seq_lengths": True} if _surprises_pipeline(flags, recipe) else {})
 
 
 def check_flags(flags: Flags, recipe: Recipe) -> None:
@@ -54,6 +53,12 @@ def check_flags(flags: Flags, recipe: Recipe) -> None:
 
 def _takes_packed(flags: Flags) -> bool:
     return bool(flags.sft or flags.dataloader_inter_document_masking)
+
+
+def _surprises_pipeline(flags: Flags, recipe: Recipe) -> bool:
+    """Whether a micro-batch has another shape than the [rows, seq_length] that pipeline stages expect."""
+    joined = recipe.layout == "thd" and max(flags.micro_batch_size or 1, flags.eval_micro_batch_size or 1) > 1
+    return (flags.pipeline_model_parallel_size or 1) > 1 and (joined or recipe.pad == "tight")
 
 
 def _dashed(name: str) -> str:
@@ -78,6 +83,11 @@ def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
         yield "Megatron would evaluate, but the recipe has no valid split. Add one, or pass `--eval-iters 0`."
     if flags.mmdata_align is not None and recipe.align not in ("auto", flags.mmdata_align):
         yield f"`--mmdata-align` is {flags.mmdata_align}, but the recipe has `align: {recipe.align}`. Remove one."
+    if _surprises_pipeline(flags, recipe) and flags.variable_seq_lengths is False:
+        yield (
+            "Pipeline stages expect [rows, seq_length], and these micro-batches have another shape. Use "
+            "`--micro-batch-size 1` with `pad: fixed`, or have the runner or the script set `args.variable_seq_lengths`."
+        )
     shared = (flags.tensor_model_parallel_size or 1) * (flags.pipeline_model_parallel_size or 1) > 1
     rows = flags.eval_micro_batch_size or flags.micro_batch_size or 1
     if flags.full_validation and flags.dataloader_type != "external" and shared and rows > 1:
@@ -87,18 +97,6 @@ def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
 def _own_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
     if flags.mmdata_broadcast and flags.dataloader_type != "external":
         yield "`--mmdata-broadcast` needs `--dataloader-type external`. Pass it."
-    if (flags.pipeline_model_parallel_size or 1) > 1 and recipe.pad == "tight" and not flags.variable_seq_lengths:
-        yield "Pipeline stages expect a fixed length. Use `pad: fixed`, or set `args.variable_seq_lengths` in the script."
-    yield from _flattened_between_stages(flags, recipe)
-
-
-def _flattened_between_stages(flags: Flags, recipe: Recipe) -> Iterator[str]:
-    flattened = recipe.layout == "thd" and max(flags.micro_batch_size or 1, flags.eval_micro_batch_size or 1) > 1
-    if flattened and (flags.pipeline_model_parallel_size or 1) > 1 and not flags.variable_seq_lengths:
-        yield (
-            "Packed rows are joined to [1, T], but pipeline stages expect [rows, seq_length]. Use "
-            "`--micro-batch-size 1` with a longer `seq_length`, or set `args.variable_seq_lengths` in the script."
-        )
 
 
 def _stock_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
@@ -143,4 +141,3 @@ def _gpt(flags: Flags, recipe: Recipe) -> Iterator[str]:
             "Under `--sft`, `--full-validation` counts a filler row as a loss of 0. Remove `--full-validation` or, "
             "with no cp, pass `--dataloader-inter-document-masking` in place of `--sft`."
         )
-    yield from _flattened_between_stages(flags, recipe)

@@ -54,6 +54,13 @@ def tokenizer_size(flags: Flags) -> int | None:
         return flags.vocab_size
 
 
+def model_vocab_size(flags: Flags) -> int | None:
+    try:
+        return flags.padded_vocab_size or sys.modules["megatron.training"].get_run_config().tokenizer.padded_vocab_size
+    except (KeyError, AttributeError, AssertionError):
+        return None
+
+
 def split_tag(split: str) -> Any:
     """By this, Megatron gives a dataset the sampler and the batch size of evaluation."""
     from megatron.core.datasets.utils import Split

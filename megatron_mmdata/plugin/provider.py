@@ -22,7 +22,7 @@ from .dataset import RowDataset
 from .flag_recipe import recipe_of
 from .iterator import BatchIterator, PassIterator, SharedLoader
 from .ledger import FILE, read_ledger, record, stream_at
-from .megatron import Flags, consumed_samples, current_flags
+from .megatron import Flags, consumed_samples, current_flags, model_vocab_size
 from .stock_rows import StockRows
 
 log = logging.getLogger("megatron_mmdata")
@@ -96,9 +96,9 @@ class _Run:
             if count != 0 and (recipe.sources_of(split) or (split == "train" and not flags.skip_train))
         }
         size = max((stream.tokenizer.vocabulary.size for stream in streams.values()), default=0)
-        if flags.padded_vocab_size and size > flags.padded_vocab_size:
+        if size > (room := model_vocab_size(flags) or size):
             raise RecipeError(
-                f"The recipe has {size} ids, but the model only {flags.padded_vocab_size}. Give Megatron the same "
+                f"The recipe has {size} ids, but the model only {room}. Give Megatron the same "
                 f"tokenizer, or `--tokenizer-type NullTokenizer --vocab-size {size}`."
             )
         if "train" in streams and not flags.skip_train:

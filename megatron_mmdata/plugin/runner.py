@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import launch
 from .arguments import add_arguments, resolve_provider
-from .checks import set_needed_flags
+from .checks import needed_flags
 from .flag_recipe import recipe_of
 from .megatron import Flags, training
 from .provider import provider
@@ -20,7 +20,9 @@ def run_script(script: str, arguments: list[str]) -> None:
     """The script's folder is on `sys.path` already: a Megatron-LM checkout brings its own `megatron`."""
     sys.argv = [script, *arguments]
     _wrap(training().pretrain, _with_provider)
-    _wrap(importlib.import_module("megatron.training.arguments").parse_args, _with_our_flags)
+    parsing = importlib.import_module("megatron.training.arguments")
+    _wrap(parsing.parse_args, _with_our_flags)
+    _wrap(parsing.validate_args, _with_needed_flags)
     runpy.run_path(script, run_name="__main__")
 
 
@@ -39,13 +41,24 @@ def _wrap(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
 def _with_our_flags(parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     theirs = call.arguments.get("extra_args_provider") or (lambda parser: parser)
     call.arguments["extra_args_provider"] = lambda parser: add_arguments(theirs(parser))
-    args = parse_args(*call.args, **call.kwargs)
-    if resolve_provider(args, default=parse_args) is provider:
-        flags = Flags(args)
-        changed = set_needed_flags(flags, recipe_of(flags))
-        if changed and launch.rank() == 0:
-            print(f"megatron-mmdata: set {', '.join(changed)}, as these rows need", flush=True)
-    return args
+    return parse_args(*call.args, **call.kwargs)
+
+
+def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    flags = Flags(call.args[0])
+    if resolve_provider(flags.args, default=validate_args) is not provider:
+        return validate_args(*call.args, **call.kwargs)
+    for name, value in call.arguments.get("defaults", {}).items():  # as it is about to: the recipe may need them
+        if getattr(flags, name) is None:
+            setattr(flags.args, name, value)
+    needed = needed_flags(flags, recipe_of(flags))
+    vars(flags.args).update(needed)
+    validated = validate_args(*call.args, **call.kwargs)
+    vars(flags.args).update(needed)  # again, since it resets `variable_seq_lengths`
+    if needed and launch.rank() == 0:
+        listing = ", ".join(f"{name}={value}" for name, value in needed.items())
+        print(f"megatron-mmdata: set {listing}, as these rows need", flush=True)
+    return validated
 
 
 def _with_provider(pretrain: Callable[..., Any], call: inspect.BoundArguments) -> Any:

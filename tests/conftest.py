@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """No test reads or writes the user's own index cache. The Hub's cache stays where it is."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.delenv("MMDATA_INDEX_DIR", raising=False)
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("MMDATA_REAL_DATA"):
+        pytest.skip("MMDATA_REAL_DATA, the folder of real files, is not set")
+    return Path(os.environ["MMDATA_REAL_DATA"]).absolute()
+
+
+def pytest_collection_modifyitems(items):
+    """Long launches first, so that the short tests fill the gaps at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("launch") is None)

@@ -1,0 +1,65 @@
+"""Four ranks: what a reader's error and its end of data do to its group, and what a broadcast carries."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same, ids_recipe, numbered, one_pass, take
+from torch.distributed.device_mesh import init_device_mesh
+
+import megatron_mmdata as mm
+from megatron_mmdata.batch import broadcast
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+recipe = ids_recipe(Path(sys.argv[1], str(rank)), numbered([16] * 3))
+
+
+def topology_of(**sizes):
+    return mm.Topology.from_device_mesh(init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes)))
+
+
+def fail(*_):
+    raise mm.DataError("shard 7 is unreadable")
+
+
+for topology, mode in ((topology_of(cp=2, tp=2), True), (topology_of(pp=2, tp=2), "pp")):
+    options = {"topology": topology, "workers": 0}
+    with mm.Loader(recipe, broadcast=mode, **options) as loader:
+        real_gather = loader.stream.gather
+        loader.stream.gather = real_gather if rank == 0 else fail  # only the reader reads
+        assert_same(next(loader), take(recipe, 1, **options)[0])
+        loader.stream.gather = fail
+        with pytest.raises(mm.DataError, match="shard 7 is unreadable"):
+            next(loader)
+        loader.stream.gather = real_gather
+        assert next(loader).rows == (1,)
+    assert len(one_pass(recipe, broadcast=mode, **options)) == 3
+
+# Another loader, on the reader alone.
+topology = topology_of(cp=2, tp=2)
+ids = torch.arange(8)[None]
+theirs = iter([{"input_ids": ids, "labels": ids - 1, "pixel_values": torch.ones(1, 3, dtype=torch.bfloat16)}])
+options = {"style": "hf", "topology": topology, "broadcast": True}
+inputs, loss_inputs = mm.get_batch(theirs if rank == 0 else None, **options)
+assert inputs["input_ids"].tolist() == [[[0, 1, 6, 7]], [[2, 3, 4, 5]]][topology.cp_rank]
+assert inputs["pixel_values"].dtype == torch.bfloat16 and loss_inputs["loss_mask"].sum() == 3 + topology.cp_rank
+with pytest.raises(StopIteration):
+    mm.get_batch(theirs if rank == 0 else None, **options)
+
+# A middle stage is sent no tokens.
+recipe = ids_recipe(Path(sys.argv[1], f"long {rank}"), numbered([4096]), seq_length=4096)
+sizes, decode = [], broadcast.decode
+broadcast.decode = lambda buffer, head: sizes.append(len(buffer)) or decode(buffer, head)
+[batch] = take(recipe, 1, topology=topology_of(pp=4), broadcast="pp")
+assert batch.cu_seqlens.tolist() == [0, 4096]
+assert sizes[0] < 300 if rank in (1, 2) else 4 * 4096 < sizes[0] < 4 * 4096 + 300
+
+topology = topology_of(dp_replicate=2, dp_shard=2)
+assert (topology.dp_rank, topology.dp_size) == (rank, 4)
+with pytest.raises(mm.RecipeError, match="dimension 'model'"):
+    topology_of(dp=2, model=2)
+dist.barrier()
+print(f"rank {rank} passed")

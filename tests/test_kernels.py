@@ -1,0 +1,71 @@
+"""What can be known of the CUDA kernels with no GPU."""
+
+import os
+import re
+import shutil
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support import ROOT, TESTS, run
+
+from megatron_mmdata import _native
+from megatron_mmdata.batch import kernels
+
+CUOBJDUMP = shutil.which("cuobjdump") or shutil.which("/usr/local/cuda/bin/cuobjdump")
+
+
+def run_on_host(folder, sanitizers, *, plant=None, check=True):
+    source = ROOT / "csrc"
+    if plant:
+        source = shutil.copytree(source, folder / "csrc")
+        text = (source / "cuda" / "kernels.cuh").read_text()
+        assert plant[0] in text
+        (source / "cuda" / "kernels.cuh").write_text(text.replace(*plant))
+    flags = ["-std=c++17", "-O1", "-pthread", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", f"-I{source}"]
+    run([os.environ.get("CXX", "c++"), *flags, TESTS / "native" / "kernels_test.cpp", "-o", folder / "test"])
+    # GCC's sanitizers cannot start under the address randomisation of recent kernels.
+    fixed_addresses = ["setarch", "-R"] if shutil.which("setarch") else []
+    return run([*fixed_addresses, folder / "test"], env={"TSAN_OPTIONS": "halt_on_error=1"}, check=check)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_kernels_equal_a_plain_reference_under_sanitizers(tmp_path, sanitizers):
+    assert "all equal" in run_on_host(tmp_path, sanitizers)
+
+
+@pytest.mark.parametrize(
+    ("sanitizers", "plant", "report"),
+    [
+        ("thread", ("__syncthreads();  // the next tile", "// the next tile"), "data race"),
+        ("address", ("if (first + i < count) sums", "if (first + i <= count) sums"), "heap-buffer-overflow"),
+    ],
+)
+def test_the_sanitizers_catch_a_planted_fault(tmp_path, sanitizers, plant, report):
+    assert report in run_on_host(tmp_path, sanitizers, plant=plant, check=False)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+def test_the_kernels_compile_with_no_spills(tmp_path):
+    source = ROOT / "csrc" / "cuda" / "launch.cu"
+    report = run(["nvcc", "-std=c++17", "-O3", "-arch=sm_90", "-Xptxas=-v", "-c", source, "-o", tmp_path / "launch.o"])
+    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report) == [("0", "0")] * 5
+    assert max(map(int, re.findall(r"Used (\d+) registers", report))) <= 64
+
+
+@pytest.mark.skipif(not (_native.has_cuda and CUOBJDUMP), reason="no kernels, or no cuobjdump")
+def test_the_extension_holds_three_architectures_and_ptx():
+    listing = run([CUOBJDUMP, "--list-elf", "--list-ptx", _native.__file__])
+    assert set(re.findall(r"sm_\d+\.\w+", listing)) == {"sm_80.cubin", "sm_90.cubin", "sm_100.cubin", "sm_100.ptx"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels can run here")
+def test_a_gpu_without_kernels_gets_one_warning(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+    kernels.has_kernels.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert not any(kernels.has_kernels(torch.device("cuda", 0)) for _ in range(3))
+    assert len(caught) == 1 and "MMDATA_CUDA=on" in str(caught[0].message)

@@ -1,0 +1,48 @@
+"""Real Megatron-Core models under torchrun."""
+
+import json
+import random
+
+import pytest
+import yaml
+from support import TESTS, torchrun, write_parquet
+
+RECIPES = {
+    "packed": {},
+    "padded": {"layout": "bshd"},
+    "packed mlm": {"objective": "mlm"},
+    "tight": {"packing": "none", "pad": "tight"},
+}
+
+
+def losses_of(folder, ranks, layouts):
+    torchrun(ranks, TESTS / "ranks" / "layouts.py", folder, *layouts)
+    return {layout: json.loads((folder / f"{layout}.json").read_text()) for layout in layouts}
+
+
+@pytest.mark.launch
+@pytest.mark.megatron
+def test_every_layout_gives_the_loss_of_one_rank(tmp_path):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("abcdefgh ", k=rng.choice([1, 2, 9, 20, 45, 90]))) for _ in range(99)]
+    write_parquet(tmp_path / "train.parquet", texts)
+    write_parquet(tmp_path / "five.parquet", ["a", *(text * 50 for text in ("b", "cd", "efg", "h"))])
+    sources = [{"path": "train.parquet"}, {"path": "five.parquet", "split": "valid"}]
+    for name, keys in RECIPES.items():
+        recipe = {"seq_length": 64, "tokenizer": "bytes", "align": 4, "overlong": "truncate", "sources": sources}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(recipe | keys))
+
+    one = losses_of(tmp_path, 1, ["one"])["one"]
+    assert len({round(one[name], 3) for name in ("packed", "padded", "packed mlm")}) == 3
+    for name in RECIPES:
+        assert one[name] == pytest.approx(one[f"{name} by document"], abs=1e-5), name
+    others = losses_of(tmp_path, 2, ["tp2", "tp2-sp", "pp2", "pp2-vp2", "cp2", "cp2-whole", "dp2", "ep2"])
+    others |= losses_of(tmp_path, 8, ["tp2-pp2-cp2", "tp2-pp2-cp2-sp-shared", "pp4-cp2-shared", "pp2-dp4-reordered"])
+    for layout, losses in others.items():
+        assert losses == pytest.approx({name: one[name] for name in losses}, abs=1e-5), layout
+    print("largest difference:", max(abs(loss - one[name]) for run in others.values() for name, loss in run.items()))
+
+
+@pytest.mark.launch
+def test_a_readers_error_and_end_reach_its_group(tmp_path):
+    assert torchrun(4, TESTS / "ranks" / "faults.py", tmp_path).count("passed") == 4

@@ -1,0 +1,187 @@
+"""The provider, with Megatron's flags as a namespace. test_trainer.py runs it under the real trainer."""
+
+import argparse
+import pickle
+import threading
+
+import pytest
+import torch
+import yaml
+from support import assert_same, ids_settings, numbered, random_lengths, take, write_parquet
+
+import megatron_mmdata as mm
+from megatron_mmdata.plugin.checks import needed_flags
+from megatron_mmdata.plugin.flag_recipe import recipe_of
+from megatron_mmdata.plugin.megatron import Flags
+
+pytestmark = pytest.mark.megatron
+COUNTS = (40, 8, 0)
+PADDED, BERT = {"layout": "bshd"}, {"layout": "bshd", "objective": "mlm"}
+
+
+def flags_for(folder, keys=None, **flags):
+    settings = ids_settings(folder, numbered(random_lengths(40, 14)), split={"valid": 0.3}) | (keys or {})
+    (folder / "r.yaml").write_text(yaml.safe_dump(settings))
+    args = mm.add_arguments(argparse.ArgumentParser()).parse_args(["--mmdata-recipe", str(folder / "r.yaml")])
+    usual = {"micro_batch_size": 2, "dataloader_type": "single", "sft": False, "create_attention_mask_in_dataloader": False}
+    usual["dataloader_inter_document_masking"] = settings.get("layout", "thd") == "thd"
+    vars(args).update(usual | flags)
+    return args
+
+
+def test_resolve_provider():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--dataset-provider", choices=["mock"], default="mock")  # as MIMO's script has it
+    parse = mm.add_arguments(mm.add_arguments(parser)).parse_args
+    ours = mm.resolve_provider(parse(["--dataset-provider", "megatron_mmdata:provider"]))
+    assert ours is mm.provider is mm.train_valid_test_datasets_provider and ours.is_distributed
+    assert mm.resolve_provider(parse([]), default=print) is print
+    assert mm.resolve_provider(parse(["--mmdata-recipe", "r.yaml"]), default=print) is mm.provider
+    for name, message in [("megatron_mmdata", "module:attr"), ("no_such:f", "cannot be imported")]:
+        with pytest.raises(mm.RecipeError, match=message):
+            mm.resolve_provider(name)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("keys", [{"align": 4}, PADDED, BERT])
+def test_single_and_external_give_the_streams_rows(tmp_path, keys):
+    args = flags_for(tmp_path, keys, create_attention_mask_in_dataloader=keys is PADDED)
+    dataset, valid, test = mm.provider(COUNTS, args=args)
+    assert (len(dataset), len(valid), test, valid.split.name) == (40, 8, None, "valid")
+    single = torch.utils.data.DataLoader(pickle.loads(pickle.dumps(dataset)), 2, num_workers=1, timeout=120)
+    args.dataloader_type = "external"
+    stream = mm.Stream(mm.Recipe.load(args.mmdata_recipe))
+    for step, (one, other) in enumerate(zip(single, mm.provider(COUNTS, args=args)[0], strict=False)):
+        stacked = torch.utils.data.default_collate([dataset[2 * step], dataset[2 * step + 1]])
+        assert one.keys() == other.keys() == stacked.keys()
+        assert all(torch.equal(one[key], other[key].cpu()) and torch.equal(one[key], stacked[key]) for key in one)
+        row, expected = dataset[2 * step], stream[2 * step]
+        assert row["text" if keys is BERT else "tokens"].tolist() == expected.input_ids[0].tolist()
+        assert row["labels"].tolist() == expected.labels[0].tolist()
+        if keys is BERT:
+            assert row.keys() == {"text", "types", "labels", "loss_mask", "padding_mask", "is_random"}
+            assert {value.dtype for value in row.values()} == {torch.int64} and row["is_random"].dim() == 0
+        elif keys is PADDED:
+            assert torch.equal(row["attention_mask"], torch.ones(1, 16, 16).triu(1).bool())
+        else:
+            starts = expected.cu_seqlens_padded.tolist()
+            assert row["cu_seqlens"].tolist() == starts + [16] * (17 - len(starts))
+            assert (row["max_seqlen"].tolist(), row["max_seqlen"].dtype) == (expected.max_seqlen, torch.int32)
+            joined, _ = mm.get_batch(iter([one]), "hf", device="cpu")
+            assert joined["cu_seq_lens"].tolist()[: len(starts)] == starts and joined["input_ids"].shape == (1, 32)
+    assert step == 19
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "named"),
+    [
+        ({}, {"dataloader_inter_document_masking": False}, "--sft"),
+        ({}, {"context_parallel_size": 2}, "Pass `--sft` in its place"),
+        ({}, {"sft": True, "create_attention_mask_in_dataloader": True}, "--no-create-attention-mask"),
+        ({}, {"sft": True, "full_validation": True}, "filler row"),
+        ({}, {"dataloader_type": "cyclic"}, "`single` or `external`"),
+        ({}, {"seq_length": 32}, "--seq-length"),
+        ({}, {"phase_transition_iterations": [5]}, "--phase-transition-iterations"),
+        ({}, {"hybrid_context_parallel": True}, "--hybrid-context-parallel"),
+        ({}, {"pipeline_model_parallel_size": 2, "variable_seq_lengths": False}, "--micro-batch-size 1"),
+        ({}, {"full_validation": True, "tensor_model_parallel_size": 2}, "--dataloader-type external"),
+        ({}, {"padded_vocab_size": 128}, "--vocab-size 1048576"),
+        ({}, {"mmdata_broadcast": "pp"}, "--mmdata-broadcast"),
+        ({"align": 2}, {"mmdata_align": 4}, "--mmdata-align"),
+        ({"split": None}, {"eval_iters": 10}, "--eval-iters 0"),
+        ({"pad": "tight"}, {}, "pad: fixed"),
+        ({"objective": "mlm"}, {"dataloader_inter_document_masking": False}, "layout: bshd"),
+        (PADDED, {"sft": True}, "`--sft` expects packed rows"),
+        (BERT, {"bert_binary_head": True}, "--bert-no-binary-head"),
+    ],
+)
+def test_what_would_hang_or_mislead_is_refused(tmp_path, keys, flags, named):
+    with pytest.raises(mm.RecipeError, match=named):
+        mm.provider(COUNTS, args=flags_for(tmp_path, keys, **flags))
+
+
+def test_the_runners_flags_are_accepted(tmp_path, caplog):
+    stock = {"dataloader_inter_document_masking": False, "create_attention_mask_in_dataloader": True, "eval_iters": 9}
+    for cp_size, flag in ((1, "dataloader_inter_document_masking"), (2, "sft")):
+        args = flags_for(tmp_path, {"split": None}, context_parallel_size=cp_size, calculate_per_token_loss=False, **stock)
+        needed = needed_flags(Flags(args), mm.Recipe.load(args.mmdata_recipe))
+        assert needed == {flag: True, "create_attention_mask_in_dataloader": False, "eval_iters": 0}
+        vars(args).update(needed)
+        assert mm.provider(COUNTS, args=args)[1:] == (None, None)
+        assert ("--calculate-per-token-loss" in caplog.text) == (cp_size == 2)
+
+
+def test_virtual_stages_share_one_loader(tmp_path):
+    args = flags_for(tmp_path, dataloader_type="external", mmdata_style="batch", consumed_train_samples=6)
+    before = threading.active_count()
+    stages = [mm.provider(COUNTS, vp_stage=stage, args=args)[0] for stage in range(8)]
+    expected = take(mm.Recipe.load(args.mmdata_recipe), 12, micro_batch_size=2, consumed=6)
+    for group in range(3):
+        read = [[next(stage) for _ in range(2)] for stage in stages]
+        assert all(batches[1] is read[0][1] for batches in read)
+        assert_same(read[7][1], expected[2 * group + 1])
+    assert threading.active_count() <= before + 2
+    for _ in range(6):
+        next(stages[0])
+    assert_same(next(stages[1]), expected[6])  # left far behind, it still gets its own next batch
+
+
+def test_save_state_and_restore_state(tmp_path):
+    args = flags_for(tmp_path, dataloader_type="external")
+    first, second = (mm.provider(COUNTS, args=args)[0] for _ in range(2))
+    next(first)
+    torch.save(first.save_state(), tmp_path / "state.pt")
+    second.restore_state(torch.load(tmp_path / "state.pt", weights_only=True))
+    assert torch.equal(next(first)["tokens"], next(second)["tokens"])
+    other = mm.provider(COUNTS, args=flags_for(tmp_path, {"seed": 1}, dataloader_type="external"))[0]
+    with pytest.raises(mm.RecipeError, match="`seed`"):
+        other.restore_state(first.save_state())
+
+
+def test_full_validation_has_a_length_and_a_second_pass(tmp_path):
+    args = flags_for(tmp_path, PADDED, dataloader_type="external", full_validation=True, micro_batch_size=5)
+    rows = len(mm.Stream(mm.Recipe.load(args.mmdata_recipe), "valid", once=True))
+    valid = mm.provider((40, None, 0), args=args)[1]
+    first, second = ([batch["tokens"].tolist() for batch in valid] for _ in range(2))
+    assert first == second and len(first) == len(valid) == -(-rows // 5)
+
+
+def test_a_resume_checks_the_stream_kept_beside_the_checkpoints(tmp_path):
+    def start(consumed, keys=None, **flags):
+        saved = str(tmp_path / "checkpoints")
+        args = flags_for(tmp_path, keys, save=saved, load=saved, consumed_train_samples=consumed, **flags)
+        return mm.provider(COUNTS, args=args)[0].stream
+
+    start(0, mmdata_align=8)
+    assert start(10).align == 8
+    with pytest.raises(mm.RecipeError, match=r"(?s)`seed` was 1234.*--mmdata-allow-changed-stream"):
+        start(10, {"seed": 1})
+    start(10, {"seed": 1}, mmdata_allow_changed_stream=True)
+    assert start(20, {"seed": 1}).align == 8
+    start(10)  # the checkpoint at row 10 was trained on the first stream
+    with pytest.raises(mm.RecipeError, match="`seed` was 1234"):
+        start(20, {"seed": 1})
+
+
+def test_megatrons_own_flags_make_a_recipe(tmp_path):
+    a, b = (write_parquet(tmp_path / f"{name}.parquet", ids=[[5, 6]]) for name in "ab")
+    common = {"seq_length": 8, "seed": 3, "tokenizer_type": "NullTokenizer", "vocab_size": 50}
+    recipe = recipe_of(Flags(argparse.Namespace(data_path=["0.7", a, "3e-1", b], split="90,8,2", **common)))
+    assert [(source.name, source.weight) for source in recipe.sources] == [("a.parquet", 0.7), ("b.parquet", 0.3)]
+    assert (recipe.seq_length, recipe.seed, recipe.split.valid, recipe.split.test) == (8, 3, 0.08, 0.02)
+    assert (recipe.layout, recipe.packing, recipe.tokenizer.vocab_size) == ("bshd", "concat", 50)
+    recipe = recipe_of(Flags(argparse.Namespace(train_data_path=[a], valid_data_path=[b], sft=True, **common)))
+    assert [source.split for source in recipe.sources] == ["train", "valid"] and recipe.layout == "thd"
+    for flags, message in [({}, "--mmdata-recipe"), ({"data_path": ["1", a, b]}, "one weight before each path")]:
+        with pytest.raises(mm.RecipeError, match=message):
+            recipe_of(Flags(argparse.Namespace(**flags, **common)))
+
+
+def test_gpt2s_vocab_and_merge_files(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    files = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    files = {flag: hf_hub_download("openai-community/gpt2", name) for flag, name in files.items()}
+    data = [write_parquet(tmp_path / "a.parquet", ["Hello world"])]
+    args = argparse.Namespace(data_path=data, seq_length=3, tokenizer_type="GPT2BPETokenizer", **files)
+    assert mm.provider(COUNTS, args=args)[0][0]["tokens"].tolist() == [15496, 995, 50256]

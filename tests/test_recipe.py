@@ -1,0 +1,93 @@
+import codecs
+import dataclasses
+import pickle
+
+import pytest
+
+import megatron_mmdata as mm
+
+BASE = {"seq_length": 64, "tokenizer": "bytes", "sources": [{"path": "a.parquet"}]}
+YAML = "seq_length: 64\ntokenizer: bytes\nsources:\n  - {path: données.parquet}\nmax_bad: 0.001\n"
+
+
+def test_defaults_are_those_documented():
+    recipe = mm.Recipe.from_dict(BASE)
+    assert (recipe.seed, recipe.objective, recipe.layout, recipe.pad) == (1234, "causal", "thd", "fixed")
+    assert (recipe.settled_packing, recipe.settled_overlong, recipe.max_bad) == ("best_fit", "split", 0.01)
+    assert dataclasses.astuple(recipe.mlm) == (0.15, 0.8, 0.1)
+    other = mm.Recipe.from_dict(BASE | {"layout": "bshd", "objective": "mlm"})
+    assert (other.settled_packing, other.settled_overlong) == ("none", "truncate")
+
+
+def test_is_frozen_and_pickles():
+    recipe = mm.Recipe.from_dict(BASE)
+    assert pickle.loads(pickle.dumps(recipe)) == recipe
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        recipe.seed = 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seq_lenght": 3}, "Did you mean `seq_length`"),
+        ({"sources": [{"path": "a", "wieght": 1}]}, r"sources\[0\].wieght.*Did you mean `weight`"),
+        ({"mlm": {"prob": 1}}, "Did you mean `probability`"),
+        ({"seq_length": None}, "`seq_length` is missing"),
+        ({"seq_length": 0}, "`seq_length` is 0"),
+        ({"seq_length": True}, "`seq_length` is True"),
+        ({"seq_length": "4,096"}, "no separators"),
+        ({"seq_length": 64.5}, "whole number"),
+        ({"packing": "bestfit"}, "Did you mean `best_fit`"),
+        ({"sources": []}, "at least one"),
+        ({"sources": [{"path": "a", "weight": -1}]}, "0 or more"),
+        ({"sources": [{"path": "a", "weight": float("nan")}]}, "0 or more"),
+        ({"sources": [{"path": "a", "weight": 0}]}, "`weight` 0"),
+        ({"sources": [{"path": "a", "weight": 1}, {"path": "b"}]}, "'b' has no `weight`"),
+        ({"sources": [{"path": "a", "name": "x"}, {"path": "b", "name": "x"}]}, "`name` 'x'"),
+        ({"sources": [{"path": "a", "map": "clean"}]}, "package.module:function"),
+        ({"align": 24}, "48 or 72"),
+        ({"split": {"valid": 0.6, "test": 0.6}}, "exceed 1"),
+        ({"mlm": {"mask": 0.95}}, "exceed 1"),
+        ({"tokenizer": {"vocab_size": 10, "pad_id": 10}}, "tokenizer.pad_id"),
+        ({"tokenizer": {"vocab_size": 10}, "objective": "mlm"}, "mask_id"),
+    ],
+)
+def test_a_mistake_names_its_key_and_remedy(change, message):
+    with pytest.raises(mm.RecipeError, match=message):
+        mm.Recipe.from_dict(BASE | change)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + YAML.encode(),
+        YAML.replace("\n", "\r\n").encode("utf-16"),
+        YAML.replace("0.001", "1e-3").replace("64", "064").encode(),
+        YAML.replace("0.001", "0.1%").replace("64", '" 64.0"').replace("tokenizer", "Tokenizer").encode(),
+        '{"seq_length": 64, "tokenizer": "bytes", "sources": ["données.parquet"], "max_bad": 1e-3}'.encode(),
+    ],
+)
+def test_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "plain.yaml").write_text(YAML, "utf-8")
+    (tmp_path / "saved.yaml").write_bytes(saved)
+    recipe = mm.Recipe.load(tmp_path / "saved.yaml")
+    assert recipe == mm.Recipe.load(tmp_path / "plain.yaml")
+    assert (recipe.seq_length, recipe.max_bad, recipe.folder) == (64, 0.001, str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(YAML + "seq_length: 8\n", "twice .line 6"), ("a: [", "not valid YAML"), ("", "Use a mapping"), (None, "cannot be read")],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "r.yaml").write_text(text, "utf-8")
+    with pytest.raises(mm.RecipeError, match=f"r.yaml.*{message}"):
+        mm.Recipe.load(tmp_path / "r.yaml")
+
+
+def test_source_names():
+    paths = ["/x/web/*.parquet", "y/web/", "cc/s-{00..09}.tar", "*.parquet", "synthetic:text", "z/code.parquet"]
+    sources = [{"path": path} for path in paths] + [{"path": "q", "name": "web-2"}]
+    names = [source.name for source in mm.Recipe.from_dict(BASE | {"sources": sources}).sources]
+    assert names == ["web", "web-3", "cc", "data", "synthetic:text", "code.parquet", "web-2"]

@@ -1,0 +1,125 @@
+"""`megatron.training.pretrain` on a CPU: the scripts in launch/, and Megatron-LM's own."""
+
+import importlib.util
+import os
+import random
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from support import ROOT, free_port, run, torchrun, write_parquet
+
+pytestmark = [pytest.mark.launch, pytest.mark.megatron]
+needs_trainer = pytest.mark.skipif(
+    not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.training"),
+    reason="this megatron-core has no megatron.training",
+)
+
+TINY = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --hidden-dropout 0 --attention-dropout 0
+--init-method-std 0.2 --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --lr 0.01 --log-interval 1
+--eval-interval 100 --eval-iters 1""".split()  # noqa: SIM905
+MODEL = [*TINY, "--max-position-embeddings", "64", "--tokenizer-type", "NullTokenizer", "--vocab-size", "261"]
+GPT = [*MODEL, "--position-embedding-type", "rope", "--calculate-per-token-loss"]
+OURS = ["--dataset-provider", "megatron_mmdata:provider"]
+
+
+def write_recipe(folder, name="r", **keys):
+    rng = random.Random(0)
+    if not (folder / "a.parquet").exists():
+        write_parquet(folder / "a.parquet", ["".join(rng.choices("abcd ", k=rng.randint(20, 70))) for _ in range(99)])
+    recipe = {"seq_length": 64, "tokenizer": "bytes", "sources": "a.parquet", "split": {"valid": 0.1}, **keys}
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
+    return ["--mmdata-recipe", folder / f"{name}.yaml"]
+
+
+def losses_in(output):
+    losses = {int(step): float(loss) for step, loss in re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", output)}
+    if final := re.findall(r"validation set \| lm loss value: (\S+)", output):
+        losses["valid"] = float(final[-1])
+    return losses
+
+
+def train(ranks, script, *flags, **options):
+    return torchrun(ranks, "-m", "megatron_mmdata.run", "--cpu", script, *OURS, *flags, **options)
+
+
+def check_resumes(folder, script, flags, layouts):
+    """Saves at dp 2 after step 3, then resumes under each layout."""
+    straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
+    assert straight[6] < straight[1] - 0.3
+    (folder / "saved" / "latest_checkpointed_iteration.txt").write_text("3")
+    for ranks, *layout in layouts:
+        resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", *layout))
+        steps = (4, 6, "valid")  # some versions log a run's second loss averaged with its first
+        assert [resumed[step] for step in steps] == pytest.approx([straight[step] for step in steps], abs=1e-5), layout
+        assert 3 not in resumed
+
+
+@needs_trainer
+def test_pretrain_resumes_on_other_layouts(tmp_path):
+    script, flags = ROOT / "launch" / "pretrain_gpt.py", [*GPT, *write_recipe(tmp_path), "--mmdata-align", "4"]
+    layouts = [
+        (1, "--dataloader-type", "single"),
+        (2, "--pipeline-model-parallel-size", "2", "--num-layers-per-virtual-pipeline-stage", "1"),
+        (2, "--pipeline-model-parallel-size", "2", "--mmdata-broadcast", "pp"),
+        (2, "--context-parallel-size", "2"),
+    ]
+    check_resumes(tmp_path, script, [*flags, "--full-validation"], layouts)
+    output = train(1, script, *flags, *write_recipe(tmp_path, seed=5), "--load", tmp_path / "saved", check=False)
+    assert "`seed` was 1234, and is 5" in output
+
+
+@needs_trainer
+def test_the_slurm_launcher_trains_codon_mlm(tmp_path):
+    """Stand-ins for Slurm's two commands start the task here."""
+    (tmp_path / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1\n")
+    (tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nSLURM_NODEID=0 exec "$@"\n')
+    for command in tmp_path.iterdir():
+        command.chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = slurm | {"CPU": "1", "RANKS": "1", "PYTHON": sys.executable, "MASTER_PORT": str(free_port())}
+    losses = losses_in(run(["bash", "launch/slurm.sbatch", "codon-mlm", *TINY, "--global-batch-size", "2"], env=env, cwd=ROOT))
+    assert losses[6] < losses[1] - 0.3
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The scripts alone, so that they run on the installed megatron-core."""
+    if not os.environ.get("MEGATRON_LM"):
+        pytest.skip("MEGATRON_LM, a Megatron-LM checkout of the installed version, is not set")
+    source = Path(os.environ["MEGATRON_LM"])
+    (tmp_path / "scripts").mkdir()
+    for script in [*source.glob("*.py"), *source.glob("examples/bert/pretrain_bert.py")]:
+        shutil.copy(script, tmp_path / "scripts")
+    return tmp_path / "scripts"
+
+
+@pytest.mark.parametrize("layout", ["thd", "bshd"])
+def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
+    layouts = [
+        (2, "--tensor-model-parallel-size", "2", "--dataloader-type", "external"),
+        (2, "--pipeline-model-parallel-size", "2", "--num-layers-per-virtual-pipeline-stage", "1"),
+        (2, "--context-parallel-size", "2", "--dataloader-type", "external"),
+    ]
+    flags = [*GPT, *write_recipe(tmp_path, layout=layout, align=4), "--num-workers", "1"]
+    if layout == "thd":  # cp needs --sft, which changes how Megatron averages the validation loss
+        flags += ["--sft"]
+    check_resumes(tmp_path, checkout / "pretrain_gpt.py", flags, layouts)
+
+
+def test_megatrons_gpt_script_with_its_own_data_flags(tmp_path, checkout):
+    write_recipe(tmp_path)
+    tokenizer = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "openai-community/gpt2"]
+    data = ["--data-path", "1", tmp_path / "a.parquet", "--split", "80,10,10", "--seq-length", "32", "--full-validation"]
+    packed = ["--dataloader-inter-document-masking", "--micro-batch-size", "1"]
+    losses = losses_in(train(2, checkout / "pretrain_gpt.py", *GPT, *tokenizer, *data, *packed))
+    assert max(losses[6], losses["valid"]) < losses[1] - 0.3
+
+
+def test_megatrons_bert_script_unmodified(tmp_path, checkout):
+    flags = [*MODEL, *write_recipe(tmp_path, objective="mlm", layout="bshd"), "--spec", "local"]
+    losses = losses_in(train(2, checkout / "pretrain_bert.py", *flags, "--tensor-model-parallel-size", "2"))
+    assert losses[6] < losses[1] - 0.3
