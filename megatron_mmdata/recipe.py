@@ -25,7 +25,9 @@ class Mlm:
 
     def __post_init__(self) -> None:
         if self.mask + self.random > 1 + 1e-9:
-            raise RecipeError(f"`mlm.mask` ({self.mask}) and `mlm.random` ({self.random}) exceed 1 together. Lower one.")
+            raise RecipeError(
+                f"`mlm.mask` ({self.mask}) and `mlm.random` ({self.random}) exceed 1 together. Lower one."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,9 @@ class Split:
 
     def __post_init__(self) -> None:
         if self.valid + self.test > 1 + 1e-9:
-            raise RecipeError(f"`split.valid` ({self.valid}) and `split.test` ({self.test}) exceed 1 together. Lower one.")
+            raise RecipeError(
+                f"`split.valid` ({self.valid}) and `split.test` ({self.test}) exceed 1 together. Lower one."
+            )
 
     def range_of(self, split: str) -> tuple[int, int]:
         """Which of the documents' 32-bit draws fall in a split. Valid and test grow from opposite ends."""
@@ -126,13 +130,13 @@ class Recipe:
     sources: tuple[Source, ...] = setting(_sources)
     seed: int = setting(integer(0, 2**64 - 1), 1234)
     objective: str = setting(choice("causal", "mlm"), "causal")
-    mlm: Mlm = setting(section(Mlm), Mlm())  # noqa: RUF009
+    mlm: Mlm = setting(section(Mlm), Mlm())
     layout: str = setting(choice("thd", "bshd"), "thd")
     packing: str = setting(choice("auto", "best_fit", "concat", "none"), "auto")
     pad: str = setting(choice("fixed", "tight"), "fixed")
     align: int | str = setting(_align, "auto")
     overlong: str = setting(choice("auto", "split", "truncate", "drop"), "auto")
-    split: Split = setting(section(Split), Split())  # noqa: RUF009
+    split: Split = setting(section(Split), Split())
     max_bad: float = setting(real(0, 1), 0.01)
     index_dir: str | None = setting(text, None)
     folder: str = field(default_factory=os.getcwd)

@@ -131,7 +131,7 @@ def several(read_one: Reader, *, may_be_empty: bool = False) -> Reader:
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves scalars as strings for the readers, since YAML 1.1 takes `no` for false, `010` for 8 and `1e-3` for text."""
+    """Leaves scalars to the readers, since YAML 1.1 takes `no` for false, `010` for 8 and `1e-3` for text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -84,7 +84,9 @@ class Topology:
         return cls._of(places, groups, sequence_parallel)
 
     @classmethod
-    def _of(cls, places: Mapping[str, tuple[int, int]], groups: Mapping[str, Any], sequence_parallel: bool) -> "Topology":
+    def _of(
+        cls, places: Mapping[str, tuple[int, int]], groups: Mapping[str, Any], sequence_parallel: bool
+    ) -> "Topology":
         numbers: dict[str, Any] = {}
         for axis, (rank, size) in places.items():
             numbers |= {f"{axis}_rank": rank, f"{axis}_size": size}

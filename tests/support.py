@@ -116,7 +116,9 @@ def run(command, *, timeout=500, env=None, cwd=None, check=True):
     """Returns all output. On a time-out it ends the process, and torchrun ends its ranks."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path[1:]]), **(env or {})}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    with subprocess.Popen(list(map(str, command)), env=environment, cwd=cwd, start_new_session=True, **options) as child:
+    with subprocess.Popen(
+        list(map(str, command)), env=environment, cwd=cwd, start_new_session=True, **options
+    ) as child:
         try:
             output = child.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired:

@@ -23,7 +23,11 @@ def test_two_documents_at_cp_2(tmp_path):
     assert (first.input_ids.tolist(), first.labels.tolist()) == ([[1, 2, P, P, 6, P]], [[2, 3, X, X, 7, X]])
     assert (second.input_ids.tolist(), second.labels.tolist()) == ([[3, 4, 5, P, 7, 8]], [[4, 5, X, X, 8, X]])
     for batch in (first, second):
-        assert (batch.cu_seqlens.tolist(), batch.cu_seqlens_padded.tolist(), batch.max_seqlen) == ([0, 5, 8], [0, 8, 12], 8)
+        assert (batch.cu_seqlens.tolist(), batch.cu_seqlens_padded.tolist(), batch.max_seqlen) == (
+            [0, 5, 8],
+            [0, 8, 12],
+            8,
+        )
 
 
 def plain_batch(rows, layout, pad, align, multiple, seq_length):
@@ -75,7 +79,9 @@ def test_every_layout_against_a_plain_reference(tmp_path, layout, pad, packing, 
             if layout == "thd":
                 assert batch.attention_mask is None and expected.pop("attention_mask")
             for name, values in expected.items():
-                assert getattr(batch, name).flatten().tolist() == (zigzag(values, cuts, cp_rank, cp_size) if cp_size > 1 else values)
+                assert getattr(batch, name).flatten().tolist() == (
+                    zigzag(values, cuts, cp_rank, cp_size) if cp_size > 1 else values
+                )
                 assert len(getattr(batch, name)) == (1 if layout == "thd" else 3)
             assert torch.equal(batch.loss_mask, (batch.labels != X).float())
 
@@ -120,7 +126,10 @@ def test_transformer_engine_is_told_of_padding(tmp_path, monkeypatch, with_engin
         [batch] = take(ids_recipe(tmp_path, numbered(lengths), seq_length=8), 1, topology=cp(0))
         params = batch.packed_seq_params()
         assert sees_padding(params) == padded and (params.qkv_format, params.max_seqlen_q) == ("thd", 4)
-        assert (params.cu_seqlens_kv[:3].tolist(), params.cu_seqlens_kv_padded[:3].tolist()) == ([0, 4, sum(lengths)], [0, 4, 8])
+        assert (params.cu_seqlens_kv[:3].tolist(), params.cu_seqlens_kv_padded[:3].tolist()) == (
+            [0, 4, sum(lengths)],
+            [0, 4, 8],
+        )
 
 
 @pytest.mark.parametrize("simd", ["baseline", "avx2"])

@@ -81,7 +81,9 @@ def test_a_transformers_model_gives_the_loss_of_each_document_alone(tmp_path, ke
     logits = torch.cat([model(torch.tensor([ids])).logits[0] for ids in segments(batch)])
     labels = torch.tensor([label for part in segments(batch, "labels") for label in part])
     inputs, _ = get(batch)
-    assert model(**inputs).loss.item() == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5)
+    assert model(**inputs).loss.item() == pytest.approx(
+        torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5
+    )
     unshifted = inputs["labels"] != X
     assert torch.equal(unshifted, (batch.position_ids > 0) & (batch.input_ids > 0))
     assert torch.equal(inputs["labels"][unshifted], batch.input_ids[unshifted])

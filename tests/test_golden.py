@@ -14,7 +14,10 @@ CASES = {
     "concat at cp 2": ({"sources": [WEB], "packing": "concat"}, {"topology": mm.Topology(cp_rank=1, cp_size=2)}),
     "padded": ({"sources": [WEB], "layout": "bshd", "overlong": "truncate", "seed": 7}, {}),
     "tight": ({"sources": [WEB], "packing": "none", "pad": "tight", "overlong": "drop"}, {}),
-    "weighted": ({"sources": [WEB | {"weight": 0.7}, DNA | {"weight": 0.2}, {"path": "synthetic:text", "weight": 0.1}]}, {}),
+    "weighted": (
+        {"sources": [WEB | {"weight": 0.7}, DNA | {"weight": 0.2}, {"path": "synthetic:text", "weight": 0.1}]},
+        {},
+    ),
     "by rows": ({"sources": [WEB, DNA], "split": {"valid": 0.1, "test": 0.1}}, {}),
     "valid": ({"sources": [WEB, DNA], "split": {"valid": 0.1}, "objective": "mlm"}, {"split": "valid"}),
     "codon mlm": ({"sources": [DNA], "tokenizer": "codon", "objective": "mlm", "overlong": "split"}, {}),

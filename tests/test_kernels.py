@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import struct
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,6 @@ from support import ROOT, TESTS, run
 
 from megatron_mmdata import _native
 from megatron_mmdata.batch import kernels
-
-CUOBJDUMP = shutil.which("cuobjdump") or shutil.which("/usr/local/cuda/bin/cuobjdump")
 
 
 def run_on_host(folder, sanitizers, *, plant=None, check=True):
@@ -55,10 +55,17 @@ def test_the_kernels_compile_with_no_spills(tmp_path):
     assert max(map(int, re.findall(r"Used (\d+) registers", report))) <= 64
 
 
-@pytest.mark.skipif(not (_native.has_cuda and CUOBJDUMP), reason="no kernels, or no cuobjdump")
+@pytest.mark.skipif(not _native.has_cuda or "MMDATA_CUDA_ARCHS" in os.environ, reason="not the default CUDA build")
 def test_the_extension_holds_three_architectures_and_ptx():
-    listing = run([CUOBJDUMP, "--list-elf", "--list-ptx", _native.__file__])
-    assert set(re.findall(r"sm_\d+\.\w+", listing)) == {"sm_80.cubin", "sm_90.cubin", "sm_100.cubin", "sm_100.ptx"}
+    binary, images = Path(_native.__file__).read_bytes(), set()
+    for container in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), binary):  # CUDA's fat binaries
+        at = container.end() + 8
+        end = at + struct.unpack_from("<Q", binary, container.end())[0]
+        while at < end:
+            kind, header, size, architecture = struct.unpack_from("<H2xIQ12xI", binary, at)
+            images.add(({1: "ptx", 2: "cubin"}[kind], architecture))
+            at += header + size
+    assert images == {("cubin", 80), ("cubin", 90), ("cubin", 100), ("ptx", 100)}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels can run here")

@@ -6,8 +6,17 @@ import threading
 import time
 
 import pytest
-from support import assert_same, ids_recipe, ids_settings, numbered, one_pass, random_lengths, segments, take
-from support import write_parquet
+from support import (
+    assert_same,
+    ids_recipe,
+    ids_settings,
+    numbered,
+    one_pass,
+    random_lengths,
+    segments,
+    take,
+    write_parquet,
+)
 
 import megatron_mmdata as mm
 
@@ -27,7 +36,9 @@ def recipe(tmp_path, settings):
 
 
 def rows_of(batch):
-    columns = [getattr(batch, name).view(len(batch.rows), -1).tolist() for name in ("input_ids", "labels", "position_ids")]
+    columns = [
+        getattr(batch, name).view(len(batch.rows), -1).tolist() for name in ("input_ids", "labels", "position_ids")
+    ]
     return dict(zip(batch.rows, zip(*columns, strict=True), strict=True))
 
 
@@ -81,7 +92,10 @@ def test_five_samples_once_at_dp_4(tmp_path, pad):
     documents = numbered([3, 4, 5, 6, 7])
     recipe = ids_recipe(tmp_path, documents, packing="none", pad=pad, split={"valid": 1})
     ranks = [one_pass(recipe, split="valid", topology=mm.Topology(dp_rank=r, dp_size=4), workers=2) for r in range(4)]
-    assert [[batch.rows for batch in batches] for batches in ranks] == [[(0,), (4,)], *([(r,), (-1,)] for r in (1, 2, 3))]
+    assert [[batch.rows for batch in batches] for batches in ranks] == [
+        [(0,), (4,)],
+        *([(r,), (-1,)] for r in (1, 2, 3)),
+    ]
     assert sorted(ids for batches in ranks for batch in batches for ids in segments(batch)) == documents
     filler = ranks[3][1]
     assert filler.input_ids.numel() == filler.cu_seqlens[-1] > 0 == filler.loss_mask.sum()

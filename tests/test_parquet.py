@@ -115,7 +115,9 @@ def test_fields_are_guessed_only_when_obvious(tmp_path):
 
 def test_map_reshapes_skips_and_fails_by_the_record(tmp_path, caplog):
     write_parquet(tmp_path / "a.parquet", q=["x", "y", "z"], n=[2, 1, 0])
-    (tmp_path / "prep_rows.py").write_text("def join(r):\n  return None if r['n'] == 1 else {'t': r['q'] * (4 // r['n'])}")
+    (tmp_path / "prep_rows.py").write_text(
+        "def join(r):\n  return None if r['n'] == 1 else {'t': r['q'] * (4 // r['n'])}"
+    )
     settings = {"seq_length": 8, "tokenizer": "bytes", "sources": [{"path": "a.parquet", "map": "prep_rows:join"}]}
     with caplog.at_level(logging.WARNING):
         assert texts_of(mm.Recipe.from_dict(settings, folder=tmp_path)) == ["xx"]

@@ -5,8 +5,18 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support import X, documents_of, ids_recipe, ids_settings, numbered, one_pass, random_lengths, segments, take
-from support import write_parquet
+from support import (
+    X,
+    documents_of,
+    ids_recipe,
+    ids_settings,
+    numbered,
+    one_pass,
+    random_lengths,
+    segments,
+    take,
+    write_parquet,
+)
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
@@ -14,7 +24,9 @@ from megatron_mmdata.plan import windows
 from megatron_mmdata.plan.mixture import blend
 
 
-@pytest.mark.parametrize("size", sorted({2**bits + step for bits in (0, 1, 2, 4, 8, 12, 16, 18) for step in (-1, 0, 1)}))
+@pytest.mark.parametrize(
+    "size", sorted({2**bits + step for bits in (0, 1, 2, 4, 8, 12, 16, 18) for step in (-1, 0, 1)})
+)
 def test_the_shuffle_is_a_bijection(size):
     order = _native.permutation(size, 7, 0, size)
     assert np.array_equal(np.sort(order), np.arange(size))
@@ -25,7 +37,9 @@ def test_the_shuffle_is_a_bijection(size):
         assert abs(np.corrcoef(order, places)[0, 1]) < limit and abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < limit
 
 
-@pytest.mark.parametrize("shuffle", [lambda key: _native.permutation(4, key, 0, 4), lambda key: _native.shuffled(4, key)])
+@pytest.mark.parametrize(
+    "shuffle", [lambda key: _native.permutation(4, key, 0, 4), lambda key: _native.shuffled(4, key)]
+)
 def test_every_small_order_is_as_likely(shuffle):
     counts = Counter(tuple(shuffle(key)) for key in range(12000))
     assert len(counts) == 24 and sum((count - 500) ** 2 / 500 for count in counts.values()) < 60
@@ -71,7 +85,9 @@ def test_best_fit_is_best_fit_decreasing(tmp_path):
 
 
 def test_concat_fills_every_row_but_one(tmp_path):
-    filled = sorted(batch.tokens for batch in one_pass(ids_recipe(tmp_path, numbered(random_lengths(99, 40)), packing="concat")))
+    filled = sorted(
+        batch.tokens for batch in one_pass(ids_recipe(tmp_path, numbered(random_lengths(99, 40)), packing="concat"))
+    )
     assert set(filled[1:]) == {16}
 
 
@@ -117,7 +133,9 @@ def two_sources(folder, weights=(None, None), **keys):
 
 def test_weights_change_the_shares_and_not_a_sources_own_order(tmp_path):
     def rows_of_a(weights):
-        return [ids for batch in take(two_sources(tmp_path, weights), 400) if (ids := batch.input_ids[0].tolist())[0] < 5000]
+        return [
+            ids for batch in take(two_sources(tmp_path, weights), 400) if (ids := batch.input_ids[0].tolist())[0] < 5000
+        ]
 
     by_rows, weighted, alone = rows_of_a((None, None)), rows_of_a((7, 3)), rows_of_a((1, 0))
     assert (len(by_rows), len(weighted), len(alone)) == (100, 280, 400)

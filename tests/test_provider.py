@@ -23,7 +23,12 @@ def flags_for(folder, keys=None, **flags):
     settings = ids_settings(folder, numbered(random_lengths(40, 14)), split={"valid": 0.3}) | (keys or {})
     (folder / "r.yaml").write_text(yaml.safe_dump(settings))
     args = mm.add_arguments(argparse.ArgumentParser()).parse_args(["--mmdata-recipe", str(folder / "r.yaml")])
-    usual = {"micro_batch_size": 2, "dataloader_type": "single", "sft": False, "create_attention_mask_in_dataloader": False}
+    usual = {
+        "micro_batch_size": 2,
+        "dataloader_type": "single",
+        "sft": False,
+        "create_attention_mask_in_dataloader": False,
+    }
     usual["dataloader_inter_document_masking"] = settings.get("layout", "thd") == "thd"
     vars(args).update(usual | flags)
     return args
@@ -103,7 +108,9 @@ def test_what_would_hang_or_mislead_is_refused(tmp_path, keys, flags, named):
 def test_the_runners_flags_are_accepted(tmp_path, caplog):
     stock = {"dataloader_inter_document_masking": False, "create_attention_mask_in_dataloader": True, "eval_iters": 9}
     for cp_size, flag in ((1, "dataloader_inter_document_masking"), (2, "sft")):
-        args = flags_for(tmp_path, {"split": None}, context_parallel_size=cp_size, calculate_per_token_loss=False, **stock)
+        args = flags_for(
+            tmp_path, {"split": None}, context_parallel_size=cp_size, calculate_per_token_loss=False, **stock
+        )
         needed = needed_flags(Flags(args), mm.Recipe.load(args.mmdata_recipe))
         assert needed == {flag: True, "create_attention_mask_in_dataloader": False, "eval_iters": 0}
         vars(args).update(needed)

@@ -77,7 +77,12 @@ def test_however_it_was_saved(tmp_path, saved):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(YAML + "seq_length: 8\n", "twice .line 6"), ("a: [", "not valid YAML"), ("", "Use a mapping"), (None, "cannot be read")],
+    [
+        (YAML + "seq_length: 8\n", "twice .line 6"),
+        ("a: [", "not valid YAML"),
+        ("", "Use a mapping"),
+        (None, "cannot be read"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     if text is not None:

@@ -33,7 +33,9 @@ def test_every_rank_of_4096(tmp_path, order):
     stream = mm.Stream(ids_recipe(tmp_path, numbered([8] * 9), align=8))
     for rank, collection in enumerate(collections):
         topology, expected = mm.Topology.from_megatron(collection), coordinates(rank, order)
-        assert all((getattr(topology, f"{a}_rank"), getattr(topology, f"{a}_size")) == (expected[a], SIZES[a]) for a in SIZES)
+        assert all(
+            (getattr(topology, f"{a}_rank"), getattr(topology, f"{a}_size")) == (expected[a], SIZES[a]) for a in SIZES
+        )
         assert take(stream, 1, topology=topology)[0].rows == (expected["dp"],)
     assert pickle.loads(pickle.dumps(topology)) == topology
 
@@ -45,7 +47,8 @@ import torch.distributed as dist, megatron_mmdata as mm
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from megatron.core import parallel_state
 dist.init_process_group("fake", rank=2931, world_size=4096, store=FakeStore())
-parallel_state.initialize_model_parallel(8, 8, context_parallel_size=4, expert_model_parallel_size=4, create_gloo_process_groups=False)
+sizes = dict(context_parallel_size=4, expert_model_parallel_size=4)
+parallel_state.initialize_model_parallel(8, 8, **sizes, create_gloo_process_groups=False)
 print(mm.Topology.from_megatron())
 """
     expected = coordinates(2931, "tp-cp-dp-pp")

@@ -21,7 +21,7 @@ needs_trainer = pytest.mark.skipif(
 TINY = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --hidden-dropout 0 --attention-dropout 0
 --init-method-std 0.2 --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --lr 0.01 --log-interval 1
 --eval-interval 100 --eval-iters 1""".split()  # noqa: SIM905
-MODEL = [*TINY, "--max-position-embeddings", "64", "--tokenizer-type", "NullTokenizer", "--vocab-size", "261"]
+MODEL = [*TINY, "--max-position-embeddings", "64", "--tokenizer-type", "NullTokenizer", "--vocab-size", "512"]
 GPT = [*MODEL, "--position-embedding-type", "rope", "--calculate-per-token-loss"]
 OURS = ["--dataset-provider", "megatron_mmdata:provider"]
 
@@ -63,13 +63,31 @@ def test_pretrain_resumes_on_other_layouts(tmp_path):
     script, flags = ROOT / "launch" / "pretrain_gpt.py", [*GPT, *write_recipe(tmp_path), "--mmdata-align", "4"]
     layouts = [
         (1, "--dataloader-type", "single"),
-        (2, "--pipeline-model-parallel-size", "2", "--num-layers-per-virtual-pipeline-stage", "1"),
-        (2, "--pipeline-model-parallel-size", "2", "--mmdata-broadcast", "pp"),
+        (
+            2,
+            "--pipeline-model-parallel-size",
+            "2",
+            "--num-layers-per-virtual-pipeline-stage",
+            "1",
+            "--mmdata-broadcast",
+            "pp",
+        ),
         (2, "--context-parallel-size", "2"),
     ]
-    check_resumes(tmp_path, script, [*flags, "--full-validation"], layouts)
+    check_resumes(tmp_path, script, flags, layouts)
     output = train(1, script, *flags, *write_recipe(tmp_path, seed=5), "--load", tmp_path / "saved", check=False)
     assert "`seed` was 1234, and is 5" in output
+
+
+@needs_trainer
+def test_full_validation_of_five_samples_at_dp_4_equals_one_rank(tmp_path):
+    write_parquet(tmp_path / "five.parquet", ["a", "bb" * 9, "abc" * 20, "dd", "cab"])
+    sources = ["a.parquet", {"path": "five.parquet", "split": "valid"}]
+    flags = [*GPT, *write_recipe(tmp_path, sources=sources, split=None, packing="none"), "--full-validation"]
+    flags += ["--train-iters", "1", "--micro-batch-size", "1"]
+    one = losses_in(train(1, ROOT / "launch" / "pretrain_gpt.py", *flags))
+    four = losses_in(train(4, ROOT / "launch" / "pretrain_gpt.py", *flags, "--dataloader-type", "single"))
+    assert four["valid"] == pytest.approx(one["valid"], abs=1e-5)
 
 
 @needs_trainer
@@ -81,7 +99,9 @@ def test_the_slurm_launcher_trains_codon_mlm(tmp_path):
         command.chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     env = slurm | {"CPU": "1", "RANKS": "1", "PYTHON": sys.executable, "MASTER_PORT": str(free_port())}
-    losses = losses_in(run(["bash", "launch/slurm.sbatch", "codon-mlm", *TINY, "--global-batch-size", "2"], env=env, cwd=ROOT))
+    losses = losses_in(
+        run(["bash", "launch/slurm.sbatch", "codon-mlm", *TINY, "--global-batch-size", "2"], env=env, cwd=ROOT)
+    )
     assert losses[6] < losses[1] - 0.3
 
 
@@ -100,8 +120,7 @@ def checkout(tmp_path):
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
 def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
     layouts = [
-        (2, "--tensor-model-parallel-size", "2", "--dataloader-type", "external"),
-        (2, "--pipeline-model-parallel-size", "2", "--num-layers-per-virtual-pipeline-stage", "1"),
+        (4, "--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2"),
         (2, "--context-parallel-size", "2", "--dataloader-type", "external"),
     ]
     flags = [*GPT, *write_recipe(tmp_path, layout=layout, align=4), "--num-workers", "1"]
@@ -113,7 +132,16 @@ def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
 def test_megatrons_gpt_script_with_its_own_data_flags(tmp_path, checkout):
     write_recipe(tmp_path)
     tokenizer = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "openai-community/gpt2"]
-    data = ["--data-path", "1", tmp_path / "a.parquet", "--split", "80,10,10", "--seq-length", "32", "--full-validation"]
+    data = [
+        "--data-path",
+        "1",
+        tmp_path / "a.parquet",
+        "--split",
+        "80,10,10",
+        "--seq-length",
+        "32",
+        "--full-validation",
+    ]
     packed = ["--dataloader-inter-document-masking", "--micro-batch-size", "1"]
     losses = losses_in(train(2, checkout / "pretrain_gpt.py", *GPT, *tokenizer, *data, *packed))
     assert max(losses[6], losses["valid"]) < losses[1] - 0.3

@@ -40,7 +40,7 @@ class Channel:
         self._link = _StageLink(topology.groups["pp"]) if "pp" in axes and leads_stage else None
 
     def share(self, read: Callable[[], Any], for_stage: Callable[[Any, int], Any] = lambda value, _: value) -> Any:
-        """Every rank of the group calls this; only the reader calls `read`. `for_stage` drops what a stage does not need."""
+        """Every rank calls this, and only the reader calls `read`. `for_stage` drops what a stage has no use for."""
         message: Message | None = None
         if self.is_reader:
             stages = [self._stage, *(range(1, self._link.size) if self._link else ())]
@@ -113,7 +113,7 @@ class _StageLink:
         _links_made[ranks] += 1
         store = dist.PrefixStore(f"mmdata/{ranks}/{_links_made[ranks]}", dist.distributed_c10d._get_default_store())
         self.size = len(ranks)
-        self._gloo = dist.ProcessGroupGloo(store, pipeline.rank(), self.size, TIMEOUT)
+        self._gloo: Any = dist.ProcessGroupGloo(store, pipeline.rank(), self.size, TIMEOUT)
         self._sent: deque[list[tuple[Any, torch.Tensor]]] = deque()
 
     def send(self, messages: list[Message]) -> None:

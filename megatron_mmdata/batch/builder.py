@@ -77,7 +77,9 @@ class Builder:
             _native.expand(words.data_ptr(), *settings, cp, addresses, None)
             out = [None if array is None else torch.from_numpy(array) for array in out]
         if not compact.has_tokens:
-            out[4:] = [out[2].new_empty((height, 0), dtype=dtype) for dtype in (torch.int64, torch.int64, torch.float32)]
+            out[4:] = [
+                out[2].new_empty((height, 0), dtype=dtype) for dtype in (torch.int64, torch.int64, torch.float32)
+            ]
         batch = Batch(
             cu_seqlens=out[0],
             cu_seqlens_padded=out[1],

@@ -63,13 +63,17 @@ def check_resume(saved: Mapping[str, Any], now: Mapping[str, Any], remedy: str) 
     if changes := list(_changes(saved, now)):
         more = [f"and {len(changes) - MOST_SHOWN} more"] * (len(changes) > MOST_SHOWN)
         listing = "".join(f"\n  {change}" for change in changes[:MOST_SHOWN] + more)
-        raise RecipeError(f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy}")
+        raise RecipeError(
+            f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy}"
+        )
 
 
 def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key, value in now["settings"].items():
         if (before := saved["settings"].get(key, value)) != value:
-            yield "`tokenizer` has another vocabulary" if key == "tokenizer" else f"`{key}` was {before}, and is {value}"
+            yield (
+                "`tokenizer` has another vocabulary" if key == "tokenizer" else f"`{key}` was {before}, and is {value}"
+            )
     for name in saved["sources"].keys() - now["sources"].keys():
         yield f"source {name!r} is gone (if its path was renamed, give it `name: {name}`)"
     for name, source in now["sources"].items():

@@ -135,7 +135,9 @@ def _open(
         stream = recipe
         topology.settle_align(stream.recipe, stream.align)
     else:
-        align = topology.settle_align(recipe, saved and saved["settings"]["align"]) if isinstance(recipe, Recipe) else None
+        align = (
+            topology.settle_align(recipe, saved and saved["settings"]["align"]) if isinstance(recipe, Recipe) else None
+        )
         stream = Stream(recipe, split, align=align, once=once)
     if saved:
         remedy = "Undo the change or, to go on all the same, pass `consumed=state['consumed']` in place of `state`."

@@ -1,5 +1,8 @@
 """Runs a function of 0, 1, 2, ... ahead of its consumer, in threads."""
 
+import contextlib
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,33 +10,70 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+CHEAP_SECONDS = 1e-3
+CHEAP_GROUP = 8
+"""Waking a thread can cost more than a batch of tokens, so cheap items are made in groups, by one thread at a time."""
+
+
+class _Maker(Generic[T]):
+    """All that the threads hold."""
+
+    def __init__(self, make: Callable[[int], T]) -> None:
+        self.make = make
+        self.cheap = self.closed = False
+        self._turn = threading.Lock()
+
+    def run(self, numbers: range) -> list[T | Exception]:
+        made: list[T | Exception] = []
+        with self._turn if len(numbers) > 1 else contextlib.nullcontext():
+            began = time.thread_time()
+            try:
+                for number in numbers:
+                    if self.closed:
+                        break
+                    made.append(self.make(number))
+            except Exception as error:
+                made.append(error)
+            self.cheap = time.thread_time() - began < CHEAP_SECONDS * len(numbers)
+        return made
+
 
 class Prefetcher(Generic[T]):
     """Threads start on the first `get`, and end on `close` or when this is collected."""
 
     def __init__(self, make: Callable[[int], T], workers: int, end: int | None) -> None:
-        self._make, self._end, self._depth = make, end, 2 * workers
+        self._maker, self._workers, self._end = _Maker(make), workers, 2**63 if end is None else end
         self._pool = ThreadPoolExecutor(workers, "mmdata-load") if workers else None
-        self._pending: deque[Future[T]] = deque()
-        self._first = 0
+        self._pending: deque[Future[list[T | Exception]]] = deque()
+        self._ready: deque[T | Exception] = deque()
+        self._expected = self._asked = 0
 
     def get(self, number: int) -> T:
         """If it raises, asking for the same number again tries afresh."""
         if self._pool is None:
-            return self._make(number)
-        if number != self._first:
+            return self._maker.make(number)
+        if number != self._expected:
             self._drop()
-        self._first = number + 1
-        stop = number + self._depth + 1 if self._end is None else min(self._end, number + self._depth + 1)
-        for ahead in range(number + len(self._pending), stop):
-            self._pending.append(self._pool.submit(self._make, ahead))
-        return self._pending.popleft().result()
+            self._asked = number
+        self._expected = number + 1
+        if not self._ready:
+            size, depth = (CHEAP_GROUP, 1) if self._maker.cheap else (1, 2 * self._workers)
+            while len(self._pending) <= depth and self._asked < self._end:
+                numbers = range(self._asked, min(self._asked + size, self._end))
+                self._pending.append(self._pool.submit(self._maker.run, numbers))
+                self._asked = numbers.stop
+            self._ready.extend(self._pending.popleft().result())
+        if isinstance(item := self._ready.popleft(), Exception):
+            raise item
+        return item
 
     def close(self) -> None:
+        self._maker.closed = True
         self._drop()
         if self._pool:
             self._pool.shutdown()
 
     def _drop(self) -> None:
+        self._ready.clear()
         while self._pending:
             self._pending.pop().cancel()

@@ -50,7 +50,9 @@ class Stream:
         sources = sorted((s for s in recipe.sources_of(split) if once or s.weight != 0), key=lambda s: s.name)
         if not sources:
             share = "" if split == "train" else f"set `split: {{{split}: 0.01}}`, or "
-            raise RecipeError(f"The recipe has no {split} split. To get one, {share}add a source with `split: {split}`.")
+            raise RecipeError(
+                f"The recipe has no {split} split. To get one, {share}add a source with `split: {split}`."
+            )
         self.shards = open_sources(recipe, sources, self.tokenizer)
         planned = [(source, self._plan(source, self.shards[source.name])) for source in sources]
         self._sources, self._plans = zip(*self._without_empty(planned), strict=True)

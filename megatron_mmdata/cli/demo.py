@@ -19,7 +19,7 @@ from ..errors import MMDataError, check_count
 from ..recipe import Recipe
 
 TOLERANCE = 1e-3
-"""Ranks add their gradients in another order, and the optimizer carries the rounding on. Other rows would differ far more."""
+"""Gradients are added in another order, and the optimizer carries the rounding on. Other rows would differ more."""
 
 
 def run(options: Namespace) -> int:
@@ -33,10 +33,12 @@ def run(options: Namespace) -> int:
         steps = check_count("--steps", (12 if heavy else 40) if options.steps is None else options.steps, 2)
         on_gpus = torch.cuda.device_count() >= 2
 
-        print(f"Training a tiny Megatron-Core {'GPT' if recipe.objective == 'causal' else 'bidirectional model'}", end="")
+        print(
+            f"Training a tiny Megatron-Core {'GPT' if recipe.objective == 'causal' else 'bidirectional model'}", end=""
+        )
         print(f" on 2 ranks ({'NCCL' if on_gpus else 'gloo, on the CPU'}).")
         kernels = "CUDA kernels" if on_gpus and _native.has_cuda else f"host code ({_native.simd})"
-        print(f"Rows of {recipe.seq_length} slots ({recipe.layout}, packing {recipe.settled_packing}), by native {kernels}.")
+        print(f"Rows of {recipe.seq_length} ({recipe.layout}, packing {recipe.settled_packing}), by native {kernels}.")
         flags = ["--dataset-provider", "megatron_mmdata:provider", "--mmdata-recipe", str(path), f"--steps={steps}"]
         flags += [f"--micro-batch-size={rows}", f"--global-batch-size={2 * rows}", *["--cpu"] * (not on_gpus)]
 
@@ -51,7 +53,9 @@ def run(options: Namespace) -> int:
         print(f"  step {step:>3}  loss {loss:.6f}  (on 2 ranks: {straight['losses'][step]:.6f})")
     gap = max(abs(loss - straight["losses"][step]) for step, loss in resumed.items())
     if not gap <= TOLERANCE:
-        raise MMDataError(f"The resumed losses differ by up to {gap:.1e}. This is a bug: please report it with the recipe.")
+        raise MMDataError(
+            f"The resumed losses differ by up to {gap:.1e}. This is a bug: please report it with the recipe."
+        )
     print(f"The same losses at all {len(resumed)} steps (largest difference {gap:.1e}).")
     return 0
 

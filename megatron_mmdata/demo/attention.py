@@ -1,5 +1,6 @@
 """Attention in plain torch that takes packed rows and cp, which Megatron's own does only with Transformer Engine."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,13 +39,11 @@ class PackedAttention(torch.nn.Module):
             starts = (packed_seq_params.cu_seqlens_q if padded is None else padded).tolist()
             lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
 
-        slots = [_slots(starts, rank, cp.size()).to(query.device) for rank in range(cp.size())]
+        slots = _slots(starts, cp.rank(), cp.size()).to(query.device)
         real = attention_mask if attention_mask is not None and attention_mask.dim() == 2 else None
         if cp.size() > 1:
-            order = torch.cat(slots).argsort()
-            key, value = torch.cat(collectives.all_gather(torch.stack([key, value], 1), cp))[order].unbind(1)
-            if real is not None:
-                real = torch.cat(collectives.all_gather(real.float(), cp), 1)[:, order].bool()
+            key, value = _whole(torch.stack([key, value], 1), slots, cp).unbind(1)
+            real = None if real is None else _whole(real.T.float(), slots, cp).T.bool()
 
         outputs = []
         for start, end, length in zip(starts, starts[1:], lengths, strict=False):
@@ -53,21 +52,27 @@ class PackedAttention(torch.nn.Module):
             own, keys = slice(start // cp.size(), end // cp.size()), slice(start, start + length)
             allowed = None
             if self._causal:
-                allowed = slots[cp.rank()][own, None] >= torch.arange(keys.start, keys.stop, device=query.device)
+                allowed = slots[own, None] >= torch.arange(keys.start, keys.stop, device=query.device)
                 if attention_mask is not None and attention_mask.dim() == 4:
                     allowed = allowed & ~attention_mask
             elif real is not None:
                 allowed = (real | ~real.any(1, keepdim=True))[:, None, None]  # a filler row has no real token
-            heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query[own], key[keys], value[keys]))
-            output = scaled_dot_product_attention(*heads_first, allowed, scale=self._scale, enable_gqa=True)
+            q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query[own], key[keys], value[keys]))
+            output = scaled_dot_product_attention(q, k, v, allowed, scale=self._scale, enable_gqa=True)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(2)
+
+
+def _whole(share: torch.Tensor, slots: torch.Tensor, cp: Any) -> torch.Tensor:
+    """All ranks' shares in order. A sum, because the gradient of torch's all-gather fails on a gloo subgroup."""
+    whole = share.new_zeros(len(share) * cp.size(), *share.shape[1:]).index_copy(0, slots, share)
+    return collectives.all_reduce(whole, group=cp)
 
 
 def _slots(starts: list[int], cp_rank: int, cp_size: int) -> torch.Tensor:
     if cp_size == 1:
         return torch.arange(starts[-1])
-    chunks = [torch.arange(start, end).view(2 * cp_size, -1) for start, end in zip(starts, starts[1:], strict=False)]
+    chunks = [torch.arange(start, end).view(2 * cp_size, -1) for start, end in pairwise(starts)]
     return torch.cat([pieces[[cp_rank, -1 - cp_rank]].flatten() for pieces in chunks])
 
 

@@ -12,7 +12,19 @@ from typing import Any
 import torch
 
 CPU = torch.device("cpu")
-FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "zeros_like", "as_tensor")
+FACTORIES = (
+    "tensor",
+    "empty",
+    "zeros",
+    "ones",
+    "full",
+    "arange",
+    "rand",
+    "randn",
+    "randint",
+    "zeros_like",
+    "as_tensor",
+)
 TRAINER_FLAGS = (
     "--transformer-impl local --distributed-backend gloo --use-cpu-initialization --no-persist-layer-norm "
     "--no-gradient-accumulation-fusion --no-rope-fusion --no-masked-softmax-fusion"
@@ -118,6 +130,7 @@ def stand_in_for_trainer() -> list[str]:
         _warmup_jit_function=_returns(None),
     )
     _replace("megatron.training.training", warmup_training_kernels=_returns(None))
+    _replace("megatron.core.models.bert.bert_layer_specs", bert_layer_with_transformer_engine_spec=None)
     return TRAINER_FLAGS.split()
 
 

@@ -90,7 +90,9 @@ class Trainer:
         dist.all_reduce(self.slots)
         if dist.get_rank() == 0:
             wait = self.data.loader.waited / (time.perf_counter() - began)
-            args.report.write_text(json.dumps({"losses": losses, "fill": float(self.slots[0] / self.slots[1]), "wait": wait}))
+            args.report.write_text(
+                json.dumps({"losses": losses, "fill": float(self.slots[0] / self.slots[1]), "wait": wait})
+            )
 
     def step(self) -> float:
         from megatron.core.pipeline_parallel import get_forward_backward_func

@@ -41,7 +41,13 @@ class Protein(Tokenizer):
 
     def __init__(self) -> None:
         vocabulary = Vocabulary(
-            size=33, cls_id=0, pad_id=1, sep_id=2, unknown_id=self._UNKNOWN, mask_id=32, special_ids=(0, 1, 2, 3, 31, 32)
+            size=33,
+            cls_id=0,
+            pad_id=1,
+            sep_id=2,
+            unknown_id=self._UNKNOWN,
+            mask_id=32,
+            special_ids=(0, 1, 2, 3, 31, 32),
         )
         super().__init__("protein", vocabulary)
         self._ids = np.full(256, self._UNKNOWN, np.uint8)

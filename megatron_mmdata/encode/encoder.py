@@ -80,7 +80,9 @@ class Encoder:
             cause = cause if candidates else f"no field that is {wanted}"
             raise RecipeError(f"{where} has {cause}. Its fields are {present}. Name one with `text`.")
         if named not in kinds:
-            raise RecipeError(f"{where} has no field {named!r}.{suggestion(named, kinds)} Set `text` to one of {present}.")
+            raise RecipeError(
+                f"{where} has no field {named!r}.{suggestion(named, kinds)} Set `text` to one of {present}."
+            )
         if named not in usable and not self._map:
             raise RecipeError(f"{where}: the field {named!r} is not {wanted}. Change `text`, or reshape it with `map`.")
         return named

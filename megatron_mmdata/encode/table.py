@@ -25,7 +25,9 @@ _IN_USE: weakref.WeakValueDictionary[tuple[object, ...], Tokenizer] = weakref.We
 def load_tokenizer(recipe: Recipe) -> Tokenizer:
     tokenizer = _load(recipe)
     if recipe.objective == "mlm" and tokenizer.vocabulary.mask_id is None:
-        raise RecipeError(f"`objective` is mlm, but `tokenizer` {tokenizer.name!r} has no mask token. Use one that has.")
+        raise RecipeError(
+            f"`objective` is mlm, but `tokenizer` {tokenizer.name!r} has no mask token. Use one that has."
+        )
     return tokenizer
 
 

@@ -41,7 +41,9 @@ def kind_of_value(value: Any) -> str | None:
     if isinstance(value, str | bytes):
         return "text"
     if isinstance(value, list | tuple):
-        return "ids" if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value) else None
+        return (
+            "ids" if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in value) else None
+        )
     if hasattr(value, "__array__") and getattr(value, "ndim", None) == 1:
         return "ids" if np.asarray(value).dtype.kind in "iu" else None
     return None

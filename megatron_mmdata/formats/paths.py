@@ -27,11 +27,11 @@ def find_shards(recipe: Recipe, source: Source) -> list[str]:
 def _expand_braces(recipe: Recipe, pattern: str) -> list[str]:
     if "{" not in pattern or os.path.lexists(recipe.locate(pattern)):
         return [pattern]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # a brace with no partner
         return [pattern]
 
 

@@ -37,7 +37,9 @@ class Budget:
             disk = self._written / self._read * self._total
             wait = self._seconds / self._read * self._slowest_share
             if disk > self._free / 2:
-                cause = f"about {disk / 1e9:.3g} GB, more than half of the {self._free / 1e9:.3g} GB free in {self._folder}"
+                cause = (
+                    f"about {disk / 1e9:.3g} GB, more than half of the {self._free / 1e9:.3g} GB free in {self._folder}"
+                )
             elif sampled and wait > MOST_SECONDS:
                 cause = f"about {wait / 60:.0f} minutes, with the job's GPUs idle"
             else:

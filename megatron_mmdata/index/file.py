@@ -96,7 +96,12 @@ class Writer:
             sections[name] = (dtype.str, self._file.tell(), spool.tell())
             spool.seek(0)
             shutil.copyfileobj(spool, self._file)
-        footer = {"version": VERSION, "start": self._file.tell(), "sections": sections, "summary": asdict(self._summary)}
+        footer = {
+            "version": VERSION,
+            "start": self._file.tell(),
+            "sections": sections,
+            "summary": asdict(self._summary),
+        }
         encoded = json.dumps(footer).encode()
         self._file.write(encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC))
         self._file.flush()
@@ -104,7 +109,7 @@ class Writer:
 
     def _append(self, name: str, values: NDArray[Any]) -> None:
         if name != "tokens" and name not in self._spools:
-            spool = tempfile.SpooledTemporaryFile(1 << 22, dir=Path(self._file.name).parent)  # noqa: SIM115
+            spool = tempfile.SpooledTemporaryFile(1 << 22, dir=os.path.dirname(self._file.name))  # noqa: SIM115
             self._spools[name] = (self._cleanup.enter_context(spool), values.dtype)
         data = np.ascontiguousarray(values).view(np.uint8).data
         (self._file if name == "tokens" else self._spools[name][0]).write(data)

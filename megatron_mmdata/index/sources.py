@@ -61,7 +61,9 @@ def _shards(entries: list[tuple[Job, Summary | None]]) -> list[Shard]:
     seen: Counter[str] = Counter()
     for number, (job, summary) in enumerate(entries):
         if (summary := summary or read_summary(job.target)) is None:
-            raise DataError(f"{job.target}, the index of {job.shard}, vanished once built. Check who cleans that folder.")
+            raise DataError(
+                f"{job.target}, the index of {job.shard}, vanished once built. Check who cleans that folder."
+            )
         name = os.path.basename(job.shard)
         seen[name] += 1
         name += f"#{seen[name]}" if seen[name] > 1 else ""

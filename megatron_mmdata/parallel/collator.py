@@ -52,9 +52,9 @@ class Collator:
             raise RecipeError("`pad` is fixed, but there is no `seq_length`. Give one.")
         self.topology = topology or current_topology()
         longest = MAX_SEQ_LENGTH - MAX_SEQ_LENGTH % self.topology.cp_chunks
-        settings = {"objective": objective, "layout": layout, "pad": pad, "mlm": mlm, "seed": seed, "packing": "none"}
+        settings: dict[str, Any] = {"objective": objective, "layout": layout, "pad": pad, "mlm": mlm, "seed": seed}
         settings |= {"tokenizer": tokenizer, "seq_length": longest if seq_length is None else seq_length}
-        self._recipe = Recipe.from_dict({**settings, "sources": "samples"})
+        self._recipe = Recipe.from_dict({**settings, "packing": "none", "sources": "samples"})
         self._align = self.topology.settle_align(self._recipe)
         self._epoch, self._calls = 0, itertools.count()
         self._parts  # noqa: B018 - so that a bad tokenizer fails here, not in a worker
@@ -125,7 +125,9 @@ def _content(sample: Any) -> Any:
     for name in ("input_ids", *USUAL_TEXT_FIELDS):
         if name in sample:
             return sample[name]
-    raise DataError(f"A sample has the fields {shown(sorted(sample))}. Put its text in `text`, or its ids in `input_ids`.")
+    raise DataError(
+        f"A sample has the fields {shown(sorted(sample))}. Put its text in `text`, or its ids in `input_ids`."
+    )
 
 
 def _as_mapping(batch: Batch) -> dict[str, Any]:

@@ -100,7 +100,9 @@ def check_sliceable(fields: Fields, cp_size: int) -> None:
     length, chunks = length_of(fields), 2 * cp_size
     lengths = fields["cu_seqlens_padded"].diff().tolist() if "cu_seqlens" in fields else [length]
     if sum(lengths) != length:
-        raise RecipeError(f"The batch has {length} slots, but its sequences cover {sum(lengths)}. Add one for the rest.")
+        raise RecipeError(
+            f"The batch has {length} slots, but its sequences cover {sum(lengths)}. Add one for the rest."
+        )
     if odd := next((size for size in lengths if size % chunks), None):
         raise RecipeError(
             f"cp {cp_size} cuts each sequence into {chunks} chunks, but one takes {odd} slots. Pad each to a "

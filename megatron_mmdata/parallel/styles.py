@@ -52,7 +52,7 @@ def hf(fields: Fields) -> dict[str, Any]:
 
 def _unshifted(fields: Fields) -> torch.Tensor:
     """Labels as Transformers has them: a token's own id, if the slot before it is trained to predict it."""
-    ids, positions = fields["input_ids"], fields.get("text_position_ids", fields["position_ids"])
+    ids, positions = fields["input_ids"], fields["position_ids"]
     labels = torch.full_like(ids, -100)
     predicted = (fields["labels"][:, :-1] == ids[:, 1:]) & (positions[:, 1:] > 0)
     labels[:, 1:] = torch.where(predicted, ids[:, 1:], -100)

@@ -33,7 +33,9 @@ def needed_flags(flags: Flags, recipe: Recipe) -> dict[str, object]:
             wanted["create_attention_mask_in_dataloader"] = False
     if style == "bert":
         wanted["bert_binary_head"] = False
-    if not recipe.sources_of("valid") and not flags.full_validation:
+    if flags.full_validation:
+        wanted["multiple_validation_sets"] = True  # without it, Megatron 0.19 and 0.21 fail at the first evaluation
+    elif not recipe.sources_of("valid"):
         wanted["eval_iters"] = 0
     changes = {name: value for name, value in wanted.items() if flags.exists(name) and getattr(flags, name) != value}
     return changes | ({"variable_seq_lengths": True} if _surprises_pipeline(flags, recipe) else {})
@@ -43,6 +45,8 @@ def check_flags(flags: Flags, recipe: Recipe) -> None:
     style = style_of(flags, recipe)
     if faults := [*_any_script(flags, recipe), *(_own_script if style == "batch" else _stock_script)(flags, recipe)]:
         raise RecipeError("These flags would hang or train wrongly:" + "".join(f"\n  {fault}" for fault in faults))
+    if flags.full_validation and flags.multiple_validation_sets is False and launch.rank() == 0:
+        log.warning("megatron-mmdata: Megatron's `--full-validation` fails without `--multiple-validation-sets`.")
     uneven = (flags.context_parallel_size or 1) > 1 or recipe.settled_packing == "none"
     if uneven and style != "bert" and flags.calculate_per_token_loss is False and launch.rank() == 0:
         log.warning(
@@ -72,8 +76,6 @@ def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
         yield "`--dataloader-type cyclic` reshuffles by dp size, so no resume is exact. Use `single` or `external`."
     if flags.phase_transition_iterations:
         yield "`--phase-transition-iterations` would replay the stream from its start at each phase. Remove it."
-    if flags.multiple_validation_sets:
-        yield "`--multiple-validation-sets` needs a list of datasets, and a recipe has one valid split. Remove it."
     if flags.train_full_dataset:
         yield "`--train-full-dataset` needs an end, and the stream has none. Use `--train-iters` or `--train-samples`."
     for name in REORDERS_ROWS:
@@ -86,12 +88,12 @@ def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
     if _surprises_pipeline(flags, recipe) and flags.variable_seq_lengths is False:
         yield (
             "Pipeline stages expect [rows, seq_length], and these micro-batches have another shape. Use "
-            "`--micro-batch-size 1` with `pad: fixed`, or have the runner or the script set `args.variable_seq_lengths`."
+            "`--micro-batch-size 1` with `pad: fixed`, or the runner, which sets `args.variable_seq_lengths`."
         )
     shared = (flags.tensor_model_parallel_size or 1) * (flags.pipeline_model_parallel_size or 1) > 1
     rows = flags.eval_micro_batch_size or flags.micro_batch_size or 1
     if flags.full_validation and flags.dataloader_type != "external" and shared and rows > 1:
-        yield "`--full-validation` reads one row at a time, but other ranks expect more. Use `--dataloader-type external`."
+        yield "`--full-validation` reads one row, but other ranks expect more. Use `--dataloader-type external`."
 
 
 def _own_script(flags: Flags, recipe: Recipe) -> Iterator[str]:

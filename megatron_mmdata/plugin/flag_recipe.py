@@ -81,8 +81,9 @@ def _tokenizer(flags: Flags, bert: bool) -> str | dict[str, Any]:
         return _from_vocab_file(flags)
     size = tokenizer_size(flags)
     if size is None or bert:
+        unknown = "which ids are MASK and PAD" if bert else "how many ids there are"
         raise RecipeError(
-            f"`--tokenizer-type {kind}` does not say {'which ids are MASK and PAD' if bert else 'how many ids there are'}. "
+            f"`--tokenizer-type {kind}` does not say {unknown}. "
             "Use `--tokenizer-type HuggingFaceTokenizer`, or name the `tokenizer` in a `--mmdata-recipe`."
         )
     return {"vocab_size": size}  # the data must be ids already

@@ -48,4 +48,6 @@ def record(folder: str, earlier: list[dict[str, Any]], consumed: int, fingerprin
         with publish(Path(folder, FILE)) as file:
             file.write(json.dumps({"starts": ledger}).encode())
     except OSError as error:  # on this rank alone, so raising would leave the others waiting
-        log.warning("megatron-mmdata: %s could not be written in %s (%s). A resume will be unchecked.", FILE, folder, error)
+        log.warning(
+            "megatron-mmdata: %s could not be written in %s (%s). A resume will be unchecked.", FILE, folder, error
+        )

@@ -138,7 +138,7 @@ class _Run:
             workers=2 if flags.mmdata_workers is None else flags.mmdata_workers,
             device="cuda" if torch.cuda.is_available() else "cpu",
             whole_rows=self._stock is not None,
-            broadcast={None: False, "tp-cp": True, "pp": "pp"}[flags.mmdata_broadcast],
+            broadcast="pp" if flags.mmdata_broadcast == "pp" else bool(flags.mmdata_broadcast),
             stage_only=self._stock is None and not flags.mtp_num_layers,  # MTP may want tokens on a middle stage
         )
 

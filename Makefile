@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More for pip, such as a version of torch or megatron-core.
+PINS ?=
+# More for pytest, such as: -k resume
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint test-gpu test-install bench clean
+
+demo: $(INSTALLED)
+	$(BIN)/mmdata demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 8 --maxschedchunk 1 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing, so it needs no network. It uses the virtual environment if there is one, else $(PYTHON).
+GPU_PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	MMDATA_CUDA=on $(GPU_PYTHON) setup.py --quiet build_ext --inplace
+	$(GPU_PYTHON) -m pytest -m gpu tests/test_gpu.py $(ARGS)
+
+test-install: $(INSTALLED)
+	PYTHON=$(BIN)/python bash .ci/installs.sh $(or $(ARGS),docker wheel sdist git)
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/codon_mlm.py
+	$(BIN)/python benchmarks/fill.py
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info megatron_mmdata/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# With no GPU, a CPU build of torch saves gigabytes where the package index has one.
+$(INSTALLED): pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/python
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet torch==2.13.0+cpu 2>/dev/null || true
+	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	touch $@

@@ -1,0 +1,60 @@
+"""Codon MLM at 32,768 tokens a micro-batch: the Loader beside Hugging Face's collator, on the same sequences."""
+
+import itertools
+from typing import Any
+
+import torch
+from measure import machine, rates
+from tokenizers import Tokenizer, models
+from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+
+import megatron_mmdata as mm
+
+SETTINGS = {"seq_length": 4096, "tokenizer": "codon", "objective": "mlm", "sources": "synthetic:codon"}
+ROWS = 8
+
+
+def their_collator() -> DataCollatorForLanguageModeling:
+    special = {f"{role}_token": f"<{role}>" for role in ("cls", "sep", "unk", "pad", "mask")}
+    words = [*special.values(), *map("".join, itertools.product("ACGT", repeat=3))]
+    engine = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    return DataCollatorForLanguageModeling(PreTrainedTokenizerFast(tokenizer_object=engine, **special))
+
+
+def samples_of(batch: mm.Batch) -> list[dict[str, Any]]:
+    """A batch's sequences, unmasked and already tokenized: the collator is spared all reading."""
+    ids = torch.where(batch.labels >= 0, batch.labels, batch.input_ids)[0]
+    return [{"input_ids": part.tolist()} for part in ids.split(batch.cu_seqlens.diff().tolist()) if part[0] == 0]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    recipe, collate = mm.Recipe.from_dict(SETTINGS), their_collator()
+    default, inline = mm.Loader(recipe, micro_batch_size=ROWS), mm.Loader(recipe, micro_batch_size=ROWS, workers=0)
+    ours = [next(inline) for _ in range(8)]
+    given = [(samples_of(batch), batch.tokens) for batch in ours]
+    tokens = sum(count for _, count in given)
+    masked = [sum(int(b.loss_mask.sum()) for b in ours), sum(int((collate(s)["labels"] >= 0).sum()) for s, _ in given)]
+    assert abs(masked[0] - masked[1]) < 0.005 * tokens, "the two do not mask the same share"
+
+    turns = itertools.cycle(given)
+
+    def theirs() -> int:
+        samples, count = next(turns)
+        collate(samples)
+        return count
+
+    found = rates(
+        {
+            "DataCollatorForLanguageModeling": theirs,
+            "Loader": lambda: next(default).tokens,
+            "Loader(workers=0)": lambda: next(inline).tokens,
+        }
+    )
+    print(f"Millions of real tokens a CPU-second ({machine()})")
+    for name, rate in found.items():
+        print(f"  {name:34}{rate / 1e6:8.2f}{rate / found['DataCollatorForLanguageModeling']:8.0f}x")
+
+
+if __name__ == "__main__":
+    main()
