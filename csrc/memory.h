@@ -57,7 +57,7 @@ class Pool {
   }
 
  private:
-  static constexpr size_t kHeader = 64, kMostIdle = 64, kMostIdleBytes = size_t(64) << 20;
+  static constexpr size_t kHeader = 64, kMostIdle = 256, kMostIdleBytes = size_t(64) << 20;
 
   Pool() {
     idle_.reserve(kMostIdle + 1);

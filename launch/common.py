@@ -53,7 +53,10 @@ def pretrain(model_provider: Callable[..., Any], forward_step: Callable[..., Any
 
     args = arguments.parse_and_validate_args(add_arguments)
     # Packed rows reach the model as [1, T], so pipeline stages must tell each other their shapes.
-    args.variable_seq_lengths |= args.pipeline_model_parallel_size > 1 and args.micro_batch_size > 1
+    if args.pipeline_model_parallel_size > 1 and args.micro_batch_size > 1:
+        args.variable_seq_lengths = True
+        if args.moe_token_dispatcher_type == "allgather":  # which Megatron refuses beside it
+            args.moe_token_dispatcher_type = "alltoall"
     settings = pretrain_cfg_container_from_args(args)
     if hasattr(global_vars, "set_run_config"):  # 0.21
         global_vars.set_run_config(settings)

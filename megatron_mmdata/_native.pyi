@@ -18,6 +18,18 @@ def encode_codons(
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The ids of all strings one after another, and each string's count."""
 
+class TarScanner:
+    position: int
+    """Where the next piece must start."""
+    wanted: int
+    """How long it must be at least."""
+    ended: bool
+    def scan(self, piece: bytes) -> list[tuple[str, int, int]]:
+        """The name, offset and size of each regular file whose header is in the piece."""
+
+def image_header(head: bytes) -> tuple[int, int, int]:
+    """The stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
+
 def derive(key: int, counter: int) -> int: ...
 def draws(key: int, first: int, count: int, bound: int) -> NDArray[np.uint32]:
     """The random numbers in [0, bound) for the counters first, ..., first + count - 1."""
@@ -45,7 +57,9 @@ class Shard:
         split_key: int = 0,
         framed: bool = False,
         path: str = "",
-    ) -> None: ...
+        limits: NDArray[np.uint32] | None = None,
+    ) -> None:
+        """`limits` is how many tokens of each document to keep; 0 leaves it out."""
 
 class Window:
     """Packed rows."""

@@ -50,9 +50,8 @@ def check_resumes(folder, script, flags, layouts):
     """Saves at dp 2 after step 3, then resumes under each layout."""
     straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
     assert straight[6] < straight[1] - 0.3
-    (folder / "saved" / "latest_checkpointed_iteration.txt").write_text("3")
     for ranks, *layout in layouts:
-        resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", *layout))
+        resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", "--ckpt-step", "3", *layout))
         steps = (4, 6, "valid")  # some versions log a run's second loss averaged with its first
         assert [resumed[step] for step in steps] == pytest.approx([straight[step] for step in steps], abs=1e-5), layout
         assert 3 not in resumed

@@ -9,9 +9,6 @@
 
 namespace mmdata {
 
-// The top bit of a stored token says that it is never a label: a prompt, or a placeholder for a picture.
-inline constexpr uint32_t kUntrained = 0x80000000u, kIdBits = ~kUntrained;
-
 struct Span {
   int32_t length;     // what attention sees
   int32_t slots;      // the length with its padding

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "../simd.h"
 #include "compact.h"
@@ -10,31 +11,40 @@
 namespace mmdata {
 namespace host {
 
-// Calls visit(i, lot) for each i below `count` whose lot is below `chosen_below`. The lots are drawn in
-// vectors and the few that matter are picked without a branch, which would be mispredicted one time in seven.
-template <class Visit>
-void each_chosen(const Masking& masking, uint64_t key, uint32_t position, int64_t count, Visit visit) {
-  constexpr int kTile = 64;
-  const uint32_t chosen_below = masking.chosen_below;
-  for (int64_t base = 0; base < count; base += kTile) {
-    uint32_t lots[kTile];
-    uint8_t chosen[kTile];
-    for (uint32_t i = 0; i < kTile; ++i) {
-      lots[i] = lot(key, position + uint32_t(base) + i);
-      chosen[i] = lots[i] < chosen_below;
-    }
-    uint64_t bits = 0;
-    for (int byte = 0; byte < kTile / 8; ++byte) {
-      uint64_t eight;
-      __builtin_memcpy(&eight, chosen + 8 * byte, 8);
-      bits |= (eight * 0x0102040810204080ull) >> 56 << 8 * byte;  // moves the low bit of each byte into one byte
-    }
-    if (count - base < kTile) bits &= (uint64_t(1) << (count - base)) - 1;
-    for (; bits; bits &= bits - 1) {
-      const int i = __builtin_ctzll(bits);
-      visit(base + i, lots[i]);
-    }
+inline constexpr int kPiece = 256;
+
+// Does to `count` tokens, kPiece at most, what `mask_token` does to one. Only the few random ids are not vectorised.
+inline void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* from, int count,
+                       int64_t* __restrict ids, int64_t* __restrict labels, float* __restrict loss) {
+  const uint32_t mask_below = masking.mask_below, random_share = masking.random_below - mask_below;
+  const uint32_t chosen_below = masking.chosen_below, unknown = masking.unknown_id, mask_id = masking.mask_id;
+  // Loops that stay in these arrays run on to a whole number of vectors, and have no remainder to branch on.
+  alignas(64) uint32_t tokens[kPiece + 32], lots[kPiece];
+  alignas(64) int32_t new_ids[kPiece], new_labels[kPiece];
+  alignas(64) uint8_t random[kPiece];
+  asm("" : "+r"(count));  // told that it is small, GCC copies with `rep movs`, which is slow to start
+  const int padded = (count + 31) / 32 * 32;
+  std::copy_n(from, count, tokens);
+  for (int i = 0; i < 32; ++i) tokens[count + i] = kUntrained;
+
+  for (int i = 0; i < padded; ++i) lots[i] = lot(key, position + i) | (tokens[i] & kUntrained);
+  for (int range = 0; range < masking.range_count; ++range) {
+    const uint32_t first = masking.special[range].first, size = masking.special[range].count;
+    for (int i = 0; i < padded; ++i) lots[i] |= (tokens[i] - first < size) & (tokens[i] != unknown) ? kUntrained : 0;
   }
+  for (int i = 0; i < padded; ++i) {
+    const uint32_t token = tokens[i];
+    new_ids[i] = lots[i] < mask_below ? mask_id : token & kIdBits;
+    new_labels[i] = lots[i] < chosen_below ? token : kNoLabel;
+  }
+  for (int i = 0; i < padded; ++i) random[i] = lots[i] - mask_below < random_share;
+  for (const uint8_t* at = random; (at = static_cast<const uint8_t*>(std::memchr(at, 1, random + padded - at))); ++at)
+    new_ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
+
+  for (int i = 0; i < count; ++i) ids[i] = new_ids[i];
+  for (int i = 0; i < count; ++i) labels[i] = new_labels[i];
+  if (loss)
+    for (int i = 0; i < count; ++i) loss[i] = float(int32_t(~uint32_t(new_labels[i]) >> 31));
 }
 
 // Writes the slots [begin, end) of `span` to the outputs from `out` on.
@@ -52,29 +62,25 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
   int64_t* __restrict ids = job.input_ids + out;
   int64_t* __restrict labels = job.labels + out;
   float* __restrict loss = job.loss_mask + out;
-  int32_t labelled = 0;
-  const uint32_t* __restrict tokens = real ? job.tokens + span.offset + begin : nullptr;
-  if (real && job.objective != Objective::mlm) {
-    const bool given = job.objective == Objective::given;
-    const uint32_t* __restrict targets = given ? job.given_labels + span.offset + begin : tokens + 1;
-    const int32_t within = given || begin + real < span.length ? real : real - 1;
-    for (int32_t i = 0; i < within; ++i) labels[i] = label_of(targets[i]);
-    for (int32_t i = 0; i < within; ++i) loss[i] = float(int32_t(~targets[i] >> 31));
-    if (within < real) labels[within] = label_of(span.next), loss[within] = !(span.next & kUntrained);
-    labelled = real;
-  }
-  for (int32_t i = 0; i < real; ++i) ids[i] = tokens[i] & kIdBits;
   std::fill(ids + real, ids + size, job.pad_id);
-  std::fill(labels + labelled, labels + size, kNoLabel);
-  std::fill(loss + labelled, loss + size, 0.0f);
+  std::fill(labels + real, labels + size, kNoLabel);
+  std::fill(loss + real, loss + size, 0.0f);
+  if (real == 0) return;
 
-  if (job.objective != Objective::mlm) return;
-  const uint32_t position = span.position + begin;
-  each_chosen(masking, span.key(), position, real, [&](int64_t i, uint32_t its_lot) {
-    int32_t id = int32_t(tokens[i]);
-    if (id < 0 || !corrupt(masking, span.key(), position + uint32_t(i), its_lot, id)) return;
-    ids[i] = id, labels[i] = tokens[i], loss[i] = 1.0f;
-  });
+  const uint32_t* __restrict tokens = job.tokens + span.offset + begin;
+  if (job.objective == Objective::mlm) {
+    for (int32_t i = 0; i < real; i += kPiece)
+      mask_piece(masking, span.key(), span.position + begin + i, tokens + i, std::min(kPiece, real - i), ids + i,
+                 labels + i, loss + i);
+    return;
+  }
+  const bool given = job.objective == Objective::given;
+  const uint32_t* __restrict targets = given ? job.given_labels + span.offset + begin : tokens + 1;
+  const int32_t within = given || begin + real < span.length ? real : real - 1;
+  for (int32_t i = 0; i < real; ++i) ids[i] = tokens[i] & kIdBits;
+  for (int32_t i = 0; i < within; ++i) labels[i] = label_of(targets[i]);
+  for (int32_t i = 0; i < within; ++i) loss[i] = float(int32_t(~targets[i] >> 31));
+  if (within < real) labels[within] = label_of(span.next), loss[within] = !(span.next & kUntrained);
 }
 
 // Writes the part of a span, which starts at slot `start`, that falls to this cp rank.
@@ -115,11 +121,13 @@ void running_sum(const Length* lengths, int64_t count, int32_t* sums) {
 inline void mask_ids(const Masking& masking, uint64_t key, const int64_t* ids, int64_t count, int64_t* masked,
                      int64_t* labels) {
   vectorised([&] {
-    std::copy_n(ids, count, masked);
-    std::fill_n(labels, count, kNoLabel);
-    each_chosen(masking, key, 0, count, [&](int64_t i, uint32_t its_lot) {
-      if (corrupt(masking, key, uint32_t(i), its_lot, masked[i])) labels[i] = ids[i];
-    });
+    for (int64_t first = 0; first < count; first += kPiece) {
+      const int size = int(std::min<int64_t>(kPiece, count - first));
+      uint32_t tokens[kPiece];
+      for (int i = 0; i < size; ++i) tokens[i] = token_of(ids[first + i]);
+      mask_piece(masking, key, uint32_t(first), tokens, size, masked + first, labels + first, nullptr);
+      for (int64_t i = first; i < first + size; ++i) masked[i] = labels[i] == kNoLabel ? ids[i] : masked[i];
+    }
   });
 }
 

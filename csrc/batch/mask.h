@@ -1,4 +1,4 @@
-// Masking for MLM, one token at a time. The host and the GPU both call this.
+// What masking for MLM does to one token.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,9 @@
 namespace mmdata {
 
 inline constexpr int32_t kNoLabel = -100;
+
+// The top bit of a stored token says that it is never a label: a prompt, or a placeholder for a picture.
+inline constexpr uint32_t kUntrained = 0x80000000u, kIdBits = ~kUntrained;
 
 // Passed to kernels by value, so that masking needs no table in device memory.
 struct Masking {
@@ -26,28 +29,28 @@ struct Masking {
 
 MM_HOST_DEVICE uint32_t lot(uint64_t key, uint32_t position) { return draw(key, position) >> 1; }
 
-// For a token whose lot is below `chosen_below`: replaces `id` as the lot says, unless it is special.
-// Returns whether it becomes a label.
-template <class Id>
-MM_HOST_DEVICE bool corrupt(const Masking& masking, uint64_t key, uint32_t position, uint32_t its_lot, Id& id) {
-  bool special = false;
-  for (int i = 0; i < masking.range_count; ++i)
-    special |= uint64_t(id) - uint64_t(masking.special[i].first) < uint64_t(masking.special[i].count);
-  if (special && id != masking.unknown_id) return false;
-  if (its_lot - masking.mask_below < masking.random_below - masking.mask_below) {
-    id = below(draw(mix64(key), position), masking.ordinary_count);
-    for (int i = 0; i < masking.range_count; ++i) id += id >= masking.special[i].first ? masking.special[i].count : 0;
-  } else {
-    id = its_lot < masking.mask_below ? masking.mask_id : id;
-  }
-  return true;
+MM_HOST_DEVICE int32_t random_id(const Masking& masking, uint64_t key, uint32_t position) {
+  int32_t id = below(draw(mix64(key), position), masking.ordinary_count);
+  for (int i = 0; i < masking.range_count; ++i) id += id >= masking.special[i].first ? masking.special[i].count : 0;
+  return id;
 }
 
-// Masks `id` in place and returns its label.
-MM_HOST_DEVICE int64_t mask_token(const Masking& masking, uint64_t key, uint32_t position, int64_t& id) {
-  const int64_t original = id;
+// A value that is no id, being negative or too large, is never chosen.
+MM_HOST_DEVICE uint32_t token_of(int64_t id) { return uint64_t(id) <= kIdBits ? uint32_t(id) : kUntrained; }
+
+// Masks `id`, which is that of `token`, and returns its label.
+MM_HOST_DEVICE int64_t mask_token(const Masking& masking, uint64_t key, uint32_t position, uint32_t token,
+                                  int64_t& id) {
   const uint32_t its_lot = lot(key, position);
-  return its_lot < masking.chosen_below && corrupt(masking, key, position, its_lot, id) ? original : kNoLabel;
+  if (its_lot >= masking.chosen_below || token & kUntrained) return kNoLabel;
+  for (int i = 0; i < masking.range_count; ++i)
+    if (token - masking.special[i].first < uint32_t(masking.special[i].count) && id != masking.unknown_id)
+      return kNoLabel;
+  if (its_lot < masking.mask_below)
+    id = masking.mask_id;
+  else if (its_lot < masking.random_below)
+    id = random_id(masking, key, position);
+  return token;
 }
 
 }  // namespace mmdata

@@ -41,6 +41,7 @@ Array<T> to_array(std::vector<T> values) {
   return {owned->data(), {owned->size()}, owner};
 }
 
+void bind_parse(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_batch(nb::module_& module);
 

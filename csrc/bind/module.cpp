@@ -66,6 +66,7 @@ NB_MODULE(_native, module) {
   module.def("encode_codons", codons, "text"_a.noconvert(), "offsets"_a.noconvert(), "rna"_a);
   module.def("derive", derive, "key"_a, "counter"_a);
   module.def("draws", draws, "key"_a, "first"_a, "count"_a, "bound"_a);
+  bind_parse(module);
   bind_plan(module);
   bind_batch(module);
 }

@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -18,20 +19,22 @@ void require(bool condition, const char* message) {
 }
 
 void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
-                std::string path) {
+                std::string path, std::optional<In<uint32_t>> limits) {
   require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 4,
           "tokens must be uint8, uint16 or uint32");
   require(offsets.size() >= 1 && offsets.size() <= UINT32_MAX, "a shard holds fewer than 2^32 documents");
+  require(!limits || limits->size() + 1 == offsets.size(), "there must be a limit for each document");
   new (self) Shard{tokens.data(),
                    int64_t(tokens.size()),
                    int(tokens.itemsize()),
                    offsets.data(),
+                   limits ? limits->data() : nullptr,
                    uint32_t(offsets.size() - 1),
                    number,
                    split_key,
                    framed,
                    std::move(path),
-                   std::make_shared<std::pair<Tokens, In<int64_t>>>(tokens, offsets)};
+                   std::make_shared<std::tuple<Tokens, In<int64_t>, decltype(limits)>>(tokens, offsets, limits)};
 }
 
 void make_block(Block* self, std::vector<Shard> shards, std::pair<uint64_t, uint64_t> split, uint32_t seq_length,
@@ -90,7 +93,7 @@ void bind_plan(nb::module_& module) {
 
   nb::class_<Shard>(module, "Shard")
       .def("__init__", make_shard, "tokens"_a.noconvert(), "offsets"_a.noconvert(), "number"_a = 0, "split_key"_a = 0,
-           "framed"_a = false, "path"_a = "");
+           "framed"_a = false, "path"_a = "", "limits"_a.noconvert() = nb::none());
   nb::class_<Window>(module, "Window")
       .def("__len__", [](const Window& window) { return window.rows.size(); })
       .def("segments", segments_of, "row"_a);

@@ -98,8 +98,8 @@ __device__ inline void write_slot(const Expansion& job, const Masking& masking, 
       label = label_of(position + 1 < span.length ? job.tokens[at + 1] : span.next);
     else if (job.objective == Objective::given)
       label = label_of(job.given_labels[at]);
-    else if (!(token & kUntrained))
-      label = mask_token(masking, span.key(), span.position + position, id);
+    else
+      label = mask_token(masking, span.key(), span.position + position, token, id);
   }
   job.input_ids[out] = id;
   job.labels[out] = label;
@@ -118,7 +118,7 @@ __global__ void mask_tokens(const __grid_constant__ Masking masking, uint64_t ke
   const int64_t stride = int64_t(gridDim.x) * kThreads;
   for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < count; i += stride) {
     int64_t id = ids[i];
-    labels[i] = mask_token(masking, key, uint32_t(i), id);
+    labels[i] = mask_token(masking, key, uint32_t(i), token_of(id), id);
     masked[i] = id;
   }
 }

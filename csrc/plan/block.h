@@ -29,7 +29,7 @@ class Block {
       firsts_.push_back(documents_.size());
       for (uint32_t document = 0; document < shard.documents; ++document) {
         if (!split.holds(shard, document)) continue;
-        for (uint32_t parts = cutter.count(shard, shard.length(document)); parts > 0; --parts)
+        for (uint32_t parts = cutter.count(shard, shard.kept(document)); parts > 0; --parts)
           documents_.push_back(document);
       }
     }
@@ -45,13 +45,15 @@ class Block {
   std::vector<Segment> segments(const std::vector<uint64_t>& numbers) const {
     std::vector<Segment> found(numbers.size());
     for (size_t i = 0; i < found.size(); ++i) found[i] = {shard_of(numbers[i]), documents_[numbers[i]], 0, 0, 0};
-    for (Segment& segment : found) segment.length = uint32_t(shards_[segment.shard].length(segment.document));
+    for (Segment& segment : found) segment.length = uint32_t(shards_[segment.shard].kept(segment.document));
     for (size_t i = 0; i < found.size(); ++i) {
       Segment& segment = found[i];
+      const Shard& shard = shards_[segment.shard];
+      if (shard.limits && segment.length < shard.length(segment.document)) segment.flags = cutter_.closing(shard);
       if (segment.length <= cutter_.seq_length) continue;
       const auto self = documents_.begin() + numbers[i];
       const auto first = std::lower_bound(documents_.begin() + firsts_[segment.shard], self, segment.document);
-      cutter_.cut(shards_[segment.shard], uint32_t(self - first), segment);
+      cutter_.cut(shard, uint32_t(self - first), segment);
     }
     return found;
   }

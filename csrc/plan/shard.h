@@ -21,6 +21,7 @@ struct Shard {
   int64_t token_count;
   int token_bytes;  // 1, 2 or 4
   const int64_t* offsets;
+  const uint32_t* limits;  // null, or how many tokens of each document to keep
   uint32_t documents;
   uint64_t number;     // its place in the source; keys the masks
   uint64_t split_key;  // from its file name
@@ -32,6 +33,10 @@ struct Shard {
     const int64_t begin = offsets[document], end = offsets[document + 1];
     if (begin < 0 || end < begin || end > token_count || end - begin > INT32_MAX) throw DamagedIndex(path);
     return end - begin;
+  }
+
+  int64_t kept(uint32_t document) const {
+    return limits ? std::min<int64_t>(length(document), limits[document]) : length(document);
   }
 };
 
@@ -66,7 +71,7 @@ struct Cutter {
     const uint32_t length = segment.length;
     if (overlong == Overlong::truncate) {
       segment.length = seq_length;
-      segment.flags = mlm || shard.framed ? Segment::kClosed : 0;
+      segment.flags = closing(shard);
       return;
     }
     segment.start = part * (seq_length - overlap(shard));
@@ -76,6 +81,9 @@ struct Cutter {
     else if (segment.start + segment.length < length)
       segment.flags = Segment::kContinued;
   }
+
+  // The flags of a segment that is truncated.
+  uint8_t closing(const Shard& shard) const { return mlm || shard.framed ? Segment::kClosed : 0; }
 
   // For MLM each part gets its own CLS and SEP, in the two slots that it shares with its neighbours.
   uint32_t overlap(const Shard& shard) const { return mlm && shard.framed && seq_length > 2 ? 2 : 0; }

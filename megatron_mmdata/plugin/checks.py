@@ -37,6 +37,8 @@ def needed_flags(flags: Flags, recipe: Recipe) -> dict[str, object]:
         wanted["multiple_validation_sets"] = True  # without it, Megatron 0.19 and 0.21 fail at the first evaluation
     elif not recipe.sources_of("valid"):
         wanted["eval_iters"] = 0
+    if _surprises_pipeline(flags, recipe) and flags.moe_token_dispatcher_type == "allgather":
+        wanted["moe_token_dispatcher_type"] = "alltoall"  # even with no experts, varying lengths rule the other out
     changes = {name: value for name, value in wanted.items() if flags.exists(name) and getattr(flags, name) != value}
     return changes | ({"variable_seq_lengths": True} if _surprises_pipeline(flags, recipe) else {})
 

@@ -66,6 +66,9 @@ class _Run:
         self._stock = None if style == "batch" else StockRows(style, flags)
         self._topology = replace(current_topology(), sequence_parallel=bool(flags.sequence_parallel))
         self._counts = dict(zip(SPLITS, counts, strict=True))
+        if flags.full_validation and flags.multiple_validation_sets and self._recipe.sources_of("test"):
+            log.warning("megatron-mmdata: Megatron cannot score a test split under `--full-validation`. It is skipped.")
+            self._counts["test"] = 0
         self._consumed = {split: consumed_samples(flags, split) for split in SPLITS}
         if flags.skip_train or self._counts["valid"] is None:
             self._consumed["valid"] = 0

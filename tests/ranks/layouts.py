@@ -4,6 +4,7 @@ layouts.py FOLDER LAYOUT...   A layout is such as `tp2-pp2-cp2`; `one` must have
 """
 
 import functools
+import inspect
 import json
 import re
 import sys
@@ -120,7 +121,7 @@ def check_against_megatron(topology, recipe):
     if topology.cp_size > 1 and recipe.layout == "bshd":
         from megatron.core.utils import get_batch_on_this_cp_rank as their_slice
 
-        newer = {"is_hybrid_cp": False} if "is_hybrid_cp" in their_slice.__code__.co_varnames else {}
+        newer = dict.fromkeys({"is_hybrid_cp", "dynamic_cp"} & set(inspect.signature(their_slice).parameters), False)
         theirs = their_slice({"labels": whole.labels}, cp_group=topology.groups["cp"], **newer)
         assert torch.equal(ours.labels, theirs["labels"])
 

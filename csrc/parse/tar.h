@@ -1,0 +1,130 @@
+// Reads the headers of a tar archive (ustar, GNU and PAX) from whatever pieces of it the caller has.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+namespace mmdata {
+
+class TarScanner {
+ public:
+  using Member = std::tuple<std::string, int64_t, int64_t>;  // name, offset, size
+
+  static constexpr int64_t kBlock = 512, kMostExtension = 1 << 20;
+
+  int64_t position = 0;     // the next byte that matters
+  int64_t wanted = kBlock;  // how many from there the next step needs
+  bool ended = false;       // the end marker has been seen
+
+  // `piece` starts at `position`. Returns the regular files whose headers lie in it.
+  std::vector<Member> scan(std::string_view piece) {
+    std::vector<Member> members;
+    for (const int64_t start = position; position - start + wanted <= int64_t(piece.size());)
+      step(piece.substr(position - start, wanted), members);
+    return members;
+  }
+
+ private:
+  [[noreturn]] void fail(const char* cause) const {
+    throw std::invalid_argument(std::string(cause) + " at byte " + std::to_string(position));
+  }
+
+  static int64_t padded(int64_t size) { return (size + kBlock - 1) / kBlock * kBlock; }
+  static std::string_view text(std::string_view field) { return field.substr(0, field.find('\0')); }
+
+  int64_t digits(std::string_view field, int base) const {
+    int64_t value = 0;
+    for (const char digit : field) {
+      if (digit < '0' || digit >= '0' + base || value >> 52) fail("a header has a bad number");
+      value = value * base + (digit - '0');
+    }
+    return value;
+  }
+
+  // Octal or, for GNU's files past 8 GiB, binary.
+  int64_t number(std::string_view field) const {
+    if (uint8_t(field[0]) == 0x80) {
+      int64_t value = 0;
+      for (const char byte : field.substr(1)) {
+        if (value >> 48) fail("a header has a bad number");
+        value = value << 8 | uint8_t(byte);
+      }
+      return value;
+    }
+    field = text(field);
+    field.remove_prefix(std::min(field.find_first_not_of(' '), field.size()));
+    return digits(field.substr(0, field.find_last_not_of(' ') + 1), 8);
+  }
+
+  void check_sum(std::string_view header) const {
+    int32_t plain = 0, with_sign = 0;  // some old tars add signed bytes
+    for (const char byte : header) plain += uint8_t(byte), with_sign += int8_t(byte);
+    for (const char byte : header.substr(148, 8)) plain += ' ' - uint8_t(byte), with_sign += ' ' - int8_t(byte);
+    const int64_t stored = number(header.substr(148, 8));
+    if (stored != plain && stored != with_sign) fail("a header has a wrong checksum");
+  }
+
+  // Records of the form "LENGTH key=value\n".
+  void read_pax(std::string_view records) {
+    while (!records.empty() && records[0] != '\0') {
+      const size_t space = records.find(' '), equals = records.find('=');
+      const size_t length = space == records.npos ? 0 : digits(records.substr(0, space), 10);
+      if (length > records.size() || equals < space || equals >= length || equals + 2 > length) fail("a bad PAX record");
+      const std::string_view key = records.substr(space + 1, equals - space - 1);
+      const std::string_view value = records.substr(equals + 1, length - equals - 2);
+      if (key == "path") name_ = value;
+      if (key == "size") size_ = digits(value, 10);
+      if (key.substr(0, 11) == "GNU.sparse.") fail("a sparse member");
+      records.remove_prefix(length);
+    }
+  }
+
+  void step(std::string_view bytes, std::vector<Member>& members) {
+    const std::string_view header = bytes.substr(0, kBlock);
+    // Reading goes on after an end marker: archives joined with `cat` have more, and a zeroed block hides more.
+    if (header.find_first_not_of('\0') == header.npos) {
+      ended = true, position += kBlock;
+      return;
+    }
+    check_sum(header);
+    ended = false;
+    const char type = header[156];
+    int64_t size = number(header.substr(124, 12));
+    if (type == 'x' || type == 'X' || type == 'L') {  // says more about the next header
+      if (size > kMostExtension) fail("a header of more than 1 MiB");
+      if (wanted != kBlock + padded(size)) {
+        wanted = kBlock + padded(size);
+        return;
+      }
+      if (type == 'L')
+        name_ = text(bytes.substr(kBlock, size));
+      else
+        read_pax(bytes.substr(kBlock, size));
+    } else if (type != 'g' && type != 'K') {
+      if (type == 'S') fail("a sparse member");
+      size = type >= '1' && type <= '6' ? 0 : size_.value_or(size);  // links, devices and folders hold no data
+      if (type == '0' || type == '\0' || type == '7') members.emplace_back(name(header), position + kBlock, size);
+      name_.reset(), size_.reset();
+    }
+    if (position >> 61) fail("an archive of more than 2^61 bytes");
+    position += kBlock + padded(size), wanted = kBlock;
+  }
+
+  std::string name(std::string_view header) const {
+    if (name_) return *name_;
+    const bool posix = header.substr(257, 6) == std::string_view("ustar\0", 6);
+    const std::string folder(posix ? text(header.substr(345, 155)) : "");
+    return (folder.empty() ? "" : folder + "/") + std::string(text(header.substr(0, 100)));
+  }
+
+  std::optional<std::string> name_;
+  std::optional<int64_t> size_;
+};
+
+}  // namespace mmdata
