@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .batch.loader import Loader
     from .batch.stream import Stream
     from .parallel.collator import Collator
+    from .parallel.distributor import ShardDistributor
     from .parallel.get_batch import get_batch
     from .plugin.arguments import add_arguments, resolve_provider
     from .plugin.provider import provider, train_valid_test_datasets_provider
@@ -25,6 +26,7 @@ _MODULES = {
     "Loader": "batch.loader",
     "Stream": "batch.stream",
     "Collator": "parallel.collator",
+    "ShardDistributor": "parallel.distributor",
     "get_batch": "parallel.get_batch",
     "add_arguments": "plugin.arguments",
     "resolve_provider": "plugin.arguments",
@@ -40,6 +42,7 @@ __all__ = [
     "MMDataError",
     "Recipe",
     "RecipeError",
+    "ShardDistributor",
     "Stream",
     "Topology",
     "add_arguments",

@@ -27,6 +27,17 @@ class TarScanner:
     def scan(self, piece: bytes) -> list[tuple[str, int, int]]:
         """The name, offset and size of each regular file whose header is in the piece."""
 
+class FastaScanner:
+    def __init__(self, most_bytes: int) -> None: ...
+    def scan(self, piece: bytes) -> list[tuple[str, bytes]]:
+        """The header and sequence of each record that is now complete. An empty piece ends the file."""
+
+class MegatronIndex:
+    token_bytes: int
+    documents: int
+    def __init__(self, idx: NDArray[np.uint8], bin_size: int) -> None: ...
+    def lengths(self, first: int, count: int) -> NDArray[np.int64]: ...
+
 def image_header(head: bytes) -> tuple[int, int, int]:
     """The stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
 
@@ -103,8 +114,8 @@ class Layout:
 
 def gather(
     layout: Layout, runs: Sequence[tuple[Window, int, int]], fillers: int
-) -> tuple[NDArray[np.int32], int, int, int, int, int, bool]:
-    """The compact form of rows: the first fields of batch.builder.Compact."""
+) -> tuple[NDArray[np.int32], int, int, int, int, int, bool, list[int]]:
+    """The first fields of batch.builder.Compact, and the segments that have an id outside the vocabulary."""
 
 def host_outputs(
     boundaries: int, height: int, width: int, attention_mask: bool, tokens: bool

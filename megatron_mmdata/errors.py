@@ -1,6 +1,7 @@
 """The errors. Each message names the file or key, the cause and the remedy."""
 
 import numbers
+import re
 import reprlib
 from typing import Any
 
@@ -24,7 +25,7 @@ _REPR.maxlevel = 2
 
 def shown(value: Any) -> str:
     """A user's value, short and with its control characters escaped, for a message."""
-    return _REPR.repr(value)
+    return re.sub(r"://[^/\s]*@", "://", _REPR.repr(value))
 
 
 def check_count(name: str, value: Any, least: int) -> int:

@@ -9,7 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from .errors import RecipeError
-from .schema import choice, integer, load_yaml, read_fields, real, refuse, section, setting, several, text
+from .media_recipe import Audio, Image, Video
+from .schema import (
+    choice,
+    function_name,
+    integer,
+    load_yaml,
+    read_fields,
+    real,
+    section,
+    setting,
+    several,
+    text,
+)
+from .storage.urls import is_url, is_web, public
 
 SPLITS = ("train", "valid", "test")
 MAX_SEQ_LENGTH = 2**24
@@ -66,12 +79,6 @@ class Ids:
                 raise RecipeError(f"`tokenizer.{key}` has {value}. Use ids below `vocab_size` ({self.vocab_size}).")
 
 
-def _function(value: Any, key: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name := text(value, key).strip()):
-        raise refuse(key, value, "Name a function as package.module:function.")
-    return name
-
-
 def _name(value: Any, key: str) -> str:
     return text(str(value) if isinstance(value, int) else value, key)
 
@@ -85,10 +92,17 @@ class Source:
     weight: float | None = setting(real(0), None)
     split: str | None = setting(choice(*SPLITS), None)
     text: str | None = setting(_name, None)
-    map: str | None = setting(_function, None)
+    messages: str | None = setting(_name, None)
+    image: tuple[str, ...] = setting(several(_name), ())
+    video: tuple[str, ...] = setting(several(_name), ())
+    audio: tuple[str, ...] = setting(several(_name), ())
+    media_root: str | None = setting(text, None)
+    map: str | None = setting(function_name, None)
 
     def default_name(self) -> str:
-        parts = [part for part in self.path[0].split("/") if part not in ("", ".", "..", "~")]
+        first = public(self.path[0]) if is_url(self.path[0]) else self.path[0]
+        first = first.partition("?")[0] if is_web(first) else first
+        parts = [part for part in first.split("/") if part not in ("", ".", "..", "~")]
         return next((part for part in reversed(parts) if not re.search(r"[*?{}]", part)), "data")
 
 
@@ -139,6 +153,10 @@ class Recipe:
     split: Split = setting(section(Split), Split())
     max_bad: float = setting(real(0, 1), 0.01)
     index_dir: str | None = setting(text, None)
+    chat_template: str | None = setting(text, None)
+    image: Image | None = setting(section(Image), None)
+    video: Video | None = setting(section(Video), None)
+    audio: Audio | None = setting(section(Audio), None)
     folder: str = field(default_factory=os.getcwd)
     """What relative paths start from."""
 
@@ -164,6 +182,7 @@ class Recipe:
             )
         if self.objective == "mlm" and isinstance(self.tokenizer, Ids) and self.tokenizer.mask_id is None:
             raise RecipeError("`objective` is mlm, but `tokenizer.mask_id` is missing. Add it.")
+        self._check_media()
         training = self.sources_of("train")
         unweighted = [source.name for source in training if source.weight is None]
         if unweighted and len(unweighted) < len(training):
@@ -171,17 +190,29 @@ class Recipe:
         if training and all(source.weight == 0 for source in training):
             raise RecipeError("Every training source has `weight` 0. Raise one.")
 
+    def _check_media(self) -> None:
+        for source in self.sources:
+            for kind in ("image", "video", "audio"):
+                if getattr(source, kind) and getattr(self, kind) is None:
+                    raise RecipeError(
+                        f"Source {source.name!r} has `{kind}`, but the recipe has no `{kind}` section. Add one."
+                    )
+            if source.text and source.messages:
+                raise RecipeError(f"Source {source.name!r} has both `text` and `messages`. Keep one.")
+        if self.video and (self.image is None or self.image.buckets):
+            raise RecipeError("`video` takes its frames' size from an `image` section with no `buckets`. Add one.")
+        for tokens in [self.image.tokens, *(bucket.tokens for bucket in self.image.buckets)] if self.image else []:
+            if tokens and tokens > self.seq_length:
+                raise RecipeError(
+                    f"`image.tokens` ({tokens}) is more placeholders than `seq_length` ({self.seq_length}) holds. "
+                    "Raise `seq_length`."
+                )
+
     @property
     def settled_packing(self) -> str:
         if self.packing != "auto":
             return self.packing
         return "best_fit" if self.layout == "thd" else "none"
-
-    @property
-    def settled_overlong(self) -> str:
-        if self.overlong != "auto":
-            return self.overlong
-        return "split" if self.objective == "causal" else "truncate"
 
     def with_align(self, align: int) -> "Recipe":
         return replace(self, align=_align(align, "align"))
@@ -193,7 +224,7 @@ class Recipe:
 
     def locate(self, path: str) -> str:
         """The absolute form of a path in this recipe."""
-        return os.path.join(self.folder, os.path.expanduser(path))
+        return public(path) if is_url(path) else os.path.join(self.folder, os.path.expanduser(path))
 
 
 def nearest_multiples(value: int, multiple: int) -> str:

@@ -4,12 +4,12 @@ A dataclass names the reader of each field with `setting`. A reader takes the va
 returns the value in its one canonical form or raises RecipeError.
 """
 
-import codecs
 import dataclasses
 import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -18,9 +18,12 @@ from typing import Any, TypeVar
 import yaml
 
 from .errors import RecipeError, shown
+from .storage.encoding import encoding_of
 
 T = TypeVar("T")
 Reader = Callable[[Any, str], Any]
+
+MOST_BYTES, MOST_ALIASES, MOST_DEPTH, MOST_NODES = 1 << 24, 10_000, 32, 1_000_000
 
 
 def setting(read: Reader, default: Any = dataclasses.MISSING) -> Any:
@@ -107,6 +110,12 @@ def text(value: Any, key: str) -> str:
     return value
 
 
+def function_name(value: Any, key: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name := text(value, key).strip()):
+        raise refuse(key, value, "Name a function as package.module:function.")
+    return name
+
+
 def choice(*options: str) -> Reader:
     def read(value: Any, key: str) -> str:
         word = str(value).strip().lower() if isinstance(value, str) else ""
@@ -133,6 +142,28 @@ def several(read_one: Reader, *, may_be_empty: bool = False) -> Reader:
 class _Loader(yaml.SafeLoader):
     """Leaves scalars to the readers, since YAML 1.1 takes `no` for false, `010` for 8 and `1e-3` for text."""
 
+    aliases = depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.aliases += self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        if self.aliases > MOST_ALIASES or self.depth > MOST_DEPTH:
+            raise RecipeError(
+                f"It passes the limit of {MOST_ALIASES} aliases or {MOST_DEPTH} levels. Write it out plainly."
+            )
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        # An alias can double a node at no cost in text, so count what each stands for.
+        if not hasattr(node, "weight"):
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            children = [part for child in children for part in (child if isinstance(child, tuple) else [child])]
+            node.weight = 1 + sum(getattr(child, "weight", MOST_NODES) for child in children)
+        if node.weight > MOST_NODES:
+            raise RecipeError(
+                f"Its aliases stand for more than the limit of {MOST_NODES:,} values. Write it out plainly."
+            )
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -151,13 +182,25 @@ _Loader.yaml_implicit_resolvers = {
 
 def load_yaml(path: Path) -> Any:
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return yaml.load(raw.decode("utf-16" if wide else "utf-8-sig"), _Loader)
+        with open(path, "rb") as file:
+            raw = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise RecipeError(f"It cannot be read ({error.strerror}). Check the path.") from None
+    if len(raw) > MOST_BYTES:
+        raise RecipeError(f"It is larger than the limit of {MOST_BYTES >> 20} MiB. Name files by globs or ranges.")
+    return parse_yaml(raw)
+
+
+def parse_yaml(raw: bytes) -> Any:
+    try:
+        source = raw.decode(encoding_of(raw[:4])).replace("\xa0", " ").removesuffix("\x1a")  # as pasted from a web page
+        return yaml.load(re.sub(r"(?m)[ \t]+(?=\r?$)", "", source), _Loader)
     except UnicodeDecodeError as error:
         raise RecipeError(f"Byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:  # its own message would quote the line, and any credential in it
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RecipeError(
+            f"It is not valid YAML{line}: {error.problem}. Indent with spaces, and quote paths with * or {{."
+        ) from None
     except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise RecipeError(f"It is not valid YAML: {cause} Indent with spaces, and quote paths with * or {{.") from None
+        raise RecipeError(f"It is not valid YAML: {error}. Remove that character.") from None

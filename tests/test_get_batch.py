@@ -61,7 +61,7 @@ def test_a_packed_mapping_under_cp():
         ({"labels": IDS}, {}, "no `input_ids`"),
         ([IDS], {}, "Pass a Batch, or a mapping"),
         (None, {}, "no iterator"),
-        ({"input_ids": IDS, "labels": IDS}, {"style": "jax"}, "megatron, hf"),
+        ({"input_ids": IDS, "labels": IDS}, {"style": "jax"}, "megatron, mimo, hf"),
         ({"input_ids": IDS, "labels": IDS, "cu_seq_lens": [0, 3, 8]}, {"topology": cp(0)}, "multiple of 4"),
         ({"input_ids": IDS, "labels": IDS, "cu_seq_lens": [0, 4]}, {"topology": cp(0)}, "cover 4"),
     ],

@@ -46,13 +46,12 @@ def train(ranks, script, *flags, **options):
     return torchrun(ranks, "-m", "megatron_mmdata.run", "--cpu", script, *OURS, *flags, **options)
 
 
-def check_resumes(folder, script, flags, layouts):
-    """Saves at dp 2 after step 3, then resumes under each layout."""
+def check_resumes(folder, script, flags, layouts, steps=(4, 6, "valid")):
+    """Saves at dp 2 after step 3, then resumes under each layout. Step 5 may be logged averaged with step 4."""
     straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
     assert straight[6] < straight[1] - 0.3
     for ranks, *layout in layouts:
         resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", "--ckpt-step", "3", *layout))
-        steps = (4, 6, "valid")  # some versions log a run's second loss averaged with its first
         assert [resumed[step] for step in steps] == pytest.approx([straight[step] for step in steps], abs=1e-5), layout
         assert 3 not in resumed
 
@@ -123,9 +122,10 @@ def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
         (2, "--context-parallel-size", "2", "--dataloader-type", "external"),
     ]
     flags = [*GPT, *write_recipe(tmp_path, layout=layout, align=4), "--num-workers", "1"]
-    if layout == "thd":  # cp needs --sft, which changes how Megatron averages the validation loss
-        flags += ["--sft"]
-    check_resumes(tmp_path, checkout / "pretrain_gpt.py", flags, layouts)
+    if layout == "thd":  # cp needs --sft, under which Megatron's validation loss is a mean of the slices' means
+        check_resumes(tmp_path, checkout / "pretrain_gpt.py", [*flags, "--sft"], layouts, steps=(4, 6))
+    else:
+        check_resumes(tmp_path, checkout / "pretrain_gpt.py", flags, layouts)
 
 
 def test_megatrons_gpt_script_with_its_own_data_flags(tmp_path, checkout):

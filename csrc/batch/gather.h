@@ -19,7 +19,7 @@ struct Layout {
   uint32_t multiple;  // of a tight length
   bool flat;          // thd
   bool tight;
-  uint32_t id_limit;             // above every id that a sound index holds
+  uint32_t id_limit;             // above every id of the vocabulary
   std::vector<uint32_t> closers;  // the special ids, sorted: truncation keeps one that ends a document
 };
 
@@ -31,7 +31,8 @@ class Gather {
   std::vector<Span> spans;
   int64_t token_count = 0, slots = 0;
   int32_t width = 0, max_seqlen = 0;
-  bool has_gaps = false;  // some segment is shorter than its slots
+  bool has_gaps = false;        // some segment is shorter than its slots
+  std::vector<uint32_t> spoilt;  // the segments, counted without unused slots, with an id outside the vocabulary
 
   // Lays out `runs`, and `fillers` empty rows after them.
   Gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) : layout_(layout) {
@@ -67,12 +68,12 @@ class Gather {
       for (size_t i = 0; i < origins_.size(); ++i) {
         if (i + kAhead < origins_.size()) __builtin_prefetch(origins_[i + kAhead].first_token());
         const Origin& origin = origins_[i];
-        if (origin.shard->token_bytes == 1)
-          copy<uint8_t>(origin, tokens);
-        else if (origin.shard->token_bytes == 2)
-          copy<uint16_t>(origin, tokens);
-        else
-          copy<uint32_t>(origin, tokens);
+        const int bytes = origin.shard->token_bytes;
+        const bool sound = bytes == 1   ? copy<uint8_t>(origin, tokens)
+                           : bytes == 2 ? copy<uint16_t>(origin, tokens)
+                           : bytes == 4 ? copy<uint32_t>(origin, tokens)
+                                        : copy<uint64_t>(origin, tokens);
+        if (!sound) spoilt.push_back(uint32_t(i));
       }
     });
     std::memcpy(buffer, spans.data(), spans.size() * sizeof(Span));
@@ -124,24 +125,28 @@ class Gather {
   }
 
   template <class Token>
-  void copy(const Origin& origin, uint32_t* tokens) {
+  static uint32_t narrow(Token token) {
+    return sizeof(Token) == 8 && token > kIdBits ? kIdBits : uint32_t(token);
+  }
+
+  // Returns whether all ids are in the vocabulary. On the GPU, one that is not would be an assert in the embedding.
+  template <class Token>
+  bool copy(const Origin& origin, uint32_t* tokens) {
     const Segment segment = *origin.segment;
     Span& span = spans[origin.span];
     const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
     uint32_t* __restrict to = tokens + span.offset;
     uint32_t largest = 0;
-    for (size_t i = 0; i < segment.length; ++i) largest = std::max(largest, (to[i] = from[i]) & kIdBits);
+    for (size_t i = 0; i < segment.length; ++i) largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits);
 
     const Token* document = from - segment.start;
-    if (segment.flags & Segment::kContinued) span.next = from[segment.length];
-    if (segment.flags & Segment::kOpened) to[0] = document[0];
+    if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);
+    if (segment.flags & Segment::kOpened) to[0] = narrow(document[0]);
     if (segment.flags & Segment::kClosed) {
-      const uint32_t last = document[origin.shard->length(segment.document) - 1];
+      const uint32_t last = narrow(document[origin.shard->length(segment.document) - 1]);
       if (std::binary_search(layout_.closers.begin(), layout_.closers.end(), last)) to[segment.length - 1] = last;
     }
-    // Here an id outside the vocabulary names its file. On the GPU it would be an assert in the embedding.
-    if (std::max({largest, span.next & kIdBits, to[0] & kIdBits}) >= layout_.id_limit)
-      throw DamagedIndex(origin.shard->path);
+    return std::max({largest, span.next & kIdBits, to[0] & kIdBits}) < layout_.id_limit;
   }
 
   const Layout& layout_;

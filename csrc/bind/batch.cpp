@@ -60,7 +60,7 @@ nb::tuple gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t
     }
   }
   return nb::make_tuple(adopt<int32_t>(data, {batch->words()}), batch->spans.size(), batch->token_count, batch->slots,
-                        batch->width, batch->max_seqlen, batch->has_gaps);
+                        batch->width, batch->max_seqlen, batch->has_gaps, batch->spoilt);
 }
 
 void expand(uintptr_t words, std::array<int32_t, 4> sizes, Objective objective, const Masking* masking, int32_t pad_id,

@@ -20,8 +20,7 @@ void require(bool condition, const char* message) {
 
 void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
                 std::string path, std::optional<In<uint32_t>> limits) {
-  require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 4,
-          "tokens must be uint8, uint16 or uint32");
+  require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 8, "tokens must be unsigned");
   require(offsets.size() >= 1 && offsets.size() <= UINT32_MAX, "a shard holds fewer than 2^32 documents");
   require(!limits || limits->size() + 1 == offsets.size(), "there must be a limit for each document");
   new (self) Shard{tokens.data(),

@@ -12,14 +12,14 @@ namespace mmdata {
 // An index whose contents cannot be right. Python sees a DataError.
 struct DamagedIndex : std::runtime_error {
   explicit DamagedIndex(const std::string& path)
-      : std::runtime_error("The index file " + path + " is damaged. Delete it: the next start builds it again.") {}
+      : std::runtime_error("The index file " + path + " is damaged. `mmdata index` builds it again.") {}
 };
 
 // Document d is tokens[offsets[d], offsets[d + 1]). An empty one stands for a record that was left out.
 struct Shard {
   const void* tokens;
   int64_t token_count;
-  int token_bytes;  // 1, 2 or 4
+  int token_bytes;  // 1, 2, 4 or 8
   const int64_t* offsets;
   const uint32_t* limits;  // null, or how many tokens of each document to keep
   uint32_t documents;

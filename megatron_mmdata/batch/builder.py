@@ -7,13 +7,16 @@ import torch
 
 from .. import _native
 from ..encode.tokenizer import Vocabulary
+from ..media.modality import Modality, Tensors
 from ..plan.source import Run
 from ..recipe import Recipe
 from ..topology import Topology
-from .batch import Batch
+from .batch import Batch, to_device
 from .kernels import has_kernels, masking_of, queue_of
+from .slicing import cp_slots
 
 CPU = torch.device("cpu")
+GRID_POSITIONS = "mrope_position_ids"
 
 
 class Compact(NamedTuple):
@@ -29,33 +32,48 @@ class Compact(NamedTuple):
     has_gaps: bool
     rows: Sequence[int]
     has_tokens: bool = True
+    media: Tensors | None = None
 
     def without_tokens(self) -> "Compact":
-        return self._replace(words=self.words[: self.spans * _native.SPAN_WORDS], has_tokens=False)
+        positions = self.media and {name: value for name, value in self.media.items() if name == GRID_POSITIONS}
+        return self._replace(words=self.words[: self.spans * _native.SPAN_WORDS], has_tokens=False, media=positions)
+
+    def without_media(self) -> "Compact":
+        """It keeps where the media stands."""
+        return self._replace(media=self.media and {name: v for name, v in self.media.items() if _is_per_slot(name)})
+
+
+def _is_per_slot(name: str) -> bool:
+    return name == GRID_POSITIONS or name.endswith("_token_index")
 
 
 class Builder:
     """Holds no state, so any thread may use it."""
 
-    def __init__(self, recipe: Recipe, vocabulary: Vocabulary, align: int, topology: Topology) -> None:
+    def __init__(
+        self, recipe: Recipe, vocabulary: Vocabulary, align: int, topology: Topology, media: Sequence[Modality] = ()
+    ) -> None:
         self._layout = _native.Layout(
             recipe.seq_length,
             align,
             topology.length_multiple,
             recipe.layout == "thd",
             recipe.pad == "tight",
-            vocabulary.size,
+            max([vocabulary.size, *(modality.token_id + 1 for modality in media)]),
             vocabulary.special_ids,
         )
-        self._recipe = recipe
+        self._recipe, self._modalities = recipe, media
         self._objective = _native.Objective[recipe.objective]
         self._masking = masking_of(recipe.mlm, vocabulary) if recipe.objective == "mlm" else None
         self._pad_id = vocabulary.pad_id
 
-    def gather(self, runs: Sequence[Run], rows: tuple[int, ...]) -> Compact:
-        """`rows` has the number of each row of the runs, then -1 for each filler."""
-        words, spans, tokens, slots, width, longest, has_gaps = _native.gather(self._layout, runs, rows.count(-1))
-        return Compact(torch.from_numpy(words), spans, tokens, slots, width, longest, has_gaps, rows)
+    def gather(self, runs: Sequence[Run], rows: tuple[int, ...]) -> tuple[Compact, list[int]]:
+        """`rows` has the number of each row of the runs, then -1 for each filler.
+
+        Also returns the segments that have an id outside the vocabulary.
+        """
+        words, spans, tokens, slots, width, longest, gaps, spoilt = _native.gather(self._layout, runs, rows.count(-1))
+        return Compact(torch.from_numpy(words), spans, tokens, slots, width, longest, gaps, rows), spoilt
 
     def expand(
         self, compact: Compact, cp: tuple[int, int] = (0, 1), device: torch.device = CPU, *, labelled: bool = False
@@ -97,7 +115,24 @@ class Builder:
             cp_rank=cp[0],
             cp_size=cp[1],
         )
-        return batch if on_gpu or device.type == "cpu" else batch.to(device)
+        batch = batch if on_gpu or device.type == "cpu" else batch.to(device)
+        if compact.media:
+            batch.media.update(self._finish_media(to_device(compact.media, device), batch))
+        return batch
+
+    def _finish_media(self, media: Tensors, batch: Batch) -> Tensors:
+        for modality in self._modalities:
+            media = modality.finish(media) if modality.values in media else media
+        height, width = batch.position_ids.shape
+        for name in list(filter(_is_per_slot, media)):
+            media[name] = media[name].unflatten(-1, (height, -1)).long()
+            if batch.cp_size > 1:
+                starts = batch.cu_seqlens_padded if batch.layout == "thd" else None
+                slots = cp_slots(starts, width * batch.cp_size, batch.cp_rank, batch.cp_size, batch.cu_seqlens.device)
+                media[name] = media[name].index_select(-1, slots)
+            if name != GRID_POSITIONS:
+                media[name.replace("token_index", "mask")] = media[name] >= 0
+        return media
 
 
 def _device_outputs(compact: Compact, shape: tuple[int, int], device: torch.device) -> list[Any]:

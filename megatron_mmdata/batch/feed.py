@@ -3,8 +3,8 @@
 import torch
 
 from ..topology import Topology
-from .batch import Batch
-from .builder import Builder, Compact
+from .batch import Batch, map_tensors
+from .builder import Compact
 from .kernels import has_kernels
 from .stream import Stream
 
@@ -16,16 +16,20 @@ class Feed:
         self, stream: Stream, topology: Topology, *, device: torch.device, whole_rows: bool, stage_only: bool = False
     ) -> None:
         self._stream, self._topology, self._device = stream, topology, device
-        self._builder = Builder(stream.recipe, stream.tokenizer.vocabulary, stream.align, topology)
+        self._builder = stream.builder(topology)
         self._cp = (0, 1) if whole_rows else (topology.cp_rank, topology.cp_size)
         self._stage_only = stage_only
         has_kernels(device)  # any warning comes now
 
     def gather(self, first: int, count: int) -> Compact:
-        return self._stream.gather(self._builder, first, count)
+        # The last stage decodes too, to learn of any picture that fails: it must not train on its caption.
+        decode = not (self._stage_only and self._topology.is_middle_stage())
+        return self._stream.gather(self._builder, first, count, decode=decode)
 
     def for_stage(self, compact: Compact, pp_rank: int) -> Compact:
-        return compact.without_tokens() if self._stage_only and self._topology.is_middle_stage(pp_rank) else compact
+        if not self._stage_only or pp_rank == 0:
+            return compact
+        return compact.without_tokens() if self._topology.is_middle_stage(pp_rank) else compact.without_media()
 
     def prepare(self, first: int, count: int) -> Batch | Compact:
         """The Batch on a CPU; for a GPU, its compact form in pinned memory."""
@@ -35,7 +39,7 @@ class Feed:
         if self._device.type != "cuda":
             return compact
         with torch.cuda.device(self._device):  # or pinning would start a context on GPU 0
-            return compact._replace(words=compact.words.pin_memory())
+            return Compact(*map_tensors(list(compact), torch.Tensor.pin_memory))
 
     def finish(self, prepared: Batch | Compact) -> Batch:
         """On a GPU this queues the copy and the kernels on the caller's stream."""

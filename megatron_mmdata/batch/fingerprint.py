@@ -3,7 +3,8 @@
 It holds no folder names or file times, and describes a shard by its documents, not its bytes.
 """
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,18 +12,25 @@ from ..encode.tokenizer import Tokenizer
 from ..errors import RecipeError
 from ..index.shard import Shard
 from ..keys import digest_of
+from ..media.modality import Modality
 from ..plan.mixture import shares
 from ..recipe import Recipe
+from .lanes import overlong_of
 
 VERSION = 1
 MOST_SHOWN = 12
 
 
 def fingerprint_of(
-    recipe: Recipe, split: str, once: bool, align: int, tokenizer: Tokenizer, sources: Mapping[str, list[Shard]]
+    recipe: Recipe,
+    stream: str,
+    align: int,
+    tokenizer: Tokenizer,
+    media: Sequence[Modality],
+    sources: Mapping[str, list[Shard]],
 ) -> dict[str, Any]:
     settings = {
-        "stream": f"{split}, once" if once else split,
+        "stream": stream,
         "seq_length": recipe.seq_length,
         "tokenizer": digest_of(asdict(tokenizer.vocabulary))[:16],
         "seed": recipe.seed,
@@ -31,22 +39,26 @@ def fingerprint_of(
         "packing": recipe.settled_packing,
         "pad": recipe.pad,
         "align": align,
-        "overlong": recipe.settled_overlong,
         **{f"split.{key}": value for key, value in asdict(recipe.split).items()},
         **{f"mlm.{key}": value for key, value in asdict(recipe.mlm).items() if recipe.objective == "mlm"},
     }
+    for modality in media:
+        settings |= {f"{modality.name}.{key}": value for key, value in (modality.shaping | modality.rendering).items()}
+    if recipe.image and recipe.image.buckets:
+        settings["image.bucket_run"] = recipe.image.bucket_run
     used = [source for source in recipe.sources if source.name in sources]
     weights = [source.weight for source in used if source.weight is not None]
-    weighted = len(weights) == len(used) > 1 and not once
+    weighted = len(weights) == len(used) > 1 and not stream.endswith("once")
     described = {
         source.name: {
             "weight": float(share) if weighted else None,
             "split": source.split,
+            "overlong": overlong_of(recipe, sources[source.name]),
             "shards": [[shard.name, shard.summary.digest] for shard in sources[source.name]],
         }
         for source, share in zip(used, shares(weights if weighted else [1] * len(used)), strict=True)
     }
-    return {"version": VERSION, "settings": settings, "sources": described}
+    return {"version": VERSION, "settings": json.loads(json.dumps(settings)), "sources": described}
 
 
 def saved_fingerprint(state: Any) -> Any:
@@ -84,7 +96,7 @@ def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _source_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    for key in ("weight", "split"):
+    for key in ("weight", "split", "overlong"):
         if saved[key] != now[key]:
             yield f"`{key}` was {saved[key]}, and is {now[key]}"
     before, after = dict(saved["shards"]), dict(now["shards"])

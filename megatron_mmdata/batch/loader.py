@@ -65,6 +65,7 @@ class Loader:
                 raise RecipeError(f"`consumed` is {consumed}, but `state` says {state['consumed']}. Give only one.")
             self._start = check_count("state['consumed']", state["consumed"], 0)
 
+        self.stream.check_micro_batches(self._start, self.micro_batch_size)
         self._stride = topology.dp_size * self.micro_batch_size
         self._count = max(0, -((self._start - len(self.stream)) // self._stride)) if self.stream.once else None
         self._taken = 0

@@ -1,31 +1,27 @@
 """The training stream as a function: row g of a recipe's split."""
 
+import functools
 import itertools
-import logging
 import operator
 import threading
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from .. import launch
 from ..encode.table import load_tokenizer
 from ..errors import DataError, RecipeError, check_count, shown
-from ..index.shard import Shard
-from ..index.sources import open_sources
-from ..keys import key_of
-from ..plan.mixture import Chain, Mixture, blend
-from ..plan.source import Run, SourcePlan
-from ..plan.windows import Rules, Windows
-from ..recipe import SPLITS, Recipe, Source
+from ..index.sources import open_sources, sources_in
+from ..media.table import load_modalities
+from ..plan.source import Run
+from ..recipe import SPLITS, Recipe
 from ..topology import Topology
 from .batch import Batch
 from .builder import Builder, Compact
 from .fingerprint import fingerprint_of
+from .lanes import Lane, chain, mix, open_lanes
+from .media import Casualties, MediaReader, Placed
+from .spans import SpanTable
 
-log = logging.getLogger("megatron_mmdata")
+MOST_MAPPED = 4096
 
 
 class Stream:
@@ -45,19 +41,24 @@ class Stream:
         self.recipe, self.split, self.once = recipe, split, once
         self.align = Topology().settle_align(recipe, align)
         self.tokenizer = load_tokenizer(recipe)
+        self.modalities = load_modalities(recipe, self.tokenizer)
+        self.run = recipe.image.bucket_run if recipe.image and recipe.image.buckets else 1
+        """So many rows at a time come from one bucket."""
 
-        # By name, so that their order in the recipe does not matter.
-        sources = sorted((s for s in recipe.sources_of(split) if once or s.weight != 0), key=lambda s: s.name)
+        sources = [source for source in sources_in(recipe, split) if once or source.weight != 0]
         if not sources:
             share = "" if split == "train" else f"set `split: {{{split}: 0.01}}`, or "
             raise RecipeError(
                 f"The recipe has no {split} split. To get one, {share}add a source with `split: {split}`."
             )
-        self.shards = open_sources(recipe, sources, self.tokenizer)
-        planned = [(source, self._plan(source, self.shards[source.name])) for source in sources]
-        self._sources, self._plans = zip(*self._without_empty(planned), strict=True)
-        self._mixture = self._mix()
-        self._builder = Builder(recipe, self.tokenizer.vocabulary, self.align, Topology())
+        self.shards = open_sources(recipe, sources, self.tokenizer, self.modalities, split=split)
+        self._lanes = open_lanes(recipe, split, self.align, self.shards)
+        self._chain = chain(self._lanes, self.run) if once else None
+        self._mixture = self._chain or mix(self._lanes, self.run)
+        self._arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
+        self.casualties = Casualties(self.shards, recipe.max_bad)
+        self._media = MediaReader(self.modalities, self._arrays_of, self.casualties, augment=split == "train")
+        self._builder = self.builder(Topology())
         self._lock = threading.Lock()
 
     def __getitem__(self, row: int) -> Batch:
@@ -70,9 +71,9 @@ class Stream:
         return map(self.__getitem__, range(len(self)) if self.once else itertools.count())
 
     def __len__(self) -> int:
-        if not self.once:
+        if self._chain is None:
             raise TypeError("an endless stream has no length; one made with once=True has")
-        return self._length
+        return self._chain.length
 
     def __bool__(self) -> bool:
         return True
@@ -80,66 +81,63 @@ class Stream:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.recipe, self.split, self.align, self.once)
 
-    @cached_property
+    @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
-        return fingerprint_of(self.recipe, self.split, self.once, self.align, self.tokenizer, self.shards)
+        stream = f"{self.split}, once" if self.once else self.split
+        return fingerprint_of(self.recipe, stream, self.align, self.tokenizer, self.modalities, self.shards)
 
-    def gather(self, builder: Builder, first: int, count: int) -> Compact:
-        """Rows past the end are fillers."""
-        real = max(0, min(count, self._length - first)) if self.once else count
-        runs: list[Run] = []
-        with self._lock:
-            for source, row, rows in self._mixture.runs(first, real):
-                runs += self._plans[source].runs(row, rows)
-        return builder.gather(runs, (*range(first, first + real), *[-1] * (count - real)))
+    def builder(self, topology: Topology) -> Builder:
+        return Builder(self.recipe, self.tokenizer.vocabulary, self.align, topology, self.modalities)
 
-    def _plan(self, source: Source, shards: list[Shard]) -> SourcePlan:
-        recipe = self.recipe
-        rules = Rules(
-            seq_length=recipe.seq_length,
-            align=self.align,
-            packing=recipe.settled_packing,
-            overlong=recipe.settled_overlong,
-            mlm=recipe.objective == "mlm",
-            split=(0, 2**32) if source.split else recipe.split.range_of(self.split),
-            key=key_of("source", recipe.seed, source.name, self.split),
-            reshuffle=self.split == "train",
-        )
-        if rules.overlong != "split" and launch.rank() == 0:
-            _report_overlong(source, shards, rules)
-        documents = [shard.summary.documents for shard in shards]
-        return SourcePlan(Windows(documents, lambda number: shards[number].open(), rules))
-
-    def _without_empty(self, planned: list[tuple[Source, SourcePlan]]) -> list[tuple[Source, SourcePlan]]:
-        """A small source may have nothing held out. One that has nothing to train on is a mistake."""
-        empty = [source.name for source, plan in planned if plan.is_empty()]
-        if empty and (self.split == "train" or len(empty) == len(planned)):
-            dropped = ", or all are longer than `seq_length` and `overlong` is drop" * (self.recipe.overlong == "drop")
-            raise DataError(
-                f"Source {empty[0]!r} has no document in the {self.split} split: none falls in that share{dropped}. "
-                "Change `split`, or add data."
+    def check_micro_batches(self, first: int, count: int) -> None:
+        if self.run > 1 and (self.run % count or first % count):
+            raise RecipeError(
+                f"Micro-batches of {count} rows from row {first} would mix buckets. The micro-batch size must "
+                f"divide both `image.bucket_run` ({self.run}) and `consumed`."
             )
-        return [(source, plan) for source, plan in planned if source.name not in empty]
 
-    def _mix(self) -> Mixture:
-        if self.once:
-            rows = [plan.epoch_rows() for plan in self._plans]
-            self._length = sum(rows)
-            return Chain(rows)
-        weights = [source.weight for source in self._sources if source.weight is not None]
-        if len(weights) < len(self._plans):
-            weights = [plan.epoch_rows() for plan in self._plans] if len(self._plans) > 1 else [1]
-        return blend(weights)
+    def gather(self, builder: Builder, first: int, count: int, *, decode: bool = True) -> Compact:
+        """Rows past the end are fillers. Without `decode`, media is not read."""
+        self.check_micro_batches(first, count)
+        located = self._locate(first, count)
+        real = sum(run[2] for _, run in located)
+        compact, spoilt = builder.gather(
+            [run for _, run in located], (*range(first, first + real), *[-1] * (count - real))
+        )
+        if not spoilt and not self.modalities:
+            return compact
+        segments, spans = _segments(located), SpanTable(compact.words.numpy(), compact.spans)
+        for number in spoilt:
+            self._condemn(segments[number])
+            spans.silence(number, self.tokenizer.vocabulary.pad_id)
+        return compact._replace(media=self._media.read(segments, spans, decode)) if self.modalities else compact
+
+    def _locate(self, first: int, count: int) -> list[tuple[Lane, Run]]:
+        located: list[tuple[Lane, Run]] = []
+        with self._lock:
+            for number, row, rows in self._mixture.runs(first, count):
+                lane = self._lanes[number]
+                rows = max(0, min(rows, lane.plan.epoch_rows() - row)) if self.once else rows
+                located += [(lane, run) for run in lane.plan.runs(row, rows)]
+        return located
+
+    def _condemn(self, placed: Placed) -> None:
+        """It has an id outside the vocabulary. Only tokens that are used in place have not been checked before."""
+        shard = placed.shard
+        if not shard.summary.in_place:
+            raise DataError(f"The index file {shard.stored_in()} is damaged. `mmdata index` builds it again.")
+        cause = f"it has an id outside the vocabulary (0 to {self.tokenizer.vocabulary.size - 1})"
+        self.casualties.add(placed, f"document {placed.document}", cause)
+
+
+def _segments(located: list[tuple[Lane, Run]]) -> list[Placed]:
+    return [
+        Placed(lane.source.name, lane.shards[shard], document, length)
+        for lane, (window, first, count) in located
+        for row in range(first, first + count)
+        for shard, document, _, length in window.segments(row)
+    ]
 
 
 def _reopen(recipe: Recipe, split: str, align: int, once: bool) -> Stream:
     return Stream(recipe, split, align=align, once=once)
-
-
-def _report_overlong(source: Source, shards: list[Shard], rules: Rules) -> None:
-    long = (shard for shard in shards if shard.summary.longest > rules.seq_length)
-    count = sum(int(np.count_nonzero(np.diff(shard.arrays()["offsets"]) > rules.seq_length)) for shard in long)
-    if count:
-        fate = "dropped" if rules.overlong == "drop" else "truncated"
-        message = "Source %r: %d documents are longer than `seq_length` (%d), and are %s. See `overlong`."
-        log.warning(message, source.name, count, rules.seq_length, fate)

@@ -1,6 +1,7 @@
 """mmdata demo"""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import torch
 
 from .. import _native
 from ..batch.stream import Stream
-from ..demo.data import write_text
+from ..demo.data import write_shapes, write_text
 from ..errors import MMDataError, check_count
 from ..recipe import Recipe
 
@@ -25,18 +26,19 @@ TOLERANCE = 1e-3
 def run(options: Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="mmdata-demo-") as name:
         folder = Path(name)
-        path = options.recipe or write_text(folder)
+        path = options.recipe or (write_shapes if options.images else write_text)(folder)
         recipe = Recipe.load(path)
         stream = Stream(recipe)  # here, a fault in the data is one message, not one for each rank
         heavy = recipe.seq_length * stream.tokenizer.vocabulary.size > 2**22
         rows = 1 if heavy else max(1, min(4, 1024 // recipe.seq_length))
-        steps = check_count("--steps", (12 if heavy else 40) if options.steps is None else options.steps, 2)
+        rows = math.gcd(rows, stream.run) if stream.run > 1 else rows
+        steps = check_count(
+            "--steps", (12 if heavy else 100 if options.images else 40) if options.steps is None else options.steps, 2
+        )
         on_gpus = torch.cuda.device_count() >= 2
 
-        print(
-            f"Training a tiny Megatron-Core {'GPT' if recipe.objective == 'causal' else 'bidirectional model'}", end=""
-        )
-        print(f" on 2 ranks ({'NCCL' if on_gpus else 'gloo, on the CPU'}).")
+        model = "MimoModel" if stream.modalities else "GPT" if recipe.objective == "causal" else "bidirectional model"
+        print(f"Training a tiny Megatron-Core {model} on 2 ranks ({'NCCL' if on_gpus else 'gloo, on the CPU'}).")
         kernels = "CUDA kernels" if on_gpus and _native.has_cuda else f"host code ({_native.simd})"
         print(f"Rows of {recipe.seq_length} ({recipe.layout}, packing {recipe.settled_packing}), by native {kernels}.")
         flags = ["--dataset-provider", "megatron_mmdata:provider", "--mmdata-recipe", str(path), f"--steps={steps}"]
@@ -46,6 +48,8 @@ def run(options: Namespace) -> int:
         losses = list(straight["losses"].values())
         print(f"Loss {losses[0]:.4f} -> {losses[-1]:.4f}.", end=" ")
         print(f"Fill {straight['fill']:.1%}. Data wait {straight['wait']:.2%} of the training time.")
+        if straight["pictures"]:
+            print("Loss on new samples {:.4f}; with their pictures swapped {:.4f}.".format(*straight["pictures"]))
 
         print(f"\nResuming from step {steps // 2} on 1 rank.")
         resumed = _launch(1, [*flags, "--load", name], folder)["losses"]

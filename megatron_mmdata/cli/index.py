@@ -4,12 +4,14 @@ from argparse import Namespace
 
 from ..encode.table import load_tokenizer
 from ..index.sources import open_sources
+from ..media.table import load_modalities
 from ..recipe import Recipe
 
 
 def run(options: Namespace) -> int:
     recipe = Recipe.load(options.recipe)
-    for name, shards in open_sources(recipe, recipe.sources, load_tokenizer(recipe), budgeted=False).items():
+    tokenizer = load_tokenizer(recipe)
+    for name, shards in open_sources(recipe, recipe.sources, tokenizer, load_modalities(recipe, tokenizer)).items():
         documents, tokens = sum(s.summary.documents for s in shards), sum(s.summary.tokens for s in shards)
         print(f"{name}: {len(shards):,} shards, {documents:,} documents, {tokens:,} tokens")
     return 0

@@ -14,7 +14,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="train a tiny Megatron-Core model on 2 ranks, then resume it on 1")
     demo.add_argument("--recipe", metavar="FILE", help="what to train on (default: small generated Parquet files)")
-    demo.add_argument("--steps", type=int, metavar="N", help="default: 40, or 12 if the recipe makes steps slow")
+    demo.add_argument("--images", action="store_true", help="with no recipe: generated shapes and their captions")
+    demo.add_argument("--steps", type=int, metavar="N", help="default: 40; 100 for --images; 12 if steps are slow")
 
     index = commands.add_parser("index", help="build a recipe's index ahead of time")
     index.add_argument("recipe", metavar="RECIPE")

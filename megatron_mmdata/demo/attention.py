@@ -9,6 +9,12 @@ from megatron.core import parallel_state
 from torch.nn.functional import scaled_dot_product_attention
 
 
+class _Alone:
+    """The cp group of a module that is not sliced, such as a vision encoder."""
+
+    rank, size = staticmethod(lambda: 0), staticmethod(lambda: 1)
+
+
 class PackedAttention(torch.nn.Module):
     """A `core_attention` for small models: under cp, every rank gathers all keys and values."""
 
@@ -29,7 +35,7 @@ class PackedAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         """[slots, heads, size] if packed, else [slots, rows, heads, size]. A 2-D mask is true on real tokens."""
-        cp = parallel_state.get_context_parallel_group()
+        cp: Any = parallel_state.get_context_parallel_group() if self.config.context_parallel_size > 1 else _Alone
         if packed_seq_params is None:
             starts = [0, len(query) * cp.size()]
             lengths = starts[1:]

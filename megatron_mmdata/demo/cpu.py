@@ -99,6 +99,9 @@ def stand_in_for_cuda() -> None:
     )
     _replace("megatron.core.models.backends", DotProductAttention=attention.PackedAttention)
     _replace("megatron.core.utils", tex=attention)
+    _replace(
+        "megatron.core.models.mimo.partition.utils", tex=attention, _HAVE_TEX=True, is_te_min_version=_returns(True)
+    )
     _replace("megatron.core.models.common.embeddings.rotary_pos_embedding", torch=_Overlay(torch, device=_returns(CPU)))
 
 

@@ -45,7 +45,8 @@ def block_spec(config: TransformerConfig, causal: bool, vp_stage: int | None = N
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     layer.submodules.self_attention.submodules.core_attention = PackedAttention
     layer.submodules.self_attention.params = {"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding}
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm)
+    layers = get_num_layers_to_build(config, vp_stage) if config.pipeline_model_parallel_size > 1 else config.num_layers
+    return TransformerBlockSubmodules([layer] * layers, Norm)
 
 
 def language_model_arguments(

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import sys
@@ -66,7 +67,14 @@ class Trainer:
         self.recipe = stream.recipe
         config = models.tiny_config(finalize_model_grads_func=finalize_model_grads)
         causal = self.recipe.objective == "causal"
-        self.module = models.language_model(config, stream.tokenizer.vocabulary.size, self.recipe.seq_length, causal)
+        sizes = (stream.tokenizer.vocabulary.size, self.recipe.seq_length)
+        self.style = "mimo" if stream.modalities else "megatron"
+        if stream.modalities:
+            from .vlm import vision_language_model
+
+            self.module = vision_language_model(config, *sizes, stream.modalities[0])
+        else:
+            self.module = models.language_model(config, *sizes, causal)
         self.module.cuda()
         self.optimizer = torch.optim.AdamW(self.module.parameters(), LEARNING_RATE)
         if saved:
@@ -88,10 +96,13 @@ class Trainer:
                     state = {"model": self.module.state_dict(), "optimizer": self.optimizer.state_dict()}
                     torch.save(state | {"consumed": step * args.global_batch_size}, Path(args.save, "model.pt"))
         dist.all_reduce(self.slots)
+        pictures = self.compare_pictures() if self.style == "mimo" and args.save else None
         if dist.get_rank() == 0:
             wait = self.data.loader.waited / (time.perf_counter() - began)
             args.report.write_text(
-                json.dumps({"losses": losses, "fill": float(self.slots[0] / self.slots[1]), "wait": wait})
+                json.dumps(
+                    {"losses": losses, "fill": float(self.slots[0] / self.slots[1]), "wait": wait, "pictures": pictures}
+                )
             )
 
     def step(self) -> float:
@@ -120,8 +131,26 @@ class Trainer:
         batch = next(data)
         self.slots[0] += batch.tokens
         self.slots[1] += batch.input_ids.numel()
-        inputs, loss_inputs = get_batch(external_batch=batch)
-        return model(**inputs), functools.partial(self.token_loss, loss_inputs["loss_mask"])
+        return self.losses(model, batch), functools.partial(self.token_loss, batch.loss_mask)
+
+    def losses(self, model: Any, batch: Any) -> torch.Tensor:
+        output = model(**get_batch(None, self.style, batch)[0])
+        return output[0] if self.style == "mimo" else output
+
+    @torch.no_grad()
+    def compare_pictures(self) -> list[float]:
+        """The loss on new batches with their own pictures, and with those of the batch before."""
+        totals, others = torch.zeros(3, device="cuda"), None
+        for batch in itertools.islice(self.data, 5):
+            own = batch.media["pixel_values"]
+            if others is not None and len(others) and others.shape[1:] == own.shape[1:]:
+                totals[0] += (self.losses(self.module, batch) * batch.loss_mask).sum()
+                batch.media["pixel_values"] = others[torch.arange(len(own)) % len(others)]
+                totals[1] += (self.losses(self.module, batch) * batch.loss_mask).sum()
+                totals[2] += batch.loss_mask.sum()
+            others = own
+        dist.all_reduce(totals)
+        return (totals[:2] / totals[2]).tolist()
 
 
 if __name__ == "__main__":

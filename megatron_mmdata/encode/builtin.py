@@ -1,5 +1,7 @@
 """The tokenizers that need no files."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -79,3 +81,15 @@ class Bytes(Tokenizer):
     def encode(self, strings: pa.LargeStringArray) -> Tokens:
         text, offsets = string_buffers(strings)
         return text, np.diff(offsets)
+
+    def named_tokens(self) -> dict[str, str]:
+        return {"eos_token": "<eod>"}
+
+    def text_engine(self) -> Any:
+        import tokenizers
+
+        ids = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        engine = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], byte_fallback=True))
+        engine.add_special_tokens(["<eod>", "<pad>", "<cls>", "<sep>", "<mask>"])
+        engine.encode_special_tokens = True
+        return engine

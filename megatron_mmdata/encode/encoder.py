@@ -1,91 +1,214 @@
 """Reads a source's shards as documents: maps each record, finds its fields and encodes them."""
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..errors import RecipeError, shown
-from ..formats.records import Bad
-from ..formats.table import format_of
+from ..formats.json_records import parse
+from ..formats.records import Bad, InPlace, Records, ShardFile
+from ..formats.table import read_records
 from ..keys import digest_of
+from ..media.modality import Modality
 from ..recipe import Recipe, Source
-from ..schema import suggestion
-from .text import Documents, TextEncoder, kind_of_type, kind_of_value
-from .tokenizer import Tokenizer
+from .attachments import Attachment, attach
+from .chat import ChatEncoder, template_source
+from .fields import MISSING, Fields, kinds_in_rows, kinds_in_schema, look_up, opened
+from .messages import Mark, turns_of
+from .text import Documents, TextEncoder
+from .tokenizer import UNTRAINED, Tokenizer
 from .user_code import import_function
 
-USUAL_TEXT_FIELDS = ("text", "content", "sequence", "seq", "input_ids", "tokens", "token_ids", "ids", "txt", "caption")
+GUESS_FROM_ROWS = 64
 
 
 class Encoder:
-    def __init__(self, recipe: Recipe, source: Source, tokenizer: Tokenizer) -> None:
-        self._source = source
+    def __init__(self, recipe: Recipe, source: Source, tokenizer: Tokenizer, media: Sequence[Modality]) -> None:
+        self._recipe, self._source, self._media = recipe, source, media
         self.tokenizer = tokenizer
-        self._text = TextEncoder(tokenizer, recipe.objective)
+        self._placeholders = {modality.name: modality.token_id for modality in media}
+        self._text = TextEncoder(tokenizer, recipe.objective, tuple(self._placeholders.values()))
         self._map = import_function("map", source.map, recipe.folder) if source.map else None
         self.digest = digest_of(
             tokenizer.content(),
             asdict(tokenizer.vocabulary),
             tokenizer.frame(recipe.objective),
-            source.text,
+            [source.text, source.messages, source.image, source.video, source.audio, source.media_root],
             self._map and self._map.digest,
+            template_source(recipe, tokenizer),
+            {modality.name: modality.shaping for modality in media},
         )
         """Of all that shapes the documents, the shard aside."""
 
-    def documents(self, path: str) -> Iterator[tuple[Documents, float]]:
-        """A shard's documents in order, each batch with the share of the shard that is done."""
-        field: str | None = None
+    def documents(self, shard: ShardFile) -> Iterator[tuple[Documents, Records]]:
+        """A shard's documents in order, each batch with the records that it was made of."""
+        fields: Fields | None = None
 
         def choose(schema: pa.Schema) -> list[str] | None:
-            nonlocal field
+            nonlocal fields
             if self._map:
                 return None
-            field = self._text_field(path, {column.name: kind_of_type(column.type) for column in schema})
-            return [field]
+            fields = fields or self._fields(shard, kinds_in_schema(schema))
+            return fields.columns(schema)
 
-        for records in format_of(path).read(path, choose):
-            if isinstance(records.data, pa.RecordBatch) and field:
-                yield self._text.encode_column(records.data.column(field)), records.done
-                continue
-            rows = [self._mapped(row) for row in _rows(records.data)]
-            if field is None and (first := next((row for row in rows if isinstance(row, Mapping)), None)) is not None:
-                field = self._text_field(path, {name: kind_of_value(value) for name, value in first.items()})
-            missing = Bad(f"it has no field {field!r}")
-            values = [row.get(field, missing) if isinstance(row, Mapping) else row for row in rows]
-            yield self._text.encode_values(values), records.done
+        for records in read_records(shard, choose):
+            data = records.data
+            if isinstance(data, InPlace):
+                yield Documents(np.empty(0, f"u{data.token_bytes}"), data.lengths, in_place=data.sample), records
+            elif (
+                isinstance(data, pa.RecordBatch)
+                and fields
+                and not fields.is_chat
+                and data.schema.names == [fields.content]
+            ):
+                yield self._text.encode_column(data.column(0)), records
+            else:
+                rows = [self._mapped(row) for row in _rows(data)]
+                if fields is None and (usable := [row for row in rows if isinstance(row, Mapping)]):
+                    fields = self._fields(shard, kinds_in_rows(usable[:GUESS_FROM_ROWS]))
+                root = None if records.archived and not self._source.media_root else self.media_root(shard.path)
+                yield self._encode_rows(rows, fields, root), records
+
+    def media_root(self, shard: str) -> str:
+        """The folder that the names of media files start from."""
+        root = self._source.media_root
+        return self._recipe.locate(root).rstrip("/") if root else posixpath.dirname(shard)
+
+    def _fields(self, shard: ShardFile, kinds: Mapping[str, str | None]) -> Fields:
+        return Fields(self._source, shard.path, kinds, self.tokenizer.reads_text, self._media)
 
     def _mapped(self, row: Any) -> Any:
         if self._map is None or not isinstance(row, Mapping):
             return row
         try:
-            mapped = self._map.call(row)
+            mapped = self._map.call({name: opened(name, value) for name, value in row.items()})
+        except Bad as bad:
+            return bad
         except Exception as error:
             return Bad(f"`map` raised {type(error).__name__}: {error}")
         if mapped is not None and not isinstance(mapped, Mapping):
             raise RecipeError(f"`map` {self._source.map} returned {shown(mapped)}. Return a dict, or None to skip.")
         return mapped
 
-    def _text_field(self, path: str, kinds: Mapping[str, str | None]) -> str:
-        usable = [name for name, kind in kinds.items() if kind == "ids" or (kind and self.tokenizer.reads_text)]
-        wanted = "a string or a list of ids" if self.tokenizer.reads_text else "a list of ids, as `tokenizer` asks"
-        where, present = f"Source {self._source.name!r}: {path}", ", ".join(map(shown, kinds))
-        named = self._source.text
-        if named is None:
-            usual = [name for name in usable if name.strip().lower() in USUAL_TEXT_FIELDS]
-            if len(candidates := usual or usable) == 1:
-                return candidates[0]
-            cause = f"several fields that could be the text ({', '.join(map(shown, candidates))})"
-            cause = cause if candidates else f"no field that is {wanted}"
-            raise RecipeError(f"{where} has {cause}. Its fields are {present}. Name one with `text`.")
-        if named not in kinds:
-            raise RecipeError(
-                f"{where} has no field {named!r}.{suggestion(named, kinds)} Set `text` to one of {present}."
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        return ChatEncoder(self._recipe, self.tokenizer, self._placeholders)
+
+    def _encode_rows(self, rows: Sequence[Any], fields: Fields | None, root: str | None) -> Documents:
+        contents, media = list(rows), dict[int, list[Attachment]]()
+        for number, row in enumerate(rows):
+            if fields and isinstance(row, Mapping):
+                try:
+                    contents[number], attached = self._read(row, fields, root)
+                    media |= {number: attached} if attached else {}
+                except Bad as bad:
+                    contents[number] = bad
+        if fields and fields.is_chat:
+            chats = {number: content for number, content in enumerate(contents) if isinstance(content, tuple)}
+            documents = self._text.encode_values(
+                [None if n in chats else content for n, content in enumerate(contents)]
             )
-        if named not in usable and not self._map:
-            raise RecipeError(f"{where}: the field {named!r} is not {wanted}. Change `text`, or reshape it with `map`.")
-        return named
+            return _with_media(documents, dict(zip(chats, self._chat.encode(list(chats.values())), strict=True)), media)
+        documents = self._text.encode_values(contents)
+        if not media:
+            return documents
+        # A caption follows its placeholders, which follow CLS if there is one.
+        parts, head = (
+            np.split(documents.tokens.astype(np.uint32), documents.lengths.cumsum()[:-1]),
+            int(documents.framed),
+        )
+        captioned: dict[int, Any] = {}
+        for number, part in enumerate(parts):
+            marks = np.array([each.token_id | UNTRAINED for each in media.get(number, ())], np.uint32)
+            captioned[number] = np.concatenate([part[:head], marks, part[head:]]) if len(part) else part
+        return _with_media(
+            documents, captioned, {number: found for number, found in media.items() if len(parts[number])}
+        )
+
+    def _read(self, row: Mapping[str, Any], fields: Fields, root: str | None) -> tuple[Any, list[Attachment]]:
+        """The text, or the rendered conversation; and the media in the order of its placeholders."""
+        hint = ", and the members of a sample must be neighbours in their tar" * ("__key__" in row)
+        if (content := look_up(row, fields.content)) is MISSING:
+            raise Bad(f"it has no field {fields.content!r}{hint}")
+        if content is None or (hasattr(content, "__len__") and len(content) == 0):
+            return None, []
+        names = [(kind, name) for kind, name in fields.media_in(row) if _listed(look_up(row, name))]
+        values = [(modality, value) for modality, name in names for value in _listed(look_up(row, name))]
+        if fields.is_chat:
+            content, values = self._conversation(row, fields.content, content, values)
+        elif fields.media and not values:
+            raise Bad(f"it has no {fields.media[0][0].name} ({fields.media[0][1]!r}){hint}")
+        elif len(names) > 1:
+            fields.check_caption(names)
+        attached = [attach(value, modality, self._media.index(modality), root) for modality, value in values]
+        if self._recipe.image and self._recipe.image.buckets:  # a document lies in one bucket: its first picture's
+            first = next((each.measure for each in attached if each.kind == 0), None)
+            attached = [each._replace(measure=first) if first and each.kind == 0 else each for each in attached]
+        return content, attached
+
+    def _conversation(
+        self, row: Mapping[str, Any], name: str, messages: Any, values: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        beside = look_up(row, name.rpartition(".")[0]) if name not in row else row
+        beside = beside if isinstance(beside, Mapping) else row
+        turns = turns_of(messages, beside.get("system"), self._placeholders)
+        marks = [part for turn in turns for part in turn.parts if isinstance(part, Mark)]
+        if lacking := {mark.kind for mark in marks} - self._placeholders.keys():
+            raise Bad(f"it has {min(lacking)} parts, and the recipe has no `{min(lacking)}`")
+        queues = {}
+        for modality in self._media:
+            given = [value for kind, value in values if kind is modality]
+            own = [mark for mark in marks if mark.kind == modality.name]
+            if not given and all(mark.inline is not None for mark in own):
+                given = [mark.inline for mark in own]
+            if len(own) != len(given):
+                raise Bad(f"it has {len(own)} <{modality.name}> marks, but {len(given)} {modality.name} files")
+            queues[modality.name] = iter([(modality, value) for value in given])
+        tools = parse(tools) if isinstance(tools := beside.get("tools") or None, str) else tools
+        if isinstance(tools, Bad):
+            raise Bad(f"its `tools`: {tools.cause}")
+        return self._chat.render(turns, tools or None), [next(queues[mark.kind]) for mark in marks]
+
+
+def _listed(value: Any) -> list[Any]:
+    values = value if isinstance(value, list) else [value]
+    return [
+        each for each in values if each is not None and each is not MISSING and not (isinstance(each, str) and not each)
+    ]
+
+
+def _with_media(
+    documents: Documents, encoded: Mapping[int, NDArray[np.uint32] | Bad], media: Mapping[int, list[Attachment]]
+) -> Documents:
+    """Makes `encoded` the documents, with each one placeholder widened to as many as its media takes."""
+    parts = [np.empty(0, np.uint32)]
+    for number, tokens in encoded.items():
+        if isinstance(tokens, Bad):
+            documents.bad[number] = tokens.cause
+            continue
+        if attached := media.get(number):
+            places = np.flatnonzero(tokens & UNTRAINED)
+            wanted = [each.token_id | UNTRAINED for each in attached]
+            places = places[np.isin(tokens[places], wanted)] if len(places) > len(wanted) else places
+            if tokens[places].tolist() != wanted:
+                documents.bad[number] = "the chat template does not place each of its media once, and in order"
+                continue
+            repeats, grown = np.ones(len(tokens), np.intp), 0
+            for place, each in zip(places.tolist(), attached, strict=True):
+                repeats[place] = each.measure.tokens
+                documents.media.append((number, place + grown, each))
+                grown += each.measure.tokens - 1
+            tokens = tokens.repeat(repeats)
+        parts.append(tokens)
+        documents.lengths[number] = len(tokens)
+    documents.tokens, documents.plain = np.concatenate(parts), False
+    return documents
 
 
 def _rows(data: Any) -> Sequence[Any]:

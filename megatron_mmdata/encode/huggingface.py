@@ -51,12 +51,36 @@ class HuggingFace(Tokenizer):
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return np.fromiter(itertools.chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
 
-    def named_token(self, role: str) -> str | None:
+    def special_id(self, token: str) -> int | None:
+        number = self.engine.token_to_id(token)
+        return number if number in self.vocabulary.special_ids else None
+
+    def chat_template(self) -> str | None:
+        return self._chat_template
+
+    @cached_property
+    def _chat_template(self) -> str | None:
+        if path := self.files.find("chat_template.jinja"):
+            return path.read_text("utf-8-sig")
+        found = self.files.settings("chat_template.json").get("chat_template") or self.settings.get("chat_template")
+        return (
+            next(each["template"] for each in found if each["name"] == "default") if isinstance(found, list) else found
+        )
+
+    def named_tokens(self) -> dict[str, str]:
+        named = {key: self._named_token(key.removesuffix("_token")) for key in self.settings if key.endswith("_token")}
+        usual = {"eos_token": self.engine.id_to_token(self.vocabulary.eod_id)}
+        return usual | {key: token for key, token in named.items() if isinstance(token, str)}
+
+    def text_engine(self) -> Any:
+        return self.engine
+
+    def _named_token(self, role: str) -> str | None:
         token = self.settings.get(f"{role}_token")
         return token.get("content") if isinstance(token, dict) else token
 
     def _id_of(self, role: str) -> int | None:
-        named = self.named_token(role)
+        named = self._named_token(role)
         if named and (found := self.engine.token_to_id(named)) is not None:
             return found
         added = {token.content: number for number, token in self.engine.get_added_tokens_decoder().items()}

@@ -49,7 +49,9 @@ def _load(recipe: Recipe) -> Tokenizer:
     from .huggingface import HuggingFace
 
     files = ModelFiles("tokenizer", name, path)
-    saved = sorted(files.folder.glob("*token*.json")) if files.folder else []
+    saved = (
+        sorted(file for kind in ("*token*", "*template*") for file in files.folder.glob(kind)) if files.folder else []
+    )
     key = (files.folder and path, name, *(file.stat().st_ctime_ns for file in saved), files.file and os.stat(path))
     if (tokenizer := _IN_USE.get(key)) is None:
         tokenizer = _IN_USE[key] = HuggingFace(files)

@@ -27,6 +27,12 @@ class Documents:
     text_tokens: int = 0
     unknown_tokens: int = 0
     unknown_sample: str = ""
+    plain: bool = True
+    """Whether every token is trained on."""
+    media: list[tuple[int, int, Any]] = field(default_factory=list)
+    """The record, the place of the first placeholder, and the Attachment."""
+    in_place: bytes | None = None
+    """If the tokens stay in the shard, some of them."""
 
 
 def kind_of_type(kind: pa.DataType) -> str | None:
@@ -50,8 +56,10 @@ def kind_of_value(value: Any) -> str | None:
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Tokenizer, objective: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, objective: str, reserved: tuple[int, ...] = ()) -> None:
+        """`reserved` are the placeholders' ids, which no text may have."""
         self.tokenizer = tokenizer
+        self._reserved = [number for number in reserved if number < tokenizer.vocabulary.size]
         self._vocabulary = tokenizer.vocabulary
         self._head, self._tail = tokenizer.frame(objective)
 
@@ -59,13 +67,13 @@ class TextEncoder:
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if kind_of_type(column.type) == "ids":
-            return self._encode_ids(column)
+            return self._without_reserved(self._encode_ids(column))
         raw = column.cast(pa.large_binary()).fill_null(b"")
         try:
             strings = raw.cast(pa.large_string())
         except pa.ArrowInvalid:  # some row is not UTF-8: find which
             return self.encode_values(raw.to_pylist())
-        return self._encode_strings(strings)
+        return self._without_reserved(self._encode_strings(strings))
 
     def encode_values(self, values: Sequence[Any]) -> Documents:
         """Each value is a string, a list of ids, None or Bad."""
@@ -88,6 +96,15 @@ class TextEncoder:
                 parts[number], documents.lengths[number] = ids, len(ids)
             documents.tokens, documents.framed = np.concatenate(parts), False
         documents.bad = bad
+        return self._without_reserved(documents)
+
+    def _without_reserved(self, documents: Documents) -> Documents:
+        if self._reserved and (found := np.isin(documents.tokens, self._reserved)).any():
+            owners = np.repeat(np.arange(len(documents.lengths)), documents.lengths)
+            for number, token in zip(owners[found].tolist(), documents.tokens[found].tolist(), strict=True):
+                documents.bad[number] = f"its text has the id {token}, which is kept for placeholders"
+            documents.tokens = documents.tokens[~np.isin(owners, owners[found])]
+            documents.lengths[owners[found]] = 0
         return documents
 
     def _checked(self, value: Any) -> str | NDArray[Any] | Bad | None:

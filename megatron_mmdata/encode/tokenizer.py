@@ -7,6 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+UNTRAINED = 0x80000000
+"""The top bit of a stored token says that it is never a label."""
+
 Tokens = tuple[NDArray[Any], NDArray[np.int64]]
 """The ids of some documents one after another, and each document's count."""
 
@@ -47,6 +50,20 @@ class Tokenizer:
     def encode(self, strings: pa.LargeStringArray) -> Tokens:
         """The ids of the strings alone, with nothing around them. There are no nulls."""
         raise TypeError(f"the tokenizer {self.name} reads no text")
+
+    def special_id(self, token: str) -> int | None:
+        return None
+
+    def chat_template(self) -> str | None:
+        return None
+
+    def named_tokens(self) -> dict[str, str]:
+        """What a chat template may call `eos_token` and the like."""
+        return {}
+
+    def text_engine(self) -> Any:
+        """A `tokenizers.Tokenizer` that gives the ids of `encode`, for conversations."""
+        raise TypeError(f"the tokenizer {self.name} reads no conversations")
 
     def advice(self, sample: str) -> str:
         """What to do if text like `sample` comes out mostly unknown."""

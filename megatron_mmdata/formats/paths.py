@@ -1,77 +1,69 @@
-"""Finds the files that a source's paths name."""
+"""Finds the shards of a source."""
 
-import glob
 import os
-import re
-from collections.abc import Iterator
 
 from ..errors import DataError
 from ..recipe import Recipe, Source
-from .table import SUFFIXES
+from ..storage.urls import is_url, is_web, public
+from .listing import exists, expand_braces, files_named
+from .prepared import prepared_shards
+from .records import ShardFile
+from .table import FORMATS, SUFFIXES, suffix_of
 
 
-def find_shards(recipe: Recipe, source: Source) -> list[str]:
-    """Absolute paths: sorted within each pattern, and each file once."""
-    found: dict[str, None] = {}
+def find_shards(recipe: Recipe, source: Source) -> list[ShardFile]:
+    """Sorted within each pattern, and each file once."""
+    found: dict[str, ShardFile] = {}
+    for place in _places(recipe, source):
+        shards = prepared_shards(place)
+        if shards is None:
+            shards = _plain_shards(place)
+        if not shards:
+            cause = f"holds no data ({', '.join(SUFFIXES)})" if os.path.isdir(place) else "matches no file"
+            raise DataError(f"Source {source.name!r}: {place} {cause}. Check `path`; it is relative to the recipe.")
+        found.update((shard.path, shard) for shard in shards)
+    return list(found.values())
+
+
+def declared_splits(recipe: Recipe, source: Source) -> set[str]:
+    """The splits that a source's folders say they have."""
+    places = [place for place in _places(recipe, source) if suffix_of(place) not in SUFFIXES]
+    return {shard.split for place in places for shard in prepared_shards(place) or [] if shard.split}
+
+
+def _places(recipe: Recipe, source: Source) -> list[str]:
+    places = []
     for written in source.path:
-        for pattern in _expand_braces(recipe, written):
-            files = sorted(_files(recipe.locate(pattern)))
-            if not files:
-                place = recipe.locate(pattern)
-                cause = f"holds no {', '.join(SUFFIXES)} file" if os.path.isdir(place) else "matches no file"
-                raise DataError(f"Source {source.name!r}: {place} {cause}. Check `path`; it is relative to the recipe.")
-            found.update(dict.fromkeys(map(os.path.normpath, files)))
-    return list(found)
+        names = [written] if os.path.lexists(recipe.locate(written)) else expand_braces(written)
+        places += [public(name) if is_url(name) else os.path.normpath(recipe.locate(name)) for name in names]
+    return places
 
 
-def _expand_braces(recipe: Recipe, pattern: str) -> list[str]:
-    if "{" not in pattern or os.path.lexists(recipe.locate(pattern)):
-        return [pattern]
-    from braceexpand import braceexpand
-
-    try:
-        return list(braceexpand(pattern, escape=False))
-    except ValueError:  # a brace with no partner
-        return [pattern]
-
-
-def _files(pattern: str) -> Iterator[str]:
-    # The part that exists is taken literally, so a folder may have brackets in its name.
-    root = pattern
-    while not os.path.lexists(root):
-        root = os.path.dirname(root)
-    if root == pattern:
-        yield from _below(root) if os.path.isdir(root) else [root]
-        return
-    rest = pattern[len(root) :].lstrip("/")
-    # Brackets are a character class only if nothing matches them as they stand.
-    literal = re.sub(r"\[", "[[]", rest)
-    matches = glob.glob(literal, root_dir=root, recursive=True) or glob.glob(rest, root_dir=root, recursive=True)
-    names_a_suffix = "." in os.path.basename(rest).rstrip("*.")
-    for match in matches:
-        path = os.path.join(root, match)
-        if os.path.isdir(path):
-            yield from [] if names_a_suffix and "**" in rest else _below(path)
-        elif names_a_suffix or not _is_litter(os.path.basename(path)):
-            yield path
+def _plain_shards(place: str) -> list[ShardFile]:
+    files, chosen = files_named(place)
+    if not files and not is_web(place):  # Megatron names a pair by what its two files share
+        files, chosen = files_named(place + ".idx")
+    if not chosen:
+        files = _data_among(files)
+    shards = {}
+    for path in sorted(files):
+        stem, suffix = os.path.splitext(path)
+        if suffix in (".bin", ".idx") and exists(stem + (".idx" if suffix == ".bin" else ".bin")):
+            shards[stem] = ShardFile(stem + ".bin", (("idx", stem + ".idx"),))
+        elif suffix == ".idx":
+            raise DataError(f"{stem}.bin, the tokens of {path}, is missing. Restore it.")
+        else:
+            shards[path] = ShardFile(path)
+    return list(shards.values())
 
 
-def _is_litter(name: str) -> bool:
-    """What Spark, Git and the Hub leave beside data."""
-    return name.startswith((".", "_")) or name.lower().endswith((".crc", ".md"))
-
-
-def _below(folder: str) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        raise DataError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.")
-
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:  # a link that leads in a circle
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not _is_litter(name) or "=" in name)
-        for name in names:
-            if name.lower().endswith(SUFFIXES) and not _is_litter(name):
-                yield os.path.join(parent, name)
+def _data_among(files: list[str]) -> list[str]:
+    """Leaves out what describes the data beside it."""
+    kinds = {path: suffix_of(path) for path in files}
+    tars = {path.rpartition(".tar")[0] for path, kind in kinds.items() if kind in FORMATS[0].suffixes}
+    known = {*SUFFIXES, *[".idx"] * (not tars)}  # Energon has an .idx beside each tar
+    if any(kind == ".parquet" and path.removesuffix(kind) in tars for path, kind in kinds.items()):
+        known.discard(".parquet")  # img2dataset's list of what it fetched
+    if any(kind in known - {".json"} for kind in kinds.values()):
+        known.discard(".json")
+    return [path for path, kind in kinds.items() if kind in known]

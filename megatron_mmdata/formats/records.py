@@ -1,31 +1,124 @@
-"""What every format gives: a shard's records, a bounded number at a time."""
+"""What every format takes and gives: a shard, and its records, a bounded number at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import io
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..storage.files import codec_of, pieces, unpacked
 
 BATCH_BYTES = 1 << 20
 """About how much of a shard is held at once."""
+BATCH_ROWS = 2048
+MOST_RECORD_BYTES = 1 << 28
+"""For a line of JSON, and for anything that is decompressed into memory."""
+MOST_MEDIA_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Bad:
-    """Stands in the place of a record or value that is unusable."""
+class ShardFile(NamedTuple):
+    path: str
+    companions: tuple[tuple[str, str], ...] = ()
+    """Other files of the same samples, each with the name of its field."""
+    excluded: tuple[str, ...] = ()
+    """The keys of samples to leave out."""
+    split: str | None = None
+    """The split that its folder puts it in."""
 
-    cause: str
+
+class Bad(Exception):
+    """Why a sample is unusable. It is raised, or stands in the sample's place."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+@dataclass(slots=True)
+class Blob:
+    """The bytes of a file, or of a member of an archive. They are read only if asked for."""
+
+    size: int
+    head: Callable[[int], bytes]
+    """Gives so many bytes from its start."""
+    path: str | None = None
+    """The file in which it can be read by its range; None if it must be copied into the index."""
+    offset: int = 0
+
+    @classmethod
+    def of(cls, data: bytes, path: str | None = None, offset: int = 0) -> "Blob":
+        return cls(len(data), lambda count: data[:count], path, offset)
+
+    def read(self, most: int = MOST_MEDIA_BYTES) -> bytes:
+        if self.size > most:
+            raise Bad(f"one of its fields has {self.size:,} bytes, more than the limit of {most >> 20} MiB")
+        return self.head(self.size)
+
+    def decompressed(self) -> "Blob":
+        if not codec_of(self.head(4)):
+            return self
+        try:
+            with unpacked(io.BytesIO(self.read())) as stream:
+                size = sum(map(len, itertools.islice(pieces(stream, 1 << 20), (MOST_RECORD_BYTES >> 20) + 1)))
+            if size > MOST_RECORD_BYTES:  # found out first, without holding it
+                raise Bad(f"one of its fields unpacks to more than the limit of {MOST_RECORD_BYTES >> 20} MiB")
+            return Blob.of(unpacked(io.BytesIO(self.read())).read(size))
+        except (OSError, pa.ArrowException) as error:
+            raise Bad(f"one of its fields cannot be unpacked ({error})") from None
+
+
+Row = dict[str, Any] | Bad | None
+"""None is an empty row."""
+
+
+class InPlace(NamedTuple):
+    """Documents that lie one after another in the shard, as tokens that can be used where they are."""
+
+    lengths: NDArray[np.int64]
+    token_bytes: int
+    sample: bytes
+    """Some of their content, for the fingerprint."""
 
 
 @dataclass(frozen=True)
 class Records:
-    data: pa.RecordBatch | Sequence[dict[str, Any] | Bad | None]
-    """Columns, or rows. None is an empty row."""
+    data: pa.RecordBatch | Sequence[Row] | InPlace
     done: float
     """The share of the shard that has been read."""
+    keys: Sequence[str] | None = None
+    """What the rows are called, if not by their numbers."""
+    archived: bool = False
+    """Whether they are from an archive, and so may not name files outside it."""
 
 
 ChooseColumns = Callable[[pa.Schema], list[str] | None]
 """Tells a columnar format which columns to read; None means all."""
 
-Read = Callable[[str, ChooseColumns], Iterator[Records]]
+Read = Callable[[ShardFile, ChooseColumns], Iterator[Records]]
+
+
+def in_batches(
+    rows: Iterable[tuple[str, Row, int]], done: Callable[[], float], archived: bool = False
+) -> Iterator[Records]:
+    """Each row comes with its key, and the bytes that it holds in memory."""
+    keys, batch, held = [], [], 0
+    for key, row, size in rows:
+        keys.append(key)
+        batch.append(row)
+        held += size
+        if held >= BATCH_BYTES or len(batch) >= BATCH_ROWS:
+            yield Records(batch, done(), keys, archived)
+            keys, batch, held = [], [], 0
+    if batch:
+        yield Records(batch, 1.0, keys, archived)
+
+
+def damaged(path: str, kind: str, cause: object) -> DataError:
+    return DataError(
+        f"{path} is damaged, cut short or not {kind} ({str(cause).strip()}). Copy it again, or leave it out."
+    )

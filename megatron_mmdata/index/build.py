@@ -1,11 +1,9 @@
 """Builds the index files that are missing, in threads, beside any other ranks and jobs that need them."""
 
-import os
 import sys
 import threading
 import time
 from collections import deque
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,23 +12,30 @@ from tqdm import tqdm
 from .. import launch
 from ..encode.encoder import Encoder
 from ..errors import DataError
+from ..formats.records import ShardFile
+from ..storage.claim import claim, publish, sweep
+from ..storage.files import Status, status_of
+from ..storage.patience import pause
+from ..storage.workers import Workers
 from .budget import Budget
-from .claim import claim, publish, sweep
-from .file import Writer, read_summary
+from .file import is_intact
 from .location import index_name
+from .writer import Writer
 
 MOST_THREADS = 16
 POLL_SECONDS = 0.2
 
 
 class Job(NamedTuple):
-    shard: str
+    shard: ShardFile
+    status: Status
     target: Path
     encoder: Encoder
+    suspect: bool = False
+    """Whether a file of this name was found damaged."""
 
-
-class _Stopped(Exception):
-    pass
+    def is_done(self) -> bool:
+        return is_intact(self.target, float("inf") if self.suspect else 0)
 
 
 def build_missing(jobs: list[Job], *, budgeted: bool) -> None:
@@ -39,84 +44,86 @@ def build_missing(jobs: list[Job], *, budgeted: bool) -> None:
         _Build(list({job.target: job for job in jobs}.values()), budgeted).run()
 
 
+class _Progress(tqdm):
+    monitor_interval = 0  # or it leaves a thread behind
+
+
 class _Build:
     def __init__(self, jobs: list[Job], budgeted: bool) -> None:
-        self._sizes = {job.target: os.path.getsize(job.shard) for job in jobs}
+        sizes = [job.status.size for job in jobs]
+        self._folders = {job.target.parent for job in jobs}
         self._threads = min(len(jobs), launch.cores(), MOST_THREADS)
-        workers = self._threads * launch.world_size()
-        self._budget = Budget(list(self._sizes.values()), workers, jobs[0].target.parent) if budgeted else None
+        self._budget = Budget(sizes, self._threads * launch.world_size(), jobs[0].target.parent) if budgeted else None
         self._queue = deque(jobs)
         self._queue.rotate(-len(jobs) * launch.rank() // launch.world_size())  # ranks start apart, and rarely collide
-        self._stop = threading.Event()
-        self._bar = tqdm(
+        self._bar = _Progress(
             desc="mmdata: indexing",
-            total=sum(self._sizes.values()),
+            total=sum(sizes),
             unit="B",
             unit_scale=True,
+            miniters=1,
             disable=launch.rank() != 0,
             mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # a log file keeps every redraw
         )
         self._bar_lock = threading.Lock()
 
     def run(self) -> None:
-        with self._bar, ThreadPoolExecutor(self._threads, "mmdata-index") as pool:
-            try:
-                workers = [pool.submit(self._work) for _ in range(self._threads)]
-                for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
-                    worker.result()
-            finally:
-                self._stop.set()
-        for folder in {target.parent for target in self._sizes}:
+        workers = Workers(self._threads, "mmdata-index")
+        try:
+            pending = [workers.submit(self._work) for _ in range(self._threads)]
+            workers.wait(pending)
+            for future in pending:
+                future.result()
+        finally:
+            workers.close()
+            self._bar.close()
+        for folder in self._folders:
             sweep(folder)
 
     def _work(self) -> None:
         refusals = 0
-        while not self._stop.is_set():
+        while True:
             try:
                 job = self._queue.popleft()
             except IndexError:
                 return
             if self._try(job):
                 refusals = 0
-                continue
-            # Someone else is on it. Asking again later also takes over from one who has died.
-            self._queue.append(job)
-            refusals += 1
-            if refusals >= len(self._queue):
-                refusals = 0
-                self._stop.wait(POLL_SECONDS)
+            else:  # Someone else is on it. Asking again later also takes over from one who has died.
+                self._queue.append(job)
+                refusals = (refusals + 1) % max(1, len(self._queue))
+                pause(0 if refusals else POLL_SECONDS)
 
     def _try(self, job: Job) -> bool:
         try:
-            if read_summary(job.target) is None:
+            if not job.is_done():
                 with claim(job.target) as mine:
                     if not mine:
                         return False
-                    if read_summary(job.target) is None:
+                    if not job.is_done():
                         self._write(job)
                         return True
         except OSError as error:
             raise DataError(
-                f"The index of {job.shard} could not be written to {job.target.parent} ({error.strerror or error}). "
-                "Free some space there, or set `index_dir` to another folder."
+                f"The index of {job.shard.path} could not be written to {job.target.parent} "
+                f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
             ) from error
-        self._advance(self._sizes[job.target])
+        self._advance(job.status.size)
         return True
 
     def _write(self, job: Job) -> None:
-        size, reported, written, clock = self._sizes[job.target], 0, 0, time.monotonic()
-        with publish(job.target) as file, Writer(file, job.encoder.tokenizer.vocabulary.dtype) as writer:
-            for documents, done in job.encoder.documents(job.shard):
-                if self._stop.is_set():
-                    raise _Stopped
-                writer.add(documents)
-                read, now = int(done * size), time.monotonic()
+        path, size, reported, written, clock = job.shard.path, job.status.size, 0, 0, time.monotonic()
+        with publish(job.target) as file, Writer(file, path, job.encoder.media_root(path)) as writer:
+            for documents, records in job.encoder.documents(job.shard):
+                pause()
+                writer.add(documents, records.keys)
+                read, now = int(records.done * size), time.monotonic()
                 self._advance(read - reported)
                 if self._budget:
-                    self._budget.spend(read - reported, file.tell() - written, now - clock)
-                reported, written, clock = read, file.tell(), now
-            if index_name(job.shard, job.encoder.digest) != job.target.name:
-                raise DataError(f"{job.shard} changed while it was being indexed. Start again once it is complete.")
+                    self._budget.spend(read - reported, writer.size() - written, now - clock)
+                reported, written, clock = read, writer.size(), now
+            if index_name(job.shard, status_of(path), job.encoder.digest) != job.target.name:
+                raise DataError(f"{path} changed while it was being indexed. Start again once it is complete.")
             writer.finish()
         self._advance(size - reported)
 

@@ -5,28 +5,28 @@ import os
 from pathlib import Path
 
 from ..errors import DataError
+from ..formats.records import ShardFile
 from ..keys import digest_of
 from ..recipe import Recipe
+from ..storage.files import Status, read_range, status_of
+from ..storage.urls import file_name, is_url
 from .file import VERSION
 
 SAMPLE_BYTES = 1 << 16
 
 
-def identity(path: str) -> list[str | int]:
+def _identity(path: str, status: Status) -> list[str | int]:
     """Changes when a shard is replaced, but not when it is moved. Reading it all would cost as much as indexing."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            ends = file.read(SAMPLE_BYTES)
-            file.seek(max(len(ends), status.st_size - SAMPLE_BYTES))
-            ends += file.read(SAMPLE_BYTES)
-    except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror}). Restore it, or leave it out.") from error
-    return [os.path.basename(path), status.st_size, status.st_mtime_ns, hashlib.sha256(ends).hexdigest()]
+    if is_url(path):
+        return [path.partition("?")[0], *status]
+    size = min(SAMPLE_BYTES, status.size)
+    ends = b"".join(read_range(path, offset, size, status, path) for offset in {0: 0, status.size - size: 0})
+    return [file_name(path), *status, hashlib.sha256(ends).hexdigest()]
 
 
-def index_name(path: str, encoder_digest: str) -> str:
-    return f"{digest_of(VERSION, identity(path), encoder_digest)}.index"
+def index_name(shard: ShardFile, status: Status, encoder_digest: str) -> str:
+    others = [(field, _identity(path, status_of(path))) for field, path in shard.companions]
+    return f"{digest_of(VERSION, _identity(shard.path, status), others, shard.excluded, encoder_digest)}.index"
 
 
 def cache_folder() -> Path:
@@ -39,6 +39,8 @@ def index_folders(recipe: Recipe, shards: list[str]) -> list[Path]:
         return [Path(recipe.locate(recipe.index_dir))]
     if chosen := os.environ.get("MMDATA_INDEX_DIR"):
         return [Path(chosen).expanduser().absolute()]
+    if any(map(is_url, shards)):
+        return [cache_folder()]
     data = os.path.commonpath([os.path.dirname(shard) for shard in shards])
     # Shards far apart have no folder of their own in common, and the index belongs beside data.
     near = any(os.path.dirname(shard) == data for shard in shards) or all("=" in s[len(data) :] for s in shards)

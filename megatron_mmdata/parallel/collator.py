@@ -13,16 +13,15 @@ from numpy.typing import NDArray
 from .. import _native
 from ..batch.batch import Batch
 from ..batch.builder import Builder
-from ..encode.encoder import USUAL_TEXT_FIELDS
+from ..encode.fields import USUAL_TEXT_FIELDS
 from ..encode.table import load_tokenizer
 from ..encode.text import Documents, TextEncoder, kind_of_value
+from ..encode.tokenizer import UNTRAINED
 from ..errors import DataError, RecipeError, shown
 from ..keys import key_of
 from ..recipe import MAX_SEQ_LENGTH, Recipe
 from ..topology import Topology
 from .get_batch import current_topology
-
-UNTRAINED = 0x80000000
 
 
 class Collator:
@@ -78,7 +77,7 @@ class Collator:
         mlm = self._recipe.objective == "mlm" and not given
         block = _native.Block([shard], (0, 2**32), self._recipe.seq_length, _native.Overlong.truncate, mlm)
         window = block.in_order(self._mask_key(documents))
-        compact = builder.gather([(window, 0, len(samples))], tuple(range(len(samples))))
+        compact, _ = builder.gather([(window, 0, len(samples))], tuple(range(len(samples))))
         if labels is not None:
             compact = compact._replace(words=torch.cat([compact.words, torch.from_numpy(labels.view(np.int32))]))
         return _as_mapping(builder.expand(compact, labelled=given))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..batch.batch import Batch
+from ..batch.slicing import cp_slots
 from ..errors import RecipeError, shown
 
 Fields = dict[str, Any]
@@ -14,6 +15,7 @@ Fields = dict[str, Any]
 PER_TOKEN = (
     *("input_ids", "labels", "shift_labels", "loss_mask", "stream_loss_mask", "position_ids", "text_position_ids"),
     *("attention_mask", "router_attention_mask", "mm_token_type_ids", "image_mask", "video_mask", "audio_mask"),
+    *("image_token_index", "video_token_index", "audio_token_index", "mrope_position_ids"),
 )
 # Each name's other spellings, in Megatron and in Transformers.
 ALIASES = {
@@ -110,21 +112,11 @@ def check_sliceable(fields: Fields, cp_size: int) -> None:
         )
 
 
-def cp_slots(fields: Fields, cp_rank: int, cp_size: int, length: int, device: torch.device) -> torch.Tensor:
-    """Which of a row's `length` slots fall to a cp rank: chunks r and 2 * cp - 1 - r of each sequence."""
-    starts = fields["cu_seqlens_padded"].long() if "cu_seqlens" in fields else torch.arange(2, device=device) * length
-    local = torch.arange(length // cp_size, device=device)
-    which = torch.searchsorted(starts, local * cp_size, right=True) - 1
-    start, chunk = starts[which], starts.diff()[which] // (2 * cp_size)
-    within = local - start // cp_size
-    return start + within + chunk * torch.where(within < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
-
-
 def slice_for_cp(fields: Fields, cp_rank: int, cp_size: int) -> Fields:
     length = length_of(fields)
     if "position_ids" not in fields:  # a model would count from 0 in the slice
         fields = fields | {"position_ids": default_positions(fields)}
-    slots = cp_slots(fields, cp_rank, cp_size, length, fields["position_ids"].device)
+    slots = cp_slots(fields.get("cu_seqlens_padded"), length, cp_rank, cp_size, fields["position_ids"].device)
     sliced = dict(fields, cp_rank=cp_rank, cp_size=cp_size)
     for name in PER_TOKEN:
         if isinstance(value := fields.get(name), torch.Tensor):

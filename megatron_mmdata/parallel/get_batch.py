@@ -1,6 +1,7 @@
 """The one call that a forward step needs."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..batch.kernels import resolve_device
 from ..errors import RecipeError, shown
 from ..topology import Topology
 from .fields import Fields, check_sliceable, fields_of, slice_for_cp
+from .mimo import slices_for_itself
 from .styles import LOSS_INPUTS, STYLES
 
 
@@ -21,8 +23,9 @@ def get_batch(
     *,
     topology: Topology | None = None,
     device: torch.device | str | None = None,
-    whole_rows: bool = False,
+    whole_rows: bool | None = None,
     broadcast: bool = False,
+    names: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns `(model_inputs, loss_inputs)` for `external_batch`, or else for the iterator's next batch.
 
@@ -30,11 +33,16 @@ def get_batch(
     copied to `device` (the current GPU, if there is one) without blocking, and sliced for cp unless it already is,
     or `whole_rows` says that the model does so. `topology` is Megatron's, if that is initialised.
     With `broadcast`, only tp rank 0 of cp rank 0 needs an iterator, and the others get its batch.
+
+    `mimo` gives whole rows wherever MimoModel slices for itself. `names` says where each field goes in its
+    `modality_inputs`, as in {"pixel_values": "images.clip_encoder.x"}.
     """
     if style not in STYLES:
         raise RecipeError(f"`style` is {shown(style)}. Use one of: {', '.join(STYLES)}.")
     topology = topology or current_topology()
     target = resolve_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if whole_rows is None:
+        whole_rows = style == "mimo" and slices_for_itself()
     cp = (0, 1) if whole_rows else (topology.cp_rank, topology.cp_size)
 
     def read() -> Fields:
@@ -43,7 +51,7 @@ def get_batch(
         batch = next(data_iterator) if external_batch is None else external_batch
         fields = fields_of(batch)
         if fields.get("cp_size", 1) > 1:
-            _check_slice(fields, topology, whole_rows or broadcast)
+            _check_slice(fields, topology, bool(whole_rows or broadcast))
         elif cp[1] > 1 and not (isinstance(batch, Batch) and batch.cu_seqlens.is_cuda):  # which would synchronise
             check_sliceable(fields, cp[1])
         return fields
@@ -51,7 +59,7 @@ def get_batch(
     fields = to_device(Channel(topology).share(read) if broadcast else read(), target)
     if cp[1] > 1 and fields.get("cp_size", 1) == 1:
         fields = slice_for_cp(fields, *cp)
-    return STYLES[style](fields), {name: fields[name] for name in LOSS_INPUTS if name in fields}
+    return STYLES[style](fields, names), {name: fields[name] for name in LOSS_INPUTS if name in fields}
 
 
 def current_topology() -> Topology:

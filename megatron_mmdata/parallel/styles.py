@@ -1,12 +1,15 @@
 """What each kind of model takes. A new style is one function and one line in STYLES."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..batch.batch import packed_seq_params
 from .fields import Fields, default_positions
+from .mimo import modality_inputs, packing_arguments
+
+Names = Mapping[str, str] | None
 
 HF_INPUTS = (
     *("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "text_position_ids"),
@@ -17,7 +20,7 @@ HF_INPUTS = (
 LOSS_INPUTS = ("labels", "loss_mask", "stream_loss_mask")
 
 
-def megatron(fields: Fields) -> dict[str, Any]:
+def megatron(fields: Fields, names: Names = None) -> dict[str, Any]:
     """The arguments of `GPTModel.forward`."""
     # Causal attention never reaches padding on the right, and would take a mask of real tokens for one of hidden ones.
     mask = fields.get("attention_mask")
@@ -25,6 +28,7 @@ def megatron(fields: Fields) -> dict[str, Any]:
         mask = None
     inputs = {name: fields[name] for name in ("input_ids", "labels", "loss_mask")}
     inputs["position_ids"] = fields["position_ids"] if "position_ids" in fields else default_positions(fields)
+    inputs["position_ids"] = fields.get("mrope_position_ids", inputs["position_ids"])
     inputs["attention_mask"] = mask
     if "cu_seqlens" in fields:
         inputs["packed_seq_params"] = packed_seq_params(
@@ -33,7 +37,14 @@ def megatron(fields: Fields) -> dict[str, Any]:
     return inputs
 
 
-def hf(fields: Fields) -> dict[str, Any]:
+def mimo(fields: Fields, names: Names = None) -> dict[str, Any]:
+    """The arguments of `MimoModel.forward`."""
+    inputs = megatron(fields) | {"modality_inputs": modality_inputs(fields, names)}
+    params = inputs.pop("packed_seq_params", None)
+    return inputs | packing_arguments(fields, params) if params else inputs
+
+
+def hf(fields: Fields, names: Names = None) -> dict[str, Any]:
     """The arguments of a Transformers model."""
     inputs = {name: fields[name] for name in HF_INPUTS if name in fields}
     if "cu_seqlens" in fields:
@@ -47,6 +58,12 @@ def hf(fields: Fields) -> dict[str, Any]:
         inputs["use_cache"] = False  # with a cache, Transformers lets packed documents attend to each other
         if "shift_labels" not in fields and fields["labels"] is not None:
             inputs["labels"], inputs["shift_labels"] = _unshifted(fields), fields["labels"]
+    if "rows" in fields:  # from a Batch, whose media may be none: a vision tower cannot take that
+        inputs = {name: value for name, value in inputs.items() if not isinstance(value, torch.Tensor) or len(value)}
+    if "mrope_position_ids" in fields:  # with the plain positions first, they keep packed documents apart
+        inputs["position_ids"] = torch.cat([fields["position_ids"][None], fields["mrope_position_ids"]])
+        if "image_mask" in fields:
+            inputs["mm_token_type_ids"] = fields["image_mask"].int() + 2 * fields.get("video_mask", 0)
     return inputs
 
 
@@ -59,4 +76,4 @@ def _unshifted(fields: Fields) -> torch.Tensor:
     return labels
 
 
-STYLES: dict[str, Callable[[Fields], dict[str, Any]]] = {"megatron": megatron, "hf": hf}
+STYLES: dict[str, Callable[[Fields, Names], dict[str, Any]]] = {"megatron": megatron, "mimo": mimo, "hf": hf}

@@ -16,29 +16,42 @@ class Mixture(Protocol):
         """These rows of the stream, as (source, its first row, count)."""
 
 
-def shares(weights: Sequence[float]) -> list[Fraction]:
+def shares(weights: Sequence[float | Fraction]) -> list[Fraction]:
     """Taken as the decimals that were written, so 0.7 to 0.3 and 7 to 3 are one blend."""
     exact = [Fraction(str(weight)) for weight in weights]
     total = sum(exact)
     return [weight / total for weight in exact]
 
 
-def blend(weights: Sequence[float]) -> Mixture:
+def blend(weights: Sequence[float | Fraction]) -> Mixture:
     """In every prefix of the stream, each source is within two rows of its share."""
     return _native.Blend([max(1, round(share * 2**WEIGHT_BITS)) for share in shares(weights)])
 
 
 class Chain:
-    """So many rows of each source, one source after another."""
+    """So many rows of each source, one source after another. There is nothing past the end."""
 
     def __init__(self, rows: Sequence[int]) -> None:
         self._starts = [0, *itertools.accumulate(rows)]
+        self.length = self._starts[-1]
 
     def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
-        found = []
-        while count:
+        found, count = [], min(count, self.length - first)
+        while count > 0:
             source = bisect.bisect_right(self._starts, first) - 1
             taken = min(count, self._starts[source + 1] - first)
             found.append((source, first - self._starts[source], taken))
             first, count = first + taken, count - taken
         return found
+
+
+class InRuns:
+    """Mixes runs of so many rows as `mixture` mixes rows."""
+
+    def __init__(self, mixture: Mixture, run: int) -> None:
+        self._mixture, self._run = mixture, run
+
+    def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
+        """The rows lie within one run."""
+        [(source, number, _)] = self._mixture.runs(first // self._run, 1)
+        return [(source, number * self._run + first % self._run, count)]

@@ -9,7 +9,7 @@ from ..encode.user_code import import_function
 from ..errors import RecipeError
 
 OUR_PROVIDER = "megatron_mmdata:provider"
-STYLES = ("auto", "gpt", "bert", "batch")
+STYLES = ("auto", "gpt", "bert", "mimo", "batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -31,8 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "--mmdata-style",
         choices=STYLES,
         default="auto",
-        help="What the script reads: the rows of pretrain_gpt.py or pretrain_bert.py (auto: by the recipe), "
+        help="What the script reads: the rows of Megatron's GPT, BERT or MIMO script (auto: by the recipe), "
         "or `batch` if it calls megatron_mmdata.get_batch.",
+    )
+    group.add_argument(
+        "--mmdata-image-input",
+        default="images.clip_encoder.x",
+        metavar="MODALITY.ENCODER.ARGUMENT",
+        help="Where the rows for MIMO's script have their pixels in `modality_inputs`.",
     )
     group.add_argument(
         "--mmdata-align",

@@ -1,22 +1,27 @@
 """Which flags suit which rows. Every rank has the same flags, so every rank refuses, and none is left waiting."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .. import launch
 from ..errors import RecipeError
+from ..index.shard import Shard
+from ..index.sources import sources_in
 from ..recipe import Recipe
 from .megatron import Flags, packing_flag, script_name
 
 log = logging.getLogger("megatron_mmdata")
 
 OWN_SCRIPT = "If your script calls megatron_mmdata.get_batch, pass `--mmdata-style batch`."
+REDUCES_AS_IT_GOES = ("overlap_grad_reduce", "use_megatron_fsdp", "use_torch_fsdp2")
 REORDERS_ROWS = ("hybrid_context_parallel", "dynamic_context_parallel", "sequence_packing_scheduler")
 
 
 def style_of(flags: Flags, recipe: Recipe) -> str:
     if flags.mmdata_style not in (None, "auto"):
         return str(flags.mmdata_style)
+    if recipe.image or recipe.audio:
+        return "mimo"
     return "bert" if recipe.objective == "mlm" and not (recipe.layout == "thd" and _takes_packed(flags)) else "gpt"
 
 
@@ -35,7 +40,7 @@ def needed_flags(flags: Flags, recipe: Recipe) -> dict[str, object]:
         wanted["bert_binary_head"] = False
     if flags.full_validation:
         wanted["multiple_validation_sets"] = True  # without it, Megatron 0.19 and 0.21 fail at the first evaluation
-    elif not recipe.sources_of("valid"):
+    elif not sources_in(recipe, "valid"):
         wanted["eval_iters"] = 0
     if _surprises_pipeline(flags, recipe) and flags.moe_token_dispatcher_type == "allgather":
         wanted["moe_token_dispatcher_type"] = "alltoall"  # even with no experts, varying lengths rule the other out
@@ -72,7 +77,7 @@ def _dashed(name: str) -> str:
 
 
 def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
-    if flags.seq_length not in (None, recipe.seq_length):
+    if flags.seq_length not in (None, recipe.seq_length) and flags.total_seq_length != recipe.seq_length:
         yield f"`--seq-length` is {flags.seq_length}, but the recipe has {recipe.seq_length}. Make them equal."
     if flags.dataloader_type == "cyclic":
         yield "`--dataloader-type cyclic` reshuffles by dp size, so no resume is exact. Use `single` or `external`."
@@ -83,7 +88,7 @@ def _any_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
     for name in REORDERS_ROWS:
         if getattr(flags, name):
             yield f"{_dashed(name)} deals samples out anew, and these rows are packed already. Remove it."
-    if (flags.eval_iters or flags.full_validation) and not recipe.sources_of("valid"):
+    if (flags.eval_iters or flags.full_validation) and not sources_in(recipe, "valid"):
         yield "Megatron would evaluate, but the recipe has no valid split. Add one, or pass `--eval-iters 0`."
     if flags.mmdata_align is not None and recipe.align not in ("auto", flags.mmdata_align):
         yield f"`--mmdata-align` is {flags.mmdata_align}, but the recipe has `align: {recipe.align}`. Remove one."
@@ -111,7 +116,7 @@ def _stock_script(flags: Flags, recipe: Recipe) -> Iterator[str]:
         yield f"Megatron's scripts broadcast for themselves. Remove `--mmdata-broadcast`. {OWN_SCRIPT}"
     if script == {"causal": "pretrain_bert.py", "mlm": "pretrain_gpt.py"}[recipe.objective]:
         yield f"{script} cannot train on `objective: {recipe.objective}`. Change the recipe or the script."
-    yield from (_bert if style == "bert" else _gpt)(flags, recipe)
+    yield from {"gpt": _gpt, "bert": _bert, "mimo": _mimo}[style](flags, recipe)
 
 
 def _bert(flags: Flags, recipe: Recipe) -> Iterator[str]:
@@ -123,6 +128,26 @@ def _bert(flags: Flags, recipe: Recipe) -> Iterator[str]:
         yield "Megatron's BERT script does not slice for cp. Use `--context-parallel-size 1`."
     if flags.full_validation:
         yield "Megatron's BERT script divides by zero on a filler row. Remove `--full-validation`."
+
+
+def _mimo(flags: Flags, recipe: Recipe) -> Iterator[str]:
+    if recipe.layout != "bshd" or recipe.settled_packing != "none":
+        yield f"MIMO's script takes one sample a row. Use `layout: bshd` and `packing: none`. {OWN_SCRIPT}"
+    if script_name() in ("pretrain_gpt.py", "pretrain_bert.py"):
+        yield f"{script_name()} would train on placeholders and never see the media. Use a script for MimoModel."
+
+
+def check_encoder_use(flags: Flags, shards: Iterable[Shard]) -> None:
+    """A rank with no media skips the encoder, and these flags would have the others wait for its gradients."""
+    eager = next((name for name in REDUCES_AS_IT_GOES if getattr(flags, name)), None)
+    if eager and any(shard.summary.media < shard.summary.documents for shard in shards):
+        message = f"Some micro-batches may be text only, and {_dashed(eager)} hangs if a rank skips a trained encoder."
+        if flags.mmdata_style != "batch":
+            raise RecipeError(f"{message} Remove it.")
+        if launch.rank() == 0:
+            log.warning(
+                "megatron-mmdata: %s Freeze the encoder, run it on a blank picture, or remove the flag.", message
+            )
 
 
 def _gpt(flags: Flags, recipe: Recipe) -> Iterator[str]:

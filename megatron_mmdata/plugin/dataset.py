@@ -20,10 +20,19 @@ from .stock_rows import Rows, StockRows
 class RowDataset(torch.utils.data.Dataset[Any]):
     """Item g is row g. A DataLoader gets a whole micro-batch from one native call, and stacks nothing."""
 
-    def __init__(self, stream: Stream, length: int, topology: Topology, stock: StockRows | None) -> None:
-        """Without `stock`, a micro-batch is this cp rank's Batch."""
-        self.stream, self._length, self._topology, self._stock = stream, length, topology, stock
-        self._feed = Feed(stream, topology, device=CPU, whole_rows=stock is not None)
+    def __init__(
+        self,
+        stream: Stream,
+        length: int,
+        topology: Topology,
+        stock: StockRows | None,
+        whole_rows: bool,
+        stage_only: bool,
+    ) -> None:
+        """Without `stock`, a micro-batch is a Batch."""
+        self._arguments = (stream, length, topology, stock, whole_rows, stage_only)
+        self.stream, self._length, self._stock = stream, length, stock
+        self._feed = Feed(stream, topology, device=CPU, whole_rows=whole_rows, stage_only=stage_only)
 
     @property
     def split(self) -> Any:
@@ -45,7 +54,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         return [built] if isinstance(built, Batch) else [_Row(built, number) for number in range(len(rows))]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowDataset, (self.stream, self._length, self._topology, self._stock)
+        return RowDataset, self._arguments
 
     def _build(self, first: int, count: int) -> Batch | Rows:
         batch = self._feed.finish(self._feed.gather(first, count))
@@ -59,7 +68,14 @@ class _Row(Mapping[str, Any]):
         self.stacked, self._number = stacked, number
 
     def __getitem__(self, key: str) -> Any:
-        return map_tensors(self.stacked[key], lambda tensor: tensor[self._number])
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            if len(tensor) != len(self.stacked["labels"]):
+                raise RecipeError(
+                    "Rows with unequal numbers of pictures cannot be stacked. Read them through a DataLoader."
+                )
+            return tensor[self._number]
+
+        return map_tensors(self.stacked[key], own)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.stacked)

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RecipeError, shown
-from ..index.claim import publish
 from ..index.location import cache_folder
 from ..keys import digest_of
 from ..recipe import SPLITS, Recipe
+from ..storage.claim import publish
 from .megatron import Flags, script_name, tokenizer_size
 
 
 def recipe_of(flags: Flags) -> Recipe:
     if flags.mmdata_recipe:
         return Recipe.load(flags.mmdata_recipe)
+    if flags.image_seq_length and flags.total_seq_length:
+        return _checked(_from_mimo_flags(flags))
     bert = flags.mmdata_style == "bert" or "bert" in script_name()
     packed = not bert and (flags.sft or flags.dataloader_inter_document_masking or flags.mmdata_style == "batch")
     sources = _sources(flags)
@@ -33,6 +35,25 @@ def recipe_of(flags: Flags) -> Recipe:
         "packing": "auto" if bert or packed else "concat",
         "index_dir": flags.data_cache_path,
     }
+    return _checked(values)
+
+
+def _from_mimo_flags(flags: Flags) -> dict[str, Any]:
+    has_data = flags.data_path or flags.data_args_path or flags.train_data_path
+    ids = {"vocab_size": tokenizer_size(flags) or flags.image_token_id, "pad_id": flags.pad_token_id}
+    return {
+        "seq_length": flags.total_seq_length,
+        "seed": flags.seed,
+        "tokenizer": _tokenizer(flags, bert=False) if has_data else ids,
+        "sources": _sources(flags) if has_data else "synthetic:image",
+        "split": _split(flags.split) or (None if has_data else {"valid": 0.1, "test": 0.1}),
+        "layout": "thd" if flags.mmdata_style == "batch" else "bshd",
+        "image": {"size": flags.image_size, "tokens": flags.image_seq_length, "token_id": flags.image_token_id},
+        "index_dir": flags.data_cache_path,
+    }
+
+
+def _checked(values: dict[str, Any]) -> Recipe:
     try:
         return Recipe.from_dict(values)
     except RecipeError as error:

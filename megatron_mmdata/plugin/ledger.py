@@ -7,7 +7,7 @@ from typing import Any
 
 from ..batch.fingerprint import saved_fingerprint
 from ..errors import DataError
-from ..index.claim import publish
+from ..storage.claim import publish
 
 log = logging.getLogger("megatron_mmdata")
 

@@ -15,9 +15,10 @@ from ..batch.fingerprint import check_resume
 from ..batch.loader import Loader
 from ..batch.stream import Stream
 from ..errors import RecipeError
+from ..index.sources import sources_in
 from ..parallel.get_batch import current_topology
 from ..recipe import SPLITS
-from .checks import check_flags, style_of
+from .checks import check_encoder_use, check_flags, style_of
 from .dataset import RowDataset
 from .flag_recipe import recipe_of
 from .iterator import BatchIterator, PassIterator, SharedLoader
@@ -64,9 +65,12 @@ class _Run:
         check_flags(flags, self._recipe)
         style = style_of(flags, self._recipe)
         self._stock = None if style == "batch" else StockRows(style, flags)
+        # A model with media may slice for itself, and `get_batch` does it for one that does not.
+        self._whole_rows = style != "batch" or bool(self._recipe.image or self._recipe.audio)
+        self._stage_only = style == "batch" and not flags.mtp_num_layers  # MTP may want tokens on a middle stage
         self._topology = replace(current_topology(), sequence_parallel=bool(flags.sequence_parallel))
         self._counts = dict(zip(SPLITS, counts, strict=True))
-        if flags.full_validation and flags.multiple_validation_sets and self._recipe.sources_of("test"):
+        if flags.full_validation and flags.multiple_validation_sets and sources_in(self._recipe, "test"):
             log.warning("megatron-mmdata: Megatron cannot score a test split under `--full-validation`. It is skipped.")
             self._counts["test"] = 0
         self._consumed = {split: consumed_samples(flags, split) for split in SPLITS}
@@ -83,7 +87,9 @@ class _Run:
                 self._loaders[split] = SharedLoader(self._opener(split, stream), self._consumed[split], self._lag())
             data: Any = (PassIterator if stream.once else BatchIterator)(self._loaders[split], self._stock)
         else:
-            data = RowDataset(stream, self._length(split, stream), self._topology, self._stock)
+            data = RowDataset(
+                stream, self._length(split, stream), self._topology, self._stock, self._whole_rows, self._stage_only
+            )
         if None not in self.stages:
             data.run = self  # keeps this alive for the next virtual stage
         return data
@@ -96,7 +102,7 @@ class _Run:
         streams = {
             split: Stream(recipe, split, align=align, once=count is None)
             for split, count in self._counts.items()
-            if count != 0 and (recipe.sources_of(split) or (split == "train" and not flags.skip_train))
+            if count != 0 and (sources_in(recipe, split) or (split == "train" and not flags.skip_train))
         }
         size = max((stream.tokenizer.vocabulary.size for stream in streams.values()), default=0)
         if size > (room := model_vocab_size(flags) or size):
@@ -106,6 +112,8 @@ class _Run:
             )
         if "train" in streams and not flags.skip_train:
             fingerprint = streams["train"].fingerprint
+            if streams["train"].modalities:
+                check_encoder_use(flags, (shard for shards in streams["train"].shards.values() for shard in shards))
             if saved and not flags.mmdata_allow_changed_stream:
                 check_resume(saved, fingerprint, "Undo the change, or pass `--mmdata-allow-changed-stream` to go on.")
             if consumed and not saved and flags.load and launch.rank() == 0:
@@ -140,9 +148,9 @@ class _Run:
             topology=self._topology,
             workers=2 if flags.mmdata_workers is None else flags.mmdata_workers,
             device="cuda" if torch.cuda.is_available() else "cpu",
-            whole_rows=self._stock is not None,
+            whole_rows=self._whole_rows,
             broadcast="pp" if flags.mmdata_broadcast == "pp" else bool(flags.mmdata_broadcast),
-            stage_only=self._stock is None and not flags.mtp_num_layers,  # MTP may want tokens on a middle stage
+            stage_only=self._stage_only,
         )
 
     def _lag(self) -> int:

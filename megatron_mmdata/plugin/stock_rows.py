@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..batch.batch import Batch
+from ..parallel.mimo import NAMES, modality_inputs
 from .megatron import Flags
 
 Rows = dict[str, Any]
@@ -14,7 +15,8 @@ class StockRows:
     """Turns a Batch of whole rows into tensors with one entry for each row, as a DataLoader stacks them."""
 
     def __init__(self, style: str, flags: Flags) -> None:
-        self._convert = {"gpt": self._gpt, "bert": self._bert}[style]
+        self._convert = {"gpt": self._gpt, "bert": self._bert, "mimo": self._mimo}[style]
+        self._names = NAMES | {"pixel_values": flags.mmdata_image_input or NAMES["pixel_values"]}
         self._square_mask = bool(flags.create_attention_mask_in_dataloader)
         self._mask_documents = bool(flags.reset_attention_mask)
 
@@ -42,6 +44,10 @@ class StockRows:
         slots = torch.arange(positions.shape[1], device=positions.device)
         first = slots - positions if self._mask_documents else torch.zeros_like(positions)
         return ((slots > slots[:, None]) | (slots < first[:, :, None]))[:, None]
+
+    def _mimo(self, batch: Batch) -> Rows:
+        rows = {name: getattr(batch, name) for name in ("input_ids", "labels", "loss_mask", "position_ids")}
+        return rows | {"modality_inputs": modality_inputs(batch.media, self._names) or {}}
 
     def _bert(self, batch: Batch) -> Rows:
         assert batch.attention_mask is not None

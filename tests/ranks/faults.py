@@ -21,7 +21,7 @@ def topology_of(**sizes):
     return mm.Topology.from_device_mesh(init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes)))
 
 
-def fail(*_):
+def fail(*_, **__):
     raise mm.DataError("shard 7 is unreadable")
 
 

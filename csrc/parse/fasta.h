@@ -1,0 +1,60 @@
+// Reads FASTA from pieces that may end anywhere.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace mmdata {
+
+class FastaScanner {
+ public:
+  using Record = std::pair<std::string, std::string>;  // the header without its '>', and the sequence
+
+  explicit FastaScanner(size_t most_bytes) : most_bytes_(most_bytes) {}
+
+  // Returns the records that are now complete. An empty piece is the end of the file.
+  std::vector<Record> scan(std::string_view piece) {
+    std::vector<Record> records;
+    for (const char byte : piece) {
+      if (byte == '\n' || byte == '\r') {
+        state_ = State::line_start;
+      } else if (state_ == State::header) {
+        record_.first += byte;
+      } else if (state_ == State::comment || uint8_t(byte) <= ' ') {
+        if (byte == '\0') throw std::invalid_argument("it holds a zero byte");
+      } else if (byte == '>') {  // also within a line: `cat` joins files that lack their last newline
+        finish(records);
+        open_ = true, state_ = State::header;
+      } else if (state_ == State::line_start && (byte == ';' || byte == '#')) {
+        state_ = State::comment;
+      } else {
+        if (!open_) throw std::invalid_argument("it does not start with a '>' line");
+        record_.second += byte >= 'a' && byte <= 'z' ? char(byte - 32) : byte;
+        state_ = State::sequence;
+      }
+    }
+    if (record_.first.size() + record_.second.size() > most_bytes_)
+      throw std::invalid_argument("a record is longer than " + std::to_string(most_bytes_) + " bytes");
+    if (piece.empty()) finish(records);
+    return records;
+  }
+
+ private:
+  enum class State { line_start, header, comment, sequence };
+
+  void finish(std::vector<Record>& records) {
+    if (open_) records.push_back(std::exchange(record_, {}));
+    open_ = false;
+  }
+
+  size_t most_bytes_;
+  State state_ = State::line_start;
+  bool open_ = false;
+  Record record_;
+};
+
+}  // namespace mmdata

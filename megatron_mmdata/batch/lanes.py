@@ -1,0 +1,124 @@
+"""A stream's lanes, and how they are mixed. A lane is a source or, with buckets, one bucket of it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import launch
+from ..errors import DataError, RecipeError
+from ..index.shard import Shard
+from ..keys import key_of
+from ..plan.mixture import Chain, InRuns, Mixture, blend, shares
+from ..plan.source import SourcePlan
+from ..plan.windows import Rules, Windows
+from ..recipe import Recipe, Source
+
+log = logging.getLogger("megatron_mmdata")
+
+
+class Lane(NamedTuple):
+    source: Source
+    shards: list[Shard]
+    plan: SourcePlan
+
+
+def overlong_of(recipe: Recipe, shards: Sequence[Shard]) -> str:
+    if recipe.overlong != "auto":
+        return recipe.overlong
+    return "split" if recipe.objective == "causal" and all(shard.summary.plain for shard in shards) else "truncate"
+
+
+def open_lanes(recipe: Recipe, split: str, align: int, shards: Mapping[str, list[Shard]]) -> list[Lane]:
+    """By their sources' names, so that the order in the recipe does not matter."""
+    lanes, empty = [], []
+    for source in sorted((source for source in recipe.sources if source.name in shards), key=lambda s: s.name):
+        found = [
+            lane for lane in _lanes_of(recipe, split, align, source, shards[source.name]) if not lane.plan.is_empty()
+        ]
+        lanes += found
+        empty += [] if found else [source.name]
+    # A small source may have nothing held out. One that has nothing to train on is a mistake.
+    if empty and (split == "train" or not lanes):
+        dropped = ", or all are longer than `seq_length` and `overlong` is drop" * (recipe.overlong == "drop")
+        if any(not shard.summary.plain for shard in shards[empty[0]]):
+            dropped = dropped or ", or `seq_length` leaves none a token to train on"
+        raise DataError(
+            f"Source {empty[0]!r} has no document in the {split} split: none falls in that share{dropped}. "
+            "Change the recipe, or add data."
+        )
+    return lanes
+
+
+def _lanes_of(recipe: Recipe, split: str, align: int, source: Source, shards: list[Shard]) -> list[Lane]:
+    overlong, has_media = overlong_of(recipe, shards), any(shard.summary.media for shard in shards)
+    if has_media and (overlong == "split" or recipe.settled_packing == "concat"):
+        raise RecipeError(
+            f"Source {source.name!r} has media, whose placeholders `overlong: split` and `packing: concat` would cut. "
+            "Use `overlong: auto` and `packing: best_fit`."
+        )
+    if overlong != "split" and launch.rank() == 0:
+        _report_overlong(source, shards, recipe.seq_length, overlong)
+    whole = source.split or any(shard.split for shard in shards)
+    truncate_to = recipe.seq_length if overlong == "truncate" else None
+
+    def lane(bucket: int | None) -> Lane:
+        rules = Rules(
+            seq_length=recipe.seq_length,
+            align=align,
+            packing=recipe.settled_packing,
+            overlong=overlong,
+            mlm=recipe.objective == "mlm",
+            split=(0, 2**32) if whole else recipe.split.range_of(split),
+            key=key_of("source", recipe.seed, source.name, split, *[] if bucket is None else [bucket]),
+            reshuffle=split == "train",
+        )
+        documents = [shard.summary.documents for shard in shards]
+        return Lane(
+            source, shards, SourcePlan(Windows(documents, lambda n: shards[n].open(truncate_to, bucket), rules))
+        )
+
+    buckets = len(recipe.image.buckets) if recipe.image and has_media else 0
+    return [lane(bucket) for bucket in range(-1, buckets)] if buckets else [lane(None)]
+
+
+def mix(lanes: Sequence[Lane], run: int) -> Mixture:
+    if len(lanes) == 1:
+        return blend([1])
+    weighted = all(lane.source.weight is not None for lane in lanes)
+    names = [lane.source.name for lane in lanes]
+    # Counting rows plans a whole epoch, so it is done only where a share depends on it.
+    rows = [lane.plan.epoch_rows() if not weighted or names.count(lane.source.name) > 1 else 1 for lane in lanes]
+    weights = [Fraction(count) for count in rows]
+    if weighted:
+        totals = {name: sum(count for count, other in zip(rows, names, strict=True) if other == name) for name in names}
+        given = shares([lane.source.weight or 0 for lane in lanes])
+        weights = [share * count / totals[name] for share, count, name in zip(given, rows, names, strict=True)]
+    return InRuns(blend(weights), run) if run > 1 else blend(weights)
+
+
+def chain(lanes: Sequence[Lane], run: int) -> Chain:
+    """One epoch of each lane, filled up to whole runs."""
+    return Chain([-(-lane.plan.epoch_rows() // run) * run for lane in lanes])
+
+
+def _report_overlong(source: Source, shards: list[Shard], seq_length: int, overlong: str) -> None:
+    long = emptied = 0
+    for shard in (shard for shard in shards if shard.summary.longest > seq_length):
+        arrays = shard.arrays()
+        is_long = np.diff(arrays["offsets"]) > seq_length
+        long += int(is_long.sum())
+        if overlong == "truncate" and (limits := shard.limits(arrays, seq_length)) is not None:
+            emptied += int((limits[is_long] == 0).sum())
+    if long:
+        fate = "dropped" if overlong == "drop" else "truncated"
+        fate += f"; {emptied} of them are dropped, having no token left to train on" * (emptied > 0)
+        log.warning(
+            "Source %r: %d documents are longer than `seq_length` (%d), and are %s.",
+            source.name,
+            long,
+            seq_length,
+            fate,
+        )

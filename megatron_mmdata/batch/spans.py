@@ -1,0 +1,40 @@
+"""Reads and edits the compact form of a micro-batch, which csrc/batch/compact.h describes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _native
+from ..encode.tokenizer import UNTRAINED
+
+LENGTH, SLOTS, OFFSET, NEXT, _, KEY_LOW, KEY_HIGH = range(_native.SPAN_WORDS)
+
+
+class SpanTable:
+    """Segments are numbered without those that cover unused slots."""
+
+    def __init__(self, words: NDArray[np.int32], spans: int) -> None:
+        self._table = words[: spans * _native.SPAN_WORDS].view(np.uint32).reshape(spans, -1)
+        self._tokens = words[spans * _native.SPAN_WORDS :].view(np.uint32)
+        self._ends = self._table[:, SLOTS].cumsum(dtype=np.int64)
+        self._real = np.flatnonzero(self._table[:, OFFSET] < 2**31)
+        self.slots = int(self._ends[-1])
+
+    def slots_of(self, segment: int) -> tuple[int, int]:
+        span = self._real[segment]
+        return int(self._ends[span] - self._table[span, SLOTS]), int(self._ends[span])
+
+    def positions(self) -> NDArray[np.int32]:
+        sizes = self._table[:, SLOTS].astype(np.int64)
+        return (np.arange(self.slots) - (self._ends - sizes).repeat(sizes)).astype(np.int32)
+
+    def key(self, segment: int) -> int:
+        """It differs by document and by epoch."""
+        span = self._table[self._real[segment]]
+        return int(span[KEY_HIGH]) << 32 | int(span[KEY_LOW])
+
+    def silence(self, segment: int, replacement: int | None = None) -> None:
+        """Leaves it no label. With a `replacement`, that is all its ids."""
+        span = self._table[self._real[segment]]
+        tokens = self._tokens[span[OFFSET] : span[OFFSET] + span[LENGTH]]
+        tokens[:] = tokens | UNTRAINED if replacement is None else replacement | UNTRAINED
+        span[NEXT] = UNTRAINED

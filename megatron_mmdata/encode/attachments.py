@@ -1,0 +1,57 @@
+"""Finds the bytes that a media field stands for, and measures them."""
+
+import base64
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import shown
+from ..formats.listing import exists
+from ..formats.records import Bad, Blob
+from ..media.modality import Measure, Modality
+from ..storage.files import open_file, status_of
+from ..storage.urls import is_url
+
+MISSING_FILE = "is missing (see `media_root`)"
+
+
+class Attachment(NamedTuple):
+    kind: int
+    """Its modality's place in the recipe's list."""
+    token_id: int
+    measure: Measure
+    blob: Blob
+
+
+def attach(value: Any, modality: Modality, kind: int, root: str | None) -> Attachment:
+    """`root` is the folder that file names start from; None in an archive, which may name nothing outside it."""
+    blob = _blob(value, modality.name, root)
+    return Attachment(kind, modality.token_id, modality.measure(blob), blob)
+
+
+def _blob(value: Any, kind: str, root: str | None) -> Blob:
+    if isinstance(value, Mapping):  # a cell of `datasets`
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, Blob):
+        return value
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Blob.of(bytes(value))
+    if not isinstance(value, str) or "\0" in value:
+        raise Bad(f"its {kind} is {shown(value)}, which is neither bytes nor a file name")
+    if value.startswith("data:"):
+        try:
+            return Blob.of(base64.b64decode(value.partition(",")[2]))
+        except ValueError:
+            raise Bad(f"its {kind} is not valid base64") from None
+    if root is None or is_url(value):  # data does not choose which hosts we ask
+        raise Bad(f"its {kind} is a name outside its shard, and is not fetched")
+    path = posixpath.join(root, value.strip().replace("\\", "/"))
+    if not (exists(path) if is_url(path) else os.path.isfile(path)):
+        raise Bad(f"its {kind} {shown(path)} {MISSING_FILE}")
+
+    def head(count: int) -> bytes:
+        with open_file(path) as file:
+            return file.read(count)
+
+    return Blob(status_of(path).size, head, path)

@@ -1,0 +1,121 @@
+"""JSON Lines, JSON arrays, and objects that merely follow one another, all read a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from .records import BATCH_BYTES, MOST_RECORD_BYTES, Bad, ChooseColumns, Records, Row, ShardFile, in_batches
+from .text_files import open_text
+
+DECODER = json.JSONDecoder(strict=False)  # people do leave tabs in strings
+BLANK = " \t\n\r\x0c\xa0\ufeff\x1a"  # `cat` leaves byte order marks between files
+SPACE = re.compile(f"[{BLANK}]*")
+MOST_NESTING = 100
+TOO_LONG = f"a record is longer than the limit of {MOST_RECORD_BYTES >> 20} Mi characters"
+
+
+def read(shard: ShardFile, _: ChooseColumns) -> Iterator[Records]:
+    with open_text(shard.path) as (text, _done):
+        head = text.read(BATCH_BYTES).lstrip(BLANK)
+    first, newline, rest = head.partition("\n")
+    if head.startswith("["):  # one array, unless each line is one
+        by_line = bool(rest.strip(BLANK)) and not isinstance(parse(first), Bad)
+    else:  # lines, unless the first object goes on below
+        by_line = not (newline and isinstance(parse(first), Bad) and _spans_lines(head))
+    with open_text(shard.path) as (text, done):
+        yield from in_batches(_lines(text) if by_line else _Values(text).rows(), done)
+
+
+def parse(text: str) -> Any:
+    """The value, or Bad."""
+    try:
+        value = DECODER.decode(text.strip(BLANK))
+    except RecursionError:
+        return Bad(f"it is nested deeper than the limit of {MOST_NESTING}")
+    except ValueError as error:
+        return Bad(f"it is not valid JSON ({error})")
+    return _within_nesting(value) if text.count("[") + text.count("{") > MOST_NESTING else value
+
+
+def _within_nesting(value: Any) -> Any:
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for items in inner for item in items]):
+            return value
+    return Bad(f"it is nested deeper than the limit of {MOST_NESTING}")
+
+
+def _spans_lines(head: str) -> bool:
+    try:
+        return "\n" in head[: DECODER.raw_decode(head)[1]]
+    except (ValueError, RecursionError):
+        return head.partition("\n")[0].strip() == "{"
+
+
+def _as_row(value: Any) -> Row:
+    if value is None or isinstance(value, dict | Bad):
+        return value
+    is_chat = isinstance(value, list) and value and isinstance(value[0], dict)
+    return {"messages" if is_chat else "text": value}
+
+
+def _lines(text: TextIO) -> Iterator[tuple[str, Row, int]]:
+    for number, line in enumerate(iter(lambda: text.readline(MOST_RECORD_BYTES + 1), ""), 1):
+        if len(line) > MOST_RECORD_BYTES:
+            raise ValueError(f"line {number}: {TOO_LONG}")
+        if not line.strip(BLANK):
+            continue
+        value = parse(line.rstrip(BLANK).removesuffix(","))
+        if isinstance(value, Bad) and not line.endswith("\n") and "not valid" in value.cause:
+            raise ValueError(f"it ends in the middle of line {number}")
+        yield f"line {number}", _as_row(value), len(line)
+
+
+class _Values:
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._buffer, self._at = text, "", 0
+
+    def rows(self) -> Iterator[tuple[str, Row, int]]:
+        number, in_array = 0, False
+        while mark := self._peek():
+            if mark == "," or mark == "[]"[in_array]:
+                in_array ^= mark != ","
+                self._at += 1
+                continue
+            value, size = self._value(number)
+            yield f"item {number}", _as_row(value), size
+            number += 1
+        if in_array:
+            raise ValueError(f"its array is not closed, after item {number - 1}")
+
+    def _peek(self) -> str:
+        while True:
+            self._at = SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _value(self, number: int) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self._at)
+            except RecursionError:
+                raise ValueError(f"item {number} is nested deeper than the limit of {MOST_NESTING}") from None
+            except json.JSONDecodeError as error:
+                at_end = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
+                if at_end and self._read_more():
+                    continue
+                raise ValueError(f"item {number}: {error.msg}") from None
+            if end < len(self._buffer) or not self._read_more():
+                start, self._at = self._at, end
+                brackets = self._buffer.count("[", start, end) + self._buffer.count("{", start, end)
+                return _within_nesting(value) if brackets > MOST_NESTING else value, end - start
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > MOST_RECORD_BYTES:
+            raise ValueError(TOO_LONG)
+        if more := self._text.read(max(BATCH_BYTES, min(held, MOST_RECORD_BYTES + 1 - held))):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,41 @@
+"""Megatron's .bin/.idx pairs. A local .bin is used where it lies."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _native
+from ..storage.files import open_file, read_file, status_of
+from ..storage.urls import is_url
+from .records import ChooseColumns, InPlace, Records, ShardFile
+
+SAMPLE_BYTES = 1 << 16
+
+
+def read(shard: ShardFile, choose: ChooseColumns) -> Iterator[Records]:
+    if not shard.companions:
+        raise ValueError("it has no .idx beside it")
+    idx_path, size = shard.companions[0][1], status_of(shard.path).size
+    remote = is_url(idx_path)
+    idx = np.frombuffer(read_file(idx_path, 1 << 33), np.uint8) if remote else _native.map_file(os.fsencode(idx_path))
+    index = _native.MegatronIndex(idx, size)
+    dtype = np.dtype(f"u{index.token_bytes}")
+    # A URL cannot be mapped, and a `map` function needs rows, so those are copied into the index like any ids.
+    in_place = choose(pa.schema({"ids": pa.list_(pa.int64())})) is not None and not remote
+    step, offset = 1 << 18 if in_place else 256, 0
+    with open_file(shard.path) as file:
+        for first in range(0, index.documents, step):
+            lengths = index.lengths(first, min(step, index.documents - first))
+            start, offset = offset, offset + int(lengths.sum()) * dtype.itemsize
+            file.seek(start)
+            if in_place:
+                sample = file.read(min(SAMPLE_BYTES, offset - start))
+                file.seek(max(start, offset - SAMPLE_BYTES))
+                sample += file.read(offset - file.tell())
+                yield Records(InPlace(lengths, dtype.itemsize, sample), offset / max(1, size))
+            else:
+                ids = np.frombuffer(file.read(offset - start), dtype)
+                column = pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), ids)
+                yield Records(pa.record_batch({"ids": column}), offset / max(1, size))

@@ -1,0 +1,142 @@
+"""Writes an index file in bounded memory: tokens go straight to the file, and the other sections wait in spools."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..encode.text import Documents
+from ..storage.files import pieces
+from .file import MAGIC, MEDIA, TRAILER, VERSION, Summary
+
+MOST_LISTED = 10_000
+"""Bad samples of one shard past this many are counted, but not listed."""
+
+
+class Writer:
+    def __init__(self, file: IO[bytes], shard: str, root: str) -> None:
+        """The names of media files are stored relative to `root`, so that the data can move."""
+        self._file, self._shard, self._root = file, shard, root
+        self._summary = Summary()
+        self._bad: list[tuple[str, str]] = []
+        self._cleanup = contextlib.ExitStack()
+        self._spools: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+        self._dtype: np.dtype[Any] | None = None
+        self._hashes = [hashlib.sha256() for _ in range(3)]
+        self._crc = 0
+        self._append("offsets", np.zeros(1, np.int64))
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def size(self) -> int:
+        return self._file.tell() + sum(spool.tell() for spool, _ in self._spools.values())
+
+    def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
+        summary, count = self._summary, len(documents.lengths)
+        self._add_tokens(documents)
+        self._add_media(documents)
+        names = keys or [f"row {summary.records + number}" for number in range(count * bool(documents.bad))]
+        if keys:
+            self._add_strings("keys", keys)
+        listed = [(names[number], cause) for number, cause in sorted(documents.bad.items())]
+        self._bad += listed[: MOST_LISTED - len(self._bad)]
+        summary.records += count
+        summary.documents += int(np.count_nonzero(documents.lengths))
+        summary.bad += len(documents.bad)
+        summary.tokens += int(documents.lengths.sum())
+        summary.longest = max(summary.longest, int(documents.lengths.max(initial=0)))
+        summary.media += len(documents.media)
+        summary.framed &= documents.framed
+        summary.plain &= documents.plain
+        summary.text_tokens += documents.text_tokens
+        summary.unknown_tokens += documents.unknown_tokens
+        summary.unknown_sample = summary.unknown_sample or documents.unknown_sample
+
+    def finish(self) -> None:
+        self._summary.digest = hashlib.sha256(b"".join(each.digest() for each in self._hashes)).hexdigest()[:16]
+        self._append("bad", np.frombuffer(json.dumps(self._bad).encode(), np.uint8))
+        sections = {"tokens": (np.dtype(self._dtype or np.uint8).str, 0, self._file.tell())}
+        for name, (spool, dtype) in self._spools.items():
+            self._write(bytes(-self._file.tell() % 8))
+            sections[name] = (dtype.str, self._file.tell(), spool.tell())
+            spool.seek(0)
+            for piece in pieces(spool, 1 << 20):
+                self._write(piece)
+        footer = {"version": VERSION, "start": self._file.tell(), "crc": self._crc, "sections": sections}
+        encoded = json.dumps(footer | {"summary": asdict(self._summary)}).encode()
+        self._file.write(encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def _add_tokens(self, documents: Documents) -> None:
+        self._append("offsets", self._summary.tokens + np.cumsum(documents.lengths))
+        self._hashes[0].update(documents.lengths.astype(np.int64).tobytes())
+        if documents.in_place is not None:
+            self._dtype, self._summary.in_place = documents.tokens.dtype, True
+            self._hashes[1].update(documents.in_place)
+        elif len(documents.tokens):
+            if self._dtype is not None and documents.tokens.itemsize > self._dtype.itemsize:
+                self._widen(documents.tokens.dtype)
+            self._dtype = self._dtype or documents.tokens.dtype
+            self._write(data := documents.tokens.astype(self._dtype, copy=False).tobytes())
+            self._hashes[1].update(data)
+
+    def _widen(self, dtype: np.dtype[Any]) -> None:
+        """Plain text came first, and now a token needs its top bit."""
+        self._file.flush()
+        with (
+            open(self._file.name, "rb") as written,
+            tempfile.TemporaryFile(dir=os.path.dirname(self._file.name)) as narrow,
+        ):
+            narrow.writelines(pieces(written, 1 << 20))
+            narrow.seek(0)
+            self._file.seek(0)
+            self._crc, self._hashes[1] = 0, hashlib.sha256()
+            for piece in pieces(narrow, 1 << 20):
+                self._write(data := np.frombuffer(piece, self._dtype).astype(dtype).tobytes())
+                self._hashes[1].update(data)
+        self._dtype = dtype
+
+    def _add_media(self, documents: Documents) -> None:
+        records, files = [], []
+        for number, position, (kind, _, measure, blob) in documents.media:
+            offset = blob.offset
+            if blob.path is None:
+                offset = -1 - self._append("blobs", np.frombuffer(blob.read(), np.uint8))
+            files.append("" if blob.path in (None, self._shard) else str(blob.path).removeprefix(f"{self._root}/"))
+            records.append((self._summary.records + number, position, kind, *measure, blob.size, offset))
+        if records:
+            self._append("media", table := np.array(records, MEDIA))
+            self._add_strings("files", files)
+            table["offset"] = 0  # where it lies is no part of the stream
+            self._hashes[2].update(table.tobytes())
+
+    def _add_strings(self, name: str, strings: Sequence[str]) -> None:
+        encoded = [string.encode(errors="surrogateescape") for string in strings]
+        start = self._append(name, np.frombuffer(b"".join(encoded), np.uint8))
+        self._append(f"{name}_ends", start + np.cumsum([len(each) for each in encoded], dtype=np.int64))
+
+    def _append(self, name: str, values: NDArray[Any]) -> int:
+        """Returns where in its section it starts."""
+        if name not in self._spools:
+            spool = tempfile.SpooledTemporaryFile(1 << 22, dir=os.path.dirname(self._file.name))  # noqa: SIM115
+            self._spools[name] = (self._cleanup.enter_context(spool), values.dtype)
+        start = self._spools[name][0].tell()
+        self._spools[name][0].write(values.tobytes())
+        return start
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._crc = zlib.crc32(data, self._crc)

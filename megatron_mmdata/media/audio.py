@@ -1,0 +1,91 @@
+"""Audio: mono at one rate, as Whisper's log-mel features."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..formats.records import Bad, Blob
+from ..media_recipe import Audio
+from .containers import open_stream, require_av
+from .modality import Measure, Modality, Tensors
+
+WINDOW, HOP = 400, 160
+Samples = NDArray[np.float32]
+
+
+class Sounds(Modality):
+    name, values = "audio", "input_features"
+    suffixes = ("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac")
+    usual_fields = ("audio", "audios", "audio_path", "audio_filepath")
+    usual_tokens = ("<|AUDIO|>", "<|audio_pad|>", "<audio>")
+
+    def __init__(self, token_id: int, settings: Audio) -> None:
+        require_av("audio")
+        self.token_id, self._settings = token_id, settings
+        self._frames = round(settings.max_seconds * settings.sample_rate) // HOP
+        self.shaping, self.rendering = asdict(settings) | {"token_id": token_id}, {}
+
+    def measure(self, blob: Blob) -> Measure:
+        """It decodes: the length in the header of an MP3 or Ogg is a guess."""
+        frames = -(-len(self._samples(blob.read())) // HOP)
+        tokens = (frames + 1) // 2 // self._settings.pool  # Whisper's encoder has a stride of 2
+        if tokens == 0:
+            raise Bad("its audio is too short for one token")
+        return Measure(tokens, frames=frames)
+
+    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Samples:
+        return self._samples(data)
+
+    def blank(self, measure: Measure) -> Samples:
+        return np.zeros(0, np.float32)
+
+    def join(self, decoded: Sequence[Samples], measures: Sequence[Measure]) -> Tensors:
+        waves = np.zeros((len(decoded), self._frames * HOP), np.float32)
+        for wave, samples in zip(waves, decoded, strict=True):
+            wave[: len(samples)] = samples
+        lengths = torch.tensor([measure.frames for measure in measures], dtype=torch.int64)
+        return {"input_features": torch.from_numpy(waves), "audio_feature_lengths": lengths}
+
+    def finish(self, joined: Tensors) -> Tensors:
+        waves = joined["input_features"]
+        window, filters = _transform(self._settings.sample_rate, self._settings.mels, waves.device)
+        features = waves.new_empty(0, len(filters), self._frames)
+        if len(waves):
+            power = torch.stft(waves, WINDOW, HOP, window=window, return_complex=True)[..., :-1].abs() ** 2
+            levels = (filters @ power).clamp_(min=1e-10).log10_()
+            features = (torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+        real = torch.arange(self._frames, device=waves.device) < joined["audio_feature_lengths"][:, None]
+        return joined | {"input_features": features, "audio_attention_mask": real}
+
+    def _samples(self, data: bytes) -> Samples:
+        import av
+
+        resampler = av.AudioResampler("fltp", rate=self._settings.sample_rate)
+        parts, count = [np.zeros(0, np.float32)], 0
+        with open_stream(data, "audio") as (container, stream):
+            frames = container.decode(stream)
+            for frame in iter(lambda: next(frames, None), 0):  # None, at the end, flushes the resampler
+                for resampled in resampler.resample(frame):
+                    parts.append(resampled.to_ndarray().mean(0))
+                    count += len(parts[-1])
+                if count > self._frames * HOP:  # cut, it would no longer say what its text says
+                    raise Bad(f"its audio is longer than `audio.max_seconds` ({self._settings.max_seconds:g})")
+                if frame is None:
+                    break
+        return np.concatenate(parts)
+
+
+@functools.lru_cache(maxsize=8)
+def _transform(rate: int, mels: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The window, and triangles of equal area on Slaney's scale: linear up to 1 kHz, then logarithmic."""
+    step = np.log(6.4) / 27
+    edges = np.linspace(0, 15 + np.log(min(rate / 2, 8000) / 1000) / step, mels + 2)
+    edges = np.where(edges < 15, edges * 200 / 3, 1000 * np.exp(step * (edges - 15)))[:, None]
+    hertz = np.linspace(0, rate / 2, WINDOW // 2 + 1)
+    rising, falling = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2]), (edges[2:] - hertz) / (edges[2:] - edges[1:-1])
+    filters = np.minimum(rising, falling).clip(0) * 2 / (edges[2:] - edges[:-2])
+    return torch.hann_window(WINDOW, device=device), torch.tensor(filters, dtype=torch.float32, device=device)

@@ -1,0 +1,36 @@
+"""Opens video and audio with PyAV."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import RecipeError
+from ..formats.records import Bad
+
+# Playlists are left out: with them, a sample could have FFmpeg read other files or URLs.
+DEMUXERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,gif,wav,flac,mp3,aac,aiff,w64"
+
+
+def require_av(key: str) -> None:
+    try:
+        import av  # noqa: F401
+    except ImportError:
+        raise RecipeError(f"`{key}` needs PyAV. Run: pip install 'megatron-mmdata[av]'") from None
+
+
+@contextlib.contextmanager
+def open_stream(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
+    """The container, and its first stream of `kind`. Any failure within is Bad."""
+    import av
+
+    options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+            streams = getattr(container.streams, kind)
+            if not streams or streams[0].codec_context is None:
+                raise Bad(f"its file has no {kind} that can be decoded")
+            streams[0].codec_context.thread_count = 1  # the Loader has the threads
+            yield container, streams[0]
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise Bad(f"its {kind} cannot be decoded ({error})") from None

@@ -1,0 +1,64 @@
+"""What the rest of the package needs of a kind of media."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from ..formats.records import Blob
+
+
+class Measure(NamedTuple):
+    """What is settled when a sample is indexed. The sizes are those that it will be given."""
+
+    tokens: int
+    height: int = 0
+    width: int = 0
+    frames: int = 1
+    bucket: int = 0
+
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Modality:
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    """Of its members in a tar."""
+    usual_fields: ClassVar[tuple[str, ...]]
+    usual_tokens: ClassVar[tuple[str, ...]]
+    values: ClassVar[str]
+    """The name of its main tensor in a batch."""
+    token_id: int
+    shaping: Any
+    """All that `measure` depends on, as JSON."""
+    rendering: Any
+    """All else that the tensors depend on, as JSON."""
+
+    def measure(self, blob: Blob) -> Measure:
+        """From its header. Raises Bad."""
+        raise NotImplementedError
+
+    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Any:
+        """`seed` is for augmentation, and None where there is none. Raises Bad."""
+        raise NotImplementedError
+
+    def blank(self, measure: Measure) -> Any:
+        """Takes the place of one that failed to decode."""
+        raise NotImplementedError
+
+    def join(self, decoded: Sequence[Any], measures: Sequence[Measure]) -> Tensors:
+        """The compact form, which travels."""
+        raise NotImplementedError
+
+    def finish(self, joined: Tensors) -> Tensors:
+        """What models take, on the device that `joined` is on."""
+        raise NotImplementedError
+
+    def grid(self, measure: Measure) -> tuple[int, int, int] | None:
+        """Its tokens in time, height and width, if they have three-axis positions."""
+        return None
+
+    @property
+    def has_grid(self) -> bool:
+        return False

@@ -1,0 +1,51 @@
+"""The kinds of media that a recipe has."""
+
+from ..encode.hub import ModelFiles
+from ..encode.tokenizer import Tokenizer
+from ..encode.user_code import import_function
+from ..errors import RecipeError
+from ..recipe import Recipe
+from .modality import Modality
+
+
+def load_modalities(recipe: Recipe, tokenizer: Tokenizer) -> list[Modality]:
+    """In the order image, video, audio."""
+    found: list[Modality] = []
+
+    def token_id(kind: type[Modality], given: int | None) -> int:
+        taken = {modality.token_id for modality in found}
+        if given is None:
+            given = next(
+                (number for name in kind.usual_tokens if (number := tokenizer.special_id(name)) is not None), None
+            )
+        if given is None:
+            given = min(set(range(tokenizer.vocabulary.size, tokenizer.vocabulary.size + 3)) - taken)
+        vocabulary = tokenizer.vocabulary
+        if given in {*taken, vocabulary.pad_id, vocabulary.mask_id, *tokenizer.frame(recipe.objective)}:
+            raise RecipeError(f"`{kind.name}.token_id` is {given}, which has another use. Give it an id of its own.")
+        return given
+
+    if image := recipe.image:
+        from .geometry import geometry_of
+        from .images import Images
+
+        files = (
+            ModelFiles("image.processor", image.processor, recipe.locate(image.processor)) if image.processor else None
+        )
+        augment = import_function("image.augment", image.augment, recipe.folder).call if image.augment else None
+        images = Images(geometry_of(image, files), token_id(Images, image.token_id), augment, image.decode == "fast")
+        images.rendering |= {"augment": image.augment, "decode": image.decode}
+        if (most := max((each.tokens or 0 for each in images.geometry.buckets), default=0)) > recipe.seq_length:
+            raise RecipeError(f"`image.processor` gives {most} placeholders, more than `seq_length` holds. Raise that.")
+        found.append(images)
+        if recipe.video:
+            from .video import Videos
+
+            found.append(
+                Videos(geometry_of(image, files, "video"), token_id(Videos, recipe.video.token_id), recipe.video)
+            )
+    if recipe.audio:
+        from .audio import Sounds
+
+        found.append(Sounds(token_id(Sounds, recipe.audio.token_id), recipe.audio))
+    return found
