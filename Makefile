@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # More for pip, such as a version of torch or megatron-core.
 PINS ?=
+EXTRAS ?= dev,formats
 # More for pytest, such as: -k resume
 ARGS ?=
 
@@ -44,5 +45,5 @@ $(BIN)/python:
 # With no GPU, a CPU build of torch saves gigabytes where the package index has one.
 $(INSTALLED): pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/python
 	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet torch==2.13.0+cpu 2>/dev/null || true
-	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@

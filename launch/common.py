@@ -15,19 +15,26 @@ from megatron.training.argument_utils import pretrain_cfg_container_from_args
 import megatron_mmdata as mm
 
 
-def language_model_arguments(causal: bool, config: Any = None, **stage: Any) -> dict[str, Any]:
-    """For GPTModel. `stage` is what Megatron passes to a model provider."""
+def layer_spec(causal: bool, dense: bool = False) -> Any:
     args = megatron.training.get_args()
-    experts = {"num_experts": args.num_experts, "moe_grouped_gemm": args.moe_grouped_gemm}
+    experts = {} if dense else {"num_experts": args.num_experts, "moe_grouped_gemm": args.moe_grouped_gemm}
     if args.transformer_impl == "transformer_engine":
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**experts, normalization=args.normalization)
     if not causal:
-        layer.submodules.self_attention.params = {"attn_mask_type": AttnMaskType.padding}
+        layer.submodules.self_attention.params = {
+            "attn_mask_type": AttnMaskType.no_mask if dense else AttnMaskType.padding
+        }
+    return layer
+
+
+def language_model_arguments(causal: bool, config: Any = None, **stage: Any) -> dict[str, Any]:
+    """For GPTModel. `stage` is what Megatron passes to a model provider."""
+    args = megatron.training.get_args()
     return {
         "config": config or arguments.core_transformer_config_from_args(args),
-        "transformer_layer_spec": layer,
+        "transformer_layer_spec": layer_spec(causal),
         "vocab_size": args.padded_vocab_size or global_vars.get_run_config().tokenizer.padded_vocab_size,  # 0.21
         "max_sequence_length": args.max_position_embeddings,
         "position_embedding_type": args.position_embedding_type,

@@ -7,7 +7,8 @@ set_job() {
   case "${1:-}" in
     gpt) JOB=("$here/pretrain_gpt.py" --mmdata-recipe "$here/recipes/gpt.yaml" --vocab-size 50257) ;;
     codon-mlm) JOB=("$here/pretrain_mlm.py" --mmdata-recipe "$here/recipes/codon_mlm.yaml" --vocab-size 69) ;;
-    *) echo "The job is '${1:-}'. Use gpt or codon-mlm." >&2 && return 2 ;;
+    vlm) JOB=("$here/pretrain_vlm.py" --mmdata-recipe "$here/recipes/vlm.yaml" --vocab-size 261) ;;
+    *) echo "The job is '${1:-}'. Use gpt, codon-mlm or vlm." >&2 && return 2 ;;
   esac
   # The recipe tokenizes, so Megatron needs only the size of the vocabulary.
   JOB+=(

@@ -96,7 +96,7 @@ class Source:
     image: tuple[str, ...] = setting(several(_name), ())
     video: tuple[str, ...] = setting(several(_name), ())
     audio: tuple[str, ...] = setting(several(_name), ())
-    media_root: str | None = setting(text, None)
+    media_root: str | None = setting(_name, None)
     map: str | None = setting(function_name, None)
 
     def default_name(self) -> str:

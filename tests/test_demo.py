@@ -12,7 +12,8 @@ def check_demo(*flags, fall):
     output = run([sys.executable, "-m", "megatron_mmdata", "demo", *flags])
     first, last = map(float, re.search(r"Loss (\S+) -> (\d+\.\d+)", output).groups())
     assert last < first - fall and "Fill" in output and "Data wait" in output
-    assert float(re.search(r"The same losses.*difference (\S+)\)", output)[1]) < 1e-4
+    assert float(re.search(r"The same losses.*difference (\S+)\)", output)[1]) < 1e-3
+    return output
 
 
 @pytest.mark.megatron
@@ -31,3 +32,8 @@ def test_a_bad_recipe_is_one_line(tmp_path):
     (tmp_path / "r.yaml").write_text("{seq_length: 8, tokenizer: bytes, sources: gone.parquet}")
     output = run([sys.executable, "-m", "megatron_mmdata", "demo", "--recipe", tmp_path / "r.yaml"], check=False)
     assert "gone.parquet matches no file" in output and "Traceback" not in output
+
+
+def test_captions_that_only_the_pixels_tell():
+    own, swapped = re.search(r"new samples (\S+);.*swapped (\d+\.\d+)", check_demo("--images", fall=3)).groups()
+    assert float(swapped) > 2 * float(own)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import yaml
+from media_support import IMAGE, captioned, write_tar
 from support import TESTS, torchrun, write_parquet
 
 RECIPES = {
@@ -46,3 +47,20 @@ def test_every_layout_gives_the_loss_of_one_rank(tmp_path):
 @pytest.mark.launch
 def test_a_readers_error_and_end_reach_its_group(tmp_path):
     assert torchrun(4, TESTS / "ranks" / "faults.py", tmp_path).count("passed") == 4
+
+
+@pytest.mark.launch
+@pytest.mark.megatron
+def test_mimo_gives_the_loss_of_each_sample_alone_in_every_layout(tmp_path):
+    write_tar(tmp_path / "a.tar", captioned(range(0, 256, 7)))
+    write_parquet(tmp_path / "b.parquet", ["text only", "and more of it"])
+    sources = [{"path": name, "weight": 1} for name in ("a.tar", "b.parquet")]
+    recipe = {"seq_length": 64, "tokenizer": "bytes", "align": 4, "sources": sources, "image": IMAGE}
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
+    losses = {}
+    for ranks, layouts in ((1, ["one"]), (2, ["tp2", "cp2", "pp2", "dp2"])):
+        torchrun(ranks, TESTS / "ranks" / "mimo.py", tmp_path, *layouts)
+        losses |= json.loads((tmp_path / f"{layouts[0]}.json").read_text())
+    assert losses.keys() >= {"one", "by sample", "tp2", "dp2"}
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["by sample"]), abs=1e-5)
+    print(losses)

@@ -192,3 +192,26 @@ def test_gpt2s_vocab_and_merge_files(tmp_path):
     data = [write_parquet(tmp_path / "a.parquet", ["Hello world"])]
     args = argparse.Namespace(data_path=data, seq_length=3, tokenizer_type="GPT2BPETokenizer", **files)
     assert mm.provider(COUNTS, args=args)[0][0]["tokens"].tolist() == [15496, 995, 50256]
+
+
+def test_mimos_flags_give_its_mock_set():
+    flags = {"image_size": 16, "image_seq_length": 5, "total_seq_length": 12, "pad_token_id": 0, "image_token_id": 99}
+    args = argparse.Namespace(**flags, micro_batch_size=3)
+    train, valid, _ = mm.provider(COUNTS, args=args)
+    rows = next(iter(torch.utils.data.DataLoader(train, 3)))
+    assert rows.keys() == {"input_ids", "labels", "loss_mask", "position_ids", "modality_inputs"} and len(valid) == 8
+    assert rows["modality_inputs"]["images"]["clip_encoder"]["x"].shape == (3, 3, 16, 16)
+    assert (rows["input_ids"][:, :5] == 99).all() and rows["input_ids"].shape == (3, 12)
+    assert train[1]["modality_inputs"]["images"]["clip_encoder"]["x"].shape == (3, 16, 16)
+    inputs, _ = mm.get_batch(
+        iter([mm.Stream(train.stream.recipe)[0]]), "mimo", device="cpu", names={"pixel_values": "a.b.c"}
+    )
+    assert inputs["modality_inputs"]["a"]["b"]["c"].shape == (1, 3, 16, 16)
+    with pytest.raises(mm.RecipeError, match="more placeholders than"):
+        mm.provider(COUNTS, args=argparse.Namespace(**flags | {"image_seq_length": 13}))
+
+
+def test_a_flag_that_hangs_on_a_text_only_rank_is_refused(tmp_path):
+    keys = {"layout": "bshd", "image": {"size": 8, "tokens": 2}}
+    with pytest.raises(mm.RecipeError, match="--overlap-grad-reduce"):
+        mm.provider(COUNTS, args=flags_for(tmp_path, keys, overlap_grad_reduce=True))

@@ -89,7 +89,8 @@ def test_full_validation_of_five_samples_at_dp_4_equals_one_rank(tmp_path):
 
 
 @needs_trainer
-def test_the_slurm_launcher_trains_codon_mlm(tmp_path):
+@pytest.mark.parametrize("job", ["codon-mlm", "vlm"])
+def test_the_slurm_launcher_trains(tmp_path, job):
     """Stand-ins for Slurm's two commands start the task here."""
     (tmp_path / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1\n")
     (tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nSLURM_NODEID=0 exec "$@"\n')
@@ -97,9 +98,7 @@ def test_the_slurm_launcher_trains_codon_mlm(tmp_path):
         command.chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     env = slurm | {"CPU": "1", "RANKS": "1", "PYTHON": sys.executable, "MASTER_PORT": str(free_port())}
-    losses = losses_in(
-        run(["bash", "launch/slurm.sbatch", "codon-mlm", *TINY, "--global-batch-size", "2"], env=env, cwd=ROOT)
-    )
+    losses = losses_in(run(["bash", "launch/slurm.sbatch", job, *TINY, "--global-batch-size", "2"], env=env, cwd=ROOT))
     assert losses[6] < losses[1] - 0.3
 
 

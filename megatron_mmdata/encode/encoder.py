@@ -114,6 +114,7 @@ class Encoder:
             documents = self._text.encode_values(
                 [None if n in chats else content for n, content in enumerate(contents)]
             )
+            documents.framed = False
             return _with_media(documents, dict(zip(chats, self._chat.encode(list(chats.values())), strict=True)), media)
         documents = self._text.encode_values(contents)
         if not media:

@@ -59,7 +59,7 @@ def initialise(layout):
 def load_weights(model, whole):
     """Gives each layer and each tp rank its part of the one-rank model."""
     for name, parameter in model.named_parameters():
-        for number, layer in enumerate(model.decoder.layers):
+        for number, layer in enumerate(model.decoder.layers if hasattr(model, "decoder") else []):
             if f"decoder.layers.{number}." in name:
                 name = name.replace(f"decoder.layers.{number}.", f"decoder.layers.{layer.layer_number - 1}.")
                 break
@@ -159,4 +159,5 @@ def main():
     dist.barrier()
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Pretrains a MimoModel (CLIP ViT, projector, GPT) on an image recipe with a fixed `image.size`."""
+
+from functools import partial
+from typing import Any
+
+import megatron.training
+from common import language_model_arguments, layer_spec, pretrain, token_loss
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.mimo import MimoModel, MimoModelConfig
+from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
+from megatron.core.models.vision.clip_vit_model import CLIPViTModel
+from megatron.core.models.vision.multimodal_projector import MultimodalProjector
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+import megatron_mmdata as mm
+
+PATCH = 14
+SHARED_SETTINGS = (
+    "hidden_size",
+    "num_attention_heads",
+    "num_layers",
+    "tensor_model_parallel_size",
+    "bf16",
+    "params_dtype",
+)
+
+
+def model_provider(**stage: Any) -> MimoModel:
+    args = megatron.training.get_args()
+    image = mm.Recipe.load(args.mmdata_recipe).image
+    height, width = image.size
+    if image.tokens != (height // PATCH) * (width // PATCH) or image.token_id is None:
+        raise mm.RecipeError(
+            f"This script needs `image.token_id`, and `image.tokens` of one for each {PATCH}x{PATCH} patch."
+        )
+    if args.pipeline_model_parallel_size > 1:
+        raise mm.RecipeError(
+            "MimoModel has no pipeline stages on shared ranks. Use `--pipeline-model-parallel-size 1`."
+        )
+    language = language_model_arguments(causal=True, **stage) | {"scatter_embedding_sequence_parallel": False}
+    shared = {name: getattr(language["config"], name) for name in (*SHARED_SETTINGS, "use_cpu_initialization")}
+    vision = TransformerConfig(**shared, hidden_dropout=0.0, attention_dropout=0.0)
+    encoder = {"transformer_config": vision, "transformer_layer_spec": layer_spec(causal=False, dense=True)}
+    encoder |= {"patch_dim": PATCH, "img_h": height, "img_w": width, "add_class_token": False}
+    projector = {"config": vision, "projector_type": "affine", "input_size": vision.hidden_size}
+    projector["submodules"] = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=None)
+    parts = {
+        "encoders": {"clip_encoder": ModuleSpec(CLIPViTModel, encoder)},
+        "input_projections": [ModuleSpec(MultimodalProjector, projector)],
+    }
+    return MimoModel(
+        MimoModelConfig(
+            language_model_spec=ModuleSpec(GPTModel, language),
+            modality_submodules_spec={"images": ModuleSpec(VisionModalitySubmodules, submodules=parts)},
+            special_token_ids={"images": image.token_id},
+        )
+    )
+
+
+def forward_step(data_iterator: Any, model: Any) -> tuple[Any, Any]:
+    losses, loss_mask = model(**mm.get_batch(data_iterator, "mimo")[0])  # under cp, the model slices both
+    return losses, partial(token_loss, loss_mask)
+
+
+if __name__ == "__main__":
+    pretrain(model_provider, forward_step)

@@ -1,0 +1,66 @@
+"""Making pictures and archives, and reading pictures back out of a batch."""
+
+import io
+import math
+import tarfile
+
+import numpy as np
+import PIL.Image
+import torch
+from support import recipe_for
+
+IMAGE_ID, PAD = 300, 257
+IMAGE = {"size": 8, "tokens": 3, "token_id": IMAGE_ID, "mean": 0, "std": 1}
+TEMPLATE = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}\n{% endfor %}{{ '[a]' if add_generation_prompt }}"
+
+
+def saved(picture, kind="PNG", **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def flat(level, size=(8, 8), kind="PNG"):
+    """A picture of one grey, by which it is known again."""
+    return saved(PIL.Image.new("RGB", size, (level,) * 3), kind)
+
+
+def noise(width, height, seed=0):
+    return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def write_tar(path, members, mode="w", **options):
+    """`members` are (name, bytes or text), or (name, None) for a folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode, **options) as archive:
+        for name, data in members:
+            member, data = tarfile.TarInfo(name), data.encode() if isinstance(data, str) else data
+            member.size, member.type = len(data or b""), tarfile.DIRTYPE if data is None else tarfile.REGTYPE
+            archive.addfile(member, io.BytesIO(data or b""))
+    return path
+
+
+def captioned(levels, size=(8, 8)):
+    """Members of samples whose caption is their picture's grey."""
+    return [part for level in levels for part in ((f"{level}.png", flat(level, size)), (f"{level}.txt", str(level)))]
+
+
+def image_recipe(path, image=None, **keys):
+    return recipe_for(path, image=IMAGE | (image or {}), **keys)
+
+
+def levels_in(batch):
+    return (batch.media["pixel_values"].mean((1, 2, 3)) * 255).round().long().tolist()
+
+
+def captions_in(batch):
+    text = "".join(
+        "@" if n == IMAGE_ID else "|" if n == 256 else chr(n) for n in batch.input_ids.flatten().tolist() if n != PAD
+    )
+    return [caption.lstrip("@") for caption in text.split("|")[:-1]]
+
+
+def decibels(values, picture):
+    """PSNR of unnormalised [3, height, width] values against a Pillow image."""
+    error = (values.permute(1, 2, 0) * 255 - torch.from_numpy(np.array(picture))).square().mean().item()
+    return 10 * math.log10(255**2 / max(error, 1e-9))

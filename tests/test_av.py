@@ -1,0 +1,125 @@
+import io
+import json
+import wave
+
+import numpy as np
+import pytest
+import torch
+from media_support import IMAGE, decibels, write_tar
+from PIL import Image
+from support import X, one_pass, recipe_for
+
+import megatron_mmdata as mm
+
+av = pytest.importorskip("av")
+
+
+def movie(frames, kind="mp4", size=(64, 48)):
+    """Frame n has the grey 2 * n."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", kind) as container:
+        stream = container.add_stream("mpeg4", 10, {"g": "12", "bf": "2", "qmax": "2", "sc_threshold": "1000000000"})
+        stream.width, stream.height = size
+        for number in range(frames):
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.full((*size[::-1], 3), 2 * number, np.uint8), "rgb24"))
+            )
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def batch_of(folder, name, data, **keys):
+    path = write_tar(folder / "a.tar", [(name, data), ("a.txt", "hi")])
+    return one_pass(recipe_for(path, **{"seq_length": 2048, "image": IMAGE, "max_bad": 0, **keys}))[0]
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("mp4", "mp4"), ("matroska", "mkv")])
+def test_frames_by_count_or_rate(tmp_path, kind, suffix):
+    batch = batch_of(tmp_path, f"a.{suffix}", movie(100, kind), video={"frames": 4, "token_id": 301})
+    assert batch.input_ids[0, :14].tolist() == [301] * 12 + [104, 105] and 301 not in batch.labels
+    assert (batch.media["pixel_values_videos"].mean((2, 3, 4)) * 255).tolist()[0] == pytest.approx(
+        [0, 50, 100, 150], abs=1.6
+    )
+    assert batch.media["video_timestamp"].tolist() == [0, 2.5, 5, 7.5] and batch.media["video_mask"].sum() == 12
+    batch = batch_of(tmp_path, f"a.{suffix}", movie(100, kind), video={"fps": 0.5})
+    assert batch.media["video_timestamp"].tolist() == [0, 2, 4, 6, 8] and batch.media["video_grid_thw"].tolist() == [
+        [5, 1, 1]
+    ]
+
+
+def test_a_real_video_by_seeking_equals_decoding_all(tmp_path, real_data):
+    data = (real_data / "sync_test.mp4").read_bytes()
+    batch = batch_of(tmp_path, "a.mp4", data, video={"frames": 7}, image=IMAGE | {"size": 64, "resize": "stretch"})
+    with av.open(io.BytesIO(data)) as container:
+        total = container.streams.video[0].frames
+        wanted = torch.arange(0, total, total / 7).int().tolist()  # as Transformers samples
+        frames = [frame.to_image() for number, frame in enumerate(container.decode(video=0)) if number in wanted]
+    for ours, theirs in zip(batch.media["pixel_values_videos"][0], frames, strict=True):
+        assert decibels(ours, theirs.resize((64, 64), Image.Resampling.BICUBIC)) > 50
+
+
+def test_qwens_patches(tmp_path):
+    """Its image processor patches each frame; a video's patch is two frames in place of one frame twice."""
+    processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil()
+    processor.save_pretrained(tmp_path)
+    data = movie(40, size=(120, 64))
+    batch = batch_of(tmp_path, "a.mp4", data, video={"frames": 4}, image={"processor": str(tmp_path)})
+    with av.open(io.BytesIO(data)) as container:
+        theirs = processor([frame.to_image() for frame in container.decode(video=0)][::10], return_tensors="pt")
+    assert batch.media["video_grid_thw"].tolist() == [[2, *theirs["image_grid_thw"][0, 1:].tolist()]]
+    expected = theirs["pixel_values"].view(2, 2, -1, 3, 2, 196)[..., 0, :].permute(0, 2, 3, 1, 4).reshape(-1, 1176)
+    assert torch.allclose(batch.media["pixel_values_videos"], expected, atol=0.02)
+    assert batch.media["mrope_position_ids"][:, 0, 15:17].tolist() == [[1, 4], [1, 4], [3, 4]]
+
+
+def tone(rate, seconds, channels=1):
+    samples = (np.sin(np.arange(int(rate * seconds)) * 2 * np.pi * 440 / rate) * 9000).astype(np.int16)
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(samples.repeat(channels).tobytes())
+    return buffer.getvalue(), samples / 32768
+
+
+def whisper(samples, **options):
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor(**options)
+    return extractor(samples, sampling_rate=16000, return_attention_mask=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize("mels", [80, 128])
+def test_features_equal_whispers(tmp_path, mels):
+    data, samples = tone(16000, 1.234)
+    batch, theirs = (
+        batch_of(tmp_path, "a.wav", data, audio={"mels": mels, "token_id": 302}),
+        whisper(samples, feature_size=mels),
+    )
+    assert torch.allclose(batch.media["input_features"], theirs["input_features"], atol=1e-3)
+    assert torch.equal(batch.media["audio_attention_mask"], theirs["attention_mask"].bool())
+    assert batch.media["audio_feature_lengths"].tolist() == [124] and (batch.input_ids == 302).sum() == 62
+
+
+def test_audio_is_resampled_and_mixed_down(tmp_path):
+    batch = batch_of(tmp_path, "a.wav", tone(44100, 1, channels=2)[0], audio={"pool": 2})
+    assert (batch.media["input_features"] - whisper(tone(16000, 1)[1])["input_features"])[..., 3:97].abs().max() < 0.02
+    assert batch.media["audio_mask"].sum() == 25
+
+
+def test_real_audio_and_a_videos_sound(tmp_path, real_data):
+    for name in ("test_audio.flac", "sync_test.mp4"):
+        with av.open(str(real_data / name)) as container:
+            seconds = sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
+        (tmp_path / "a.jsonl").write_text(json.dumps({"audio": str(real_data / name), "text": "hi"}))
+        [batch] = one_pass(recipe_for(tmp_path / "a.jsonl", audio={"max_seconds": 90}, seq_length=8192, max_bad=0))
+        assert batch.media["audio_feature_lengths"].item() == pytest.approx(100 * seconds, abs=1.1)
+        assert batch.labels[batch.labels != X].tolist() == [104, 105, 256] and batch.media["input_features"].std() > 0.1
+
+
+def test_bad_media(tmp_path):
+    playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.ts\n#EXT-X-ENDLIST\n"
+    for name, data, cause in [
+        ("a.mp4", playlist, "cannot be decoded"),
+        ("a.mp4", movie(30)[:900], "video"),
+        ("a.wav", tone(8000, 3)[0], "max_seconds"),
+    ]:
+        with pytest.raises(mm.DataError, match=cause):
+            batch_of(tmp_path, name, data, video={"frames": 2}, audio={"max_seconds": 2})

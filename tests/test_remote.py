@@ -1,0 +1,167 @@
+"""Object storage, against servers on 127.0.0.1 that these tests start."""
+
+import http.server
+import logging
+import re
+import threading
+import time
+
+import pytest
+from media_support import captioned, flat, image_recipe, write_tar
+from support import assert_same, free_port, recipe_for, take, texts_of, write_parquet
+
+import megatron_mmdata as mm
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append(self.path)
+        fault = server.fault(len(server.requests))
+        path = server.folder / self.path.partition("?")[0][1:]
+        if fault == "stall":
+            server.released.wait(30)
+            return
+        if fault == "503" or not path.exists():
+            return self.send_error(503 if fault else 404)
+        data = path.read_bytes()
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        body = data if fault == "ignore" else data[first : last + 1]
+        self.send_response(200 if fault == "ignore" else 206)
+        if fault != "ignore":
+            self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{len(data)}")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", str(hash(data)))
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def local_only(tmp_path, monkeypatch):
+    for name, value in {
+        "MMDATA_CACHE_DIR": tmp_path / "samples",
+        "MMDATA_READ_TIMEOUT": 0.4,
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture
+def server(tmp_path):
+    write_tar(tmp_path / "web" / "a.tar", captioned(range(30)))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        vars(server).update(folder=tmp_path / "web", requests=[], fault=lambda _: None, released=threading.Event())
+        server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+def assert_same_stream(remote, local):
+    for one, other in zip(take(image_recipe(remote), 4, workers=2), take(image_recipe(local), 4), strict=True):
+        assert_same(one, other)
+
+
+@pytest.mark.parametrize(("fault", "every"), [(None, 1), ("503", 3), ("cut", 3), ("stall", 11), ("ignore", 1)])
+def test_a_faulty_server_gives_the_same_stream(server, fault, every):
+    server.fault = lambda number: fault if number % every == 0 else None
+    assert_same_stream(f"{server.url}/a.tar", server.folder / "a.tar")
+
+
+def test_other_formats_over_http(server):
+    write_parquet(server.folder / "a.parquet", ["a", "b"])
+    (server.folder / "c.jsonl").write_text('{"text": "c"}')
+    assert texts_of(recipe_for(f"{server.url}/{{a.parquet,c.jsonl}}")) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("503", "HTTP 503"), ("cut", "cut short|IncompleteRead"), ("stall", "timed out")]
+)
+def test_a_lasting_fault_stops_the_run_and_shows_no_credential(server, tmp_path, caplog, fault, cause):
+    url = server.url.replace("//", "//me:hunter2@") + "/a.tar?X-Amz-Signature=hunter2"
+    with caplog.at_level(logging.DEBUG), mm.Loader(image_recipe(url)) as loader:
+        server.fault = lambda _: fault
+        with pytest.raises(mm.DataError, match=rf"a\.tar\S*, \d+ cannot be read \(.*({cause})") as caught:
+            next(loader)
+        server.fault = lambda _: None
+        assert_same(next(loader), mm.Stream(image_recipe(server.folder / "a.tar"))[0])  # nothing was skipped
+    stored = b"".join(file.read_bytes() for file in (tmp_path / ".cache").rglob("*.index"))
+    assert (
+        stored
+        and "hunter2" not in f"{caught.value} {caught.value.__cause__} {caplog.text} {loader.state_dict()} {stored}"
+    )
+    assert all("hunter2" in request for request in server.requests)
+
+
+def test_a_missing_or_replaced_object_is_named(server):
+    with pytest.raises(mm.DataError, match=r"gone\.tar cannot be read \(HTTP 404"):
+        mm.Stream(recipe_for(f"{server.url}/gone.tar"))
+    stream = mm.Stream(image_recipe(f"{server.url}/a.tar"))
+    write_tar(server.folder / "a.tar", captioned(range(1, 31)))
+    with pytest.raises(mm.DataError, match="has been replaced"):
+        stream[0]
+    with pytest.raises(mm.RecipeError, match="ftp:// is not supported"):
+        mm.Stream(recipe_for("ftp://127.0.0.1/a.tar"))
+
+
+def test_the_cache_is_shared_and_bounded(server, tmp_path, monkeypatch):
+    streams = [mm.Stream(image_recipe(f"{server.url}/a.tar"), once=True) for _ in range(2)]
+    server.requests.clear()
+    readers = [threading.Thread(target=list, args=(stream,)) for stream in streams * 2]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, readers))
+    assert len(server.requests) == 30
+    monkeypatch.setenv("MMDATA_CACHE_GB", "2e-5")
+    write_tar(
+        server.folder / "b.tar", [part for n in range(600) for part in ((f"{n}.png", flat(1)), (f"{n}.txt", "a"))]
+    )
+    list(mm.Stream(image_recipe(f"{server.url}/b.tar"), once=True))
+    assert 5_000 < sum(file.stat().st_size for file in (tmp_path / "samples").rglob("*.sample")) <= 20_000
+
+
+def test_close_does_not_wait_out_the_retries(server, monkeypatch):
+    monkeypatch.setenv("MMDATA_READ_TIMEOUT", "30")
+    before = set(threading.enumerate())
+    loader = mm.Loader(image_recipe(f"{server.url}/a.tar"), workers=1)
+    server.requests.clear()
+    server.fault = lambda number: "503" if number > 1 and first.is_set() else None
+    first = threading.Event()
+    next(loader)
+    first.set()
+    time.sleep(0.2)
+    loader.close()
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("mmdata")]
+
+
+def test_s3(tmp_path, monkeypatch):
+    moto, boto3 = pytest.importorskip("moto.server"), pytest.importorskip("boto3")
+    fsspec, port = pytest.importorskip("fsspec"), free_port()
+    pytest.importorskip("s3fs")
+    keys = {"AWS_ACCESS_KEY_ID": "local", "AWS_SECRET_ACCESS_KEY": "local", "AWS_DEFAULT_REGION": "us-east-1"}
+    endpoint = f"http://127.0.0.1:{port}"
+    for name, value in (
+        keys | {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": endpoint, "MMDATA_READ_TIMEOUT": "20"}
+    ).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "local", "secret": "local"})
+    s3 = moto.ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    s3.start()
+    try:
+        client = boto3.client(
+            "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="local", aws_secret_access_key="local"
+        )
+        client.create_bucket(Bucket="bucket")
+        for number in range(1001):  # so that the shards are on a listing's second page
+            client.put_object(Bucket="bucket", Key=f"set/a{number}.note", Body=b"")
+        for name, levels in (("y.tar", range(9)), ("z.tar", range(50, 60))):
+            client.upload_file(str(write_tar(tmp_path / "set" / name, captioned(levels))), "bucket", f"set/{name}")
+        for pattern in ("set", "set/*.tar", "set/{y,z}.tar"):
+            assert_same_stream(f"s3://bucket/{pattern}", tmp_path / "set")
+        with pytest.raises(mm.DataError, match="s3://bucket/other matches no file"):
+            mm.Stream(recipe_for("s3://bucket/other"))
+    finally:
+        s3.stop()
