@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint test-gpu test-install bench clean
+.PHONY: demo test lint test-gpu test-install fuzz bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/mmdata demo
@@ -32,9 +32,13 @@ test-gpu:
 test-install: $(INSTALLED)
 	PYTHON=$(BIN)/python bash .ci/installs.sh $(or $(ARGS),docker wheel sdist git)
 
+fuzz: $(INSTALLED)
+	PYTHON=$(BIN)/python tests/fuzz/run.sh $(or $(ARGS),600 tar image idx fasta)
+
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/codon_mlm.py
 	$(BIN)/python benchmarks/fill.py
+	$(BIN)/python benchmarks/memory.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info megatron_mmdata/*.so

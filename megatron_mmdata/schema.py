@@ -151,7 +151,7 @@ class _Loader(yaml.SafeLoader):
             raise RecipeError(
                 f"It passes the limit of {MOST_ALIASES} aliases or {MOST_DEPTH} levels. Write it out plainly."
             )
-        node = super().compose_node(parent, index)
+        node: Any = super().compose_node(parent, index)
         self.depth -= 1
         # An alias can double a node at no cost in text, so count what each stands for.
         if not hasattr(node, "weight"):

@@ -11,7 +11,10 @@ from support import recipe_for
 
 IMAGE_ID, PAD = 300, 257
 IMAGE = {"size": 8, "tokens": 3, "token_id": IMAGE_ID, "mean": 0, "std": 1}
-TEMPLATE = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}\n{% endfor %}{{ '[a]' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{{ '[a]' if add_generation_prompt }}"
+)
 
 
 def saved(picture, kind="PNG", **options):

@@ -160,7 +160,8 @@ def test_an_energon_folder_decides_its_splits(tmp_path):
         (tmp_path / "parts" / f"s-{number}.tar.idx").write_bytes(bytes(8))
     (tmp_path / ".nv-meta").mkdir()
     (tmp_path / ".nv-meta" / "split.yaml").write_text(
-        "exclude: [parts/s-1.tar, parts/s-2.tar/b]\nsplit_parts:\n  train: ['parts/s-{0..2}.tar']\n  val: [parts/s-3.tar]\n  test: []"
+        "exclude: [parts/s-1.tar, parts/s-2.tar/b]\n"
+        "split_parts:\n  train: ['parts/s-{0..2}.tar']\n  val: [parts/s-3.tar]\n  test: []"
     )
     assert texts_of(recipe_for(tmp_path, split={"valid": 0.5})) == ["0a", "0b", "2a"]
     assert texts_of(recipe_for(tmp_path), "valid") == ["3a", "3b"]

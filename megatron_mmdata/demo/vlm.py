@@ -15,7 +15,7 @@ from . import models
 
 
 class Encoder(torch.nn.Module):
-    """The ViT for any picture size and number of tokens: it takes a square grid of patches, and gives as many as asked."""
+    """The ViT for any size and number of tokens: it takes a square grid of patches, and gives as many as asked."""
 
     def __init__(self, hidden_size: int, tokens: int) -> None:
         super().__init__()

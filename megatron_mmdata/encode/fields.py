@@ -46,10 +46,16 @@ def look_up(row: Mapping[str, Any], name: str) -> Any:
             folded, wanted = str(key).strip().lower(), option.strip().lower()
             if wanted in (folded, folded.partition(".")[0]):  # the second for sets with one tar for each field
                 return opened(key, value)
-            for prefix in (folded, folded.partition(".")[0]):
-                if wanted.startswith(f"{prefix}.") and isinstance(inner := opened(key, value), Mapping):
-                    if (found := look_up(inner, option.strip()[len(prefix) + 1 :])) is not MISSING:
-                        return found
+            prefix = next(
+                (start for start in (folded, folded.partition(".")[0]) if wanted.startswith(f"{start}.")), None
+            )
+            inner = opened(key, value) if prefix else None
+            if (
+                prefix
+                and isinstance(inner, Mapping)
+                and (found := look_up(inner, wanted[len(prefix) + 1 :])) is not MISSING
+            ):
+                return found
     return MISSING
 
 

@@ -69,7 +69,7 @@ class HuggingFace(Tokenizer):
 
     def named_tokens(self) -> dict[str, str]:
         named = {key: self._named_token(key.removesuffix("_token")) for key in self.settings if key.endswith("_token")}
-        usual = {"eos_token": self.engine.id_to_token(self.vocabulary.eod_id)}
+        usual = {"eos_token": str(self.engine.id_to_token(self.vocabulary.eod_id or 0))}
         return usual | {key: token for key, token in named.items() if isinstance(token, str)}
 
     def text_engine(self) -> Any:

@@ -59,7 +59,7 @@ def files_named(pattern: str) -> tuple[list[str], bool]:
     root = pattern  # the part that exists is taken literally, so a folder may have brackets in its name
     while not os.path.lexists(root):
         root = os.path.dirname(root)
-    rest, found = pattern[len(root) :].lstrip("/"), []
+    rest, found = pattern[len(root) :].lstrip("/"), list[str]()
     # Brackets are a character class only if nothing matches them as they stand.
     matches = glob.glob(rest.replace("[", "[[]"), root_dir=root, recursive=True)
     for match in matches or glob.glob(rest, root_dir=root, recursive=True):

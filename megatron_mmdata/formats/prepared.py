@@ -58,7 +58,7 @@ def _energon(meta_folder: str, description: Any) -> list[ShardFile]:
         if part in description["split_parts"]
     }
     excluded = {name for pattern in description.get("exclude") or [] for name in expand_braces(pattern)}
-    keys = defaultdict(list)
+    keys: dict[str, list[str]] = defaultdict(list)
     for entry in sorted(excluded):  # a shard, or a shard and a key
         shard, found, key = entry.partition(".tar/")
         keys[shard + ".tar"] += [key] * bool(found)

@@ -65,7 +65,7 @@ class Shard:
         )
 
     def limits(self, arrays: Arrays, seq_length: int) -> NDArray[np.uint32] | None:
-        """How much of each document to keep: never part of a picture's placeholders, and nothing if no label is left."""
+        """How much of each document to keep: never part of a picture, and nothing if no label would be left."""
         if self.summary.plain or self.summary.longest <= seq_length:
             return None
         lengths, closing = np.diff(arrays["offsets"]), int(self.summary.framed)  # SEP takes the last slot
