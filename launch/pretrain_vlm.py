@@ -45,19 +45,24 @@ def model_provider(**stage: Any) -> MimoModel:
     vision = TransformerConfig(**shared, hidden_dropout=0.0, attention_dropout=0.0)
     encoder = {"transformer_config": vision, "transformer_layer_spec": layer_spec(causal=False, dense=True)}
     encoder |= {"patch_dim": PATCH, "img_h": height, "img_w": width, "add_class_token": False}
+    if args.transformer_impl == "local":  # its default needs Transformer Engine
+        norm = encoder["transformer_layer_spec"].submodules.input_layernorm
+        encoder |= {"ln_pre_impl": norm, "ln_post_impl": norm}
     projector = {"config": vision, "projector_type": "affine", "input_size": vision.hidden_size}
     projector["submodules"] = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=None)
     parts = {
         "encoders": {"clip_encoder": ModuleSpec(CLIPViTModel, encoder)},
         "input_projections": [ModuleSpec(MultimodalProjector, projector)],
     }
-    return MimoModel(
+    model = MimoModel(
         MimoModelConfig(
             language_model_spec=ModuleSpec(GPTModel, language),
             modality_submodules_spec={"images": ModuleSpec(VisionModalitySubmodules, submodules=parts)},
             special_token_ids={"images": image.token_id},
         )
     )
+    model.pg_collection = model.language_model.pg_collection  # the trainer asks
+    return model
 
 
 def forward_step(data_iterator: Any, model: Any) -> tuple[Any, Any]:

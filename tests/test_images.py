@@ -66,6 +66,17 @@ def test_real_pictures_are_within_50_db_of_pillow(real_data, resize):
         assert decibels(batch.media["pixel_values"][0], pillow_fit(picture.convert("RGB"), 224, resize)) > 50
 
 
+def test_fast_decoding_is_near(tmp_path, real_data):
+    data = (real_data / "exif_upright.jpg").read_bytes()
+    assert (
+        30
+        < decibels(
+            values_of(tmp_path, data, size=224, decode="fast"), pillow_fit(Image.open(io.BytesIO(data)), 224, "crop")
+        )
+        < 50
+    )
+
+
 def test_a_strip_is_cropped_as_any_other(tmp_path):
     picture = noise(900, 5)
     assert decibels(values_of(tmp_path, saved(picture), size=16), pillow_fit(picture, 16, "crop")) > 50

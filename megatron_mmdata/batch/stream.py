@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ..encode.modalities import load_modalities
 from ..encode.table import load_tokenizer
 from ..errors import DataError, RecipeError, check_count, shown
 from ..index.sources import open_sources, sources_in
-from ..media.table import load_modalities
 from ..plan.source import Run
 from ..recipe import SPLITS, Recipe
 from ..topology import Topology

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
+from ..encode.modalities import load_modalities
 from ..encode.table import load_tokenizer
 from ..index.sources import open_sources
-from ..media.table import load_modalities
 from ..recipe import Recipe
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.mimo import MimoModel, MimoModelConfig
 from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
@@ -43,10 +44,12 @@ def vision_language_model(config: Any, vocab_size: int, seq_length: int, images:
         "encoders": {"clip_encoder": ModuleSpec(Encoder, {"hidden_size": width, "tokens": tokens.pop()})},
         "input_projections": [ModuleSpec(torch.nn.Linear, {"in_features": width, "out_features": width})],
     }
-    return MimoModel(
+    model = MimoModel(
         MimoModelConfig(
             language_model_spec=ModuleSpec(GPTModel, models.language_model_arguments(config, vocab_size, seq_length)),
             modality_submodules_spec={"images": ModuleSpec(VisionModalitySubmodules, submodules=parts)},
             special_token_ids={"images": images.token_id},
         )
     )
+    model.model_type = ModelType.encoder_or_decoder  # the schedules ask
+    return model

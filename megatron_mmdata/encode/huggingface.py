@@ -10,7 +10,7 @@ import pyarrow as pa
 import tokenizers
 
 from ..errors import RecipeError
-from .hub import ModelFiles
+from ..storage.hub import ModelFiles
 from .tokenizer import Tokenizer, Tokens, Vocabulary
 
 # Older models leave these to their class in `transformers`, and name them in no file.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from ..errors import RecipeError
 from ..recipe import Ids, Recipe
 from ..schema import suggestion
+from ..storage.hub import ModelFiles
 from .builtin import Bytes, Codons, Protein
-from .hub import ModelFiles
 from .tokenizer import Tokenizer, Vocabulary
 
 BUILT_IN: dict[str, Callable[[], Tokenizer]] = {

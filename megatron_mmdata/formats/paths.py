@@ -1,6 +1,7 @@
 """Finds the shards of a source."""
 
 import os
+import re
 
 from ..errors import DataError
 from ..recipe import Recipe, Source
@@ -10,11 +11,16 @@ from .prepared import prepared_shards
 from .records import ShardFile
 from .table import FORMATS, SUFFIXES, suffix_of
 
+NEVER_FOLDERS = {*SUFFIXES} - {".parquet", ".json", ".bin"}  # Spark names folders so; and a .bin has its .idx
+
 
 def find_shards(recipe: Recipe, source: Source) -> list[ShardFile]:
     """Sorted within each pattern, and each file once."""
     found: dict[str, ShardFile] = {}
     for place in _places(recipe, source):
+        if is_url(place) and suffix_of(place) in NEVER_FOLDERS and not re.search(r"[*?]", place):
+            found[place] = ShardFile(place)  # a range may name thousands, and each look would be a request
+            continue
         shards = prepared_shards(place)
         if shards is None:
             shards = _plain_shards(place)

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..encode.hub import ModelFiles
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..media_recipe import Bucket, Image
+from ..storage.hub import ModelFiles
 from .modality import Measure
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

@@ -1,11 +1,11 @@
 """The kinds of media that a recipe has."""
 
-from ..encode.hub import ModelFiles
-from ..encode.tokenizer import Tokenizer
-from ..encode.user_code import import_function
 from ..errors import RecipeError
+from ..media.modality import Modality
 from ..recipe import Recipe
-from .modality import Modality
+from ..storage.hub import ModelFiles
+from .tokenizer import Tokenizer
+from .user_code import import_function
 
 
 def load_modalities(recipe: Recipe, tokenizer: Tokenizer) -> list[Modality]:
@@ -26,8 +26,8 @@ def load_modalities(recipe: Recipe, tokenizer: Tokenizer) -> list[Modality]:
         return given
 
     if image := recipe.image:
-        from .geometry import geometry_of
-        from .images import Images
+        from ..media.geometry import geometry_of
+        from ..media.images import Images
 
         files = (
             ModelFiles("image.processor", image.processor, recipe.locate(image.processor)) if image.processor else None
@@ -39,13 +39,13 @@ def load_modalities(recipe: Recipe, tokenizer: Tokenizer) -> list[Modality]:
             raise RecipeError(f"`image.processor` gives {most} placeholders, more than `seq_length` holds. Raise that.")
         found.append(images)
         if recipe.video:
-            from .video import Videos
+            from ..media.video import Videos
 
             found.append(
                 Videos(geometry_of(image, files, "video"), token_id(Videos, recipe.video.token_id), recipe.video)
             )
     if recipe.audio:
-        from .audio import Sounds
+        from ..media.audio import Sounds
 
         found.append(Sounds(token_id(Sounds, recipe.audio.token_id), recipe.audio))
     return found
