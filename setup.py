@@ -18,8 +18,8 @@ from setuptools.command.build_ext import build_ext
 
 NANOBIND = Path(nanobind.include_dir()).parent
 DEFAULT_ARCHS = ("80", "90", "100")
-# No -march: csrc/simd.h picks the vector instructions at run time.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-DNDEBUG"]
+# No -march: csrc/simd.h picks the vector instructions at run time. Python passes -fwrapv, which hinders vectorising.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-wrapv", "-DNDEBUG"]
 
 
 def find_nvcc() -> str | None:

@@ -1,6 +1,7 @@
 """Codon MLM at 32,768 tokens a micro-batch: the Loader beside Hugging Face's collator, on the same sequences."""
 
 import itertools
+import time
 from typing import Any
 
 import torch
@@ -44,11 +45,16 @@ def main() -> None:
         collate(samples)
         return count
 
+    def beside_a_step() -> int:
+        time.sleep(0.002)  # leaves the threads time to read ahead, as a GPU's step does
+        return next(default).tokens
+
     found = rates(
         {
             "DataCollatorForLanguageModeling": theirs,
             "Loader": lambda: next(default).tokens,
             "Loader(workers=0)": lambda: next(inline).tokens,
+            "Loader, beside a step of 2 ms": beside_a_step,
         }
     )
     print(f"Millions of real tokens a CPU-second ({machine()})")

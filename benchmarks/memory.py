@@ -56,10 +56,8 @@ def index(folder: str) -> None:
     threading.Thread(target=watch).start()
     open_stream(recipe)
     done.set()
-    size = os.path.getsize(f"{folder}/big.parquet")
-    print(
-        f"Indexing {size / 1e9:.2f} GB in one row group: at most {(max(sizes) - sizes[0]) / 1e6:.0f} MB above the imports"
-    )
+    size, peak = os.path.getsize(f"{folder}/big.parquet") / 1e9, (max(sizes) - sizes[0]) / 1e6
+    print(f"Indexing {size:.2f} GB in one row group: at most {peak:.0f} MB above the imports")
 
 
 def main() -> None:

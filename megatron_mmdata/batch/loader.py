@@ -76,7 +76,13 @@ class Loader:
         # The threads hold the feed and not this Loader, so one that is forgotten still ends them.
         make: Any = self._feed.gather if broadcast else self._feed.prepare
         first, stride, size = self._start + topology.dp_rank * micro_batch_size, self._stride, self.micro_batch_size
-        self._prefetcher = Prefetcher(lambda number: make(first + number * stride, size), workers, self._count)
+        # Media is always read in them, where a stall is noticed.
+        self._prefetcher = Prefetcher(
+            lambda number: make(first + number * stride, size),
+            workers,
+            self._count,
+            may_help=not self.stream.modalities,
+        )
 
     @property
     def consumed(self) -> int:
