@@ -72,6 +72,22 @@ def test_qwens_patches(tmp_path):
     assert batch.media["mrope_position_ids"][:, 0, 15:17].tolist() == [[1, 4], [1, 4], [3, 4]]
 
 
+def test_qwens_video_processor_agrees(tmp_path, real_data):
+    pytest.importorskip("torchvision", reason="the video processors of Transformers need torchvision")
+    processor = pytest.importorskip("transformers").Qwen2VLVideoProcessor()
+    processor.save_pretrained(tmp_path)
+    pytest.importorskip("transformers").Qwen2VLImageProcessorPil().save_pretrained(tmp_path)
+    data = (real_data / "sync_test.mp4").read_bytes()
+    batch = batch_of(tmp_path, "a.mp4", data, video={"frames": 4}, image={"processor": str(tmp_path)})
+    with av.open(io.BytesIO(data)) as container:
+        total = container.streams.video[0].frames
+        wanted = [number * total // 4 for number in range(4)]
+        frames = [frame.to_ndarray(format="rgb24") for n, frame in enumerate(container.decode(video=0)) if n in wanted]
+    theirs = processor(videos=[np.stack(frames)], do_sample_frames=False, return_tensors="pt")
+    assert torch.equal(batch.media["video_grid_thw"], theirs["video_grid_thw"])
+    assert torch.allclose(batch.media["pixel_values_videos"], theirs["pixel_values_videos"], atol=0.04)
+
+
 def tone(rate, seconds, channels=1):
     samples = (np.sin(np.arange(int(rate * seconds)) * 2 * np.pi * 440 / rate) * 9000).astype(np.int16)
     buffer = io.BytesIO()

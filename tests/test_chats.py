@@ -134,7 +134,9 @@ def test_bad_conversations_say_why(tmp_path, caplog):
     for number, cause in enumerate(causes, 1):
         assert any(f"line {number}:" in line and cause in line for line in caplog.text.splitlines())
     with pytest.raises(mm.RecipeError, match="Add `chat_template`"):
-        mm.Stream(recipe_for(tmp_path / "a.jsonl"))
+        mm.Stream(image_recipe(tmp_path / "a.jsonl"))
+    with pytest.raises(mm.RecipeError, match="no `image` section"):
+        mm.Stream(recipe_for(tmp_path / "a.jsonl", chat_template=TEMPLATE))
 
 
 def test_special_strings_stay_text(tmp_path):

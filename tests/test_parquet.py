@@ -58,6 +58,7 @@ def test_a_folder_as_spark_leaves_it(tmp_path):
     write_parquet(folder / "lang=en" / "part-0.parquet", id=["x"], text=["a"])
     write_parquet(folder / "lang=fr" / "part-0.PARQUET", content=pa.array(["b"], pa.large_string()), n=[1])
     write_parquet(folder / "lang=de" / "part-0.parquet", text=pa.array([], pa.string()))
+    write_parquet(folder / "lang=it" / "part-0.parquet", [None, None])
     write_parquet(folder / "_temporary" / "part-9.parquet", ["unfinished"])
     for litter in ("_SUCCESS", "lang=en/.part-0.parquet.crc", "README.md"):
         (folder / litter).write_text("")

@@ -171,3 +171,20 @@ def test_a_far_row_of_a_small_source_is_at_hand(tmp_path):
     documents = numbered([16] * 5)
     [batch] = take(ids_recipe(tmp_path, documents), 1, consumed=10**15, micro_batch_size=5)
     assert sorted(segments(batch)) == documents
+
+
+def test_a_resume_does_not_plan_again_what_came_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_SEGMENTS", 100)
+    recipe = ids_recipe(tmp_path, numbered(random_lengths(40_000, 14)), shards=3)
+    counted, count = [], windows.Windows.rows
+    monkeypatch.setattr(windows.Windows, "rows", lambda *arguments: counted.append(1) or count(*arguments))
+
+    def resume():
+        counted.clear()
+        return take(recipe, 1, consumed=30_000)[0].input_ids.tolist(), len(counted)
+
+    row, planned = resume()
+    assert planned > 600 and resume() == (row, 0)
+    file = min(tmp_path.rglob("*.rows"))
+    file.write_text(file.read_text().replace("1", "2", 1))
+    assert resume() == (row, 400)

@@ -161,6 +161,11 @@ def test_s3(tmp_path, monkeypatch):
             client.upload_file(str(write_tar(tmp_path / "set" / name, captioned(levels))), "bucket", f"set/{name}")
         for pattern in ("set", "set/*.tar", "set/{y,z}.tar"):
             assert_same_stream(f"s3://bucket/{pattern}", tmp_path / "set")
+        stream = mm.Stream(image_recipe("s3://bucket/set/y.tar", seed=1), once=True)
+        monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "empty"))
+        client.upload_file(str(tmp_path / "set" / "z.tar"), "bucket", "set/y.tar")
+        with pytest.raises(mm.DataError, match="has been replaced"):
+            stream[0]
         with pytest.raises(mm.DataError, match="s3://bucket/other matches no file"):
             mm.Stream(recipe_for("s3://bucket/other"))
     finally:

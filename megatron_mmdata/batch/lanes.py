@@ -9,7 +9,8 @@ import numpy as np
 
 from .. import launch
 from ..errors import DataError, RecipeError
-from ..index.shard import Shard
+from ..index.row_counts import RowCounts
+from ..index.shard import IndexedShard, Shard
 from ..keys import key_of
 from ..plan.mixture import Chain, InRuns, Mixture, blend, shares
 from ..plan.source import SourcePlan
@@ -17,6 +18,9 @@ from ..plan.windows import Rules, Windows
 from ..recipe import Recipe, Source
 
 log = logging.getLogger("megatron_mmdata")
+
+SMALL_TOKENS = 250_000
+"""A source of no more has too few windows for their counts to be worth looking up."""
 
 
 class Lane(NamedTuple):
@@ -76,9 +80,12 @@ def _lanes_of(recipe: Recipe, split: str, align: int, source: Source, shards: li
             reshuffle=split == "train",
         )
         documents = [shard.summary.documents for shard in shards]
-        return Lane(
-            source, shards, SourcePlan(Windows(documents, lambda n: shards[n].open(truncate_to, bucket), rules))
-        )
+        windows = Windows(documents, lambda number: shards[number].open(truncate_to, bucket), rules)
+        store = None
+        if isinstance(shards[0], IndexedShard) and sum(shard.summary.tokens for shard in shards) > SMALL_TOKENS:
+            described = [(shard.name, shard.summary.digest, shard.summary.framed) for shard in shards]
+            store = RowCounts(shards[0].index.parent, windows.digest(described))
+        return Lane(source, shards, SourcePlan(windows, store))
 
     buckets = len(recipe.image.buckets) if recipe.image and has_media else 0
     return [lane(bucket) for bucket in range(-1, buckets)] if buckets else [lane(None)]

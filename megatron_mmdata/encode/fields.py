@@ -9,7 +9,7 @@ import pyarrow as pa
 from ..errors import RecipeError, shown
 from ..formats.json_records import parse
 from ..formats.records import MOST_RECORD_BYTES, Bad, Blob
-from ..media.modality import Modality
+from ..media.modality import SUFFIXES, Modality, is_named_like
 from ..recipe import Source
 from ..schema import suggestion
 from ..storage.encoding import encoding_of
@@ -65,6 +65,8 @@ def kinds_in_schema(schema: pa.Schema) -> dict[str, str | None]:
         inner = getattr(column.type, "value_type", None)
         is_chat = inner is not None and pa.types.is_struct(inner) and {"role", "from"} & {each.name for each in inner}
         kinds[column.name] = "chat" if is_chat else kind_of_type(column.type)
+        if pa.types.is_null(column.type) and last_part(column.name) in USUAL_TEXT_FIELDS:
+            kinds[column.name] = "ids"  # a shard in which every row is empty has no type to go by
         if pa.types.is_struct(column.type):
             kinds |= {f"{column.name}.{name}": kind for name, kind in kinds_in_schema(pa.schema(column.type)).items()}
     return kinds
@@ -107,6 +109,7 @@ class Fields:
             name for name in kinds if last_part(name) in USUAL_CHAT_FIELDS and kinds[name] in ("chat", "text")
         ] or chats
         self.is_chat = bool(source.messages or (chats and not source.text))
+        self._check_unread_media(kinds)
         if source.messages:
             self.content = self._require(source.messages, kinds, "messages")
         elif self.is_chat:
@@ -119,9 +122,7 @@ class Fields:
         if (key := tuple(names)) not in self._guesses:
             found = []
             for modality in self._media:
-                guessed = [
-                    n for n in key if str(n).lower() in modality.usual_fields or last_part(str(n)) in modality.suffixes
-                ]
+                guessed = [name for name in key if is_named_like(modality.name, str(name))]
                 guessed.sort(key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)])
                 found += [(modality, name) for name in getattr(self._source, modality.name) or guessed]
             if len(self._guesses) > 1024:
@@ -139,6 +140,16 @@ class Fields:
     def columns(self, schema: pa.Schema) -> list[str]:
         wanted = [self.content, *(name for _, name in self.media), *("tools", "system") * self.is_chat]
         return [column for column in schema.names if any(_reaches(name, column) for name in wanted)]
+
+    def _check_unread_media(self, kinds: Mapping[str, str | None]) -> None:
+        """Captions may be wanted as text alone. Answers about a picture that the model never sees are not."""
+        for kind in SUFFIXES.keys() - {modality.name for modality in self._media}:
+            names = [name for name in kinds if is_named_like(kind, name) and name != "file_name"]
+            if names and self.is_chat:
+                raise RecipeError(
+                    f"{self._where} has conversations with {names[0]!r}, but the recipe has no `{kind}` section. "
+                    "Add one, or leave the field out with `map`."
+                )
 
     def _text(self, kinds: Mapping[str, str | None]) -> str:
         usable = [name for name, kind in kinds.items() if kind == "ids" or (kind == "text" and self._reads_text)]

@@ -66,6 +66,8 @@ class TextEncoder:
     def encode_column(self, column: pa.Array) -> Documents:
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
+        if pa.types.is_null(column.type):
+            return self.encode_values([None] * len(column))
         if kind_of_type(column.type) == "ids":
             return self._without_reserved(self._encode_ids(column))
         raw = column.cast(pa.large_binary()).fill_null(b"")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..errors import DataError
 from ..storage import remote
 from ..storage.patience import retried
-from ..storage.urls import file_name, is_url, is_web
+from ..storage.urls import file_name, is_url, is_web, scrub
 
 MOST_NAMES = 1 << 20
 
@@ -19,7 +19,7 @@ def expand_braces(pattern: str) -> list[str]:
         return [pattern]
     from braceexpand import braceexpand
 
-    too_many = DataError(f"{pattern[:200]} names more than the limit of {MOST_NAMES:,} files. Check its ranges.")
+    too_many = DataError(f"{scrub(pattern)[:200]} names more than the limit of {MOST_NAMES:,} files. Check its ranges.")
     if any(abs(int(last) - int(first)) > MOST_NAMES for first, last in re.findall(r"\{(\d+)\.\.(\d+)", pattern)):
         raise too_many
     try:

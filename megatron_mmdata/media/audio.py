@@ -19,8 +19,6 @@ Samples = NDArray[np.float32]
 
 class Sounds(Modality):
     name, values = "audio", "input_features"
-    suffixes = ("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac")
-    usual_fields = ("audio", "audios", "audio_path", "audio_filepath")
     usual_tokens = ("<|AUDIO|>", "<|audio_pad|>", "<audio>")
 
     def __init__(self, token_id: int, settings: Audio) -> None:

@@ -60,8 +60,6 @@ class Visual(Modality):
 
 class Images(Visual):
     name, values = "image", "pixel_values"
-    suffixes = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif")
-    usual_fields = ("image", "images", "img", "image_path", "image_file", "file_name")
     usual_tokens = ("<|image_pad|>", "<image>")
 
     def __init__(self, geometry: Geometry, token_id: int, augment: Callable[..., Any] | None, fast: bool) -> None:

@@ -21,11 +21,24 @@ class Measure(NamedTuple):
 Tensors = dict[str, torch.Tensor]
 
 
+SUFFIXES = {
+    "image": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif"),
+    "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v"),
+    "audio": ("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac"),
+}
+USUAL_FIELDS = {
+    "image": ("image", "images", "img", "image_path", "image_file", "file_name"),
+    "video": ("video", "videos", "video_path"),
+    "audio": ("audio", "audios", "audio_path", "audio_filepath"),
+}
+
+
+def is_named_like(kind: str, field: str) -> bool:
+    return field.lower() in USUAL_FIELDS[kind] or field.rpartition(".")[2].lower() in SUFFIXES[kind]
+
+
 class Modality:
     name: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]]
-    """Of its members in a tar."""
-    usual_fields: ClassVar[tuple[str, ...]]
     usual_tokens: ClassVar[tuple[str, ...]]
     values: ClassVar[str]
     """The name of its main tensor in a batch."""

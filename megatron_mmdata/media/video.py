@@ -21,8 +21,6 @@ Clip = tuple[Pixels, list[float]]
 
 class Videos(Visual):
     name, values = "video", "pixel_values_videos"
-    suffixes = ("mp4", "mov", "mkv", "webm", "avi", "m4v")
-    usual_fields = ("video", "videos", "video_path")
     usual_tokens = ("<|video_pad|>", "<video>")
 
     def __init__(self, geometry: Geometry, token_id: int, settings: Video) -> None:

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from .. import _native
 from .._native import derive
+from ..keys import digest_of
 
 # These shape the stream, and must never change.
 BLOCK_SHARDS = 32
@@ -54,6 +56,10 @@ class Windows:
             return open_block(block).window(first, count, packing, rules.align, key, mask_key)
 
         self._open_block, self._pack = open_block, pack
+
+    def digest(self, shards: Any) -> str:
+        """Of all that the windows depend on, given what describes the shards."""
+        return digest_of(BLOCK_SHARDS, BLOCK_DOCUMENTS, WINDOW_SEGMENTS, asdict(self.rules), shards)
 
     def blocks(self, epoch: int) -> list[Block]:
         order = _native.shuffled(len(self._documents), derive(derive(self.rules.key, 0), epoch))

@@ -14,18 +14,19 @@ from ..storage.claim import publish
 from .megatron import Flags, script_name, tokenizer_size
 
 
-def recipe_of(flags: Flags) -> Recipe:
+def recipe_of(flags: Flags, *, provisional: bool = False) -> Recipe:
+    """A `provisional` one has no real tokenizer, since Megatron may not have built its own yet."""
     if flags.mmdata_recipe:
         return Recipe.load(flags.mmdata_recipe)
     if flags.image_seq_length and flags.total_seq_length:
-        return _checked(_from_mimo_flags(flags))
+        return _checked(_from_mimo_flags(flags, provisional))
     bert = flags.mmdata_style == "bert" or "bert" in script_name()
     packed = not bert and (flags.sft or flags.dataloader_inter_document_masking or flags.mmdata_style == "batch")
     sources = _sources(flags)
     values = {
         "seq_length": flags.seq_length,
         "seed": flags.seed,
-        "tokenizer": _tokenizer(flags, bert),
+        "tokenizer": "bytes" if provisional else _tokenizer(flags, bert),
         "sources": sources,
         "split": _split(flags.split) if any("split" not in source for source in sources) else None,
         "objective": "mlm" if bert else "causal",
@@ -38,13 +39,13 @@ def recipe_of(flags: Flags) -> Recipe:
     return _checked(values)
 
 
-def _from_mimo_flags(flags: Flags) -> dict[str, Any]:
+def _from_mimo_flags(flags: Flags, provisional: bool) -> dict[str, Any]:
     has_data = flags.data_path or flags.data_args_path or flags.train_data_path
     ids = {"vocab_size": tokenizer_size(flags) or flags.image_token_id, "pad_id": flags.pad_token_id}
     return {
         "seq_length": flags.total_seq_length,
         "seed": flags.seed,
-        "tokenizer": _tokenizer(flags, bert=False) if has_data else ids,
+        "tokenizer": _tokenizer(flags, bert=False) if has_data and not provisional else ids,
         "sources": _sources(flags) if has_data else "synthetic:image",
         "split": _split(flags.split) or (None if has_data else {"valid": 0.1, "test": 0.1}),
         "layout": "thd" if flags.mmdata_style == "batch" else "bshd",

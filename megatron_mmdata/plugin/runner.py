@@ -51,10 +51,12 @@ def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArg
     for name, value in call.arguments.get("defaults", {}).items():  # as it is about to: the recipe may need them
         if getattr(flags, name) is None:
             setattr(flags.args, name, value)
-    needed = needed_flags(flags, recipe_of(flags))
+    needed = needed_flags(flags, recipe_of(flags, provisional=True))
+    needed.pop("eval_iters", None)  # validation may yet give `--split` a default
     vars(flags.args).update(needed)
     validated = validate_args(*call.args, **call.kwargs)
-    vars(flags.args).update(needed)  # again, since it resets `variable_seq_lengths`
+    needed |= needed_flags(flags, recipe_of(flags, provisional=True))  # it also resets `variable_seq_lengths`
+    vars(flags.args).update(needed)
     if needed and launch.rank() == 0:
         listing = ", ".join(f"{name}={value}" for name, value in needed.items())
         print(f"megatron-mmdata: set {listing}, as these rows need", flush=True)

@@ -32,10 +32,10 @@ def fetch(url: str, offset: int, size: int, version: str) -> bytes:
     if not is_web(url):
         with _as_os_error():
             data = filesystem(url).cat_file(real(url), start=offset, end=offset + size)
+        _check_version(status(url)[1], version)  # fsspec does not say which version it read
     else:
         with _get(url, offset, size) as reply:
-            if _version(reply) != version:
-                raise PermissionError("it has been replaced since this run started")
+            _check_version(_version(reply), version)
             start = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", "")) if reply.status == 206 else None
             behind = offset - (int(start[1]) if start else 0)  # a server may ignore the range
             while behind > 0 and (skipped := reply.read(min(behind, 1 << 20))):
@@ -72,6 +72,11 @@ def filesystem(url: str) -> Any:
         ) from None
     files.retries = 1  # ours have the back-off and the reports
     return files
+
+
+def _check_version(found: str, expected: str) -> None:
+    if found != expected:
+        raise PermissionError("it has been replaced since this run started")
 
 
 def _described(info: dict[str, Any]) -> tuple[int, str]:
