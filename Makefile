@@ -7,11 +7,13 @@ EXTRAS ?= dev,formats
 ARGS ?=
 
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
+BUILT_FROM := pyproject.toml setup.py $(shell find csrc -type f)
 
 .PHONY: demo test lint test-gpu test-install fuzz bench clean
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/mmdata demo
 
 test: $(INSTALLED)
@@ -43,11 +45,15 @@ bench: $(INSTALLED)
 clean:
 	rm -rf $(VENV) build dist *.egg-info megatron_mmdata/*.so
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-
 # With no GPU, a CPU build of torch saves gigabytes where the package index has one.
-$(INSTALLED): pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/python
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
 	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet torch==2.13.0+cpu 2>/dev/null || true
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
+
+$(RUNNABLE): $(BUILT_FROM) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable . $(PINS)
 	touch $@
+
+$(INSTALLED): $(BUILT_FROM) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
+	touch $@ $(RUNNABLE)

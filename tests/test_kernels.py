@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, TESTS, run
+from support import ROOT, TESTS, assert_same, recipe_for, run, take
 
+import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.batch import kernels
+from megatron_mmdata.batch import builder, kernels
 
 
 def run_on_host(folder, sanitizers, *, plant=None, check=True):
@@ -76,3 +77,17 @@ def test_a_gpu_without_kernels_gets_one_warning(monkeypatch):
         warnings.simplefilter("always")
         assert not any(kernels.has_kernels(torch.device("cuda", 0)) for _ in range(3))
     assert len(caught) == 1 and "MMDATA_CUDA=on" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("keys", [{"objective": "mlm"}, {"layout": "bshd"}])
+def test_the_gpu_paths_tensors_are_wired_to_the_right_outputs(monkeypatch, keys):
+    """The Python side of that path, with the host's code in the kernels' place."""
+    recipe = recipe_for("synthetic:codon", "codon", seq_length=256, **keys)
+    stages = [{"topology": mm.Topology(cp_size=2, pp_rank=rank, pp_size=3), "stage_only": True} for rank in range(2)]
+    expected = [take(recipe, 1, micro_batch_size=3, **stage)[0] for stage in stages]
+    monkeypatch.setattr(builder, "has_kernels", lambda _: True)
+    monkeypatch.setattr(builder, "queue_of", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+    monkeypatch.setattr(_native, "host_outputs", None)
+    for stage, batch in zip(stages, expected, strict=True):
+        assert_same(take(recipe, 1, micro_batch_size=3, **stage)[0], batch)
