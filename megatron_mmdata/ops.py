@@ -112,6 +112,12 @@ def _masking(
 
 # A custom operator costs tens of microseconds a call, so only torch.compile goes through these.
 _cu_seq_lens_op = torch.library.custom_op("mmdata::cu_seq_lens", _cu_seq_lens, mutates_args=())
-_mlm_mask_op = torch.library.custom_op("mmdata::mlm_mask", _mlm_mask, mutates_args=())
+_mlm_mask_op = torch.library.custom_op(
+    "mmdata::mlm_mask",
+    _mlm_mask,
+    mutates_args=(),
+    schema="(Tensor ids, SymInt vocab_size, SymInt mask_id, SymInt seed, SymInt[] special_ids, float probability, "
+    "float mask, float random) -> (Tensor, Tensor)",  # torch 2.6 cannot infer it
+)
 _cu_seq_lens_op.register_fake(lambda lengths: lengths.new_empty(lengths.shape[0] + 1, dtype=torch.int32))
 _mlm_mask_op.register_fake(lambda ids, *_: tuple(ids.new_empty(ids.shape, dtype=torch.int64) for _ in range(2)))

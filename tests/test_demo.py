@@ -35,5 +35,5 @@ def test_a_bad_recipe_is_one_line(tmp_path):
 
 
 def test_captions_that_only_the_pixels_tell():
-    own, swapped = re.search(r"new samples (\S+);.*swapped (\d+\.\d+)", check_demo("--images", fall=3)).groups()
+    own, swapped = re.search(r"next batches (\S+);.*swapped (\d+\.\d+)", check_demo("--images", fall=3)).groups()
     assert float(swapped) > 2 * float(own)

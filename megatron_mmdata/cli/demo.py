@@ -49,7 +49,7 @@ def run(options: Namespace) -> int:
         print(f"Loss {losses[0]:.4f} -> {losses[-1]:.4f}.", end=" ")
         print(f"Fill {straight['fill']:.1%}. Data wait {straight['wait']:.2%} of the training time.")
         if straight["pictures"]:
-            print("Loss on new samples {:.4f}; with their pictures swapped {:.4f}.".format(*straight["pictures"]))
+            print("Loss on the next batches {:.4f}; with their pictures swapped {:.4f}.".format(*straight["pictures"]))
 
         print(f"\nResuming from step {steps // 2} on 1 rank.")
         resumed = _launch(1, [*flags, "--load", name], folder)["losses"]

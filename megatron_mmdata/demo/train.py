@@ -139,7 +139,7 @@ class Trainer:
 
     @torch.no_grad()
     def compare_pictures(self) -> list[float]:
-        """The loss on new batches with their own pictures, and with those of the batch before."""
+        """The loss on the next batches with their own pictures, and with those of the batch before."""
         totals, others = torch.zeros(3, device="cuda"), None
         for batch in itertools.islice(self.data, 5):
             own = batch.media["pixel_values"]

@@ -25,8 +25,10 @@ def open_stream(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
     import av
 
     options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}
+    # Before PyAV 19, a title that is not UTF-8 is an error unless it is told otherwise.
+    lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(data), "r", container_options=options, **lenient) as container:
             streams = getattr(container.streams, kind)
             if not streams or streams[0].codec_context is None:
                 raise Bad(f"its file has no {kind} that can be decoded")
