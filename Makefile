@@ -48,12 +48,12 @@ clean:
 # With no GPU, a CPU build of torch saves gigabytes where the package index has one.
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet --no-compile torch==2.13.0+cpu 2>/dev/null || true
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet torch==2.13.0+cpu 2>/dev/null || true
 
 $(RUNNABLE): $(BUILT_FROM) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable . $(PINS)
+	$(BIN)/pip install --quiet --editable . $(PINS)
 	touch $@
 
 $(INSTALLED): $(BUILT_FROM) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[$(EXTRAS)]' $(PINS)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@ $(RUNNABLE)
