@@ -81,7 +81,7 @@ class MediaReader:
                 if position + measure.tokens > placed.length:  # truncated away
                     break
                 measures[kind].append(measure)
-                numbering[kind, first : first + measure.tokens] = range(counts[kind], counts[kind] + measure.tokens)
+                numbering[kind, first : first + measure.tokens] = counts[kind] + np.arange(measure.tokens)
                 counts[kind] += measure.tokens
                 if positions is not None and (grid := modality.grid(measure)):
                     _place_grid(positions[:, first:end], grid)

@@ -43,7 +43,8 @@ def obey(stop: threading.Event) -> None:
 def pause(seconds: float = 0) -> None:
     stop = getattr(_thread, "stop", None)
     if stop is None:
-        time.sleep(seconds) if seconds else None
+        if seconds:
+            time.sleep(seconds)
     elif stop.wait(seconds) if seconds else stop.is_set():
         raise CancelledError
 
