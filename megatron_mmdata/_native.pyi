@@ -97,6 +97,8 @@ class Blend:
     def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
         """These rows of the stream, as (source, its first row, count)."""
 
+    def counts(self, rows: int) -> list[int]: ...
+
 class Objective(enum.Enum):
     causal = 0
     mlm = 1

@@ -44,5 +44,6 @@ Array<T> to_array(std::vector<T> values) {
 void bind_parse(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_batch(nb::module_& module);
+void bind_media(nb::module_& module);
 
 }  // namespace mmdata

@@ -69,4 +69,5 @@ NB_MODULE(_native, module) {
   bind_parse(module);
   bind_plan(module);
   bind_batch(module);
+  bind_media(module);
 }

@@ -47,6 +47,18 @@ class Blend {
     return found;
   }
 
+  // How many of the first `rows` rows each source gives.
+  std::vector<uint64_t> counts(uint64_t rows) const {
+    std::vector<uint64_t> reached(nodes_.size());
+    reached.back() = rows;
+    for (size_t at = nodes_.size(); at-- > sources_;) {
+      reached[nodes_[at].left] = gone_left(nodes_[at], reached[at]);
+      reached[nodes_[at].right] = reached[at] - reached[nodes_[at].left];
+    }
+    reached.resize(sources_);
+    return reached;
+  }
+
  private:
   struct Node {
     uint64_t weight;

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,18 +17,10 @@ from ..index.shard import Arrays, Shard, media_range
 from ..index.sources import too_many_bad
 from ..media.modality import Measure, Modality, Tensors
 from ..storage.patience import pause
+from .placed import Placed
 from .spans import SpanTable
 
 log = logging.getLogger("megatron_mmdata")
-
-
-class Placed(NamedTuple):
-    """A segment, and where it is from."""
-
-    source: str
-    shard: Shard
-    document: int
-    length: int
 
 
 class Casualties:

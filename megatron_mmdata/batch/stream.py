@@ -18,7 +18,8 @@ from .batch import Batch
 from .builder import Builder, Compact
 from .fingerprint import fingerprint_of
 from .lanes import Lane, chain, mix, open_lanes
-from .media import Casualties, MediaReader, Placed
+from .media import Casualties, MediaReader
+from .placed import Placed
 from .spans import SpanTable
 
 MOST_MAPPED = 4096
@@ -52,9 +53,9 @@ class Stream:
                 f"The recipe has no {split} split. To get one, {share}add a source with `split: {split}`."
             )
         self.shards = open_sources(recipe, sources, self.tokenizer, self.modalities, split=split)
-        self._lanes = open_lanes(recipe, split, self.align, self.shards)
-        self._chain = chain(self._lanes, self.run) if once else None
-        self._mixture = self._chain or mix(self._lanes, self.run)
+        self.lanes = open_lanes(recipe, split, self.align, self.shards)
+        self._chain = chain(self.lanes, self.run) if once else None
+        self._mixture = self._chain or mix(self.lanes, self.run)
         self._arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
         self.casualties = Casualties(self.shards, recipe.max_bad)
         self._media = MediaReader(self.modalities, self._arrays_of, self.casualties, augment=split == "train")
@@ -86,6 +87,14 @@ class Stream:
         stream = f"{self.split}, once" if self.once else self.split
         return fingerprint_of(self.recipe, stream, self.align, self.tokenizer, self.modalities, self.shards)
 
+    def segments(self, row: int) -> list[Placed]:
+        """What a row holds, in order. It reads no token."""
+        return _segments(self._locate(row, 1))
+
+    def rows_by_lane(self, rows: int) -> list[int]:
+        """How many of the stream's first `rows` rows each of `lanes` gives."""
+        return self._mixture.counts(rows)
+
     def builder(self, topology: Topology) -> Builder:
         return Builder(self.recipe, self.tokenizer.vocabulary, self.align, topology, self.modalities)
 
@@ -116,7 +125,7 @@ class Stream:
         located: list[tuple[Lane, Run]] = []
         with self._lock:
             for number, row, rows in self._mixture.runs(first, count):
-                lane = self._lanes[number]
+                lane = self.lanes[number]
                 rows = max(0, min(rows, lane.plan.epoch_rows() - row)) if self.once else rows
                 located += [(lane, run) for run in lane.plan.runs(row, rows)]
         return located
@@ -132,10 +141,10 @@ class Stream:
 
 def _segments(located: list[tuple[Lane, Run]]) -> list[Placed]:
     return [
-        Placed(lane.source.name, lane.shards[shard], document, length)
+        Placed(lane.source.name, lane.shards[shard], document, start, length)
         for lane, (window, first, count) in located
         for row in range(first, first + count)
-        for shard, document, _, length in window.segments(row)
+        for shard, document, start, length in window.segments(row)
     ]
 
 

@@ -15,6 +15,9 @@ class Mixture(Protocol):
     def runs(self, first: int, count: int) -> list[tuple[int, int, int]]:
         """These rows of the stream, as (source, its first row, count)."""
 
+    def counts(self, rows: int) -> list[int]:
+        """How many of the first `rows` rows each source gives."""
+
 
 def shares(weights: Sequence[float | Fraction]) -> list[Fraction]:
     """Taken as the decimals that were written, so 0.7 to 0.3 and 7 to 3 are one blend."""
@@ -44,6 +47,9 @@ class Chain:
             first, count = first + taken, count - taken
         return found
 
+    def counts(self, rows: int) -> list[int]:
+        return [max(0, min(rows, end) - start) for start, end in itertools.pairwise(self._starts)]
+
 
 class InRuns:
     """Mixes runs of so many rows as `mixture` mixes rows."""
@@ -55,3 +61,8 @@ class InRuns:
         """The rows lie within one run."""
         [(source, number, _)] = self._mixture.runs(first // self._run, 1)
         return [(source, number * self._run + first % self._run, count)]
+
+    def counts(self, rows: int) -> list[int]:
+        whole, rest = divmod(rows, self._run)
+        pairs = zip(self._mixture.counts(whole), self._mixture.counts(whole + 1), strict=True)
+        return [before * self._run + (after - before) * rest for before, after in pairs]

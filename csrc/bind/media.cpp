@@ -1,0 +1,7 @@
+#include "arrays.h"
+
+namespace mmdata {
+
+void bind_media(nb::module_&) {}
+
+}  // namespace mmdata
