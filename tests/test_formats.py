@@ -177,8 +177,14 @@ def parse_idx(data):
     return sum(index.lengths(0, index.documents)) * index.token_bytes == 12
 
 
+def parse_tar(data):
+    scanner = _native.SampleScanner(2, 99, 1)
+    members = [row for batch in [*scanner.scan(data[1:]), scanner.take()] for row in batch[3].reshape(-1, 3)]
+    return all(size >= 0 and offset % 512 == 0 for _, offset, size in members)
+
+
 PARSERS = {
-    "tar": lambda data: all(size >= 0 and offset % 512 == 0 for _, offset, size in _native.TarScanner().scan(data[1:])),
+    "tar": parse_tar,
     "image": lambda data: 1 <= _native.image_header(data)[2] <= 8,
     "idx": parse_idx,
     "fasta": lambda data: all(b"\n" not in sequence for _, sequence in _native.FastaScanner(999).scan(data)),

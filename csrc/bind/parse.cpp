@@ -3,7 +3,7 @@
 #include "../parse/fasta.h"
 #include "../parse/idx.h"
 #include "../parse/image.h"
-#include "../parse/tar.h"
+#include "../parse/samples.h"
 #include "arrays.h"
 
 namespace mmdata {
@@ -22,11 +22,23 @@ auto scan_without_gil(Scanner& scanner, const nb::bytes& piece) {
   return scanner.scan(bytes);
 }
 
-nb::list scan_tar(TarScanner& scanner, nb::bytes piece) {
-  nb::list found;
-  for (const auto& [name, offset, size] : scan_without_gil(scanner, piece))
-    found.append(nb::make_tuple(text(name), offset, size));
-  return found;
+nb::tuple to_tuple(SampleColumns&& batch) {
+  nb::list keys, fields;
+  for (const std::string& key : batch.keys) keys.append(text(key));
+  for (const std::string& field : batch.fields) fields.append(text(field));
+  return nb::make_tuple(keys, to_array(std::move(batch.firsts)), fields, to_array(std::move(batch.members)),
+                        to_array(std::move(batch.heads)), to_array(std::move(batch.head_starts)));
+}
+
+nb::list scan_samples(SampleScanner& scanner, nb::bytes piece) {
+  nb::list full;
+  for (SampleColumns& batch : scan_without_gil(scanner, piece)) full.append(to_tuple(std::move(batch)));
+  return full;
+}
+
+nb::tuple last_member(const SampleScanner& scanner) {
+  const auto& [name, offset, size] = scanner.last();
+  return nb::make_tuple(text(name), offset, size);
 }
 
 nb::list scan_fasta(FastaScanner& scanner, nb::bytes piece) {
@@ -45,15 +57,27 @@ std::tuple<uint32_t, uint32_t, uint32_t> image_header(nb::bytes head) {
   return {header.height, header.width, header.orientation};
 }
 
+Array<uint32_t> image_headers(In<uint8_t> heads, In<int64_t> starts) {
+  const std::string_view bytes(reinterpret_cast<const char*>(heads.data()), heads.size());
+  std::vector<uint32_t> found;
+  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+    const ImageHeader header = read_image_header(bytes.substr(starts(i), starts(i + 1) - starts(i)));
+    found.insert(found.end(), {header.height, header.width, header.orientation});
+  }
+  return to_array(std::move(found));
+}
+
 }  // namespace
 
 void bind_parse(nb::module_& module) {
-  nb::class_<TarScanner>(module, "TarScanner")
-      .def(nb::init<>())
-      .def_ro("position", &TarScanner::position)
-      .def_ro("wanted", &TarScanner::wanted)
-      .def_ro("ended", &TarScanner::ended)
-      .def("scan", scan_tar, "piece"_a);
+  nb::class_<SampleScanner>(module, "SampleScanner")
+      .def(nb::init<int64_t, size_t, size_t>(), "head_bytes"_a, "batch_bytes"_a, "batch_samples"_a)
+      .def_prop_ro("position", &SampleScanner::position)
+      .def_prop_ro("wanted", &SampleScanner::wanted)
+      .def_prop_ro("ended", &SampleScanner::ended)
+      .def_prop_ro("last", last_member)
+      .def("scan", scan_samples, "piece"_a)
+      .def("take", [](SampleScanner& scanner) { return to_tuple(scanner.take()); });
   nb::class_<FastaScanner>(module, "FastaScanner")
       .def(nb::init<size_t>(), "most_bytes"_a)
       .def("scan", scan_fasta, "piece"_a);
@@ -65,6 +89,7 @@ void bind_parse(nb::module_& module) {
         return to_array(index.lengths(first, count));
       });
   module.def("image_header", image_header, "head"_a);
+  module.def("image_headers", image_headers, "heads"_a.noconvert(), "starts"_a.noconvert());
 }
 
 }  // namespace mmdata

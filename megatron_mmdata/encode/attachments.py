@@ -3,8 +3,12 @@
 import base64
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import shown
 from ..formats.listing import exists
@@ -22,6 +26,28 @@ class Attachment(NamedTuple):
     token_id: int
     measure: Measure
     blob: Blob
+
+
+@dataclass(frozen=True)
+class Media:
+    """The attachments of some documents, in their order."""
+
+    table: NDArray[np.int64]
+    """A row for each: its record, the place of its first placeholder, its kind, its Measure, its size and offset."""
+    blobs: Sequence[Blob] | None
+    """None if all can be read from the shard by their ranges."""
+
+    @classmethod
+    def of(cls, placed: Sequence[tuple[int, int, Attachment]] = ()) -> "Media":
+        """Each comes after its record and its place."""
+        rows = [
+            (record, place, kind, *measure, blob.size, blob.offset)
+            for record, place, (kind, _, measure, blob) in placed
+        ]
+        return cls(np.array(rows, np.int64), [each.blob for _, _, each in placed])
+
+    def __len__(self) -> int:
+        return len(self.table)
 
 
 def attach(value: Any, modality: Modality, kind: int, root: str | None) -> Attachment:

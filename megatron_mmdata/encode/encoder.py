@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from ..errors import RecipeError, shown
 from ..formats.json_records import parse
 from ..formats.records import Bad, InPlace, Records, ShardFile
+from ..formats.samples import Samples
 from ..formats.table import read_records
 from ..keys import digest_of
 from ..media.modality import Modality
 from ..recipe import Recipe, Source
-from .attachments import Attachment, attach
+from .attachments import Attachment, Media, attach
+from .captions import CaptionEncoder
 from .chat import ChatEncoder, template_source
 from .fields import MISSING, Fields, kinds_in_rows, kinds_in_schema, look_up, opened
 from .messages import Mark, turns_of
@@ -34,6 +36,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self._placeholders = {modality.name: modality.token_id for modality in media}
         self._text = TextEncoder(tokenizer, recipe.objective, tuple(self._placeholders.values()))
+        self._captions = CaptionEncoder(self._text, media)
         self._map = import_function("map", source.map, recipe.folder) if source.map else None
         self.digest = digest_of(
             tokenizer.content(),
@@ -59,6 +62,11 @@ class Encoder:
 
         for records in read_records(shard, choose):
             data = records.data
+            if isinstance(data, Samples) and not self._map:
+                fields = fields or self._fields(shard, kinds_in_rows(data[:GUESS_FROM_ROWS]))
+                if documents := self._captions.encode(data, fields):
+                    yield documents, records
+                    continue
             if isinstance(data, InPlace):
                 yield Documents(np.empty(0, f"u{data.token_bytes}"), data.lengths, in_place=data.sample), records
             elif (
@@ -188,7 +196,7 @@ def _with_media(
     documents: Documents, encoded: Mapping[int, NDArray[np.uint32] | Bad], media: Mapping[int, list[Attachment]]
 ) -> Documents:
     """Makes `encoded` the documents, with each one placeholder widened to as many as its media takes."""
-    parts = [np.empty(0, np.uint32)]
+    parts, placed = [np.empty(0, np.uint32)], []
     for number, tokens in encoded.items():
         if isinstance(tokens, Bad):
             documents.bad[number] = tokens.cause
@@ -203,12 +211,12 @@ def _with_media(
             repeats, grown = np.ones(len(tokens), np.intp), 0
             for place, each in zip(places.tolist(), attached, strict=True):
                 repeats[place] = each.measure.tokens
-                documents.media.append((number, place + grown, each))
+                placed.append((number, place + grown, each))
                 grown += each.measure.tokens - 1
             tokens = tokens.repeat(repeats)
         parts.append(tokens)
         documents.lengths[number] = len(tokens)
-    documents.tokens, documents.plain = np.concatenate(parts), False
+    documents.tokens, documents.media, documents.plain = np.concatenate(parts), Media.of(placed), False
     return documents
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import shown
 from ..formats.records import Bad
+from .attachments import Media
 from .tokenizer import Tokenizer, Tokens
 
 
@@ -29,8 +30,7 @@ class Documents:
     unknown_sample: str = ""
     plain: bool = True
     """Whether every token is trained on."""
-    media: list[tuple[int, int, Any]] = field(default_factory=list)
-    """The record, the place of the first placeholder, and the Attachment."""
+    media: Media = field(default_factory=Media.of)
     in_place: bytes | None = None
     """If the tokens stay in the shard, some of them."""
 

@@ -115,7 +115,7 @@ def in_batches(
             yield Records(batch, done(), keys, archived)
             keys, batch, held = [], [], 0
     if batch:
-        yield Records(batch, 1.0, keys, archived)
+        yield Records(batch, done(), keys, archived)
 
 
 def damaged(path: str, kind: str, cause: object) -> DataError:

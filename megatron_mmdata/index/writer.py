@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..encode.attachments import Media
 from ..encode.text import Documents
 from ..storage.files import pieces
 from .file import MAGIC, MEDIA, TRAILER, VERSION, Summary
@@ -46,7 +47,8 @@ class Writer:
     def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
         summary, count = self._summary, len(documents.lengths)
         self._add_tokens(documents)
-        self._add_media(documents)
+        if documents.media:
+            self._add_media(documents.media)
         names = keys or [f"row {summary.records + number}" for number in range(count * bool(documents.bad))]
         if keys:
             self._add_strings("keys", keys)
@@ -109,24 +111,26 @@ class Writer:
                 self._hashes[1].update(data)
         self._dtype = dtype
 
-    def _add_media(self, documents: Documents) -> None:
-        records, files = [], []
-        for number, position, (kind, _, measure, blob) in documents.media:
-            offset = blob.offset
+    def _add_media(self, media: Media) -> None:
+        table, files = np.empty(len(media), MEDIA), [""] * len(media)
+        for name, column in zip(MEDIA.names or (), media.table.T, strict=True):
+            table[name] = column
+        table["document"] += self._summary.records
+        for number, blob in enumerate(media.blobs or ()):
             if blob.path is None:
-                offset = -1 - self._append("blobs", np.frombuffer(blob.read(), np.uint8))
-            files.append("" if blob.path in (None, self._shard) else str(blob.path).removeprefix(f"{self._root}/"))
-            records.append((self._summary.records + number, position, kind, *measure, blob.size, offset))
-        if records:
-            self._append("media", table := np.array(records, MEDIA))
-            self._add_strings("files", files)
-            table["offset"] = 0  # where it lies is no part of the stream
-            self._hashes[2].update(table.tobytes())
+                table["offset"][number] = -1 - self._append("blobs", np.frombuffer(blob.read(), np.uint8))
+            elif blob.path != self._shard:
+                files[number] = blob.path.removeprefix(f"{self._root}/")
+        self._append("media", table)
+        self._add_strings("files", files)
+        table["offset"] = 0  # where it lies is no part of the stream
+        self._hashes[2].update(table.tobytes())
 
     def _add_strings(self, name: str, strings: Sequence[str]) -> None:
-        encoded = [string.encode(errors="surrogateescape") for string in strings]
-        start = self._append(name, np.frombuffer(b"".join(encoded), np.uint8))
-        self._append(f"{name}_ends", start + np.cumsum([len(each) for each in encoded], dtype=np.int64))
+        joined = "".join(strings)
+        parts = strings if joined.isascii() else [string.encode(errors="surrogateescape") for string in strings]
+        start = self._append(name, np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8))
+        self._append(f"{name}_ends", start + np.fromiter(map(len, parts), np.int64, len(parts)).cumsum())
 
     def _append(self, name: str, values: NDArray[Any]) -> int:
         """Returns where in its section it starts."""

@@ -6,7 +6,7 @@
 #include "parse/fasta.h"
 #include "parse/idx.h"
 #include "parse/image.h"
-#include "parse/tar.h"
+#include "parse/samples.h"
 
 using namespace mmdata;
 
@@ -14,6 +14,33 @@ namespace {
 
 void check(bool condition) {
   if (!condition) std::abort();
+}
+
+// Each piece is `extra` bytes longer than the scanner asks, and in a buffer of its own.
+auto samples_in_pieces(std::string_view archive, int64_t head_bytes, size_t extra) {
+  SampleScanner scanner(head_bytes, 600, 2);
+  std::vector<SampleColumns> batches;
+  while (scanner.position() + scanner.wanted() <= int64_t(archive.size())) {
+    const std::string_view bytes = archive.substr(scanner.position(), scanner.wanted() + extra);
+    const std::vector<char> piece(bytes.begin(), bytes.end());
+    for (auto& batch : scanner.scan({piece.data(), piece.size()})) batches.push_back(std::move(batch));
+  }
+  if (scanner.ended()) batches.push_back(scanner.take());
+
+  std::vector<std::tuple<size_t, std::string, std::string, int64_t, int64_t>> found;
+  for (size_t number = 0; number < batches.size(); ++number) {
+    const auto& [keys, firsts, fields, members, heads, head_starts] = batches[number];
+    check(firsts.size() == keys.size() + 1 && members.size() == 3 * size_t(firsts.back()));
+    for (size_t sample = 0; sample < keys.size(); ++sample) {
+      for (int64_t i = firsts[sample]; i < firsts[sample + 1]; ++i) {
+        const int64_t offset = members[3 * i + 1], size = members[3 * i + 2];
+        const std::string head(heads.begin() + head_starts.at(i), heads.begin() + head_starts.at(i + 1));
+        check(head == archive.substr(offset, std::min(size, head_bytes)));
+        found.emplace_back(number, keys[sample], fields.at(members[3 * i]), offset, size);
+      }
+    }
+  }
+  return found;
 }
 
 // Random bytes never have the right checksum, so the first byte says whether to mend them.
@@ -36,6 +63,10 @@ void tar(std::string_view input) {
   }
   check(whole == stepwise);
   for (const auto& [name, offset, size] : whole) check(offset > 0 && offset % 512 == 0 && size >= 0);
+  for (const int64_t head_bytes : {2, 512, 1 << 30}) {
+    const auto samples = samples_in_pieces(archive, head_bytes, archive.size());
+    for (const size_t extra : {0, 1, 700}) check(samples == samples_in_pieces(archive, head_bytes, extra));
+  }
 }
 
 void picture(std::string_view input) {

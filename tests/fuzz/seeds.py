@@ -12,11 +12,11 @@ from PIL import Image
 def tar(style):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=style) as archive:
-        for name in ("a.txt", "d" * 90 + "/" + "é" * 40 + ".txt"):
+        for name in ("a.txt", "./a.cls", "__m__/b.txt", "b.txt", "d" * 90 + "/" + "é" * 40 + ".txt"):
             member = tarfile.TarInfo(name)
             member.size = 3
             archive.addfile(member, io.BytesIO(b"abc"))
-    return buffer.getvalue()[:4608]
+    return buffer.getvalue()[:7680]
 
 
 def picture(kind, orientation):

@@ -1,0 +1,95 @@
+// Groups the members of a tar archive into WebDataset's samples, and collects those as columns.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tar.h"
+
+namespace mmdata {
+
+// `a.b/c.d.jpg` has the key `a.b/c` and the field `d.jpg`. Both are empty for a member of no sample.
+inline std::pair<std::string_view, std::string_view> key_and_field(std::string_view name) {
+  if (name.substr(0, 2) == "./") name.remove_prefix(2);
+  const size_t file = name.rfind('/') + 1, dot = name.find('.', file);
+  if (dot == name.npos || dot == file || dot + 1 == name.size()) return {};  // also ._x.jpg and .DS_Store
+  const std::string_view top = file > 1 ? name.substr(0, name.find('/')) : name.substr(file);
+  if (top.size() >= 4 && top.substr(0, 2) == "__" && top.substr(top.size() - 2) == "__") return {};  // __meta__
+  return {name.substr(0, dot), name.substr(dot + 1)};
+}
+
+struct SampleColumns {
+  std::vector<std::string> keys;
+  std::vector<int64_t> firsts;      // each sample's first member, then the count of members
+  std::vector<std::string> fields;  // in the order in which they first come
+  std::vector<int64_t> members;     // the field's number, the offset and the size of each
+  std::vector<uint8_t> heads;       // the first bytes of each member
+  std::vector<int64_t> head_starts = {0};
+};
+
+class SampleScanner {
+ public:
+  // It keeps `head_bytes` of each member. A batch ends with the sample that brings it to either limit.
+  SampleScanner(int64_t head_bytes, size_t batch_bytes, size_t batch_samples)
+      : head_bytes_(head_bytes), batch_bytes_(batch_bytes), batch_samples_(batch_samples) {}
+
+  int64_t position() const { return awaited_ ? std::get<1>(last_) : tar_.position; }
+  int64_t wanted() const { return awaited_ ? awaited_ : tar_.wanted; }
+  bool ended() const { return tar_.ended; }
+  const TarScanner::Member& last() const { return last_; }
+
+  // `piece` starts at `position()`. Returns the batches that are now full.
+  std::vector<SampleColumns> scan(std::string_view piece) {
+    std::vector<SampleColumns> full;
+    const int64_t start = position();
+    const auto from = [&](int64_t at) { return piece.substr(std::min<int64_t>(at - start, piece.size())); };
+    if (awaited_) add_head(piece);
+    for (TarScanner::Member& member : tar_.scan(from(tar_.position))) {
+      last_ = std::move(member);
+      const auto& [name, offset, size] = last_;
+      const auto [key, field] = key_and_field(name);
+      if (key.empty()) continue;
+      if (batch_.keys.empty() || key != batch_.keys.back()) {
+        if (batch_.heads.size() >= batch_bytes_ || batch_.keys.size() >= batch_samples_) full.push_back(take());
+        batch_.keys.emplace_back(key);
+        batch_.firsts.push_back(batch_.members.size() / 3);
+      }
+      const auto [known, is_new] = field_numbers_.try_emplace(std::string(field), batch_.fields.size());
+      if (is_new) batch_.fields.emplace_back(field);
+      batch_.members.insert(batch_.members.end(), {known->second, offset, size});
+      awaited_ = std::min(size, head_bytes_);
+      add_head(from(offset));  // only the piece's last member can reach past it
+    }
+    return full;
+  }
+
+  // The batch so far. It is whole once the archive has ended.
+  SampleColumns take() {
+    batch_.firsts.push_back(batch_.members.size() / 3);
+    field_numbers_.clear();
+    return std::exchange(batch_, {});
+  }
+
+ private:
+  void add_head(std::string_view bytes) {
+    if (int64_t(bytes.size()) < awaited_) return;
+    const auto* head = reinterpret_cast<const uint8_t*>(bytes.data());
+    batch_.heads.insert(batch_.heads.end(), head, head + std::exchange(awaited_, 0));
+    batch_.head_starts.push_back(batch_.heads.size());
+  }
+
+  const int64_t head_bytes_;
+  const size_t batch_bytes_, batch_samples_;
+  TarScanner tar_;
+  TarScanner::Member last_;
+  int64_t awaited_ = 0;  // the size of the last member's head, while that has not been seen
+  SampleColumns batch_;
+  std::map<std::string, int64_t> field_numbers_;
+};
+
+}  // namespace mmdata
