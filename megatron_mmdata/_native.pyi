@@ -79,6 +79,14 @@ class Window:
     def segments(self, row: int) -> list[tuple[int, int, int, int]]:
         """(shard number, document, first token, length) of each segment of a row."""
 
+    def segment_count(self, first: int, count: int) -> int: ...
+    def tokens(self, rows: int) -> int:
+        """In its first rows."""
+
+    def find(self, documents: NDArray[np.uint64], first: int, count: int) -> list[tuple[int, int, int]]:
+        """Where `documents` (each `shard << 32 | number`, sorted) are in these rows: the row and the segment, both
+        counted from row `first`, and the document."""
+
 class Block:
     """The segments of some shards that lie in one split."""
 

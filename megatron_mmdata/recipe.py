@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .errors import RecipeError
+from .errors import RecipeError, shown
 from .media_recipe import Audio, Image, Video
 from .schema import (
     choice,
@@ -17,9 +17,11 @@ from .schema import (
     load_yaml,
     read_fields,
     real,
+    refuse,
     section,
     setting,
     several,
+    suggestion,
     text,
 )
 from .storage.urls import is_url, is_web, public
@@ -127,6 +129,28 @@ def _sources(values: Any, key: str) -> tuple[Source, ...]:
     return tuple(named)
 
 
+def _weights(values: Any, key: str) -> tuple[tuple[str, float], ...]:
+    if not isinstance(values, Mapping):
+        raise refuse(key, values, "Use a mapping from the sources' names to their weights.")
+    return tuple((_name(name, key).strip(), real(0)(weight, f"{key}.{name}")) for name, weight in values.items())
+
+
+_ids = several(lambda value, key: _name(value, key).strip(), may_be_empty=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """What changes in the training stream from one row on."""
+
+    from_row: int = setting(integer(1, 2**63 - 1))
+    weights: tuple[tuple[str, float], ...] = setting(_weights, ())
+    exclude: tuple[str, ...] = setting(_ids, ())
+
+
+Blend = tuple[int, dict[str, float | None]]
+"""A first row, and the weights of the sources in use from there. None counts a source by its rows."""
+
+
 def _tokenizer(value: Any, key: str) -> str | Ids:
     return read_fields(Ids, value, key) if isinstance(value, Mapping | Ids) else text(value, key).strip()
 
@@ -151,6 +175,8 @@ class Recipe:
     align: int | str = setting(_align, "auto")
     overlong: str = setting(choice("auto", "split", "truncate", "drop"), "auto")
     split: Split = setting(section(Split), Split())
+    phases: tuple[Phase, ...] = setting(several(section(Phase), may_be_empty=True), ())
+    exclude: tuple[str, ...] = setting(_ids, ())
     max_bad: float = setting(real(0, 1), 0.01)
     index_dir: str | None = setting(text, None)
     chat_template: str | None = setting(text, None)
@@ -183,12 +209,33 @@ class Recipe:
         if self.objective == "mlm" and isinstance(self.tokenizer, Ids) and self.tokenizer.mask_id is None:
             raise RecipeError("`objective` is mlm, but `tokenizer.mask_id` is missing. Add it.")
         self._check_media()
-        training = self.sources_of("train")
-        unweighted = [source.name for source in training if source.weight is None]
-        if unweighted and len(unweighted) < len(training):
-            raise RecipeError(f"Source {unweighted[0]!r} has no `weight`. Give every training source one, or none.")
-        if training and all(source.weight == 0 for source in training):
-            raise RecipeError("Every training source has `weight` 0. Raise one.")
+        self._check_phases()
+        for row, weights in self.blends("train"):
+            unweighted = [name for name, weight in weights.items() if weight is None]
+            if unweighted and len(unweighted) < len(weights):
+                raise RecipeError(
+                    f"Source {unweighted[0]!r} has no weight before or from row {row}. Give it one in that phase."
+                    if row
+                    else f"Source {unweighted[0]!r} has no `weight`. Give every training source one, or none."
+                )
+            if not weights and self.sources_of("train"):
+                raise RecipeError(f"Every training source has `weight` 0{f' from row {row}' * (row > 0)}. Raise one.")
+
+    def _check_phases(self) -> None:
+        names, last = [source.name for source in self.sources_of("train")], 0
+        for number, phase in enumerate(self.phases):
+            where = f"phases[{number}]"
+            if phase.from_row <= last:
+                raise refuse(f"{where}.from_row", phase.from_row, f"List the phases in order: use more than {last}.")
+            if phase.weights and phase.from_row % self.run:
+                remedy = f"Use a multiple of `image.bucket_run`: {nearest_multiples(phase.from_row, self.run)}."
+                raise refuse(f"{where}.from_row", phase.from_row, remedy)
+            for name in (name for name, _ in phase.weights if name not in names):
+                raise RecipeError(
+                    f"`{where}.weights` names {shown(name)}, which is no training source.{suggestion(name, names)} "
+                    f"List it under `sources`, with `weight: 0` if it joins later. Known: {', '.join(names)}."
+                )
+            last = phase.from_row
 
     def _check_media(self) -> None:
         for source in self.sources:
@@ -214,6 +261,11 @@ class Recipe:
             return self.packing
         return "best_fit" if self.layout == "thd" else "none"
 
+    @property
+    def run(self) -> int:
+        """So many rows at a time come from one bucket."""
+        return self.image.bucket_run if self.image and self.image.buckets else 1
+
     def with_align(self, align: int) -> "Recipe":
         return replace(self, align=_align(align, "align"))
 
@@ -221,6 +273,16 @@ class Recipe:
         """The sources that may have documents in a split."""
         divided = split == "train" or getattr(self.split, split) > 0
         return [source for source in self.sources if source.split == split or (divided and source.split is None)]
+
+    def blends(self, split: str, sources: Sequence[Source] | None = None) -> list[Blend]:
+        """Only the training stream has phases. `sources` are the split's, if more is known of them."""
+        weights = {source.name: source.weight for source in sources or self.sources_of(split)}
+        changes = [(phase.from_row, phase.weights) for phase in self.phases if phase.weights and split == "train"]
+        found = []
+        for row, changed in [(0, ()), *changes]:
+            weights |= {name: weight for name, weight in changed if name in weights}
+            found.append((row, {name: weight for name, weight in weights.items() if weight != 0}))
+        return found
 
     def locate(self, path: str) -> str:
         """The absolute form of a path in this recipe."""

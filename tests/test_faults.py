@@ -18,7 +18,7 @@ from support import assert_same, recipe_for, take, texts_of, write_parquet
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.formats import json_records, records
-from megatron_mmdata.index import sources
+from megatron_mmdata.index import survey
 
 TEXTS = [f"{shard} {row}" for shard in range(6) for row in range(40)]
 
@@ -125,7 +125,7 @@ def test_a_damaged_index(tmp_path, monkeypatch):
 
     damage(b"z")
     assert texts_of(recipe) == ["abc"]
-    monkeypatch.setattr(sources, "CHECKED_BYTES", 0)  # as if it were too large to check at each start
+    monkeypatch.setattr(survey, "CHECKED_BYTES", 0)  # as if it were too large to check at each start
     for start in (b"\xff\xff", b"a\0b\0c\0\0\1\xff"):
         damage(start)
         with pytest.raises(mm.DataError, match=r"\.index is damaged. `mmdata index`"):

@@ -18,11 +18,23 @@ CASES = {
         {"sources": [WEB | {"weight": 0.7}, DNA | {"weight": 0.2}, {"path": "synthetic:text", "weight": 0.1}]},
         {},
     ),
+    "phases": (
+        {
+            "sources": [WEB, DNA | {"weight": 0}],
+            "exclude": [f"web/1.parquet:{number}" for number in range(0, 200, 2)],
+            "phases": [
+                {"from_row": 10_003, "weights": {"web": 1, "dna.parquet": 2}},
+                {"from_row": 500_010, "weights": {"web": 0}, "exclude": [f"dna.parquet:{n}" for n in range(99)]},
+            ],
+        },
+        {},
+    ),
     "by rows": ({"sources": [WEB, DNA], "split": {"valid": 0.1, "test": 0.1}}, {}),
     "valid": ({"sources": [WEB, DNA], "split": {"valid": 0.1}, "objective": "mlm"}, {"split": "valid"}),
     "codon mlm": ({"sources": [DNA], "tokenizer": "codon", "objective": "mlm", "overlong": "split"}, {}),
     "protein mlm": ({"sources": [DNA], "tokenizer": "protein", "objective": "mlm"}, {}),
     "many windows": ({"sources": ["synthetic:codon"], "tokenizer": "codon", "objective": "mlm", "seq_length": 512}, {}),
+    "many shards": ({"sources": ["tiny"], "seq_length": 16}, {}),
     "many blocks": ({"sources": ["blocks"], "tokenizer": {"vocab_size": 256}, "seq_length": 8}, {}),
 }
 
@@ -44,6 +56,9 @@ def folder(tmp_path_factory):
     for shard in range(3):
         write_parquet(folder / "web" / f"{shard}.parquet", [text("abcdé ", shard, n) for n in range(200)])
     write_parquet(folder / "dna.parquet", [text("ACGT" * 9 + "N", n) for n in range(300)])
+    (folder / "tiny").mkdir()
+    for shard in range(550):
+        (folder / "tiny" / f"{shard:03}.jsonl").write_text(json.dumps({"text": text("abc", shard) * 9}))
     for shard in range(70):
         lengths = np.frombuffer(noise("lengths", shard, size=31000), np.uint8) % 4 + 1
         offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype(np.int32)
@@ -75,4 +90,4 @@ def test_the_stream_is_unchanged(name, folder):
 
 def test_a_stored_state_resumes(folder):
     state = json.loads((TESTS / "golden" / "state_v1.json").read_text())
-    assert next(mm.Loader(recipe_of("weighted", folder), state=state)).rows == (12345,)
+    assert next(mm.Loader(recipe_of("phases", folder), state=state)).rows == (12345,)

@@ -21,6 +21,7 @@ from support import (
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.plan import windows
+from megatron_mmdata.plan.counts import Counts
 from megatron_mmdata.plan.mixture import blend
 
 
@@ -176,8 +177,8 @@ def test_a_far_row_of_a_small_source_is_at_hand(tmp_path):
 def test_a_resume_does_not_plan_again_what_came_before(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_SEGMENTS", 100)
     recipe = ids_recipe(tmp_path, numbered(random_lengths(40_000, 14)), shards=3)
-    counted, count = [], windows.Windows.rows
-    monkeypatch.setattr(windows.Windows, "rows", lambda *arguments: counted.append(1) or count(*arguments))
+    counted, count_on = [], Counts._count_on
+    monkeypatch.setattr(Counts, "_count_on", lambda counts: counted.append(1) or count_on(counts))
 
     def resume():
         counted.clear()
@@ -185,6 +186,6 @@ def test_a_resume_does_not_plan_again_what_came_before(tmp_path, monkeypatch):
 
     row, planned = resume()
     assert planned > 600 and resume() == (row, 0)
-    file = min(tmp_path.rglob("*.rows"))
-    file.write_text(file.read_text().replace("1", "2", 1))
-    assert resume() == (row, 400)
+    [file] = tmp_path.rglob("*.rows")
+    file.write_bytes(file.read_bytes()[:99] + b"\xff" + file.read_bytes()[100:] + bytes(8))
+    assert resume() == (row, planned) and resume() == (row, 0)

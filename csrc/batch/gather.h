@@ -106,7 +106,7 @@ class Gather {
   void add_segment(const Window& window, const Segment& segment) {
     const Shard& shard = window.block->shard(segment.shard);
     __builtin_prefetch(shard.offsets + segment.document);
-    const uint64_t key = derive(window.mask_key, shard.number << 32 | segment.document);
+    const uint64_t key = derive(window.mask_key, window.number_of(segment));
     origins_.push_back({&shard, &segment, spans.size()});
     add({int32_t(segment.length), int32_t(round_up(segment.length, layout_.align)), int32_t(token_count), kUntrained,
          segment.start, uint32_t(key), uint32_t(key >> 32)});

@@ -59,12 +59,34 @@ Window ordered_window(std::shared_ptr<Block> block, uint64_t mask_key) {
 }
 
 std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> segments_of(const Window& window, uint32_t row) {
-  if (row >= window.rows.size()) throw std::out_of_range("the window has no such row");
   std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> found;
-  for (uint32_t i = window.rows.starts[row]; i < window.rows.starts[row + 1]; ++i) {
+  for (auto [i, end] = window.bounds(row, 1); i < end; ++i) {
     const Segment& segment = window.rows.segments[i];
     found.emplace_back(window.block->shard(segment.shard).number, segment.document, segment.start, segment.length);
   }
+  return found;
+}
+
+uint32_t segment_count(const Window& window, uint32_t first, uint32_t count) {
+  const auto [begin, end] = window.bounds(first, count);
+  return end - begin;
+}
+
+uint64_t tokens_of(const Window& window, uint32_t rows) {
+  uint64_t tokens = 0;
+  for (auto [i, end] = window.bounds(0, rows); i < end; ++i) tokens += window.rows.segments[i].length;
+  return tokens;
+}
+
+std::vector<std::tuple<uint32_t, uint32_t, uint64_t>> find(const Window& window, In<uint64_t> sorted, uint32_t first,
+                                                           uint32_t count) {
+  std::vector<std::tuple<uint32_t, uint32_t, uint64_t>> found;
+  const uint32_t begin = window.bounds(first, count).first;
+  for (uint32_t row = 0; row < count; ++row)
+    for (auto [i, end] = window.bounds(first + row, 1); i < end; ++i) {
+      const uint64_t number = window.number_of(window.rows.segments[i]);
+      if (std::binary_search(sorted.data(), sorted.data() + sorted.size(), number)) found.emplace_back(row, i - begin, number);
+    }
   return found;
 }
 
@@ -95,7 +117,10 @@ void bind_plan(nb::module_& module) {
            "framed"_a = false, "path"_a = "", "limits"_a.noconvert() = nb::none());
   nb::class_<Window>(module, "Window")
       .def("__len__", [](const Window& window) { return window.rows.size(); })
-      .def("segments", segments_of, "row"_a);
+      .def("segments", segments_of, "row"_a)
+      .def("segment_count", segment_count, "first"_a, "count"_a)
+      .def("tokens", tokens_of, "rows"_a)
+      .def("find", find, "documents"_a.noconvert(), "first"_a, "count"_a);
   nb::class_<Block>(module, "Block")
       .def("__init__", make_block, "shards"_a, "split"_a, "seq_length"_a, "overlong"_a, "mlm"_a)
       .def("__len__", &Block::size)

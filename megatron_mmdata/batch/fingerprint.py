@@ -4,7 +4,8 @@ It holds no folder names or file times, and describes a shard by its documents, 
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,11 +14,11 @@ from ..errors import RecipeError
 from ..index.shard import Shard
 from ..keys import digest_of
 from ..media.modality import Modality
-from ..plan.mixture import shares
 from ..recipe import Recipe
-from .lanes import overlong_of
+from .lanes import Shares, overlong_of
 
 VERSION = 1
+PARTS = {"version", "settings", "sources", "phases", "exclude"}
 MOST_SHOWN = 12
 
 
@@ -28,6 +29,8 @@ def fingerprint_of(
     tokenizer: Tokenizer,
     media: Sequence[Modality],
     sources: Mapping[str, list[Shard]],
+    blends: Shares,
+    excluded: Mapping[str, int],
 ) -> dict[str, Any]:
     settings = {
         "stream": stream,
@@ -44,21 +47,22 @@ def fingerprint_of(
     }
     for modality in media:
         settings |= {f"{modality.name}.{key}": value for key, value in (modality.shaping | modality.rendering).items()}
-    if recipe.image and recipe.image.buckets:
-        settings["image.bucket_run"] = recipe.image.bucket_run
-    used = [source for source in recipe.sources if source.name in sources]
-    weights = [source.weight for source in used if source.weight is not None]
-    weighted = len(weights) == len(used) > 1 and not stream.endswith("once")
+    settings["image.bucket_run"] = recipe.run
+    phases = [
+        {"from_row": row, "weights": {name: share and float(share) for name, share in weights.items()}}
+        for row, weights in blends
+    ]
     described = {
         source.name: {
-            "weight": float(share) if weighted else None,
             "split": source.split,
             "overlong": overlong_of(recipe, sources[source.name]),
             "shards": [[shard.name, shard.summary.digest] for shard in sources[source.name]],
         }
-        for source, share in zip(used, shares(weights if weighted else [1] * len(used)), strict=True)
+        for source in recipe.sources
+        if source.name in sources
     }
-    return {"version": VERSION, "settings": json.loads(json.dumps(settings)), "sources": described}
+    settings = json.loads(json.dumps(settings))
+    return {"version": VERSION, "settings": settings, "sources": described, "phases": phases, "exclude": dict(excluded)}
 
 
 def saved_fingerprint(state: Any) -> Any:
@@ -66,37 +70,75 @@ def saved_fingerprint(state: Any) -> Any:
     saved = state.get("fingerprint") if isinstance(state, Mapping) and "consumed" in state else None
     if isinstance(saved, Mapping) and saved.get("version", VERSION) != VERSION:
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
-    if not isinstance(saved, Mapping) or not {"version", "settings", "sources"} <= saved.keys():
+    if not isinstance(saved, Mapping) or not saved.keys() >= PARTS:
         raise RecipeError("The saved state is not a loader's. Pass what `Loader.state_dict()` returned.")
     return saved
 
 
-def check_resume(saved: Mapping[str, Any], now: Mapping[str, Any], remedy: str) -> None:
-    if changes := list(_changes(saved, now)):
+FirstAmong = Callable[[list[str], int, int], str | None]
+"""One of these documents that is in the stream between two rows."""
+
+
+def check_resume(
+    saved: Mapping[str, Any],
+    now: Mapping[str, Any],
+    remedy: str,
+    consumed: float = math.inf,
+    first_among: FirstAmong = lambda ids, *_: ids[0],
+) -> None:
+    """Raises unless the two give the same first `consumed` rows."""
+    consumed = max(1, consumed)
+    if changes := list(_changes(saved, now, consumed)) or list(_exclusion_changes(saved, now, consumed, first_among)):
         more = [f"and {len(changes) - MOST_SHOWN} more"] * (len(changes) > MOST_SHOWN)
         listing = "".join(f"\n  {change}" for change in changes[:MOST_SHOWN] + more)
+        if consumed < math.inf:
+            remedy = f"Weights, sources and `exclude` may change under `phases`, from row {consumed} on. {remedy}"
         raise RecipeError(
             f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy}"
         )
 
 
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], consumed: float) -> Iterator[str]:
     for key, value in now["settings"].items():
         if (before := saved["settings"].get(key, value)) != value:
             yield (
                 "`tokenizer` has another vocabulary" if key == "tokenizer" else f"`{key}` was {before}, and is {value}"
             )
-    for name in saved["sources"].keys() - now["sources"].keys():
+    then, since = (
+        {phase["from_row"]: phase["weights"] for phase in each["phases"] if phase["from_row"] < consumed}
+        for each in (saved, now)
+    )
+    used, using = ({name for weights in phases.values() for name in weights} for phases in (then, since))
+    for name in sorted(used - using):
         yield f"source {name!r} is gone (if its path was renamed, give it `name: {name}`)"
-    for name, source in now["sources"].items():
-        if name not in saved["sources"]:
-            yield f"source {name!r} is new"
-        else:
-            yield from (f"source {name!r}: {change}" for change in _source_changes(saved["sources"][name], source))
+    yield from (f"source {name!r} is new" for name in sorted(using - used))
+    for name in sorted(used & using):
+        yield from (f"source {name!r}: {c}" for c in _source_changes(saved["sources"][name], now["sources"][name]))
+    for row in sorted(then.keys() | since.keys()) if used == using else ():
+        if row not in then or row not in since:
+            yield f"the phase from row {row} is {'gone' if row in then else 'new'}"
+            continue
+        for name in sorted(used):
+            if (was := then[row].get(name, 0)) != (weight := since[row].get(name, 0)):
+                yield f"source {name!r}: `weight` was {was}, and is {weight}" + f", from row {row}" * (row > 0)
+
+
+def _exclusion_changes(
+    saved: Mapping[str, Any], now: Mapping[str, Any], consumed: float, first_among: FirstAmong
+) -> Iterator[str]:
+    """To silence a document, or to stop doing so, changes only the rows that hold it."""
+    by_starts: dict[tuple[Any, Any], list[str]] = {}
+    for name in sorted(saved["exclude"].keys() | now["exclude"].keys()):
+        before, after = (min(consumed, each["exclude"].get(name, consumed)) for each in (saved, now))
+        if before != after:
+            by_starts.setdefault((before, after), []).append(name)
+    for (before, after), ids in by_starts.items():
+        if name := first_among(ids, *sorted((before, after))):
+            yield f"`exclude` {'silences' if after < before else 'no longer silences'} {name!r} in a row already taken"
 
 
 def _source_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    for key in ("weight", "split", "overlong"):
+    for key in ("split", "overlong"):
         if saved[key] != now[key]:
             yield f"`{key}` was {saved[key]}, and is {now[key]}"
     before, after = dict(saved["shards"]), dict(now["shards"])

@@ -9,18 +9,24 @@ import numpy as np
 
 from .. import launch
 from ..errors import DataError, RecipeError
+from ..index.location import cache_folder, index_folders
 from ..index.row_counts import RowCounts
 from ..index.shard import IndexedShard, Shard
 from ..keys import key_of
 from ..plan.mixture import Chain, InRuns, Mixture, blend, shares
+from ..plan.phases import Phase, Phases
 from ..plan.source import SourcePlan
 from ..plan.windows import Rules, Windows
-from ..recipe import Recipe, Source
+from ..recipe import Blend, Recipe, Source
 
 log = logging.getLogger("megatron_mmdata")
 
-SMALL_TOKENS = 250_000
-"""A source of no more has too few windows for their counts to be worth looking up."""
+MOST_COUNTED = 1 << 22
+"""Of a source with more documents or shards, a start does not count the over-long ones."""
+MOST_COUNTED_SHARDS = 64
+
+Shares = list[tuple[int, dict[str, Fraction | None]]]
+"""The blends of a stream, each unlike the last, with weights that add up to 1."""
 
 
 class Lane(NamedTuple):
@@ -81,28 +87,46 @@ def _lanes_of(recipe: Recipe, split: str, align: int, source: Source, shards: li
         )
         documents = [shard.summary.documents for shard in shards]
         windows = Windows(documents, lambda number: shards[number].open(truncate_to, bucket), rules)
-        store = None
-        if isinstance(shards[0], IndexedShard) and sum(shard.summary.tokens for shard in shards) > SMALL_TOKENS:
-            described = [(shard.name, shard.summary.digest, shard.summary.framed) for shard in shards]
-            store = RowCounts(shards[0].index.parent, windows.digest(described))
-        return Lane(source, shards, SourcePlan(windows, store))
+        described = [(shard.name, shard.summary.digest, shard.summary.framed) for shard in shards]
+        return Lane(source, shards, SourcePlan(windows, RowCounts(folders, windows.digest(described))))
 
+    folders = (
+        [shards[0].index.parent, cache_folder()] if isinstance(shards[0], IndexedShard) else index_folders(recipe, [])
+    )
     buckets = len(recipe.image.buckets) if recipe.image and has_media else 0
     return [lane(bucket) for bucket in range(-1, buckets)] if buckets else [lane(None)]
 
 
-def mix(lanes: Sequence[Lane], run: int) -> Mixture:
+def shares_of(blends: Sequence[Blend]) -> Shares:
+    """A phase that restates the blend before it is left out, so that it moves no row."""
+    found: Shares = []
+    for row, weights in blends:
+        given = [weight for weight in weights.values() if weight is not None]
+        exact: Sequence[Fraction | None] = shares(given) if len(given) == len(weights) > 1 else [None] * len(weights)
+        if (named := dict(zip(weights, exact, strict=True))) != (found[-1][1] if found else None):
+            found.append((row, named))
+    return found
+
+
+def mix(lanes: Sequence[Lane], blends: Shares, run: int) -> Mixture:
+    phases = []
+    for row, weights in blends:
+        used = [number for number, lane in enumerate(lanes) if lane.source.name in weights]
+        phases.append(Phase(row, used, _blend([lanes[number] for number in used], weights, run)))
+    return Phases(phases, len(lanes)) if len(phases) > 1 else phases[0].mixture
+
+
+def _blend(lanes: Sequence[Lane], given: Mapping[str, Fraction | None], run: int) -> Mixture:
     if len(lanes) == 1:
         return blend([1])
-    weighted = all(lane.source.weight is not None for lane in lanes)
     names = [lane.source.name for lane in lanes]
     # Counting rows plans a whole epoch, so it is done only where a share depends on it.
-    rows = [lane.plan.epoch_rows() if not weighted or names.count(lane.source.name) > 1 else 1 for lane in lanes]
-    weights = [Fraction(count) for count in rows]
-    if weighted:
-        totals = {name: sum(count for count, other in zip(rows, names, strict=True) if other == name) for name in names}
-        given = shares([lane.source.weight or 0 for lane in lanes])
-        weights = [share * count / totals[name] for share, count, name in zip(given, rows, names, strict=True)]
+    counted = [given[name] is None or names.count(name) > 1 for name in names]
+    rows = [lane.plan.epoch_rows() if needed else 1 for lane, needed in zip(lanes, counted, strict=True)]
+    totals = {name: sum(count for count, other in zip(rows, names, strict=True) if other == name) for name in names}
+    weights = [
+        (given[name] or totals[name]) * Fraction(count, totals[name]) for count, name in zip(rows, names, strict=True)
+    ]
     return InRuns(blend(weights), run) if run > 1 else blend(weights)
 
 
@@ -113,14 +137,18 @@ def chain(lanes: Sequence[Lane], run: int) -> Chain:
 
 def _report_overlong(source: Source, shards: list[Shard], seq_length: int, overlong: str) -> None:
     long = emptied = 0
-    for shard in (shard for shard in shards if shard.summary.longest > seq_length):
+    shards = [shard for shard in shards if shard.summary.longest > seq_length]
+    fate = "dropped" if overlong == "drop" else "truncated"
+    if len(shards) > MOST_COUNTED_SHARDS or sum(shard.summary.records for shard in shards) > MOST_COUNTED:
+        message = "Source %r: documents longer than `seq_length` (%d) are %s. `mmdata info` counts them."
+        return log.warning(message, source.name, seq_length, fate)
+    for shard in shards:
         arrays = shard.arrays()
         is_long = np.diff(arrays["offsets"]) > seq_length
         long += int(is_long.sum())
         if overlong == "truncate" and (limits := shard.limits(arrays, seq_length)) is not None:
             emptied += int((limits[is_long] == 0).sum())
     if long:
-        fate = "dropped" if overlong == "drop" else "truncated"
         fate += f"; {emptied} of them are dropped, having no token left to train on" * (emptied > 0)
         log.warning(
             "Source %r: %d documents are longer than `seq_length` (%d), and are %s.",

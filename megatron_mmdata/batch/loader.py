@@ -14,7 +14,7 @@ from .batch import Batch
 from .broadcast import Channel
 from .builder import Compact
 from .feed import Feed
-from .fingerprint import check_resume, saved_fingerprint
+from .fingerprint import saved_fingerprint
 from .kernels import resolve_device
 from .prefetch import Prefetcher
 from .stream import Stream
@@ -63,7 +63,7 @@ class Loader:
         if state is not None:
             if consumed not in (0, state["consumed"]):
                 raise RecipeError(f"`consumed` is {consumed}, but `state` says {state['consumed']}. Give only one.")
-            self._start = check_count("state['consumed']", state["consumed"], 0)
+            self._start = int(state["consumed"])
 
         self.stream.check_micro_batches(self._start, self.micro_batch_size)
         self._stride = topology.dp_size * self.micro_batch_size
@@ -92,6 +92,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
+        self.stream.save_plan()
         return {"consumed": self.consumed, "fingerprint": copy.deepcopy(self.stream.fingerprint)}
 
     def __iter__(self) -> "Loader":
@@ -124,6 +125,7 @@ class Loader:
     def close(self) -> None:
         self._closed = True
         self._prefetcher.close()
+        self.stream.save_plan()
         if self._channel:
             self._channel.close()
 
@@ -146,7 +148,7 @@ def _open(
             topology.settle_align(recipe, saved and saved["settings"]["align"]) if isinstance(recipe, Recipe) else None
         )
         stream = Stream(recipe, split, align=align, once=once)
-    if saved:
+    if state and saved:
         remedy = "Undo the change or, to go on all the same, pass `consumed=state['consumed']` in place of `state`."
-        check_resume(saved, stream.fingerprint, remedy)
+        stream.check_resume(saved, check_count("state['consumed']", state["consumed"], 0), remedy)
     return stream

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..index.shard import Shard, document_id
+from ..index.lookup import document_id
+from ..index.shard import Shard
 
 
 class Placed(NamedTuple):

@@ -4,20 +4,22 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..encode.modalities import load_modalities
 from ..encode.table import load_tokenizer
 from ..errors import DataError, RecipeError, check_count, shown
+from ..index.lookup import find_documents
 from ..index.sources import open_sources, sources_in
 from ..plan.source import Run
 from ..recipe import SPLITS, Recipe
 from ..topology import Topology
 from .batch import Batch
 from .builder import Builder, Compact
-from .fingerprint import fingerprint_of
-from .lanes import Lane, chain, mix, open_lanes
+from .exclusions import Exclusions, number_of
+from .fingerprint import check_resume, fingerprint_of
+from .lanes import Lane, chain, mix, open_lanes, shares_of
 from .media import Casualties, MediaReader
 from .placed import Placed
 from .spans import SpanTable
@@ -43,10 +45,11 @@ class Stream:
         self.align = Topology().settle_align(recipe, align)
         self.tokenizer = load_tokenizer(recipe)
         self.modalities = load_modalities(recipe, self.tokenizer)
-        self.run = recipe.image.bucket_run if recipe.image and recipe.image.buckets else 1
-        """So many rows at a time come from one bucket."""
+        self.run = recipe.run
 
-        sources = [source for source in sources_in(recipe, split) if once or source.weight != 0]
+        sources = sources_in(recipe, split)
+        blends = recipe.blends(split, sources)
+        sources = [source for source in sources if once or any(source.name in weights for _, weights in blends)]
         if not sources:
             share = "" if split == "train" else f"set `split: {{{split}: 0.01}}`, or "
             raise RecipeError(
@@ -55,7 +58,9 @@ class Stream:
         self.shards = open_sources(recipe, sources, self.tokenizer, self.modalities, split=split)
         self.lanes = open_lanes(recipe, split, self.align, self.shards)
         self._chain = chain(self.lanes, self.run) if once else None
-        self._mixture = self._chain or mix(self.lanes, self.run)
+        self._blends = [(0, dict.fromkeys(self.shards))] if once else shares_of(blends)
+        self._mixture = self._chain or mix(self.lanes, self._blends, self.run)
+        self._exclusions = Exclusions(recipe, split, self.shards)
         self._arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
         self.casualties = Casualties(self.shards, recipe.max_bad)
         self._media = MediaReader(self.modalities, self._arrays_of, self.casualties, augment=split == "train")
@@ -85,7 +90,38 @@ class Stream:
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
         stream = f"{self.split}, once" if self.once else self.split
-        return fingerprint_of(self.recipe, stream, self.align, self.tokenizer, self.modalities, self.shards)
+        parts = (self.tokenizer, self.modalities, self.shards, self._blends, self._exclusions.ids)
+        return fingerprint_of(self.recipe, stream, self.align, *parts)
+
+    def check_resume(self, saved: Mapping[str, Any], consumed: int, remedy: str) -> None:
+        """Raises unless the first `consumed` rows are those of the stream whose fingerprint is `saved`."""
+        check_resume(saved, self.fingerprint, remedy, consumed, self._first_among)
+
+    def is_excluded(self, placed: Placed, row: int) -> bool:
+        return self._exclusions.holds(placed, row)
+
+    def progress(self, rows: int) -> dict[str, dict[str, Any]]:
+        """The `rows`, real `tokens` and `epochs` that each source gives to the first rows of the stream."""
+        found = {name: {"rows": 0, "tokens": 0, "epochs": 0.0} for name in self.shards}
+        with self._lock:
+            for lane, count in zip(self.lanes, self.rows_by_lane(rows), strict=True):
+                count = min(count, lane.plan.epoch_rows()) if self.once else count
+                entry, (epochs, tokens) = found[lane.source.name], lane.plan.progress(count)
+                entry["rows"] += count
+                entry["tokens"] += tokens
+                buckets = [other.plan for other in self.lanes if other.source is lane.source]
+                share = lane.plan.epoch_rows() / sum(plan.epoch_rows() for plan in buckets) if buckets[1:] else 1
+                entry["epochs"] += share * epochs
+        return found
+
+    def save_plan(self) -> None:
+        """Keeps what has been planned for the next start."""
+        if self._lock.acquire(timeout=1):  # a thread that hangs on a dead mount must not hold up the exit
+            try:
+                for lane in self.lanes:
+                    lane.plan.save()
+            finally:
+                self._lock.release()
 
     def segments(self, row: int) -> list[Placed]:
         """What a row holds, in order. It reads no token."""
@@ -113,9 +149,16 @@ class Stream:
         compact, spoilt = builder.gather(
             [run for _, run in located], (*range(first, first + real), *[-1] * (count - real))
         )
-        if not spoilt and not self.modalities:
+        excluded = (
+            self._exclusions.among([(lane.source.name, run) for lane, run in located], first)
+            if self._exclusions.ids
+            else []
+        )
+        if not spoilt and not excluded and not self.modalities:
             return compact
         segments, spans = _segments(located), SpanTable(compact.words.numpy(), compact.spans)
+        for number in excluded:
+            spans.silence(number)
         for number in spoilt:
             self._condemn(segments[number])
             spans.silence(number, self.tokenizer.vocabulary.pad_id)
@@ -129,6 +172,16 @@ class Stream:
                 rows = max(0, min(rows, lane.plan.epoch_rows() - row)) if self.once else rows
                 located += [(lane, run) for run in lane.plan.runs(row, rows)]
         return located
+
+    def _first_among(self, ids: list[str], first: int, end: int) -> str | None:
+        named: dict[str, dict[int, str]] = {name: {} for name in self.shards}
+        for name, source, shard, document in find_documents(self.shards, ids):
+            named[source][number_of(shard, document)] = name
+        with self._lock:
+            for lane, *rows in zip(self.lanes, self.rows_by_lane(first), self.rows_by_lane(end), strict=True):
+                if (number := lane.plan.first_among(named[lane.source.name], *rows)) is not None:
+                    return named[lane.source.name][number]
+        return None
 
     def _condemn(self, placed: Placed) -> None:
         """It has an id outside the vocabulary. Only tokens that are used in place have not been checked before."""

@@ -17,7 +17,7 @@ NEVER_FOLDERS = {*SUFFIXES} - {".parquet", ".json", ".bin"}  # Spark names folde
 def find_shards(recipe: Recipe, source: Source) -> list[ShardFile]:
     """Sorted within each pattern, and each file once."""
     found: dict[str, ShardFile] = {}
-    for place in _places(recipe, source):
+    for place in places_of(recipe, source):
         if is_url(place) and suffix_of(place) in NEVER_FOLDERS and not re.search(r"[*?]", place):
             found[place] = ShardFile(place)  # a range may name thousands, and each look would be a request
             continue
@@ -33,11 +33,14 @@ def find_shards(recipe: Recipe, source: Source) -> list[ShardFile]:
 
 def declared_splits(recipe: Recipe, source: Source) -> set[str]:
     """The splits that a source's folders say they have."""
-    places = [place for place in _places(recipe, source) if suffix_of(place) not in SUFFIXES]
+    if all(suffix_of(written) in SUFFIXES for written in source.path):  # a range may name thousands
+        return set()
+    places = [place for place in places_of(recipe, source) if suffix_of(place) not in SUFFIXES]
     return {shard.split for place in places for shard in prepared_shards(place) or [] if shard.split}
 
 
-def _places(recipe: Recipe, source: Source) -> list[str]:
+def places_of(recipe: Recipe, source: Source) -> list[str]:
+    """The source's files, folders and globs, with ranges written out."""
     places = []
     for written in source.path:
         names = [written] if os.path.lexists(recipe.locate(written)) else expand_braces(written)

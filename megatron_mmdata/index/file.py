@@ -36,7 +36,7 @@ MEDIA = np.dtype(
 )
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Summary:
     """What is known of a shard without reading its documents."""
 

@@ -39,7 +39,7 @@ def index_folders(recipe: Recipe, shards: list[str]) -> list[Path]:
         return [Path(recipe.locate(recipe.index_dir))]
     if chosen := os.environ.get("MMDATA_INDEX_DIR"):
         return [Path(chosen).expanduser().absolute()]
-    if any(map(is_url, shards)):
+    if not shards or any(map(is_url, shards)):
         return [cache_folder()]
     data = os.path.commonpath([os.path.dirname(shard) for shard in shards])
     # Shards far apart have no folder of their own in common, and the index belongs beside data.

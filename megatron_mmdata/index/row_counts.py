@@ -1,33 +1,51 @@
 """Keeps how many rows each planned window has, so that a resume need not pack all that came before."""
 
 import contextlib
-import json
+from array import array
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import launch
-from ..keys import digest_of
-from ..storage.claim import publish
+from ..errors import DataError
+from ..storage.claim import publish, sealed, unsealed
+from .location import writable_folder
 
-Counts = tuple[list[int], list[int]]
+COLUMNS = 4
 
 
 class RowCounts:
-    """Only ever a short cut: what is missing, damaged or cannot be written is counted again."""
+    """Only ever a short cut: what is missing, damaged or cannot be written is counted again.
 
-    def __init__(self, folder: Path, plan_digest: str) -> None:
-        self._folder, self._digest = folder, plan_digest
+    A file holds 64-bit numbers: each column's length, then the columns.
+    """
 
-    def load(self, epoch: int) -> Counts | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            block_ends, ends, checksum = json.loads(self._path(epoch).read_bytes())
-            if checksum == digest_of(self._digest, epoch, block_ends, ends):
-                return block_ends, ends
-        return None
+    def __init__(self, folders: list[Path], plan_digest: str) -> None:
+        self._folders, self._digest = folders, plan_digest
+        self._damaged = False
 
-    def save(self, epoch: int, counts: Counts) -> None:
-        if launch.rank() == 0:  # all ranks count alike
-            with contextlib.suppress(OSError), publish(self._path(epoch)) as file:
-                file.write(json.dumps([*counts, digest_of(self._digest, epoch, *counts)]).encode())
+    def load(self, epoch: int) -> "list[array[int]] | None":
+        longest = b""
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                data = unsealed((folder / self._name(epoch)).read_bytes())
+                self._damaged |= data is None
+                longest = max(longest, data or b"", key=len)
+        if not longest:
+            return None
+        numbers, columns, start = array("q", longest), [], COLUMNS
+        for length in numbers[:COLUMNS]:
+            columns.append(numbers[start : (start := start + length)])
+        return columns
 
-    def _path(self, epoch: int) -> Path:
-        return self._folder / f"{self._digest}-{epoch}.rows"
+    def save(self, epoch: int, columns: "Sequence[array[int]]") -> None:
+        if launch.local_rank():  # all ranks count alike, but nodes may share no folder
+            return
+        data = sealed(b"".join([array("q", map(len, columns)), *columns]))
+        with contextlib.suppress(OSError, DataError):
+            path = writable_folder(self._folders) / self._name(epoch)
+            if self._damaged or not path.exists() or path.stat().st_size < len(data):
+                with publish(path) as file:
+                    file.write(data)
+
+    def _name(self, epoch: int) -> str:
+        return f"{self._digest}-{epoch}.rows"

@@ -81,11 +81,6 @@ class Shard:
         return limits
 
 
-def document_id(source: str, shard: Shard, key: str) -> str:
-    """SOURCE/SHARD:KEY, where a record with no key of its own has its number."""
-    return f"{source}/{shard.name}:{key.removeprefix('row ')}"
-
-
 def media_range(arrays: Arrays, document: int) -> slice:
     """Which MEDIA records are a document's."""
     if "media" not in arrays:

@@ -6,8 +6,8 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from .. import launch
 from ..encode.attachments import MISSING_FILE
@@ -15,25 +15,21 @@ from ..encode.encoder import Encoder
 from ..encode.tokenizer import Tokenizer
 from ..errors import DataError, shown
 from ..formats.paths import declared_splits, find_shards
-from ..formats.records import ShardFile
 from ..media.modality import Modality
 from ..recipe import Recipe, Source
-from ..storage.files import status_of
-from ..storage.urls import file_name, is_url
+from ..storage.urls import file_name
 from .build import Job, build_missing
-from .file import Summary, is_intact, read_summary
-from .location import index_folders, index_name, writable_folder
+from .file import read_summary
+from .location import index_folders, writable_folder
+from .manifest import Entry
 from .shard import IndexedShard, Shard
+from .survey import MANY_SHARDS, look_up_all, survey
 from .synthetic import is_synthetic, synthetic_shard
 
 log = logging.getLogger("megatron_mmdata")
 
 TOLERATED_BAD = 10
 """So many bad samples never stop a run, unless `max_bad` is 0."""
-
-
-CHECKED_BYTES = 1 << 26
-"""So much of a source's index is checked against its checksums at each start. `mmdata index` checks all."""
 
 
 def sources_in(recipe: Recipe, split: str) -> list[Source]:
@@ -52,69 +48,90 @@ def open_sources(
     media: Sequence[Modality],
     *,
     split: str | None = None,
+    part: tuple[int, int] | None = None,
 ) -> dict[str, list[Shard]]:
     """The shards of each source, by its name. With no `split` it is not a training job: it indexes everything,
-    however long that takes, and checks it all."""
-    files = [source for source in sources if not is_synthetic(source)]
-    found = {
-        source.name: _look_up(recipe, source, Encoder(recipe, source, tokenizer, media), split) for source in files
-    }
-    build_missing([job for entries in found.values() for job, summary in entries if not summary], budgeted=bool(split))
+    however long that takes, and checks it all.
+
+    `part` is a number and a count: it builds only that share of the index, waits for no other, and returns nothing.
+    """
+    encoders = {source: Encoder(recipe, source, tokenizer, media) for source in sources if not is_synthetic(source)}
+    if part:
+        build_missing(list(_jobs_of_part(recipe, encoders, *part)), budgeted=False)
+        return {}
+    files = {source.name: _Files(recipe, source, encoder, split) for source, encoder in encoders.items()}
+    jobs = [each.job(entry) for each in files.values() for entry in each.entries if not entry.summary]
+    build_missing(jobs, budgeted=bool(split))
     opened = {}
     for source in sources:
         name = source.name
-        opened[name] = _shards(found[name]) if name in found else [synthetic_shard(recipe, source, tokenizer, media)]
+        opened[name] = files[name].shards() if name in files else [synthetic_shard(recipe, source, tokenizer, media)]
         _judge(recipe, source, tokenizer, opened[name])
     return opened
 
 
-def _look_up(recipe: Recipe, source: Source, encoder: Encoder, split: str | None) -> list[tuple[Job, Summary | None]]:
-    shards = find_shards(recipe, source)
-    folders = index_folders(recipe, [shard.path for shard in shards])
-    if wanted := source.split or split:
-        shards = [shard for shard in shards if shard.split in (None, wanted)]
-    if not shards:
-        raise DataError(f"Source {source.name!r}: its folder has no {wanted} split. Remove its `split`.")
-    checked = CHECKED_BYTES / len(shards) if split else float("inf")
-    destination = functools.cache(lambda: writable_folder(folders))
-
-    def look_up(shard: ShardFile) -> tuple[Job, Summary | None]:
-        status, suspect = status_of(shard.path), False
-        name = index_name(shard, status, encoder.digest)
-        for folder in folders:
-            if summary := read_summary(folder / name):
-                if is_intact(folder / name, checked):
-                    return Job(shard, status, folder / name, encoder), summary
-                suspect = True
-        return Job(shard, status, destination() / name, encoder, suspect), None
-
-    if not is_url(shards[0].path):
-        return list(map(look_up, shards))
-    with ThreadPoolExecutor(16, "mmdata-look-up") as pool:  # each takes a round trip
-        return list(pool.map(look_up, shards))
+def _jobs_of_part(recipe: Recipe, encoders: dict[Source, Encoder], number: int, count: int) -> Iterator[Job]:
+    """Shares go by the place among all shards, so they do not depend on what other tasks have done by now."""
+    places = itertools.count()
+    for source, encoder in encoders.items():
+        shards = find_shards(recipe, source)
+        folders = index_folders(recipe, [shard.path for shard in shards])
+        used = [shard for shard in shards if not source.split or shard.split in (None, source.split)]
+        for entry in look_up_all(
+            [shard for shard in used if next(places) % count == number], folders, encoder.digest, None
+        ):
+            if not entry.summary:
+                yield Job(entry.shard, entry.status, writable_folder(folders) / entry.name, encoder, entry.suspect)
 
 
-def _shards(entries: list[tuple[Job, Summary | None]]) -> list[Shard]:
-    shards: list[Shard] = []
-    seen: Counter[str] = Counter()
-    for number, (job, summary) in enumerate(entries):
-        path, name = job.shard.path, file_name(job.shard.path)
-        if (summary := summary or read_summary(job.target)) is None:
-            raise DataError(f"{job.target}, the index of {path}, vanished once built. Check who cleans that folder.")
-        seen[name] += 1
-        shards.append(
-            IndexedShard(
-                number=number,
-                name=f"{name}#{seen[name]}" if seen[name] > 1 else name,
-                path=path,
-                summary=summary,
-                split=job.shard.split,
-                index=job.target,
-                status=job.status,
-                media_root=job.encoder.media_root(path),
+class _Files:
+    """A source's shards that are in a split."""
+
+    def __init__(self, recipe: Recipe, source: Source, encoder: Encoder, split: str | None) -> None:
+        self._recipe, self._source, self._encoder, self._split = recipe, source, encoder, source.split or split
+        self._all = survey(recipe, source, encoder.digest, thorough=not split)
+        self.entries = list(filter(self._is_wanted, self._all))
+        if not self.entries:
+            raise DataError(f"Source {source.name!r}: its folder has no {self._split} split. Remove its `split`.")
+
+    def job(self, entry: Entry) -> Job:
+        return Job(entry.shard, entry.status, self._destination / entry.name, self._encoder, entry.suspect)
+
+    def shards(self) -> list[Shard]:
+        """Once all jobs are done."""
+        built = {}
+        if len(self._all) >= MANY_SHARDS and not all(entry.summary for entry in self.entries):
+            again = survey(self._recipe, self._source, self._encoder.digest, thorough=False, wanted=self._is_wanted)
+            built = {entry.name: entry.summary for entry in again}
+        shards: list[Shard] = []
+        seen: Counter[str] = Counter()
+        as_path = functools.cache(Path)
+        for number, entry in enumerate(self.entries):
+            path, name = entry.shard.path, file_name(entry.shard.path)
+            folder = as_path(entry.folder) if entry.summary else self._destination
+            if not (summary := entry.summary or built.get(entry.name) or read_summary(folder / entry.name)):
+                raise DataError(f"The index of {path} vanished from {folder} once built. Check who cleans that folder.")
+            seen[name] += 1
+            shards.append(
+                IndexedShard(
+                    number=number,
+                    name=f"{name}#{seen[name]}" if seen[name] > 1 else name,
+                    path=path,
+                    summary=summary,
+                    split=entry.shard.split,
+                    index=folder / entry.name,
+                    status=entry.status,
+                    media_root=self._encoder.media_root(path),
+                )
             )
-        )
-    return shards
+        return shards
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        return not self._split or entry.shard.split in (None, self._split)
+
+    @functools.cached_property
+    def _destination(self) -> Path:
+        return writable_folder(index_folders(self._recipe, [entry.shard.path for entry in self._all]))
 
 
 def too_many_bad(bad: int, samples: int, max_bad: float) -> bool:

@@ -1,13 +1,12 @@
 """The stream as an iterator of micro-batches, for `--dataloader-type external`."""
 
-import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..batch.batch import Batch
-from ..batch.fingerprint import check_resume, saved_fingerprint
+from ..batch.fingerprint import saved_fingerprint
 from ..batch.loader import Loader
 from .stock_rows import StockRows
 
@@ -59,10 +58,12 @@ class BatchIterator:
         return self._stock(batch) if self._stock else batch
 
     def save_state(self) -> dict[str, Any]:
-        return {"consumed": self._consumed(), "fingerprint": copy.deepcopy(self.loader.stream.fingerprint)}
+        return self.loader.state_dict() | {"consumed": self._consumed()}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
-        check_resume(saved_fingerprint(state), self.loader.stream.fingerprint, "Undo the change, or restore no state.")
+        self.loader.stream.check_resume(
+            saved_fingerprint(state), state["consumed"], "Undo the change, or restore no state."
+        )
         if state["consumed"] != self._consumed():
             self._restart(state["consumed"])
 

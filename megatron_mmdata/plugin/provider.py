@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from .. import launch
-from ..batch.fingerprint import check_resume
 from ..batch.loader import Loader
 from ..batch.stream import Stream
 from ..errors import RecipeError
@@ -115,7 +114,9 @@ class _Run:
             if streams["train"].modalities:
                 check_encoder_use(flags, (shard for shards in streams["train"].shards.values() for shard in shards))
             if saved and not flags.mmdata_allow_changed_stream:
-                check_resume(saved, fingerprint, "Undo the change, or pass `--mmdata-allow-changed-stream` to go on.")
+                streams["train"].check_resume(
+                    saved, consumed, "Undo the change, or pass `--mmdata-allow-changed-stream` to go on."
+                )
             if consumed and not saved and flags.load and launch.rank() == 0:
                 log.warning("megatron-mmdata: %s has no %s, so this resume is unchecked.", flags.load, FILE)
             if flags.save and launch.rank() == 0:

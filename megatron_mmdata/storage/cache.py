@@ -5,11 +5,10 @@ import fcntl
 import os
 import tempfile
 import time
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from .claim import claim, publish
+from .claim import claim, publish, sealed, unsealed
 from .patience import pause, setting, timeout
 
 PARTS = 64
@@ -40,11 +39,7 @@ def _read(entry: Path, size: int) -> bytes | None:
         stored = entry.read_bytes()
     except FileNotFoundError:
         return None
-    return stored[:-4] if len(stored) == size + 4 and stored[-4:] == _checksum(stored[:-4]) else None
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+    return unsealed(stored) if len(stored) == size + 4 else None
 
 
 def _store(entry: Path, data: bytes, limit: float) -> None:
@@ -56,7 +51,7 @@ def _store(entry: Path, data: bytes, limit: float) -> None:
         ledger.truncate(0)
         ledger.write(used.to_bytes(8, "little"))
         with publish(entry) as file:
-            file.write(data + _checksum(data))
+            file.write(sealed(data))
 
 
 def _evict(folder: Path, room: float) -> int:

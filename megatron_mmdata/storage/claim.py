@@ -9,6 +9,7 @@ import fcntl
 import glob
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -57,3 +58,12 @@ def sweep(folder: Path) -> None:
         if (folder / f"{name.partition('.')[0]}.index").exists():
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
+
+
+def sealed(data: bytes) -> bytes:
+    """With a checksum, for a file that is published without waiting for the disk."""
+    return data + zlib.crc32(data).to_bytes(4, "little")
+
+
+def unsealed(stored: bytes) -> bytes | None:
+    return data if zlib.crc32(data := stored[:-4]).to_bytes(4, "little") == stored[-4:] else None
