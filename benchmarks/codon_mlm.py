@@ -4,8 +4,9 @@ import itertools
 import time
 from typing import Any
 
+import numpy as np
 import torch
-from measure import machine, rates
+from measure import compare, rates, table
 from tokenizers import Tokenizer, models
 from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
@@ -13,6 +14,7 @@ import megatron_mmdata as mm
 
 SETTINGS = {"seq_length": 4096, "tokenizer": "codon", "objective": "mlm", "sources": "synthetic:codon"}
 ROWS = 8
+SLOTS = ROWS * 4096
 
 
 def their_collator() -> DataCollatorForLanguageModeling:
@@ -49,17 +51,28 @@ def main() -> None:
         time.sleep(0.002)  # leaves the threads time to read ahead, as a GPU's step does
         return next(default).tokens
 
+    ring = itertools.cycle([np.empty(28 * SLOTS // 8, np.int64) for _ in range(2)])  # one is held, and one is made
+
+    def floor() -> int:
+        next(ring).fill(7)
+        return SLOTS
+
+    peer = "Hugging Face's MLM collator"
     found = rates(
         {
-            "DataCollatorForLanguageModeling": theirs,
-            "Loader": lambda: next(default).tokens,
-            "Loader(workers=0)": lambda: next(inline).tokens,
-            "Loader, beside a step of 2 ms": beside_a_step,
-        }
+            peer: theirs,
+            "`Loader`, taken from at full speed": lambda: next(default).tokens,
+            "`Loader(workers=0)`": lambda: next(inline).tokens,
+            "`Loader`, beside a step of 2 ms": beside_a_step,
+            "floor: write 28 bytes a token": floor,
+        },
+        rounds=7,
     )
-    print(f"Millions of real tokens a CPU-second ({machine()})")
-    for name, rate in found.items():
-        print(f"  {name:34}{rate / 1e6:8.2f}{rate / found['DataCollatorForLanguageModeling']:8.0f}x")
+    speeds = {name: rate / 1e6 for name, rate in found.items()}
+    _, speed, *_, most = speeds.values()
+    compare("Codon MLM, 32,768 tokens a micro-batch", "M tokens/CPU-s", speed, peer, speeds[peer], target=250)
+    rows = [[name, f"{rate:.4g}", f"{rate / most:.1%}"] for name, rate in speeds.items()]
+    table("Codon MLM against the write floor", ["", "M tokens/CPU-s", "share of the floor"], rows)
 
 
 if __name__ == "__main__":

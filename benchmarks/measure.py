@@ -15,17 +15,22 @@ RESULTS = "MMDATA_BENCH_RESULTS"
 """Names the file in which run.py collects the figures."""
 
 
-def rates(work: Mapping[str, Callable[[], float]], rounds: int = 5, seconds: float = 1.0) -> dict[str, float]:
+def rates(
+    work: Mapping[str, Callable[[], float]],
+    rounds: int = 5,
+    seconds: float = 1.0,
+    clock: Callable[[], float] = time.process_time,
+) -> dict[str, float]:
     """Units a CPU-second. Each function does some work and returns how many units that was."""
     measured: dict[str, list[float]] = {name: [] for name in work}
     for step in work.values():
         step()
     for _ in range(rounds):
         for name, step in work.items():
-            units, began, end = 0.0, time.process_time(), time.perf_counter() + seconds
+            units, began, end = 0.0, clock(), time.perf_counter() + seconds
             while time.perf_counter() < end:
                 units += step()
-            measured[name].append(units / (time.process_time() - began))
+            measured[name].append(units / (clock() - began))
     return {name: statistics.median(values) for name, values in measured.items()}
 
 

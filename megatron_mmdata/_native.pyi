@@ -18,14 +18,22 @@ def encode_codons(
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The ids of all strings one after another, and each string's count."""
 
-class TarScanner:
+class SampleScanner:
+    """Reads a tar from pieces of it. A batch is the members of SampleColumns, which csrc/parse/samples.h describes."""
+
     position: int
     """Where the next piece must start."""
     wanted: int
     """How long it must be at least."""
     ended: bool
-    def scan(self, piece: bytes) -> list[tuple[str, int, int]]:
-        """The name, offset and size of each regular file whose header is in the piece."""
+    last: tuple[str, int, int]
+    """The name, offset and size of the last regular file."""
+    def __init__(self, head_bytes: int, batch_bytes: int, batch_samples: int) -> None: ...
+    def scan(self, piece: bytes) -> list[tuple[Any, ...]]:
+        """The batches that are now full."""
+
+    def take(self) -> tuple[Any, ...]:
+        """The last batch, once the archive has ended."""
 
 class FastaScanner:
     def __init__(self, most_bytes: int) -> None: ...
@@ -40,6 +48,9 @@ class MegatronIndex:
 
 def image_header(head: bytes) -> tuple[int, int, int]:
     """The stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
+
+def image_headers(heads: NDArray[np.uint8], starts: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """Those three numbers for each stretch between two of `starts`."""
 
 def derive(key: int, counter: int) -> int: ...
 def draws(key: int, first: int, count: int, bound: int) -> NDArray[np.uint32]:

@@ -76,6 +76,19 @@ def test_epochs_of_many_blocks_and_windows(tmp_path, monkeypatch, packing):
         assert stream[row].input_ids.tolist() == rows[row].input_ids.tolist()
 
 
+def test_every_part_of_every_document_is_found(tmp_path):
+    """Long runs of empty documents, and documents of hundreds of parts."""
+    rng = random.Random(0)
+    lengths = [rng.choice([0, 0, 1, 4, 5, 9]) for _ in range(3000)] + [0] * 2000 + [4 * 64, 4 * 700 + 1, 0, 3]
+    offsets = np.cumsum([0, *lengths])
+    shards = [_native.Shard(np.zeros(offsets[-1], np.uint8), offsets, number) for number in range(2)]
+    window = _native.Block(shards, (0, 2**32), 4, _native.Overlong.split, False).in_order(0)
+    parts = [
+        (number, start, min(4, size - start)) for number, size in enumerate(lengths) for start in range(0, size, 4)
+    ]
+    assert [window.segments(row)[0] for row in range(len(window))] == [(s, *part) for s in range(2) for part in parts]
+
+
 def test_best_fit_is_best_fit_decreasing(tmp_path):
     lengths, rooms = random_lengths(600, 5000), []
     for length in sorted(lengths, reverse=True):

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import ROOT, free_port, run, torchrun, write_parquet
+from support import ROOT, free_port, run, take, torchrun, write_parquet
+
+import megatron_mmdata as mm
 
 pytestmark = [pytest.mark.launch, pytest.mark.megatron]
 needs_trainer = pytest.mark.skipif(
@@ -46,6 +48,15 @@ def train(ranks, script, *flags, **options):
     return torchrun(ranks, "-m", "megatron_mmdata.run", "--cpu", script, *OURS, *flags, **options)
 
 
+def logged_in(folder):
+    """Our scalars in a TensorBoard folder, by name and step."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    names = [name for name in events.Tags()["scalars"] if name.startswith("mmdata/")]
+    return {name.removeprefix("mmdata/"): {each.step: each.value for each in events.Scalars(name)} for name in names}
+
+
 def check_resumes(folder, script, flags, layouts, steps=(4, 6, "valid")):
     """Saves at dp 2 after step 3, then resumes under each layout. Step 5 may be logged averaged with step 4."""
     straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
@@ -60,7 +71,7 @@ def check_resumes(folder, script, flags, layouts, steps=(4, 6, "valid")):
 def test_pretrain_resumes_on_other_layouts(tmp_path):
     script, flags = ROOT / "launch" / "pretrain_gpt.py", [*GPT, *write_recipe(tmp_path), "--mmdata-align", "4"]
     layouts = [
-        (1, "--dataloader-type", "single"),
+        (1, "--dataloader-type", "single", "--tensorboard-dir", tmp_path / "single"),
         (
             2,
             "--pipeline-model-parallel-size",
@@ -70,9 +81,14 @@ def test_pretrain_resumes_on_other_layouts(tmp_path):
             "--mmdata-broadcast",
             "pp",
         ),
-        (2, "--context-parallel-size", "2"),
+        (2, "--context-parallel-size", "2", "--tensorboard-dir", tmp_path / "external"),
     ]
     check_resumes(tmp_path, script, flags, layouts)
+    rows = take(mm.Recipe.load(tmp_path / "r.yaml").with_align(4), 48)
+    tokens = {step: sum(int((row.input_ids != 257).sum()) for row in rows[: 8 * step]) for step in (4, 5, 6)}
+    single, external = logged_in(tmp_path / "single"), logged_in(tmp_path / "external")
+    assert single["tokens"] == external["tokens"] == external["a.parquet/tokens"] == tokens
+    assert single["fill"][6] == pytest.approx(tokens[6] / 48 / 64) and external["wait_seconds"][6] > 0
     output = train(1, script, *flags, *write_recipe(tmp_path, seed=5), "--load", tmp_path / "saved", check=False)
     assert "`seed` was 1234, and is 5" in output
 

@@ -17,6 +17,7 @@ from .feed import Feed
 from .fingerprint import saved_fingerprint
 from .kernels import resolve_device
 from .prefetch import Prefetcher
+from .stats import found_bad, stats_of
 from .stream import Stream
 
 
@@ -68,7 +69,7 @@ class Loader:
         self.stream.check_micro_batches(self._start, self.micro_batch_size)
         self._stride = topology.dp_size * self.micro_batch_size
         self._count = max(0, -((self._start - len(self.stream)) // self._stride)) if self.stream.once else None
-        self._taken = 0
+        self._taken = self._tokens = self._slots = 0
         self._closed = False
         stage_only = bool(broadcast) if stage_only is None else stage_only
         self._feed = Feed(self.stream, topology, device=self.device, whole_rows=whole_rows, stage_only=stage_only)
@@ -95,6 +96,13 @@ class Loader:
         self.stream.save_plan()
         return {"consumed": self.consumed, "fingerprint": copy.deepcopy(self.stream.fingerprint)}
 
+    def stats(self) -> dict[str, Any]:
+        """Plain JSON values. `tokens`, and each source's `rows`, `tokens` and `epochs`, are those of all ranks since
+        row 0. `bad` adds what this rank has found to what the index knows. `fill` and `wait_seconds` are those of
+        the micro-batches that this Loader has yielded."""
+        stats = stats_of(self.stream, self.consumed, found_bad(self.stream))
+        return stats | {"fill": self._tokens / max(1, self._slots), "wait_seconds": self.waited}
+
     def __iter__(self) -> "Loader":
         return self
 
@@ -110,6 +118,8 @@ class Loader:
             prepared = self._prefetcher.get(self._taken)
         batch = self._feed.finish(prepared)
         self._taken += 1
+        self._tokens += batch.tokens
+        self._slots += batch.position_ids.numel() * batch.cp_size
         self.waited += time.perf_counter() - began
         return batch
 

@@ -50,7 +50,8 @@ def places_of(recipe: Recipe, source: Source) -> list[str]:
 
 def _plain_shards(place: str) -> list[ShardFile]:
     files, chosen = files_named(place)
-    if not files and not is_web(place):  # Megatron names a pair by what its two files share
+    # Megatron names a pair by what its two files share, and keeps its own cache in a folder of that name.
+    if not is_web(place) and (not files or (not chosen and not _data_among(files) and exists(place + ".idx"))):
         files, chosen = files_named(place + ".idx")
     if not chosen:
         files = _data_among(files)

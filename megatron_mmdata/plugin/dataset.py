@@ -10,11 +10,14 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from ..batch.batch import Batch, map_tensors
 from ..batch.builder import CPU
 from ..batch.feed import Feed
+from ..batch.stats import found_bad
 from ..batch.stream import Stream
 from ..errors import RecipeError
 from ..topology import Topology
 from .megatron import split_tag
 from .stock_rows import Rows, StockRows
+
+MOST_WORKERS = 256
 
 
 class RowDataset(torch.utils.data.Dataset[Any]):
@@ -28,9 +31,14 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         stock: StockRows | None,
         whole_rows: bool,
         stage_only: bool,
+        found: torch.Tensor | None = None,
     ) -> None:
         """Without `stock`, a micro-batch is a Batch."""
-        self._arguments = (stream, length, topology, stock, whole_rows, stage_only)
+        # A DataLoader's workers are other processes. Each keeps its count of bad samples in a line of this.
+        self._found = (
+            torch.zeros(MOST_WORKERS, len(stream.shards), dtype=torch.int64).share_memory_() if found is None else found
+        )
+        self._arguments = (stream, length, topology, stock, whole_rows, stage_only, self._found)
         self.stream, self._length, self._stock = stream, length, stock
         self._feed = Feed(stream, topology, device=CPU, whole_rows=whole_rows, stage_only=stage_only)
 
@@ -56,8 +64,14 @@ class RowDataset(torch.utils.data.Dataset[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return RowDataset, self._arguments
 
+    def found_bad(self) -> dict[str, int]:
+        return dict(zip(self.stream.shards, self._found.sum(0).tolist(), strict=True))
+
     def _build(self, first: int, count: int) -> Batch | Rows:
         batch = self._feed.finish(self._feed.gather(first, count))
+        if self.stream.casualties.found:
+            worker = torch.utils.data.get_worker_info()
+            self._found[worker.id % MOST_WORKERS if worker else 0] = torch.tensor([*found_bad(self.stream).values()])
         return self._stock(batch) if self._stock else batch
 
 

@@ -1,9 +1,12 @@
 """All that differs between Megatron's versions. It detects features, not version numbers."""
 
+import functools
 import importlib
+import inspect
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import RecipeError
@@ -32,6 +35,18 @@ def training() -> Any:
             "This Megatron has no `megatron.training`. Use megatron-core 0.19 or later (Python 3.12), put a "
             "Megatron-LM checkout on PYTHONPATH, or call the provider with `args=`."
         ) from None
+
+
+def wrap(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    """Replaces `function` wherever Megatron has imported it by name."""
+
+    @functools.wraps(function)
+    def wrapped(*positional: Any, **named: Any) -> Any:
+        return wrapper(function, inspect.signature(function).bind(*positional, **named))
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.training") and vars(module).get(function.__name__) is function:
+            setattr(module, function.__name__, wrapped)
 
 
 def current_flags() -> Flags:

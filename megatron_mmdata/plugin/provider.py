@@ -23,6 +23,7 @@ from .flag_recipe import recipe_of
 from .iterator import BatchIterator, PassIterator, SharedLoader
 from .ledger import FILE, read_ledger, record, stream_at
 from .megatron import Flags, consumed_samples, current_flags, model_vocab_size
+from .reporting import report
 from .stock_rows import StockRows
 
 log = logging.getLogger("megatron_mmdata")
@@ -47,6 +48,8 @@ def provider(
         _latest = weakref.ref(run)
     run.stages.add(vp_stage)
     train, valid, test = (run.data(split) for split in SPLITS)
+    if train is not None and args is None and len(run.stages) == 1 and (flags.tensorboard_dir or flags.wandb_project):
+        report(flags, run.topology, train)
     return train, valid, test
 
 
@@ -67,7 +70,7 @@ class _Run:
         # A model with media may slice for itself, and `get_batch` does it for one that does not.
         self._whole_rows = style != "batch" or bool(self._recipe.image or self._recipe.audio)
         self._stage_only = style == "batch" and not flags.mtp_num_layers  # MTP may want tokens on a middle stage
-        self._topology = replace(current_topology(), sequence_parallel=bool(flags.sequence_parallel))
+        self.topology = replace(current_topology(), sequence_parallel=bool(flags.sequence_parallel))
         self._counts = dict(zip(SPLITS, counts, strict=True))
         if flags.full_validation and flags.multiple_validation_sets and sources_in(self._recipe, "test"):
             log.warning("megatron-mmdata: Megatron cannot score a test split under `--full-validation`. It is skipped.")
@@ -87,7 +90,7 @@ class _Run:
             data: Any = (PassIterator if stream.once else BatchIterator)(self._loaders[split], self._stock)
         else:
             data = RowDataset(
-                stream, self._length(split, stream), self._topology, self._stock, self._whole_rows, self._stage_only
+                stream, self._length(split, stream), self.topology, self._stock, self._whole_rows, self._stage_only
             )
         if None not in self.stages:
             data.run = self  # keeps this alive for the next virtual stage
@@ -125,17 +128,17 @@ class _Run:
 
     def _settle_align(self, saved: dict[str, Any] | None) -> int:
         kept = saved["settings"]["align"] if saved else None
-        if kept and self.flags.mmdata_allow_changed_stream and kept % self._topology.cp_chunks:
+        if kept and self.flags.mmdata_allow_changed_stream and kept % self.topology.cp_chunks:
             kept = None
         recipe = self._recipe if self.flags.mmdata_align is None else self._recipe.with_align(self.flags.mmdata_align)
-        return self._topology.settle_align(recipe, kept)
+        return self.topology.settle_align(recipe, kept)
 
     def _micro_batch_size(self, split: str) -> int:
         return (split != "train" and self.flags.eval_micro_batch_size) or self.flags.micro_batch_size or 1
 
     def _length(self, split: str, stream: Stream) -> int:
         if stream.once:  # filled up, so that every rank makes the same number of steps
-            stride = self._topology.dp_size * self._micro_batch_size(split)
+            stride = self.topology.dp_size * self._micro_batch_size(split)
             return -(-len(stream) // stride) * stride
         # Megatron's count assumes that the batch size has never changed.
         return (self._counts[split] or 0) + self._consumed[split]
@@ -146,7 +149,7 @@ class _Run:
             Loader,
             stream,
             micro_batch_size=self._micro_batch_size(split),
-            topology=self._topology,
+            topology=self.topology,
             workers=2 if flags.mmdata_workers is None else flags.mmdata_workers,
             device="cuda" if torch.cuda.is_available() else "cpu",
             whole_rows=self._whole_rows,
@@ -158,7 +161,7 @@ class _Run:
         """How far one virtual stage can be behind another."""
         if None in self.stages:
             return 0
-        return 2 * max(self._topology.pp_size, self.flags.microbatch_group_size_per_vp_stage or 0)
+        return 2 * max(self.topology.pp_size, self.flags.microbatch_group_size_per_vp_stage or 0)
 
 
 _latest: "weakref.ref[_Run] | None" = None

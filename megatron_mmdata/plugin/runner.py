@@ -1,6 +1,5 @@
 """Runs an unmodified pretrain script with the provider that its flags name."""
 
-import functools
 import importlib
 import inspect
 import runpy
@@ -12,30 +11,18 @@ from .. import launch
 from .arguments import add_arguments, resolve_provider
 from .checks import needed_flags
 from .flag_recipe import recipe_of
-from .megatron import Flags, training
+from .megatron import Flags, training, wrap
 from .provider import provider
 
 
 def run_script(script: str, arguments: list[str]) -> None:
     """The script's folder is on `sys.path` already: a Megatron-LM checkout brings its own `megatron`."""
     sys.argv = [script, *arguments]
-    _wrap(training().pretrain, _with_provider)
+    wrap(training().pretrain, _with_provider)
     parsing = importlib.import_module("megatron.training.arguments")
-    _wrap(parsing.parse_args, _with_our_flags)
-    _wrap(parsing.validate_args, _with_needed_flags)
+    wrap(parsing.parse_args, _with_our_flags)
+    wrap(parsing.validate_args, _with_needed_flags)
     runpy.run_path(script, run_name="__main__")
-
-
-def _wrap(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-    """Replaces `function` wherever Megatron has imported it by name."""
-
-    @functools.wraps(function)
-    def wrapped(*positional: Any, **named: Any) -> Any:
-        return wrapper(function, inspect.signature(function).bind(*positional, **named))
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.training") and vars(module).get(function.__name__) is function:
-            setattr(module, function.__name__, wrapped)
 
 
 def _with_our_flags(parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:

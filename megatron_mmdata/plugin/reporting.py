@@ -1,0 +1,78 @@
+"""Writes the training stream's statistics to Megatron's TensorBoard and W&B, every `--log-interval` steps."""
+
+import importlib
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from ..batch.stats import found_bad, stats_of
+from ..topology import Topology
+from .dataset import RowDataset
+from .iterator import BatchIterator
+from .megatron import Flags, consumed_samples, training, wrap
+
+_reporter: "_Reporter | None" = None
+
+
+def report(flags: Flags, topology: Topology, data: BatchIterator | RowDataset) -> None:
+    global _reporter
+    if _reporter is None:
+        wrap(importlib.import_module("megatron.training.training").training_log, _then_report)
+    _reporter = _Reporter(flags, topology, data)
+
+
+def _then_report(training_log: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    result = training_log(*call.args, **call.kwargs)
+    if _reporter:
+        _reporter.report(call.arguments["iteration"])
+    return result
+
+
+class _Reporter:
+    """Megatron's writers are on the last rank, which may read no data. What only readers know is added up in the
+    job's key-value store: a collective would hang if one rank had not called the provider."""
+
+    def __init__(self, flags: Flags, topology: Topology, data: BatchIterator | RowDataset) -> None:
+        self._flags, self._topology, self._data = flags, topology, data
+        self._stream = data.stream if isinstance(data, RowDataset) else data.loader.stream
+        self._told: Counter[str] = Counter()
+        self._store = dist.distributed_c10d._get_default_store()
+
+    def report(self, iteration: int) -> None:
+        if iteration % (self._flags.log_interval or 1):
+            return
+        tally, topology = self._tally(), self._topology
+        if topology.tp_rank == topology.cp_rank == topology.pp_rank == 0:
+            for key, more in (Counter(tally) - self._told).items():
+                self._store.add(f"mmdata/{key}", more)
+                self._told[key] += more
+        tensorboard, wandb = training().get_tensorboard_writer(), training().get_wandb_writer()
+        if not (tensorboard or wandb):
+            return
+        values = self._values({key: self._store.add(f"mmdata/{key}", 0) for key in tally})
+        for name, value in values.items() if tensorboard else ():
+            tensorboard.add_scalar(name, value, iteration)
+        if wandb:
+            wandb.log(values, iteration)
+
+    def _tally(self) -> dict[str, int]:
+        """This rank's totals. The wait, in microseconds, is unknown behind a DataLoader."""
+        data = self._data
+        found = data.found_bad() if isinstance(data, RowDataset) else found_bad(self._stream)
+        wait = {} if isinstance(data, RowDataset) else {"wait": round(data.loader.waited * 1e6)}
+        return {f"bad/{name}": count for name, count in found.items()} | wait
+
+    def _values(self, totals: dict[str, int]) -> dict[str, float]:
+        stream, consumed = self._stream, consumed_samples(self._flags, "train")
+        stats = stats_of(stream, consumed, {name: totals[f"bad/{name}"] for name in stream.shards})
+        values = {"tokens": stats["tokens"], "bad": stats["bad"]}
+        if stream.recipe.pad == "fixed":
+            values["fill"] = stats["tokens"] / max(1, consumed * stream.recipe.seq_length)
+        if "wait" in totals:
+            values["wait_seconds"] = totals["wait"] / 1e6 / self._topology.dp_size
+        for name, source in stats["sources"].items():
+            values |= {f"{name}/{key}": source[key] for key in ("tokens", "epochs", "bad")}
+        return {f"mmdata/{key}": value for key, value in values.items()}
