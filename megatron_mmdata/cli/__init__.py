@@ -1,1 +1,4 @@
-"""The `mmdata` command: one module for each subcommand."""
+"""The `mmdata` command: one module for each subcommand.
+
+A module's `report` gives what `--json` prints, and its `lines` turns that into text.
+"""

@@ -1,0 +1,52 @@
+"""The words that `mmdata show` puts around rows, in the terminal and on the page alike."""
+
+from collections.abc import Iterator
+
+from ..reports import Report
+from .terminal import counted
+
+ALIGN_ORIGINS = {
+    "checkpoint": "as in the checkpoint",
+    "recipe": "as in the recipe",
+    "flag": "as given",
+    "assumed": "assumed, as without context parallelism. For another run, pass --checkpoint or --align",
+}
+
+
+def title(report: Report) -> str:
+    first, last = report["rows"][0]["row"], report["rows"][-1]["row"]
+    rows = f"row {first}" if first == last else f"rows {first} to {last}"
+    return f"Step {report['step']}: {rows}" if report["step"] else f"The {report['split']} split, {rows}"
+
+
+def remarks(report: Report) -> Iterator[str]:
+    if report["step"]:
+        yield "Steps count as in Megatron's log, where iteration 1 is the first, at a constant global batch size."
+    yield f"align {report['align']}, {ALIGN_ORIGINS[report['align_from']]}."
+
+
+def of_row(row: Report, seq_length: int) -> str:
+    filled = f"{row['tokens']:,} of {seq_length:,} slots filled"
+    return f"{counted(len(row['documents']), 'document')}, {filled}, {row['trained_tokens']:,} trained"
+
+
+def of_document(document: Report) -> str:
+    start, tokens, whole = document["start"], document["tokens"], document["document_tokens"]
+    size = counted(tokens, "token") if tokens == whole else f"tokens {start:,} to {start + tokens - 1:,} of {whole:,}"
+    return f"{size}, {document['trained_tokens']:,} trained"
+
+
+def alarm(document: Report) -> str:
+    """Why it has no labels, if something has taken them."""
+    return "excluded by the recipe" if document["excluded"] else f"bad: {document['bad']}" if document["bad"] else ""
+
+
+def of_medium(medium: Report) -> str:
+    size = f" {medium['width']}x{medium['height']}" * (medium["kind"] != "audio")
+    return f"{medium['kind']}{size}" + f", {counted(medium['frames'], 'frame')}" * (medium["kind"] != "image")
+
+
+def split_gap(piece: Report) -> tuple[str, str]:
+    """The space before a word that MLM chose reads better outside the mark."""
+    text = piece["text"]
+    return (" ", text[1:]) if "input" in piece and text.startswith(" ") and text.strip() else ("", text)

@@ -1,0 +1,99 @@
+"""mmdata check"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from .. import launch
+from ..encode.modalities import load_modalities
+from ..encode.table import load_tokenizer
+from ..errors import MMDataError, RecipeError
+from ..plugin.checks import needed_flags
+from ..plugin.megatron import Flags
+from ..recipe import Recipe, nearest_multiples
+from ..reports import Report
+from ..reports.faults import Checker
+from ..reports.streams import open_streams, settled_align
+from ..storage.workers import Workers
+from ..topology import Topology
+from .terminal import Line, counted
+
+JOB = ("tp", "cp", "pp", "dp", "sequence_parallel", "micro_batch_size", "global_batch_size")
+
+
+def report(options: Namespace) -> Report:
+    recipe = Recipe.load(options.recipe)
+    job = _job(recipe, options)
+    tokenizer = load_tokenizer(recipe)
+    modalities = load_modalities(recipe, tokenizer)
+    workers = None if options.no_decode else Workers(options.workers or launch.cores(), "mmdata-check")
+    try:
+        sources = [
+            Checker(recipe=recipe, source=source, tokenizer=tokenizer, modalities=modalities, workers=workers).report()
+            for source in recipe.sources
+        ]
+    finally:
+        if workers:
+            workers.close()
+    errors = [error for source in sources for error in source.pop("errors")]
+    try:
+        if not errors:  # some faults show only when rows are planned
+            open_streams(recipe, job["align"] or settled_align(recipe, None))
+    except MMDataError as error:
+        errors.append(str(error))
+    ok = not (errors or job["errors"] or any(source["bad"] for source in sources))
+    return {"ok": ok, "sources": sources, "errors": errors, "job": job}
+
+
+def _job(recipe: Recipe, options: Namespace) -> Report:
+    """Whether the recipe suits the parallel layout and the batch sizes."""
+    sizes = {f"{axis}_size": getattr(options, axis) for axis in ("tp", "cp", "pp", "dp")}
+    align, errors, notes = None, [], []
+    try:
+        align = settled_align(recipe, options.align, Topology(**sizes, sequence_parallel=options.sequence_parallel))
+    except RecipeError as error:
+        errors.append(str(error))
+    micro, whole = options.micro_batch_size, options.global_batch_size
+    if whole and whole % (stride := micro * options.dp):
+        errors.append(
+            f"A step of {whole} rows is not whole micro-batches of {micro} on each of {options.dp} dp ranks. "
+            f"Use `--global-batch-size` {nearest_multiples(whole, stride)}."
+        )
+    if recipe.image and recipe.image.buckets:
+        if (run := recipe.image.bucket_run) % micro:
+            errors.append(
+                f"Micro-batches of {micro} rows would mix buckets, since `image.bucket_run` is {run}. "
+                f"Use `image.bucket_run` {nearest_multiples(run, micro)}."
+            )
+        elif whole and run % whole:
+            notes.append(f"A step can mix buckets, since its {whole} rows do not divide `image.bucket_run` ({run}).")
+    flags = Flags(Namespace(pipeline_model_parallel_size=options.pp, micro_batch_size=micro))
+    if needed_flags(flags, recipe).get("variable_seq_lengths"):
+        notes.append(
+            "The pipeline stages need `variable_seq_lengths`. The runner sets it; a script of your own must too."
+        )
+    return {name: getattr(options, name) for name in JOB} | {"align": align, "errors": errors, "notes": notes}
+
+
+def lines(report: Report) -> Iterator[Line]:
+    for source in report["sources"]:
+        decoded = f", {source['decoded']:,} media decoded" * bool(source["decoded"])
+        yield [
+            (source["name"], "bold"),
+            (f": {counted(source['samples'], 'sample')}{decoded}, {len(source['bad']):,} bad", ""),
+        ]
+        yield from ("  {file}, {key}: {cause}".format_map(sample) for sample in source["bad"])
+    job = report["job"]
+    layout = "tp {tp}, cp {cp}, pp {pp}, dp {dp}".format_map(job) + ", sequence parallelism" * job["sequence_parallel"]
+    layout += f" and micro-batches of {job['micro_batch_size']}"
+    yield (
+        f"The recipe does not suit {layout}."
+        if job["errors"]
+        else f"The recipe suits {layout}, with align {job['align']}."
+    )
+    yield from (f"  {note}" for note in job["notes"])
+    yield from ([(f"  {error}", "red")] for error in job["errors"])
+    yield from ([(f"A run would stop. {error}", "red")] for error in report["errors"])
+    if report["ok"]:
+        yield [("No fault was found.", "green")]
+    elif not report["errors"] and not job["errors"]:
+        yield [("A run would go on without the bad samples: `max_bad` allows so many.", "yellow")]

@@ -1,0 +1,44 @@
+"""mmdata init"""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from ..reports import Report
+from ..reports.guess import Guess
+from .terminal import Line, counted, printable
+
+MOST_FIELDS = 24
+PLAIN = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)\Z)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+"""What any reader of YAML takes for a string without quotes."""
+
+
+def report(options: Namespace) -> Report:
+    return Guess(**{each.name: getattr(options, each.name) for each in fields(Guess) if each.name in options}).report()
+
+
+def lines(report: Report) -> Iterator[Line]:
+    names = [*map(_yaml, report["fields"][:MOST_FIELDS]), *["..."] * (len(report["fields"]) > MOST_FIELDS)]
+    yield f"# Found {counted(report['shards'], 'shard')}, with the fields: {', '.join(names)}"
+    for key, value in report["recipe"].items():
+        reason = f"  # {report['reasons'][key]}" if key in report["reasons"] else ""
+        if key != "sources":
+            yield f"{key}: {_yaml(value)}{reason}"
+            continue
+        yield f"{key}:{reason}"
+        for number, (name, setting) in enumerate(value[0].items()):
+            start = f"  {'  ' if number else '- '}{name}:"
+            if isinstance(setting, list):
+                yield from (start, *(f"      - {_yaml(each)}" for each in setting))
+            else:
+                yield f"{start} {_yaml(setting)}"
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_yaml(item)}' for key, item in value.items())}}}"
+    if not isinstance(value, str) or PLAIN.fullmatch(value):
+        return str(value)
+    return '"' + printable(re.sub(r'["\\]', r"\\\g<0>", value)) + '"'  # its escapes are YAML's too

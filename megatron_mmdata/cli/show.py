@@ -1,0 +1,141 @@
+"""mmdata show"""
+
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..batch.stream import Stream
+from ..errors import MMDataError, RecipeError
+from ..plugin.ledger import FILE, read_ledger, stream_at
+from ..progress import Progress
+from ..recipe import Recipe
+from ..reports import Report
+from ..reports.pictures import pictures_of
+from ..reports.rows import RowReader
+from ..reports.streams import settled_align
+from . import captions
+from .page import Page
+from .terminal import Line, Styled, counted
+
+log = logging.getLogger("megatron_mmdata")
+
+OPEN, CLOSE, ARROW = "⟦⟧→"
+LEGENDS = {
+    "causal": "⟦These tokens⟧ are trained on. ⟦→This⟧ is a label whose token is in another row.",
+    "mlm": "⟦input→label⟧ is a masked or replaced token, and ⟦label⟧ one that is trained on as it is.",
+}
+NOT_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
+"""A text that has the marks itself must not seem trained on."""
+COLOURS = {"trained": "green", "next": "green", "masked": "magenta", "replaced": "yellow"}
+
+
+def report(options: Namespace) -> Report:
+    size = options.global_batch_size if options.step else options.count or 1
+    first = (options.step - 1) * size if options.step else options.row or 0
+    stream, settings = _open(options, range(first, first + size))
+    reader, page, rows = RowReader(stream, options.max_tokens), Page(stream.recipe.seq_length), []
+    with Progress("reading", size, " rows") as bar:
+        for number in range(first, first + size):
+            rows.append(row := reader.describe(batch := stream[number]))
+            if options.html:
+                media = [medium for document in row["documents"] for medium in document["media"]]
+                page.add(row, pictures_of(batch, stream.modalities, media))
+            bar.update()
+    found = {"recipe": options.recipe, "step": options.step, **settings, "html": options.html, "rows": rows}
+    if options.html:
+        try:
+            Path(options.html).expanduser().write_text(page.finish(found), "utf-8")
+        except OSError as error:
+            raise MMDataError(
+                f"{options.html} cannot be written ({error.strerror}). Give `--html` another file."
+            ) from None
+    return found
+
+
+def _open(options: Namespace, rows: range) -> tuple[Stream, Report]:
+    recipe = replace(Recipe.load(options.recipe), max_bad=1.0)  # a bad sample is shown as one, and stops nothing
+    saved = _saved_streams(options.checkpoint, rows if options.split == "train" else None) if options.checkpoint else []
+    if saved:
+        recipe, origin = recipe.with_align(saved[0]["settings"]["align"]), "checkpoint"
+    else:
+        origin = "flag" if options.align else "assumed" if recipe.align == "auto" else "recipe"
+    stream, changes = Stream(recipe, options.split, align=settled_align(recipe, options.align)), None
+    try:
+        for fingerprint in saved if options.split == "train" else []:
+            stream.check_resume(fingerprint, rows.stop, remedy="")
+    except RecipeError as error:  # it lists the changes indented, between words about resuming
+        listing = "".join(f"\n{line}" for line in str(error).split("\n") if line.startswith("  "))
+        changes = f"These may not be the rows that the run trained on. Since then:{listing}"
+        log.warning("%s", changes)
+    shape = {"split": options.split, "objective": recipe.objective, "seq_length": recipe.seq_length}
+    return stream, shape | {"align": stream.align, "align_from": origin, "warning": changes}
+
+
+def _saved_streams(folder: str, rows: range | None) -> list[Any]:
+    """The fingerprints of the streams that the run took `rows` from; with no rows, of its latest."""
+    # The ledger lies beside the folders of the single iterations.
+    ledger = read_ledger(folder) or (Path(folder).name.startswith("iter_") and read_ledger(Path(folder).parent))
+    if not ledger:
+        raise RecipeError(f"{folder} has no {FILE}. Give `--checkpoint` the run's `--save` folder, or use `--align`.")
+    if rows is None:
+        return [ledger[-1]["fingerprint"]]
+    if stream_at(ledger, rows.start) is None:
+        raise RecipeError(
+            f"{FILE} in {folder} begins after row {rows.start:,}. Give `--checkpoint` the earlier run's folder, "
+            "or use `--align`."
+        )
+    starts = [rows.start, *(state["consumed"] for state in ledger if state["consumed"] in rows)]
+    return [stream_at(ledger, row) for row in starts]
+
+
+def lines(report: Report) -> Iterator[Line]:
+    yield [(captions.title(report), "bold")]
+    yield from captions.remarks(report)
+    if report["html"]:
+        yield f"Wrote {report['html']}."
+        return
+    yield LEGENDS[report["objective"]]
+    for row in report["rows"]:
+        yield ""
+        yield [(f"Row {row['row']}", "bold"), (f": {captions.of_row(row, report['seq_length'])}", "")]
+        for document in row["documents"]:
+            yield ""
+            alarm = captions.alarm(document)
+            yield [
+                (f"  {document['id']}", "cyan"),
+                (f"  {captions.of_document(document)}", ""),
+                (alarm and f"  {alarm}", "red"),
+            ]
+            yield [(f"  {document['file']}, {document['key']}", "dim")]
+            yield from _text(document)
+
+
+def _text(document: Report) -> Iterator[Line]:
+    margin = ("  │ ", "dim")
+    line: Styled = [margin]
+    for text, style in _marked(document):
+        first, *others = text.split("\n")
+        line.append((first, style))
+        for other in others:
+            yield line
+            line = [margin, (other, style)]
+    yield line
+
+
+def _marked(document: Report) -> Iterator[tuple[str, str]]:
+    media = iter(document["media"])
+    for piece in document["pieces"]:
+        kind = piece["kind"]
+        if kind == "omitted":
+            yield f" … {counted(piece['tokens'], 'more token')}", "dim"
+        elif "text" not in piece:
+            yield f"<{captions.of_medium(next(media))}, {counted(piece['tokens'], 'placeholder')}>", "cyan"
+        elif kind == "context":
+            yield piece["text"].translate(NOT_MARKS), ""
+        else:
+            gap, text = captions.split_gap(piece)
+            before = f"{piece.get('input', '')}{ARROW}" * (kind != "trained")
+            yield f"{gap}{OPEN}{(before + text).translate(NOT_MARKS)}{CLOSE}", COLOURS[kind]

@@ -1,0 +1,200 @@
+"""Makes a recipe for some files, and tries it on their first records. It writes no index."""
+
+import os
+from dataclasses import dataclass, field
+
+from ..encode.encoder import Encoder
+from ..encode.modalities import load_modalities
+from ..encode.table import BUILT_IN, load_tokenizer
+from ..encode.tokenizer import Tokenizer
+from ..errors import DataError, RecipeError
+from ..formats.paths import find_shards
+from ..formats.records import ShardFile
+from ..formats.table import suffix_of
+from ..index.sources import too_many_bad
+from ..media.modality import SUFFIXES
+from ..recipe import Recipe
+from ..storage.urls import is_url
+from . import Report
+from .sample import Sample, largest_id, sample_of
+
+MOST_SHARDS = 8
+"""So many are looked at, evenly spread."""
+SEQUENCES = ("codon", "codon-rna", "protein")
+"""Each is a kind of content, and the name of its tokenizer."""
+STAND_INS = {
+    "causal": "openai-community/gpt2",
+    "mlm": "google-bert/bert-base-uncased",
+    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+MEDIA_SECTIONS = {
+    "image": ({"size": 224, "tokens": 196}, "pixels a side and placeholders a picture: use your vision encoder's"),
+    "video": ({"frames": 8}, "each frame takes the size and the tokens of a picture"),
+    "audio": ({"max_seconds": 30}, "a longer clip is left out"),
+}
+
+
+@dataclass(kw_only=True)
+class Guess:
+    """What is None is guessed."""
+
+    paths: list[str]
+    tokenizer: str | None = None
+    vocab_size: int | None = None
+    objective: str | None = None
+    seq_length: int | None = None
+    text: str | None = None
+    messages: str | None = None
+    media_root: str | None = None
+    _reasons: dict[str, str] = field(default_factory=dict)
+
+    def report(self) -> Report:
+        """`reasons` has a remark for each key of the recipe that is a guess."""
+        source = self._source()
+        draft = Recipe.from_dict({"seq_length": 1, "tokenizer": "bytes", "sources": [source]})
+        shards = find_shards(draft, draft.sources[0])
+        chosen = dict.fromkeys(shards[n * (len(shards) - 1) // (MOST_SHARDS - 1)] for n in range(MOST_SHARDS))
+        samples = {shard: sample for shard in chosen if (sample := _sample(draft, shard))}
+        if not samples:
+            raise DataError(f"{shards[0].path} has no record that can be read. Check that it is the data.")
+        settings = self._settings(source, samples, every_shard=len(chosen) == len(shards))
+        try:
+            _try(settings, list(samples))
+        except DataError as error:
+            # A caption is text by itself too, and a field may only sound like media, or hold a URL.
+            if "messages" in source or self.media_root or not settings.keys() & SUFFIXES.keys():
+                raise
+            samples = {shard: sample._replace(media={}) for shard, sample in samples.items()}
+            settings = self._settings(self._source(), samples, every_shard=len(chosen) == len(shards))
+            _try(settings, list(samples))
+            self._reasons["sources"] = f"its media is left out: {error}"
+        return {
+            "recipe": settings,
+            "reasons": {key: reason for key, reason in self._reasons.items() if key in settings},
+            "shards": len(shards),
+            "fields": sorted({name for sample in samples.values() for name in sample.fields}),
+        }
+
+    def _source(self) -> Report:
+        paths = list(map(_absolute, self.paths))
+        given = {
+            "text": self.text,
+            "messages": self.messages,
+            "media_root": self.media_root and _absolute(self.media_root),
+        }
+        return {"path": paths if paths[1:] else paths[0]} | {key: value for key, value in given.items() if value}
+
+    def _settings(self, source: Report, samples: dict[ShardFile, Sample], every_shard: bool) -> Report:
+        kind = _common_kind({sample.kind for sample in samples.values()})
+        sequences = (self.tokenizer or kind).lower() in SEQUENCES
+        objective = self.objective or ("mlm" if sequences else "causal")
+        settings: Report = {"seq_length": self.seq_length or (1024 if objective == "mlm" else 4096)}
+        if not self.seq_length:
+            self._reasons["seq_length"] = "your model's; `mmdata info` shows the documents' lengths"
+        if self.vocab_size or (kind == "ids" and not self.tokenizer):
+            settings["tokenizer"] = self._ids(samples, every_shard, objective)
+        else:
+            settings |= self._text_tokenizer(kind, objective)
+        settings["objective"] = objective
+        _name_fields(source, list(samples.values()))
+        present = {name for sample in samples.values() for name in sample.media}
+        for name, (section, reason) in MEDIA_SECTIONS.items():
+            if name in present or (name == "image" and "video" in present):
+                settings[name], self._reasons[name] = section, reason
+        return settings | {"sources": [source]}
+
+    def _ids(self, samples: dict[ShardFile, Sample], every_shard: bool, objective: str) -> Report:
+        size, remarks = self.vocab_size, []
+        if size is None:
+            found = [largest_id(shard, sample.content) for shard, sample in samples.items()]
+            largest, exact = max(each for each, _ in found), every_shard and all(whole for _, whole in found)
+            size = largest + 1 if exact else 2 ** (largest + largest // 8).bit_length()
+            remarks.append(f"the largest id{' in a sample' * (not exact)} is {largest}: use your model's size")
+        if objective == "mlm":
+            remarks.append("one id is added for the mask: use your model's, and list its `special_ids`")
+        if remarks:
+            self._reasons["tokenizer"] = "; ".join(remarks)
+        return {"vocab_size": size + 1, "mask_id": size} if objective == "mlm" else {"vocab_size": size}
+
+    def _text_tokenizer(self, kind: str, objective: str) -> Report:
+        def load(name: str) -> Tokenizer:
+            return load_tokenizer(Recipe.from_dict({"seq_length": 1, "tokenizer": name, "sources": ["."]}))
+
+        if name := self.tokenizer:
+            name = _absolute(name) if os.path.exists(name) and name.lower() not in BUILT_IN else name
+            tokenizer = load(name)
+        else:
+            if kind in SEQUENCES:
+                name, reason = kind, "it looks like " + ("protein" if kind == "protein" else "whole codons")
+            elif kind == "dna":
+                name, reason = "bytes", "it looks like DNA or RNA, but not whole codons: a token for each base"
+            else:
+                name, reason = STAND_INS["chat" if kind == "chat" else objective], "a stand-in: use your model's"
+            try:
+                tokenizer = load(name)
+            except RecipeError:
+                name, reason = "bytes", f"a stand-in, since {name} could not be fetched: use your model's"
+                tokenizer = load(name)
+            self._reasons["tokenizer"] = reason
+        if kind != "chat" or tokenizer.chat_template():
+            return {"tokenizer": name}
+        self._reasons["chat_template"] = "a stand-in, since the tokenizer has none"
+        return {"tokenizer": name, "chat_template": PLAIN_TEMPLATE}
+
+
+def _absolute(path: str) -> str:
+    """So that the recipe may be saved in any folder."""
+    return path if is_url(path) or not path else os.path.abspath(os.path.expanduser(path))
+
+
+def _sample(draft: Recipe, shard: ShardFile) -> Sample | None:
+    kind = next((kind for kind, known in SUFFIXES.items() if suffix_of(shard.path)[1:] in known), None)
+    if kind:
+        example = f'{{"{kind}": "a{suffix_of(shard.path)}", "text": "its caption"}}'
+        raise DataError(
+            f"{shard.path} is one {kind} file, with no text to train on. Put such files in a tar, each beside a "
+            f".txt of its name, or list them in a .jsonl file, as {example}. Then give that file."
+        )
+    return sample_of(draft.sources[0], shard)
+
+
+def _common_kind(kinds: set[str]) -> str:
+    if len(kinds) == 1:
+        return min(kinds)
+    return "chat" if "chat" in kinds else "dna" if kinds <= {"dna", "codon", "codon-rna"} else "text"
+
+
+def _name_fields(source: Report, samples: list[Sample]) -> None:
+    """Where shards differ, the recipe is left to guess for each."""
+    contents = {("messages" if sample.kind == "chat" else "text", sample.content) for sample in samples}
+    if len(contents) == 1:
+        source |= dict(contents)
+    for kind in SUFFIXES:
+        found = list(dict.fromkeys(names for sample in samples for names in sample.media.get(kind, [])))
+        # A chat may have several, in the order of its marks. A caption is of one, whichever that is called.
+        if all(kind in sample.media for sample in samples) and ("text" in source or max(map(len, found)) == 1):
+            source[kind] = ";".join(dict.fromkeys(names[0] for names in found))
+
+
+def _try(settings: Report, shards: list[ShardFile]) -> None:
+    recipe = Recipe.from_dict(settings)
+    tokenizer = load_tokenizer(recipe)
+    encoder = Encoder(recipe, recipe.sources[0], tokenizer, load_modalities(recipe, tokenizer))
+    for shard in shards:
+        for documents, _ in encoder.documents(shard):
+            bad, count = list(documents.bad.values()), len(documents.lengths)
+            if len(bad) == count or too_many_bad(len(bad), count, 0.5):
+                raise DataError(
+                    f"{len(bad)} of the first {count} samples of {shard.path} are bad, for one since {bad[0]}. "
+                    "Mend them, or try `--text`, `--tokenizer` or `--media-root`."
+                )
+            if 2 * documents.unknown_tokens > documents.text_tokens:
+                advice = tokenizer.advice(documents.unknown_sample)
+                raise RecipeError(
+                    f"Most tokens of {shard.path} are unknown to the tokenizer {tokenizer.name!r}. {advice}"
+                )
+            break

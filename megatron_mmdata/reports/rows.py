@@ -1,0 +1,96 @@
+"""What a row holds: its documents, their text, and which tokens are trained on. It is read from the Batch itself."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..batch.batch import Batch
+from ..batch.placed import Placed
+from ..batch.stream import Stream
+from ..index.shard import Arrays, media_range
+from . import Report
+from .spelling import speller_of
+
+NO_LABEL = -100
+
+
+class RowReader:
+    def __init__(self, stream: Stream, most_tokens: int | None = None) -> None:
+        """Only the first `most_tokens` of a document's text are spelt out."""
+        self._stream, self._most_tokens = stream, most_tokens
+        self._speller = speller_of(stream.tokenizer)
+        self._mlm = stream.recipe.objective == "mlm"
+
+    def describe(self, batch: Batch) -> Report:
+        """`batch` is one row of the stream."""
+        [row] = batch.rows
+        ids, labels = batch.input_ids[0].tolist(), batch.labels[0].tolist()
+        documents = []
+        for placed, slot in zip(self._stream.segments(row), batch.cu_seqlens_padded.tolist(), strict=False):
+            span = slice(slot, slot + placed.length)
+            documents.append(self._document(placed, row, ids[span], labels[span]) | {"slot": slot})
+        trained = sum(document["trained_tokens"] for document in documents)
+        return {"row": row, "tokens": batch.tokens, "trained_tokens": trained, "documents": documents}
+
+    def _document(self, placed: Placed, row: int, ids: list[int], labels: list[int]) -> Report:
+        shard, arrays = placed.shard, placed.shard.arrays()
+        media = list(self._media(placed, arrays))
+        fault = self._stream.casualties.found[placed.source].get((shard.number, placed.document))
+        key = shard.key(arrays, placed.document)
+        return {
+            "id": placed.id(),
+            "source": placed.source,
+            "file": shard.path,
+            "key": key,
+            "start": placed.start,
+            "tokens": placed.length,
+            "document_tokens": int(arrays["offsets"][placed.document + 1] - arrays["offsets"][placed.document]),
+            "trained_tokens": sum(label != NO_LABEL for label in labels),
+            "excluded": self._stream.is_excluded(placed, row),
+            "bad": fault and fault.removeprefix(f"{shard.path}, ").removeprefix(f"{key}: "),
+            "media": media,
+            "pieces": list(self._pieces(ids, labels, media)),
+            "input_ids": ids,
+            "labels": labels,
+        }
+
+    def _media(self, placed: Placed, arrays: Arrays) -> Iterator[Report]:
+        for record in arrays["media"][media_range(arrays, placed.document)] if "media" in arrays else ():
+            if record["position"] + record["tokens"] <= placed.length:  # else truncated away
+                sizes = {name: int(record[name]) for name in ("position", "tokens", "height", "width", "frames")}
+                yield {"kind": self._stream.modalities[record["kind"]].name, **sizes}
+
+    def _pieces(self, ids: list[int], labels: list[int], media: list[Report]) -> Iterator[Report]:
+        originals, kinds = self._roles(ids, labels)
+        budget = len(kinds) if self._most_tokens is None else self._most_tokens
+        start = 0
+        for medium in [*media, None]:
+            end = len(kinds) if medium is None else medium["position"]
+            stop = min(end, start + budget)
+            yield from self._text(ids[start:stop], originals[start:stop], kinds[start:stop])
+            if stop < end:
+                if omitted := len(ids) - stop:
+                    yield {"kind": "omitted", "tokens": omitted}
+                return
+            if medium:
+                yield {"kind": medium["kind"], "tokens": medium["tokens"]}
+                budget, start = budget - (end - start), end + medium["tokens"]
+
+    def _roles(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[str]]:
+        """The document's own tokens, and what each is to the loss."""
+        if not self._mlm:
+            kinds = ["context" if label == NO_LABEL else "trained" for label in [NO_LABEL, *labels[:-1]]]
+            # The last label of a document that goes on elsewhere is no input of this row.
+            return (ids, kinds) if labels[-1] == NO_LABEL else ([*ids, labels[-1]], [*kinds, "next"])
+        mask_id, originals, kinds = self._stream.tokenizer.vocabulary.mask_id, [], []
+        for token, label in zip(ids, labels, strict=True):
+            originals.append(token if label == NO_LABEL else label)
+            kinds.append({mask_id: "masked", label: "trained"}.get(token, "replaced") if label >= 0 else "context")
+        return originals, kinds
+
+    def _text(self, ids: list[int], originals: list[int], kinds: list[str]) -> Iterator[Report]:
+        chosen = [self._mlm and kind != "context" for kind in kinds]  # each of these is a piece by itself
+        ends = [n + 1 for n, kind in enumerate(kinds) if chosen[n] or kinds[n + 1 : n + 2] != [kind]]
+        texts = self._speller.stretches(originals, ends)
+        for (start, end), text in zip(itertools.pairwise([0, *ends]), texts, strict=True):
+            piece = {"kind": kinds[start], "tokens": end - start, "text": text}
+            yield piece | ({"input": self._speller.name(ids[start])} if chosen[start] else {})

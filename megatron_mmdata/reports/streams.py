@@ -1,0 +1,32 @@
+"""Opens and plans the streams that a training job would."""
+
+from ..batch.stream import Stream
+from ..errors import RecipeError
+from ..index.sources import sources_in
+from ..progress import Progress
+from ..recipe import SPLITS, Recipe
+from ..topology import Topology
+
+
+def settled_align(recipe: Recipe, given: int | None, topology: Topology | None = None) -> int:
+    """`given` is `--align`."""
+    if given and recipe.align not in ("auto", given):
+        raise RecipeError(f"`--align` is {given}, but the recipe has `align: {recipe.align}`. Remove one.")
+    return (topology or Topology()).settle_align(recipe.with_align(given) if given else recipe)
+
+
+def open_streams(recipe: Recipe, align: int) -> dict[str, Stream]:
+    """By split."""
+    return {split: Stream(recipe, split, align=align) for split in SPLITS if sources_in(recipe, split)}
+
+
+def plan_first_epochs(streams: dict[str, Stream]) -> None:
+    """The counts of rows stay beside the index, where a job finds them."""
+    lanes = [lane for stream in streams.values() for lane in stream.lanes]
+    sizes = [sum(shard.summary.documents for shard in lane.shards) for lane in lanes]
+    with Progress("planning", sum(sizes), " documents") as bar:
+        for lane, size in zip(lanes, sizes, strict=True):
+            lane.plan.epoch_rows()
+            bar.update(size)
+    for stream in streams.values():
+        stream.save_plan()
