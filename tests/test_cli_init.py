@@ -108,6 +108,14 @@ def test_megatrons_pairs(init, tmp_path, monkeypatch):
     assert "in a sample is 7" in (tmp_path / "elsewhere" / "recipe.yaml").read_text()
 
 
+def test_lists_of_ids(init, tmp_path):
+    write_parquet(tmp_path / "ids" / "a.parquet", input_ids=[[1, 2], None, [70]], attention_mask=[[1, 1], None, [1]])
+    (tmp_path / "ids" / "b.jsonl").write_text('{"input_ids": [3, 99]}\n{"input_ids": []}\n')
+    assert init("ids/a.parquet").tokenizer.vocab_size == 71
+    recipe = init("ids")
+    assert recipe.tokenizer.vocab_size == 100 and documents_of(recipe) == [[1, 2], [3, 99], [70]]
+
+
 def test_pictures_of_two_kinds(init, tmp_path):
     members = [("a.png", flat(1)), ("a.txt", "a"), ("b.jpg", flat(2, kind="JPEG")), ("b.txt", "b")]
     recipe = init(write_tar(tmp_path / "a.tar", members), "--tokenizer", "bytes")

@@ -55,7 +55,7 @@ article header { background: var(--panel); padding: .35rem .75rem }
 .text { flex: 1 1 24rem; min-width: 0; font: 13px/1.65 ui-monospace, monospace; white-space: pre-wrap }
 .text > span { unicode-bidi: isolate }
 figure { margin: 0 } img { height: 168px; max-width: 100%; object-fit: contain; margin-right: 2px; vertical-align: top }
-figure.video img { height: 112px }
+figure.video img { height: 112px } figure.audio img { height: 80px }
 .context { color: var(--faint) } .mlm .context { color: var(--ink) }
 .trained, .next, .replaced { background: var(--trained); border-bottom: 1px solid var(--line) }
 .next { border: 1px dashed var(--line) } .replaced { background: var(--replaced) }

@@ -1,23 +1,25 @@
 """Looks at the first records of a shard: which fields they have, and what kind of thing those hold."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..encode.fields import MISSING, Fields, kinds_in_rows, look_up
+from ..encode.fields import MISSING, Fields, kinds_in_rows, kinds_in_schema, look_up
 from ..encode.text import kind_of_value
 from ..errors import RecipeError
-from ..formats.records import Bad, ShardFile
+from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import read_records
 from ..media.modality import SUFFIXES, is_named_like
 from ..recipe import Source
 
-MOST_ROWS = 256
+MOST_ROWS = 128
 MOST_IDS = 1 << 22
 """Of a shard, in the search for its largest."""
 
@@ -34,10 +36,10 @@ class Sample(NamedTuple):
 
 def sample_of(source: Source, shard: ShardFile) -> Sample | None:
     """None if it has no record."""
-    with contextlib.closing(_batches(shard)) as batches:  # a tar's members can be read only while it is open
-        rows = next((batch[:MOST_ROWS] for batch in batches if batch), None)
+    for records in read_records(shard, lambda _: None):  # a tar's members can be read only within this loop
+        rows = list(itertools.islice(_rows(records), MOST_ROWS))
         if not rows:
-            return None
+            continue
         kinds = kinds_in_rows(rows)
         media = {kind: found for kind in SUFFIXES if (found := _media_fields(kind, rows))}
         taken = {name for found in media.values() for names in found for name in names}
@@ -49,30 +51,35 @@ def sample_of(source: Source, shard: ShardFile) -> Sample | None:
         return Sample(
             sorted(name for name in kinds if name.rpartition(".")[0] not in kinds), fields.content, kind, media
         )
+    return None
 
 
 def largest_id(shard: ShardFile, field: str) -> tuple[int, bool]:
     """And whether all of the shard was read."""
     largest = count = 0
-    for batch in _batches(shard):
+    for records in read_records(shard, lambda _: None):
         if count > MOST_IDS:
             return largest, False
-        for ids in _values(batch, field):
+        data = records.data
+        if isinstance(data, pa.RecordBatch) and kinds_in_schema(data.schema).get(field) == "ids" and "." not in field:
+            lists = [pc.list_flatten(data[field]).drop_null().to_numpy()] if data[field].null_count < len(data) else []
+        else:
+            lists = _values(list(_rows(records)), field)
+        for ids in lists:
             if kind_of_value(ids) == "ids":
-                largest, count = max(largest, int(np.max(ids))), count + len(ids)
+                largest, count = max(largest, int(np.max(ids, initial=0))), count + len(ids)
     return largest, True
 
 
-def _batches(shard: ShardFile) -> Generator[list[Mapping[str, Any]], None, None]:
-    for records in read_records(shard, lambda _: None):
-        rows: Any = _columnar_rows(records.data) if isinstance(records.data, pa.RecordBatch) else records.data
-        yield [row for row in rows if isinstance(row, Mapping)]
-
-
-def _columnar_rows(batch: pa.RecordBatch) -> Iterator[Any]:
-    for number in range(batch.num_rows):
+def _rows(records: Records) -> Iterator[Mapping[str, Any]]:
+    """Those that can be read."""
+    data: Any = records.data
+    if not isinstance(data, pa.RecordBatch):
+        yield from (row for row in data if isinstance(row, Mapping))
+        return
+    for number in range(data.num_rows):
         with contextlib.suppress(UnicodeDecodeError):
-            yield from batch.slice(number, 1).to_pylist()
+            yield from data.slice(number, 1).to_pylist()
 
 
 def _values(rows: Sequence[Mapping[str, Any]], field: str) -> list[Any]:

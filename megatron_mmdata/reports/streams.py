@@ -7,6 +7,9 @@ from ..progress import Progress
 from ..recipe import SPLITS, Recipe
 from ..topology import Topology
 
+QUICK_DOCUMENTS = 100_000
+"""So many are planned too soon for anyone to watch."""
+
 
 def settled_align(recipe: Recipe, given: int | None, topology: Topology | None = None) -> int:
     """`given` is `--align`."""
@@ -26,7 +29,11 @@ def plan_first_epochs(streams: dict[str, Stream]) -> None:
     sizes = [sum(shard.summary.documents for shard in lane.shards) for lane in lanes]
     with Progress("planning", sum(sizes), " documents") as bar:
         for lane, size in zip(lanes, sizes, strict=True):
+            rows, before = 1, bar.n
+            while size > QUICK_DOCUMENTS and (done := lane.plan.progress(rows)[0]) < 0.98:
+                bar.update(before + int(done * size) - bar.n)
+                rows += 1 + int(0.01 * rows / done)  # about a hundredth of the epoch
             lane.plan.epoch_rows()
-            bar.update(size)
+            bar.update(before + size - bar.n)
     for stream in streams.values():
         stream.save_plan()
