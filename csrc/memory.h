@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <system_error>
@@ -71,6 +72,15 @@ class Pool {
   std::mutex mutex_;
   std::vector<void*> idle_;
   size_t idle_bytes_ = 0;
+};
+
+// A buffer of the pool, which goes back unless it is released.
+struct GiveBack {
+  void operator()(void* data) const noexcept { Pool::instance().give_back(data); }
+};
+struct Pooled : std::unique_ptr<void, GiveBack> {
+  Pooled() = default;
+  explicit Pooled(size_t bytes) : unique_ptr(Pool::instance().take(bytes)) {}
 };
 
 // A read-only mapping. Unlike Python's mmap it holds no descriptor, so thousands of shards can be open.

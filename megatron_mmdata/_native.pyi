@@ -13,6 +13,9 @@ has_cuda: bool
 SPAN_WORDS: int
 
 def map_file(path: bytes) -> NDArray[np.uint8]: ...
+def expect_random_reads(mapped: NDArray[np.uint8]) -> None:
+    """Stops the kernel from reading ahead in this part of a mapped file."""
+
 def encode_codons(
     text: NDArray[np.uint8], offsets: NDArray[np.int64], rna: bool
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
@@ -138,25 +141,25 @@ def gather(
 ) -> tuple[NDArray[np.int32], int, int, int, int, int, bool, list[int]]:
     """The first fields of batch.builder.Compact, and the segments that have an id outside the vocabulary."""
 
-def host_outputs(
-    boundaries: int, height: int, width: int, attention_mask: bool, tokens: bool
-) -> tuple[list[Any], list[int]]:
-    """Recycled arrays for `expand` to fill, and their addresses."""
+class Expander:
+    """`words` and `out` are addresses. `sizes` are Compact's spans, tokens, slots and width. The outputs are those of
+    batch.builder.OUTPUTS, with None or 0 for one that is not wanted."""
+
+    def __init__(
+        self, objective: Objective, masking: Masking | None, pad_id: int, cp_rank: int, cp_size: int
+    ) -> None: ...
+    def on_device(self, words: int, sizes: Sequence[int], out: Sequence[int], queue: tuple[int, int]) -> None: ...
+    def on_host(self, words: int, sizes: Sequence[int], has_tokens: bool) -> tuple[Any, ...]: ...
+    def build(
+        self, layout: Layout, runs: Sequence[tuple[Window, int, int]], fillers: int
+    ) -> tuple[tuple[Any, ...], int, int, bool] | None:
+        """`gather` and `on_host` at once: the outputs, and Compact's tokens, max_seqlen and has_gaps. None if some id
+        is outside the vocabulary."""
 
 def cuda_obstacle(device: int) -> str:
     """Why the kernels cannot run on this device; empty if they can."""
 
 # These take addresses. `queue` is (device, stream) if they are a GPU's, and None if they are the host's.
-def expand(
-    words: int,
-    sizes: Sequence[int],
-    objective: Objective,
-    masking: Masking | None,
-    pad_id: int,
-    cp: tuple[int, int],
-    out: Sequence[int],
-    queue: tuple[int, int] | None,
-) -> None: ...
 def running_sum(lengths: int, wide: bool, count: int, sums: int, queue: tuple[int, int] | None) -> None: ...
 def mask_ids(
     masking: Masking, key: int, ids: int, count: int, masked: int, labels: int, queue: tuple[int, int] | None

@@ -117,6 +117,7 @@ def test_megatrons_pairs_are_read_in_place(tmp_path, dtype):
         np.concatenate(theirs[int(a) : int(b)]).tolist()
         for a, b in zip(theirs.document_indices, theirs.document_indices[1:], strict=False)
     ]
+    write_parquet(prefix / "cache" / "GPTDataset_indices" / "index.npy", ["where Megatron keeps its own cache"])
     for path in (prefix, f"{prefix}.bin", f"{prefix}.idx", prefix.parent):
         assert documents_of(recipe_for(path, IDS, seq_length=900)) == sorted(read)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.index")) < 2000

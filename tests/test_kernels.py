@@ -88,6 +88,7 @@ def test_the_gpu_paths_tensors_are_wired_to_the_right_outputs(monkeypatch, keys)
     monkeypatch.setattr(builder, "has_kernels", lambda _: True)
     monkeypatch.setattr(builder, "queue_of", lambda _: None)
     monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
-    monkeypatch.setattr(_native, "host_outputs", None)
+    monkeypatch.setattr(builder, "_as_tensors", None)
+    monkeypatch.setattr(mm.Stream, "build", lambda *_: None)
     for stage, batch in zip(stages, expected, strict=True):
         assert_same(take(recipe, 1, micro_batch_size=3, **stage)[0], batch)

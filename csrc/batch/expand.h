@@ -13,74 +13,79 @@ namespace host {
 
 inline constexpr int kPiece = 256;
 
+// With `?:` the compiler may make branches, and then not vectorise.
+inline int32_t either(bool first, int32_t one, int32_t other) { return other ^ ((one ^ other) & -int32_t(first)); }
+
 // Does to `count` tokens, kPiece at most, what `mask_token` does to one. Only the few random ids are not vectorised.
-inline void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* from, int count,
-                       int64_t* __restrict ids, int64_t* __restrict labels, float* __restrict loss) {
+// `also(i, label)` writes whatever else goes with a token, in the same pass.
+template <class Also>
+void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* tokens, int count, int64_t* ids,
+                int64_t* labels, Also also) {
   const uint32_t mask_below = masking.mask_below, random_share = masking.random_below - mask_below;
   const uint32_t chosen_below = masking.chosen_below, unknown = masking.unknown_id, mask_id = masking.mask_id;
-  // Loops that stay in these arrays run on to a whole number of vectors, and have no remainder to branch on.
-  alignas(64) uint32_t tokens[kPiece + 32], lots[kPiece];
-  alignas(64) int32_t new_ids[kPiece], new_labels[kPiece];
+  const auto shield = [unknown](uint32_t token, uint32_t first, uint32_t size) {
+    return uint32_t((token - first < size) & (token != unknown)) << 31;
+  };
+  // These run on to a whole number of blocks, and so have no remainder to branch on.
+  alignas(64) uint32_t lots[kPiece];
   alignas(64) uint8_t random[kPiece];
-  asm("" : "+r"(count));  // told that it is small, GCC copies with `rep movs`, which is slow to start
-  const int padded = (count + 31) / 32 * 32;
-  std::copy_n(from, count, tokens);
-  for (int i = 0; i < 32; ++i) tokens[count + i] = kUntrained;
-
-  for (int i = 0; i < padded; ++i) lots[i] = lot(key, position + i) | (tokens[i] & kUntrained);
-  for (int range = 0; range < masking.range_count; ++range) {
+  const int padded = (count + kBlock - 1) / kBlock * kBlock;
+  for (int i = 0; i < padded; ++i) lots[i] = lot(key, position + i);
+  for (int range = 1; range < masking.range_count; ++range) {
     const uint32_t first = masking.special[range].first, size = masking.special[range].count;
-    for (int i = 0; i < padded; ++i) lots[i] |= (tokens[i] - first < size) & (tokens[i] != unknown) ? kUntrained : 0;
+    in_blocks(count, [=, &lots](int i) { lots[i] |= shield(tokens[i], first, size); });
   }
-  for (int i = 0; i < padded; ++i) {
-    const uint32_t token = tokens[i];
-    new_ids[i] = lots[i] < mask_below ? mask_id : token & kIdBits;
-    new_labels[i] = lots[i] < chosen_below ? token : kNoLabel;
-  }
-  for (int i = 0; i < padded; ++i) random[i] = lots[i] - mask_below < random_share;
-  for (const uint8_t* at = random; (at = static_cast<const uint8_t*>(std::memchr(at, 1, random + padded - at))); ++at)
-    new_ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
-
-  for (int i = 0; i < count; ++i) ids[i] = new_ids[i];
-  for (int i = 0; i < count; ++i) labels[i] = new_labels[i];
-  if (loss)
-    for (int i = 0; i < count; ++i) loss[i] = float(int32_t(~uint32_t(new_labels[i]) >> 31));
+  const uint32_t first = masking.special[0].first, size = masking.special[0].count;
+  in_blocks(count, [=, &lots, &random](int i) {
+    const uint32_t token = tokens[i], its_lot = lots[i] | (token & kUntrained) | shield(token, first, size);
+    const int32_t label = either(its_lot < chosen_below, token, kNoLabel);
+    ids[i] = either(its_lot < mask_below, mask_id, token & kIdBits);
+    labels[i] = label;
+    random[i] = its_lot - mask_below < random_share;
+    also(i, label);
+  });
+  for (const uint8_t* at = random; (at = static_cast<const uint8_t*>(std::memchr(at, 1, random + count - at))); ++at)
+    ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
 }
+
+inline float loss_of(int32_t label) { return float(int32_t(~uint32_t(label) >> 31)); }
 
 // Writes the slots [begin, end) of `span` to the outputs from `out` on.
 inline void write_slots(const Expansion& job, const Masking& masking, const Span span, int32_t begin, int32_t end,
                         int64_t out) {
   const int32_t size = end - begin, real = std::clamp(span.token_count() - begin, 0, size);
-  int64_t* __restrict positions = job.position_ids + out;
-  for (int32_t i = 0; i < size; ++i) positions[i] = begin + i;
+  int64_t* positions = job.position_ids + out;
+  for (int32_t i = job.input_ids ? real : 0; i < size; ++i) positions[i] = begin + i;
   if (job.attention_mask) {
     std::fill_n(job.attention_mask + out, real, true);
     std::fill_n(job.attention_mask + out + real, size - real, false);
   }
   if (!job.input_ids) return;
 
-  int64_t* __restrict ids = job.input_ids + out;
-  int64_t* __restrict labels = job.labels + out;
-  float* __restrict loss = job.loss_mask + out;
+  int64_t *ids = job.input_ids + out, *labels = job.labels + out;
+  float* loss = job.loss_mask + out;
   std::fill(ids + real, ids + size, job.pad_id);
   std::fill(labels + real, labels + size, kNoLabel);
   std::fill(loss + real, loss + size, 0.0f);
   if (real == 0) return;
 
-  const uint32_t* __restrict tokens = job.tokens + span.offset + begin;
+  const uint32_t* tokens = job.tokens + span.offset + begin;
   if (job.objective == Objective::mlm) {
-    for (int32_t i = 0; i < real; i += kPiece)
-      mask_piece(masking, span.key(), span.position + begin + i, tokens + i, std::min(kPiece, real - i), ids + i,
-                 labels + i, loss + i);
+    const int32_t piece = real <= kPiece ? real : real / (real / kPiece + 1) + 1;  // so that none is short
+    for (int32_t at = 0; at < real; at += piece)
+      mask_piece(masking, span.key(), span.position + begin + at, tokens + at, std::min(piece, real - at), ids + at,
+                 labels + at, [=](int i, int32_t label) { positions[at + i] = begin + at + i, loss[at + i] = loss_of(label); });
     return;
   }
+  const auto write = [=](int i, uint32_t target) {
+    positions[i] = begin + i, ids[i] = int32_t(tokens[i] & kIdBits);
+    labels[i] = label_of(target), loss[i] = loss_of(int32_t(target));
+  };
   const bool given = job.objective == Objective::given;
-  const uint32_t* __restrict targets = given ? job.given_labels + span.offset + begin : tokens + 1;
+  const uint32_t* targets = given ? job.given_labels + span.offset + begin : tokens + 1;
   const int32_t within = given || begin + real < span.length ? real : real - 1;
-  for (int32_t i = 0; i < real; ++i) ids[i] = tokens[i] & kIdBits;
-  for (int32_t i = 0; i < within; ++i) labels[i] = label_of(targets[i]);
-  for (int32_t i = 0; i < within; ++i) loss[i] = float(int32_t(~targets[i] >> 31));
-  if (within < real) labels[within] = label_of(span.next), loss[within] = !(span.next & kUntrained);
+  in_blocks(within, [=](int i) { write(i, targets[i]); });
+  if (within < real) write(within, span.next);
 }
 
 // Writes the part of a span, which starts at slot `start`, that falls to this cp rank.
@@ -125,7 +130,7 @@ inline void mask_ids(const Masking& masking, uint64_t key, const int64_t* ids, i
       const int size = int(std::min<int64_t>(kPiece, count - first));
       uint32_t tokens[kPiece];
       for (int i = 0; i < size; ++i) tokens[i] = token_of(ids[first + i]);
-      mask_piece(masking, key, uint32_t(first), tokens, size, masked + first, labels + first, nullptr);
+      mask_piece(masking, key, uint32_t(first), tokens, size, masked + first, labels + first, [](int, int32_t) {});
       for (int64_t i = first; i < first + size; ++i) masked[i] = labels[i] == kNoLabel ? ids[i] : masked[i];
     }
   });

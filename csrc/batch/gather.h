@@ -36,6 +36,10 @@ class Gather {
 
   // Lays out `runs`, and `fillers` empty rows after them.
   Gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) : layout_(layout) {
+    size_t segments = 0;
+    for (const auto& [window, first, count] : runs) segments += window->bounds(first, count).second - window->rows.starts[first] + count;
+    spans.reserve(segments + fillers + 1);
+    origins_.reserve(segments);
     const bool joined = layout.flat && layout.tight;
     uint32_t row_slots = layout.seq_length;
     if (layout.tight && !layout.flat) {
@@ -66,7 +70,7 @@ class Gather {
     uint32_t* tokens = buffer + spans.size() * kSpanWords;
     vectorised([&] {
       for (size_t i = 0; i < origins_.size(); ++i) {
-        if (i + kAhead < origins_.size()) __builtin_prefetch(origins_[i + kAhead].first_token());
+        if (i + kAhead < origins_.size()) origins_[i + kAhead].prefetch();
         const Origin& origin = origins_[i];
         const int bytes = origin.shard->token_bytes;
         const bool sound = bytes == 1   ? copy<uint8_t>(origin, tokens)
@@ -91,13 +95,19 @@ class Gather {
       return static_cast<const char*>(shard->tokens) +
              (shard->offsets[segment->document] + segment->start) * shard->token_bytes;
     }
+
+    // The processor's own prefetcher takes over in a longer one.
+    void prefetch() const {
+      const char* first = first_token();
+      const size_t last = size_t(segment->length) * shard->token_bytes - 1;
+      for (size_t line = 0; line < 4; ++line) __builtin_prefetch(first + std::min(64 * line, last));
+    }
   };
 
   template <class Visit>
   static void each_row(const std::vector<RowRun>& runs, Visit visit) {
     for (const auto& [window, first, count] : runs) {
       const Rows& rows = window->rows;
-      if (size_t(first) + count > rows.size()) throw std::out_of_range("the window has no such row");
       for (uint32_t row = first; row < first + count; ++row)
         visit(*window, rows.segments.data() + rows.starts[row], rows.segments.data() + rows.starts[row + 1]);
     }
@@ -137,7 +147,7 @@ class Gather {
     const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
     uint32_t* __restrict to = tokens + span.offset;
     uint32_t largest = 0;
-    for (size_t i = 0; i < segment.length; ++i) largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits);
+    in_blocks(int(segment.length), [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
 
     const Token* document = from - segment.start;
     if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);

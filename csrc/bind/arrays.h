@@ -21,6 +21,12 @@ using Array = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+template <class Work>
+auto without_gil(Work work) {
+  nb::gil_scoped_release released;
+  return work();
+}
+
 // An array that gives `data` back to the pool when it is collected.
 template <class T>
 nb::ndarray<nb::numpy, T> adopt(void* data, std::initializer_list<size_t> shape) {

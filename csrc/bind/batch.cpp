@@ -15,6 +15,8 @@ namespace mmdata {
 namespace {
 
 using Queue = std::optional<std::pair<int, uintptr_t>>;
+using Sizes = std::array<int32_t, 4>;  // spans, tokens, slots, width
+using Addresses = std::array<uintptr_t, 7>;
 
 template <class T>
 T* at(uintptr_t address) {
@@ -45,38 +47,99 @@ void make_layout(Layout* self, uint32_t seq_length, uint32_t align, uint32_t mul
   new (self) Layout{seq_length, align, multiple, flat, tight, id_limit, std::move(closers)};
 }
 
-nb::tuple gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) {
-  std::optional<Gather> batch;
-  void* data;
-  {
-    nb::gil_scoped_release released;
-    batch.emplace(layout, runs, fillers);
-    data = Pool::instance().take(4 * batch->words());
-    try {
-      batch->write(static_cast<uint32_t*>(data));
-    } catch (...) {
-      Pool::instance().give_back(data);
-      throw;
-    }
+// A micro-batch in its compact form.
+struct Gathered {
+  Gather batch;
+  Pooled words;
+
+  Gathered(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers)
+      : batch(layout, runs, fillers), words(4 * batch.words()) {
+    batch.write(static_cast<uint32_t*>(words.get()));
   }
-  return nb::make_tuple(adopt<int32_t>(data, {batch->words()}), batch->spans.size(), batch->token_count, batch->slots,
-                        batch->width, batch->max_seqlen, batch->has_gaps, batch->spoilt);
+
+  Sizes sizes() const { return {int32_t(batch.spans.size()), int32_t(batch.token_count), int32_t(batch.slots), batch.width}; }
+};
+
+nb::tuple gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) {
+  auto [batch, words] = without_gil([&] { return Gathered(layout, runs, fillers); });
+  return nb::make_tuple(adopt<int32_t>(words.release(), {batch.words()}), batch.spans.size(), batch.token_count,
+                        batch.slots, batch.width, batch.max_seqlen, batch.has_gaps, batch.spoilt);
 }
 
-void expand(uintptr_t words, std::array<int32_t, 4> sizes, Objective objective, const Masking* masking, int32_t pad_id,
-            std::pair<int32_t, int32_t> cp, std::array<uintptr_t, 7> out, Queue queue) {
-  static const Masking unused{};
-  const auto [span_count, token_count, slots, width] = sizes;
-  const uint32_t* tokens = at<uint32_t>(words) + int64_t(span_count) * kSpanWords;
-  const Expansion job{at<Span>(words),     tokens,              tokens + token_count, span_count,
-                      slots,               width,               cp.first,             cp.second,
-                      pad_id,              objective,           at<int32_t>(out[0]),  at<int32_t>(out[1]),
-                      at<int64_t>(out[2]), at<bool>(out[3]),    at<int64_t>(out[4]),  at<int64_t>(out[5]),
-                      at<float>(out[6])};
-  if (queue)
-    device::expand({queue->first, queue->second}, job, masking ? *masking : unused);
-  else
-    host::expand(job, masking ? *masking : unused);
+// How a compact micro-batch is expanded, on one cp rank.
+struct Expander {
+  Objective objective;
+  Masking masking;
+  int32_t pad_id, cp_rank, cp_size;
+
+  void run(uintptr_t words, Sizes sizes, Addresses out, Queue queue) const {
+    const auto [span_count, token_count, slots, width] = sizes;
+    const uint32_t* tokens = at<uint32_t>(words) + int64_t(span_count) * kSpanWords;
+    const Expansion job{at<Span>(words),     tokens,              tokens + token_count, span_count,
+                        slots,               width,               cp_rank,              cp_size,
+                        pad_id,              objective,           at<int32_t>(out[0]),  at<int32_t>(out[1]),
+                        at<int64_t>(out[2]), at<bool>(out[3]),    at<int64_t>(out[4]),  at<int64_t>(out[5]),
+                        at<float>(out[6])};
+    if (queue)
+      device::expand({queue->first, queue->second}, job, masking);
+    else
+      host::expand(job, masking);
+  }
+};
+
+// The outputs of an Expander on the host, in recycled memory.
+class Expanded {
+ public:
+  Expanded(const Expander& expander, uintptr_t words, Sizes sizes, bool has_tokens)
+      : boundaries_(sizes[0] + 1), height_(sizes[3] ? sizes[2] / sizes[3] : 1) {
+    width_ = sizes[2] / height_ / expander.cp_size;
+    const size_t slots = height_ * width_, tokens = has_tokens ? slots : 0;
+    const size_t bytes[] = {4 * boundaries_, 4 * boundaries_, 8 * slots, sizes[3] ? slots : 0, 8 * tokens, 8 * tokens, 4 * tokens};
+    Addresses out{};
+    for (size_t i = 0; i < out.size(); ++i)
+      if (bytes[i]) out[i] = reinterpret_cast<uintptr_t>((buffers_[i] = Pooled(bytes[i])).get());
+    expander.run(words, sizes, out, {});
+  }
+
+  // None for those that are not wanted.
+  nb::tuple arrays() {
+    return nb::make_tuple(array<int32_t>(0, {boundaries_}), array<int32_t>(1, {boundaries_}),
+                          array<int64_t>(2, {height_, width_}), array<bool>(3, {height_, width_}),
+                          array<int64_t>(4, {height_, width_}), array<int64_t>(5, {height_, width_}),
+                          array<float>(6, {height_, width_}));
+  }
+
+ private:
+  template <class T>
+  nb::object array(int number, std::initializer_list<size_t> shape) {
+    return buffers_[number].get() ? nb::cast(adopt<T>(buffers_[number].release(), shape)) : nb::none();
+  }
+
+  size_t boundaries_, height_, width_;
+  std::array<Pooled, 7> buffers_;
+};
+
+nb::tuple expand_on_host(const Expander& expander, uintptr_t words, Sizes sizes, bool has_tokens) {
+  return without_gil([&] { return Expanded(expander, words, sizes, has_tokens); }).arrays();
+}
+
+// Both steps at once. Behind a busy thread, each return to Python costs a switch interval.
+nb::object build(const Expander& expander, const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) {
+  std::optional<Expanded> expanded;
+  const Gathered gathered = without_gil([&] {
+    Gathered made(layout, runs, fillers);
+    if (made.batch.spoilt.empty()) expanded.emplace(expander, reinterpret_cast<uintptr_t>(made.words.get()), made.sizes(), true);
+    return made;
+  });
+  const Gather& batch = gathered.batch;
+  if (!expanded) return nb::none();
+  return nb::make_tuple(expanded->arrays(), batch.token_count, batch.max_seqlen, batch.has_gaps);
+}
+
+void make_expander(Expander* self, Objective objective, const Masking* masking, int32_t pad_id, int32_t cp_rank,
+                   int32_t cp_size) {
+  if (cp_rank < 0 || cp_rank >= cp_size) throw std::invalid_argument("there is no such cp rank");
+  new (self) Expander{objective, masking ? *masking : Masking{}, pad_id, cp_rank, cp_size};
 }
 
 void running_sum(uintptr_t lengths, bool wide, int64_t count, uintptr_t sums, Queue queue) {
@@ -98,25 +161,6 @@ void mask_ids(const Masking& masking, uint64_t key, uintptr_t ids, int64_t count
     host::mask_ids(masking, key, at<int64_t>(ids), count, at<int64_t>(masked), at<int64_t>(labels));
 }
 
-// The outputs of `expand` on the host, and their addresses; None and 0 for those that are not wanted.
-nb::tuple host_outputs(size_t boundaries, size_t height, size_t width, bool attention_mask, bool tokens) {
-  nb::list arrays, addresses;
-  auto add = [&](auto type, std::initializer_list<size_t> shape, bool wanted) {
-    if (!wanted) return addresses.append(0), arrays.append(nb::none());
-    auto array = pooled<decltype(type)>(shape);
-    addresses.append(reinterpret_cast<uintptr_t>(array.data()));
-    arrays.append(std::move(array));
-  };
-  add(int32_t(), {boundaries}, true);
-  add(int32_t(), {boundaries}, true);
-  add(int64_t(), {height, width}, true);
-  add(bool(), {height, width}, attention_mask);
-  add(int64_t(), {height, width}, tokens);
-  add(int64_t(), {height, width}, tokens);
-  add(float(), {height, width}, tokens);
-  return nb::make_tuple(arrays, addresses);
-}
-
 }  // namespace
 
 void bind_batch(nb::module_& module) {
@@ -129,14 +173,16 @@ void bind_batch(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
       .def("__init__", make_layout, "seq_length"_a, "align"_a, "multiple"_a, "flat"_a, "tight"_a, "id_limit"_a,
            "closers"_a);
+  nb::class_<Expander>(module, "Expander")
+      .def("__init__", make_expander, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp_rank"_a, "cp_size"_a)
+      .def("on_device", &Expander::run, "words"_a, "sizes"_a, "out"_a, "queue"_a.none(), WithoutGil())
+      .def("on_host", expand_on_host, "words"_a, "sizes"_a, "has_tokens"_a)
+      .def("build", build, "layout"_a, "runs"_a, "fillers"_a);
 
   module.attr("SPAN_WORDS") = kSpanWords;
   module.attr("has_cuda") = device::built();
   module.def("cuda_obstacle", device::obstacle, "device"_a);
   module.def("gather", gather, "layout"_a, "runs"_a, "fillers"_a);
-  module.def("host_outputs", host_outputs, "boundaries"_a, "height"_a, "width"_a, "attention_mask"_a, "tokens"_a);
-  module.def("expand", expand, "words"_a, "sizes"_a, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp"_a, "out"_a,
-             "queue"_a.none(), WithoutGil());
   module.def("running_sum", running_sum, "lengths"_a, "wide"_a, "count"_a, "sums"_a, "queue"_a.none(), WithoutGil());
   module.def("mask_ids", mask_ids, "masking"_a, "key"_a, "ids"_a, "count"_a, "masked"_a, "labels"_a, "queue"_a.none(),
              WithoutGil());

@@ -32,6 +32,11 @@ Array<const uint8_t> map_file(nb::bytes path) {
   return {static_cast<const uint8_t*>(mapping->data), {mapping->size}, owner};
 }
 
+void expect_random_reads(In<uint8_t> mapped) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(mapped.data()), page = first - first % ::getpagesize();
+  if (mapped.size()) ::madvise(reinterpret_cast<void*>(page), first - page + mapped.size(), MADV_RANDOM);
+}
+
 std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> offsets, bool rna) {
   const int64_t *first = offsets.data(), *end = first + offsets.size();
   if (first == end || *first < 0 || end[-1] > int64_t(text.size()) || !std::is_sorted(first, end))
@@ -63,6 +68,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.attr("simd") = kSimdNames[int(simd())];
   module.def("map_file", map_file, "path"_a);
+  module.def("expect_random_reads", expect_random_reads, "mapped"_a.noconvert());
   module.def("encode_codons", codons, "text"_a.noconvert(), "offsets"_a.noconvert(), "rna"_a);
   module.def("derive", derive, "key"_a, "counter"_a);
   module.def("draws", draws, "key"_a, "first"_a, "count"_a, "bound"_a);

@@ -65,6 +65,14 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return [map_tensors(item, change) for item in value] if isinstance(value, list) else value
 
 
+def in_one_storage(value: Any) -> Any:
+    """A copy whose tensors are views of one buffer."""
+    sizes: list[int] = []
+    map_tensors(value, lambda tensor: sizes.append(-(-tensor.nbytes // 64) * 64))
+    parts = iter(torch.empty(sum(sizes), dtype=torch.uint8).split(sizes))
+    return map_tensors(value, lambda t: next(parts)[: t.nbytes].view(t.dtype).view(t.shape).copy_(t))
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     lazily = device.type != "cpu"  # a copy to the host must be done when it is read
     return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=lazily))

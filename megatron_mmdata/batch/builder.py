@@ -1,5 +1,6 @@
 """Gathers rows into one compact buffer, and expands that to a Batch on the host or on a GPU."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .kernels import has_kernels, masking_of, queue_of
 from .slicing import cp_slots
 
 CPU = torch.device("cpu")
+OUTPUTS = ("cu_seqlens", "cu_seqlens_padded", "position_ids", "attention_mask", "input_ids", "labels", "loss_mask")
 GRID_POSITIONS = "mrope_position_ids"
 
 
@@ -63,9 +65,19 @@ class Builder:
             vocabulary.special_ids,
         )
         self._recipe, self._modalities = recipe, media
-        self._objective = _native.Objective[recipe.objective]
-        self._masking = masking_of(recipe.mlm, vocabulary) if recipe.objective == "mlm" else None
-        self._pad_id = vocabulary.pad_id
+        masking = masking_of(recipe.mlm, vocabulary) if recipe.objective == "mlm" else None
+
+        @functools.cache
+        def expander(cp: tuple[int, int], objective: str = recipe.objective) -> _native.Expander:
+            return _native.Expander(_native.Objective[objective], masking, vocabulary.pad_id, *cp)
+
+        self._expander = expander
+
+    def build(self, runs: Sequence[Run], rows: tuple[int, ...], cp: tuple[int, int]) -> Batch | None:
+        """`gather` and `expand` on the host in one native call. None if some id is outside the vocabulary."""
+        if built := self._expander(cp).build(self._layout, runs, rows.count(-1)):
+            return self._batch(_as_tensors(built[0]), *built[1:], rows, cp)
+        return None
 
     def gather(self, runs: Sequence[Run], rows: tuple[int, ...]) -> tuple[Compact, list[int]]:
         """`rows` has the number of each row of the runs, then -1 for each filler.
@@ -79,45 +91,39 @@ class Builder:
         self, compact: Compact, cp: tuple[int, int] = (0, 1), device: torch.device = CPU, *, labelled: bool = False
     ) -> Batch:
         """`cp` is the rank and the size to slice for. If `labelled`, a label for each token follows the tokens."""
-        height = compact.slots // compact.width if compact.width else 1
-        shape = (height, compact.slots // height // cp[1])
-        settings = (compact[1:5], _native.Objective.given if labelled else self._objective, self._masking, self._pad_id)
-        on_gpu = has_kernels(device)
+        expander, on_gpu = self._expander(cp, "given") if labelled else self._expander(cp), has_kernels(device)
         if on_gpu:
-            words = compact.words.to(device, non_blocking=True)
-            out = _device_outputs(compact, shape, device)
+            words, out = compact.words.to(device, non_blocking=True), _device_outputs(compact, cp[1], device)
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in out]
             with torch.cuda.device(device):
-                _native.expand(words.data_ptr(), *settings, cp, addresses, queue_of(device))
+                expander.on_device(words.data_ptr(), compact[1:5], addresses, queue_of(device))
         else:
             words = compact.words.cpu()
-            out, addresses = _native.host_outputs(compact.spans + 1, *shape, compact.width > 0, compact.has_tokens)
-            _native.expand(words.data_ptr(), *settings, cp, addresses, None)
-            out = [None if array is None else torch.from_numpy(array) for array in out]
+            out = _as_tensors(expander.on_host(words.data_ptr(), compact[1:5], compact.has_tokens))
         if not compact.has_tokens:
-            out[4:] = [
-                out[2].new_empty((height, 0), dtype=dtype) for dtype in (torch.int64, torch.int64, torch.float32)
-            ]
-        batch = Batch(
-            cu_seqlens=out[0],
-            cu_seqlens_padded=out[1],
-            position_ids=out[2],
-            attention_mask=out[3],
-            input_ids=out[4],
-            labels=out[5],
-            loss_mask=out[6],
-            max_seqlen=compact.max_seqlen,
-            rows=tuple(compact.rows),
-            tokens=compact.tokens,
-            layout=self._recipe.layout,
-            objective=self._recipe.objective,
-            pad_between_seqs=compact.has_gaps,
-            cp_rank=cp[0],
-            cp_size=cp[1],
-        )
+            out[4:] = [out[2].new_empty((len(out[2]), 0), dtype=kind) for kind in (torch.int64, torch.int64, torch.float32)]
+        batch = self._batch(out, compact.tokens, compact.max_seqlen, compact.has_gaps, tuple(compact.rows), cp)
         batch = batch if on_gpu or device.type == "cpu" else batch.to(device)
         if compact.media:
             batch.media.update(self._finish_media(to_device(compact.media, device), batch))
+        return batch
+
+    def _batch(
+        self, out: list[Any], tokens: int, max_seqlen: int, has_gaps: bool, rows: tuple[int, ...], cp: tuple[int, int]
+    ) -> Batch:
+        batch = object.__new__(Batch)  # a frozen dataclass's own __init__ is several times as slow
+        vars(batch).update(
+            zip(OUTPUTS, out, strict=True),
+            max_seqlen=max_seqlen,
+            rows=rows,
+            tokens=tokens,
+            media={},
+            layout=self._recipe.layout,
+            objective=self._recipe.objective,
+            pad_between_seqs=has_gaps,
+            cp_rank=cp[0],
+            cp_size=cp[1],
+        )
         return batch
 
     def _finish_media(self, media: Tensors, batch: Batch) -> Tensors:
@@ -135,8 +141,13 @@ class Builder:
         return media
 
 
-def _device_outputs(compact: Compact, shape: tuple[int, int], device: torch.device) -> list[Any]:
-    """As `_native.host_outputs` gives them on the host."""
+def _as_tensors(arrays: Sequence[Any]) -> list[Any]:
+    return [None if array is None else torch.from_numpy(array) for array in arrays]
+
+
+def _device_outputs(compact: Compact, cp_size: int, device: torch.device) -> list[Any]:
+    height = compact.slots // compact.width if compact.width else 1
+    shape = (height, compact.slots // height // cp_size)
 
     def new(dtype: torch.dtype, size: tuple[int, ...] = shape, wanted: bool = True) -> torch.Tensor | None:
         return torch.empty(size, dtype=dtype, device=device) if wanted else None

@@ -19,6 +19,7 @@ class Feed:
         self._builder = stream.builder(topology)
         self._cp = (0, 1) if whole_rows else (topology.cp_rank, topology.cp_size)
         self._stage_only = stage_only
+        self._short_way = device.type == "cpu" and not (stage_only and topology.is_middle_stage())
         has_kernels(device)  # any warning comes now
 
     def gather(self, first: int, count: int) -> Compact:
@@ -33,6 +34,8 @@ class Feed:
 
     def prepare(self, first: int, count: int) -> Batch | Compact:
         """The Batch on a CPU; for a GPU, its compact form in pinned memory."""
+        if self._short_way and (batch := self._stream.build(self._builder, first, count, self._cp)):
+            return batch
         compact = self.for_stage(self.gather(first, count), self._topology.pp_rank)
         if self._device.type == "cpu":
             return self._builder.expand(compact, self._cp)

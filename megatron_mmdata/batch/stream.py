@@ -141,6 +141,15 @@ class Stream:
                 f"divide both `image.bucket_run` ({self.run}) and `consumed`."
             )
 
+    def build(self, builder: Builder, first: int, count: int, cp: tuple[int, int]) -> Batch | None:
+        """The short way to what `gather` and `expand` give on the host, if the rows are tokens with nothing amiss."""
+        if self.modalities or self.once:
+            return None
+        located = self._locate(first, count)
+        if self._excluded(located, first):
+            return None
+        return builder.build([run for _, run in located], tuple(range(first, first + count)), cp)
+
     def gather(self, builder: Builder, first: int, count: int, *, decode: bool = True) -> Compact:
         """Rows past the end are fillers. Without `decode`, media is not read."""
         self.check_micro_batches(first, count)
@@ -149,11 +158,7 @@ class Stream:
         compact, spoilt = builder.gather(
             [run for _, run in located], (*range(first, first + real), *[-1] * (count - real))
         )
-        excluded = (
-            self._exclusions.among([(lane.source.name, run) for lane, run in located], first)
-            if self._exclusions.ids
-            else []
-        )
+        excluded = self._excluded(located, first)
         if not spoilt and not excluded and not self.modalities:
             return compact
         segments, spans = _segments(located), SpanTable(compact.words.numpy(), compact.spans)
@@ -172,6 +177,11 @@ class Stream:
                 rows = max(0, min(rows, lane.plan.epoch_rows() - row)) if self.once else rows
                 located += [(lane, run) for run in lane.plan.runs(row, rows)]
         return located
+
+    def _excluded(self, located: list[tuple[Lane, Run]], first: int) -> list[int]:
+        if not self._exclusions.ids:
+            return []
+        return self._exclusions.among([(lane.source.name, run) for lane, run in located], first)
 
     def _first_among(self, ids: list[str], first: int, end: int) -> str | None:
         named: dict[str, dict[int, str]] = {name: {} for name in self.shards}

@@ -59,6 +59,8 @@ class Shard:
             media = arrays.get("media", np.empty(0, MEDIA))[::-1]  # so that each document's first is written last
             buckets[media["document"]] = media["bucket"]
             limits = np.where(buckets == bucket, np.uint32(2**32 - 1) if limits is None else limits, np.uint32(0))
+        # What follows a document in its file goes to other ranks, so reading ahead would fetch it many times over.
+        _native.expect_random_reads(arrays["tokens"].view(np.uint8))
         origin, split_key = self.stored_in().encode(errors="replace").decode(), key_of("split", self.name)
         return _native.Shard(
             arrays["tokens"], arrays["offsets"], self.number, split_key, self.summary.framed, origin, limits

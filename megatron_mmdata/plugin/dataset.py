@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from ..batch.batch import Batch, map_tensors
+from ..batch.batch import Batch, in_one_storage, map_tensors
 from ..batch.builder import CPU
 from ..batch.feed import Feed
 from ..batch.stats import found_bad
@@ -68,11 +68,14 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         return dict(zip(self.stream.shards, self._found.sum(0).tolist(), strict=True))
 
     def _build(self, first: int, count: int) -> Batch | Rows:
-        batch = self._feed.finish(self._feed.gather(first, count))
+        batch, worker = self._feed.finish(self._feed.prepare(first, count)), torch.utils.data.get_worker_info()
         if self.stream.casualties.found:
-            worker = torch.utils.data.get_worker_info()
             self._found[worker.id % MOST_WORKERS if worker else 0] = torch.tensor([*found_bad(self.stream).values()])
-        return self._stock(batch) if self._stock else batch
+        built = self._stock(batch) if self._stock else batch
+        if worker is None:
+            return built
+        # Each storage costs a file and a connection on its way to the main process.
+        return Batch(**in_one_storage(vars(built))) if isinstance(built, Batch) else in_one_storage(built)
 
 
 class _Row(Mapping[str, Any]):
