@@ -3,6 +3,7 @@
 The documents are those that encoder.py makes row by row. Whatever is unusual is left to it.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,7 +60,7 @@ class CaptionEncoder:
             measures.append(self._measures.get(header) or images.measure(samples.blob(member)))
             if header > 0 and len(self._measures) < MOST_REMEMBERED:
                 self._measures[header] = measures[-1]
-        return np.array(measures, np.int64)[which]
+        return np.fromiter(itertools.chain.from_iterable(measures), np.int64).reshape(len(measures), -1)[which]
 
     def _with_pictures(
         self,

@@ -35,7 +35,7 @@ class Encoder:
         self._recipe, self._source, self._media = recipe, source, media
         self.tokenizer = tokenizer
         self._placeholders = {modality.name: modality.token_id for modality in media}
-        self._text = TextEncoder(tokenizer, recipe.objective, tuple(self._placeholders.values()))
+        self._text = TextEncoder(tokenizer.for_indexing(), recipe.objective, tuple(self._placeholders.values()))
         self._captions = CaptionEncoder(self._text, media)
         self._map = import_function("map", source.map, recipe.folder) if source.map else None
         self.digest = digest_of(

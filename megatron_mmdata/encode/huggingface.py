@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ import tokenizers
 
 from ..errors import RecipeError
 from ..storage.hub import ModelFiles
+from . import fast_engine
 from .tokenizer import Tokenizer, Tokens, Vocabulary
 
 # Older models leave these to their class in `transformers`, and name them in no file.
@@ -36,6 +38,7 @@ class HuggingFace(Tokenizer):
         if getattr(self.engine.model, "dropout", None):
             self.engine.model.dropout = None
         self.engine.encode_special_tokens = True  # "<|endoftext|>" in a web page is text
+        self._fast: weakref.ref[Tokenizer] | None = None
         super().__init__(files.name, self._read_vocabulary())
 
     @cached_property
@@ -50,6 +53,13 @@ class HuggingFace(Tokenizer):
         ids = [row.ids for row in self.engine.encode_batch_fast(strings.to_pylist(), add_special_tokens=False)]
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return np.fromiter(itertools.chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
+
+    def for_indexing(self) -> Tokenizer:
+        if not fast_engine.is_wanted():
+            return self
+        fast = (self._fast and self._fast()) or fast_engine.FastEngine(self)
+        self._fast = weakref.ref(fast)  # sources share it, and its caches go once they are indexed
+        return fast
 
     def special_id(self, token: str) -> int | None:
         number = self.engine.token_to_id(token)

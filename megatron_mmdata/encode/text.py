@@ -70,7 +70,8 @@ class TextEncoder:
             return self.encode_values([None] * len(column))
         if kind_of_type(column.type) == "ids":
             return self._without_reserved(self._encode_ids(column))
-        raw = column.cast(pa.large_binary()).fill_null(b"")
+        raw = column.cast(pa.large_binary())
+        raw = raw.fill_null(b"") if raw.null_count else raw  # it imports pandas
         try:
             strings = raw.cast(pa.large_string())
         except pa.ArrowInvalid:  # some row is not UTF-8: find which

@@ -51,6 +51,10 @@ class Tokenizer:
         """The ids of the strings alone, with nothing around them. There are no nulls."""
         raise TypeError(f"the tokenizer {self.name} reads no text")
 
+    def for_indexing(self) -> "Tokenizer":
+        """One whose `encode` gives the same ids. It may be faster over much text, and hold more memory."""
+        return self
+
     def special_id(self, token: str) -> int | None:
         return None
 

@@ -118,6 +118,11 @@ def in_batches(
         yield Records(batch, done(), keys, archived)
 
 
+def taken(array: pa.Array, numbers: NDArray[np.int64]) -> pa.Array:
+    """Given NumPy's array, `take` would import pandas, which takes as long as indexing 100,000 samples."""
+    return array.take(pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)]))
+
+
 def damaged(path: str, kind: str, cause: object) -> DataError:
     return DataError(
         f"{path} is damaged, cut short or not {kind} ({str(cause).strip()}). Copy it again, or leave it out."

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from .records import MOST_RECORD_BYTES, Bad, Blob, Row
+from .records import MOST_RECORD_BYTES, Bad, Blob, Row, taken
 
 PACKED_SUFFIXES = (".gz", ".zst")
 
@@ -61,7 +61,7 @@ class Samples(Sequence[Row]):
         if (np.diff(self._head_starts)[members] < self.sizes[members]).any():
             return pa.array([self.blob(each).read(MOST_RECORD_BYTES) for each in members.tolist()], pa.large_binary())
         buffers = [None, pa.py_buffer(self._head_starts), pa.py_buffer(self._heads)]
-        return pa.Array.from_buffers(pa.large_binary(), len(self.sizes), buffers).take(members)
+        return taken(pa.Array.from_buffers(pa.large_binary(), len(self.sizes), buffers), members)
 
     def image_headers(self, members: NDArray[np.int64]) -> NDArray[np.uint32]:
         """For each, what `_native.image_header` makes of its head."""

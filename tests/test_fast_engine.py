@@ -1,0 +1,171 @@
+"""`fastokens` gives the ids of `tokenizers` wherever it is used.
+
+MMDATA_THOROUGH=1 tries every character and many more texts. Do that for a new version of either library.
+"""
+
+import functools
+import gc
+import itertools
+import json
+import os
+import random
+import unicodedata
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import tokenizers
+from support import recipe_for, write_parquet
+
+import megatron_mmdata as mm
+from megatron_mmdata.encode import fast_engine
+from megatron_mmdata.encode.table import load_tokenizer
+
+pytest.importorskip("fastokens")
+
+GPT2 = "openai-community/gpt2"
+THOROUGH = bool(os.environ.get("MMDATA_THOROUGH"))
+TIMES = 40 if THOROUGH else 1
+ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+PIECES = [
+    *"aabAZ019 \t\n\r\v\f\0\x04\x1c\x7f\x85\xa0\u2028\u3000\u180e\u200b\ufeff'''\u2019.,!-_/éß中あ😀\u0301\u0327²Ⅷǅ",
+    *"\u017f\u212a\u0130\u0131\u0663\u037e\u1100\u1161\u11a8\u1e9e\u1dfa\U00011935\U00011930\U00016ea0\U0010ffff",
+    *("  ", " " * 5, " " * 30, "\r\n", "\n\n", " the", "ing", "1234", "<|endoftext|>", "<mask>", "<|", "|>"),
+    *("'s", "'S", "'t", "'re", "'RE", "'ve", "'m", "'ll", "'lL", "'d", "'\u017f"),
+]
+
+
+@pytest.fixture(autouse=True)
+def from_the_first_byte_and_unchecked(monkeypatch):
+    monkeypatch.delenv(fast_engine.SWITCH, raising=False)
+    monkeypatch.setattr(fast_engine, "WORTH_LOADING_BYTES", 0)
+    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0)
+
+
+def odd_texts(count, pieces=PIECES, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(pieces, k=rng.randint(0, rng.choice([5, 20, 80])))) for _ in range(count)]
+
+
+@functools.cache
+def pairs():
+    """Merges that show where a text was cut. A trained vocabulary hides most wrong cuts."""
+    found = [pair for pair in itertools.product(ALPHABET, repeat=2) if set(pair) & set("aA1!'ĠĊ")]
+    return random.Random(0).sample(found, len(found))
+
+
+def made(folder, merges, kind="GPT-2", added=(), normalizer=None, **options):
+    names = dict.fromkeys([*ALPHABET, *map("".join, merges)])
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(names, itertools.count())), merges, **options))
+    engine.add_special_tokens(["<|endoftext|>"])
+    engine.add_tokens(list(added))
+    steps = [{"trim_offsets": True} | step for step in fast_engine.PRE_TOKENIZERS.get(kind, [{"type": kind}])]
+    cutting = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
+    settings = {"pre_tokenizer": cutting, "normalizer": normalizer and {"type": normalizer}}
+    path = folder / f"{len(list(folder.iterdir()))}.json"
+    path.write_text(json.dumps(json.loads(engine.to_str()) | settings))
+    return load_tokenizer(recipe_for("unread", str(path)))
+
+
+def assert_agree(tokenizer, texts, *, used=True):
+    fast = tokenizer.for_indexing()
+    ids, lengths = fast.encode(pa.array(["left out", *texts], pa.large_string())[1:])
+    assert (fast._engine is not None) == used
+    expected = tokenizer.engine.encode_batch_fast(texts, add_special_tokens=False)
+    for text, ours, theirs in zip(texts, np.split(ids, lengths.cumsum()[:-1]), expected, strict=True):
+        assert ours.tolist() == theirs.ids, ascii(text[:300])
+
+
+@pytest.mark.parametrize("normalizer", [None, "NFC"])
+@pytest.mark.parametrize("kind", fast_engine.PRE_TOKENIZERS)
+def test_every_kind_cuts_odd_text_alike(tmp_path, kind, normalizer):
+    texts = odd_texts(400 * TIMES) + odd_texts(400 * TIMES, list(filter(str.isascii, PIECES)))
+    texts += ["".join(each) for each in itertools.product("aB1 \n'sé!", repeat=5 if THOROUGH else 3)]
+    texts += [piece * count for piece in ("a", " ", " \n", "1", "中", "!") for count in (64, 65, 2001 * TIMES)]
+    for code in range(0x80, 0x110000, 1 if THOROUGH else 499):
+        if unicodedata.category(c := chr(code)) not in ("Cs", "Cn", "Co") or code % 0x10000 > 0xFFF0:
+            texts.append(f"a{c}a A{c}A 1{c}1 !{c}! '{c}a a{c}\u0327 a\u0301{c} {unicodedata.normalize('NFD', c)}")
+    assert_agree(made(tmp_path, pairs(), kind, normalizer=normalizer), texts)
+
+
+@pytest.mark.parametrize("seed", range(8 * TIMES))
+def test_any_merges_and_added_tokens(tmp_path, seed):
+    rng, names = random.Random(seed), list("abĠ")
+    while len(names) < 30:
+        names = list(dict.fromkeys([*names, "".join(rng.choices(names[:12], k=2))]))
+    merges = [pair for pair in itertools.product(names, repeat=2) if "".join(pair) in names]  # several for one token
+    rng.shuffle(merges)
+    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
+    added = [
+        tokenizers.AddedToken(name, **{flag: rng.random() < 0.4 for flag in flags})
+        for name in ("a<", "<é", "a<é", "  ", "<<b")
+    ]
+    texts = odd_texts(200, [*"aabb< é", "e\u0301"], seed) + odd_texts(100, "ab", seed)
+    assert_agree(made(tmp_path, merges, added=added, normalizer="NFC", ignore_merges=seed % 2 == 1), texts)
+
+
+HUB = ["FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+
+
+@pytest.mark.parametrize("name", [GPT2, *HUB * THOROUGH])
+def test_hub_tokenizers_in_several_threads(name):
+    tokenizer = load_tokenizer(recipe_for("unread", name))
+    held = tokenizer.for_indexing()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda seed: assert_agree(tokenizer, odd_texts(300 * TIMES, seed=seed)), range(4)))
+    assert tokenizer.for_indexing() is held
+
+
+def test_batches_that_leave_it_nothing(tmp_path):
+    for texts in (["it'\u017f"], ["", ""]):
+        assert_agree(made(tmp_path, [("a", "b")]), texts)
+
+
+@pytest.mark.parametrize("other", [{"kind": "Whitespace"}, {"normalizer": "NFKC"}, {"unk_token": "a"}])
+def test_other_kinds_are_left_to_tokenizers(tmp_path, other):
+    assert_agree(made(tmp_path, [("a", "b")], **other), odd_texts(20), used=False)
+
+
+def index_of(data, folder, tokenizer=GPT2):
+    mm.Stream(recipe_for(data, tokenizer, index_dir=str(folder)))
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def test_the_index_of_real_text_is_the_same_without_it(real_data, tmp_path, monkeypatch):
+    data = real_data / ("web_text.parquet" if THOROUGH else "c4.jsonl")
+    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0.01)
+    with_it = index_of(data, tmp_path / "with")
+    monkeypatch.setenv(fast_engine.SWITCH, "0")
+    assert with_it == index_of(data, tmp_path / "without") != {}
+
+
+def test_a_disagreement_stops_the_indexing_and_the_switch_gets_past_it(tmp_path, monkeypatch):
+    ours, other = made(tmp_path, [("a", "b")]), made(tmp_path, [("b", "a")])
+    monkeypatch.setattr(fast_engine, "_definition", lambda _: other.engine.to_str())
+    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0.01)
+    data = write_parquet(tmp_path / "a.parquet", ["abab"] * 9)
+    with pytest.raises(mm.DataError, match=r"different ids for 'abab'.*MMDATA_FAST_TOKENIZER=0"):
+        index_of(data, tmp_path / "index", ours.name)
+    assert not [file for file in (tmp_path / "index").iterdir() if not file.name.startswith(".")]
+    monkeypatch.setenv(fast_engine.SWITCH, "0")
+    assert index_of(data, tmp_path / "index", ours.name)
+
+
+def test_a_tokenizer_that_it_refuses_or_another_version_is_done_without(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(fast_engine, "_definition", lambda _: "{}")
+    assert_agree(tokenizer := made(tmp_path, [("a", "b")]), ["abab"], used=False)
+    assert "fastokens cannot load" in caplog.text
+    monkeypatch.setattr(fast_engine, "VERSION", "0")
+    assert tokenizer.for_indexing() is tokenizer
+
+
+def test_it_is_let_go_once_the_data_is_indexed(tmp_path):
+    tokenizer = made(tmp_path, [("a", "b")])
+    watched = weakref.ref(fast := tokenizer.for_indexing())
+    stream = mm.Stream(recipe_for(write_parquet(tmp_path / "a.parquet", ["abab"]), tokenizer.name))
+    assert stream.tokenizer is tokenizer and fast._seen == 4
+    del fast
+    gc.collect()
+    assert watched() is None
