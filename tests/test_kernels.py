@@ -1,5 +1,6 @@
 """What can be known of the CUDA kernels with no GPU."""
 
+import importlib
 import os
 import re
 import shutil
@@ -92,3 +93,10 @@ def test_the_gpu_paths_tensors_are_wired_to_the_right_outputs(monkeypatch, keys)
     monkeypatch.setattr(mm.Stream, "build", lambda *_: None)
     for stage, batch in zip(stages, expected, strict=True):
         assert_same(take(recipe, 1, micro_batch_size=3, **stage)[0], batch)
+
+
+@pytest.mark.parametrize("keys", [{"objective": "mlm"}, {"packing": "concat"}, {"align": 8, "overlong": "split"}])
+def test_the_benchmarks_torch_twin_gives_the_loaders_batches(monkeypatch, keys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    stream = mm.Stream(recipe_for("synthetic:text", "bytes", seq_length=256, **keys))
+    importlib.import_module("torch_twin").assert_twin_agrees(stream, 3, torch.device("cpu"))

@@ -1,0 +1,171 @@
+"""The CUDA kernels, and `next(loader)` to a ready device batch, beside plain torch operations and beside the host.
+
+With no GPU it checks the torch twin on the CPU, and gives the compiler's report on the kernels and no speed.
+"""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from measure import compare, rates, table
+from torch_twin import Twin, assert_same, assert_twin_agrees
+
+import megatron_mmdata as mm
+from megatron_mmdata import _native
+
+ROWS = 8
+RECIPES = {
+    "codon MLM": {"seq_length": 4096, "tokenizer": "codon", "objective": "mlm", "sources": "synthetic:codon"},
+    "causal text": {"seq_length": 4096, "tokenizer": {"vocab_size": 50257, "pad_id": 0}, "sources": "synthetic:text"},
+}
+ARCHITECTURES = (80, 90, 100)
+CALLS = 20
+"""So many are queued before each wait for the device."""
+
+Work = Callable[[], Any]
+
+
+def seconds(rivals: Mapping[str, Work], device: torch.device) -> dict[str, float]:
+    """Of one call by the clock, until the device has done it."""
+
+    def step(work: Work) -> int:
+        for _ in range(CALLS):
+            work()
+        torch.cuda.synchronize(device)
+        return CALLS
+
+    steps = {name: lambda work=work: step(work) for name, work in rivals.items()}
+    return {name: 1 / rate for name, rate in rates(steps, seconds=0.3, clock=time.perf_counter).items()}
+
+
+def traced(work: Work, device: torch.device) -> Counter[str]:
+    """What the profiler sees in CALLS calls."""
+    kinds = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    torch.cuda.synchronize(device)
+    with torch.profiler.profile(activities=kinds) as profile:
+        for _ in range(CALLS):
+            work()
+        torch.cuda.synchronize(device)
+    seen: Counter[str] = Counter()
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            seen["copies" if event.name.startswith("Memcpy") else "launches"] += 1
+            seen["µs on the GPU"] += event.time_range.elapsed_us()
+        elif re.fullmatch(r"cu\w+Synchronize", event.name):
+            seen["synchronisations"] += 1
+    return seen
+
+
+def race(work: str, rivals: Mapping[str, Work], device: torch.device, target: float | None = None) -> Counter[str]:
+    """The first is ours, and `target` is against the second. Returns what one call of ours does."""
+    taken, idle = seconds(rivals, device), traced(lambda: None, device)
+    calls = {
+        name: Counter({kind: count / CALLS for kind, count in (traced(rival, device) - idle).items()})
+        for name, rival in rivals.items()
+    }
+    ours, *peers = rivals
+    for peer, ratio in zip(peers, [target, *[None] * len(peers)], strict=False):
+        compare(work, "s", taken[ours], peer, taken[peer], target=ratio)
+    kinds = ["µs on the GPU", "launches", "copies", "synchronisations"]
+    rows = [[name, f"{taken[name] * 1e6:.1f}", *(f"{calls[name][kind]:.4g}" for kind in kinds)] for name in rivals]
+    table(f"One call: {work} ({torch.cuda.get_device_name(device)})", ["", "µs by the clock", *kinds], rows)
+    return calls[ours]
+
+
+def race_micro_batches(name: str, stream: mm.Stream, device: torch.device) -> None:
+    builder, twin = stream.builder(mm.Topology()), Twin(stream, device)
+    work = f"{name}, {ROWS * stream.recipe.seq_length:,} slots"
+    gathered = stream.gather(builder, 0, ROWS)
+    compact = gathered._replace(words=gathered.words.to(device))
+    kernels = {"kernels": lambda: builder.expand(compact, device=device), "torch": lambda: twin.expand(compact)}
+    race(f"{work}, expanded on the GPU", kernels, device, target=5)
+
+    def by_torch() -> Iterator[dict[str, torch.Tensor]]:
+        for first in itertools.count(0, ROWS):
+            compact = stream.gather(builder, first, ROWS)
+            yield twin.expand(compact._replace(words=compact.words.pin_memory().to(device, non_blocking=True)))
+
+    # With no threads, as the twin has none, each does all its work in the time that is taken.
+    ours, host = (mm.Loader(stream, micro_batch_size=ROWS, workers=0, device=where) for where in (device, "cpu"))
+    with ours, host:
+        loaders = {"Loader": ours, "torch": by_torch(), "host, then copied": (b.pin_memory().to(device) for b in host)}
+        for _ in range(3):
+            assert_same(vars(next(ours)), next(loaders["host, then copied"]))
+        steps = {name: loader.__next__ for name, loader in loaders.items()}
+        call = race(f"{work}, to a ready device batch", steps, device, target=5)
+    assert call["launches"], "the profiler saw no kernel, so nothing was counted"
+    assert call["launches"] <= 2 and call["copies"] <= 1 and not call["synchronisations"], call
+
+
+def race_operations(stream: mm.Stream, device: torch.device) -> None:
+    """`stream` is of MLM."""
+    lengths = torch.randint(1, 200, (300,), dtype=torch.int32, device=device)
+    sums = {
+        "kernel": lambda: mm.ops.cu_seq_lens(lengths),
+        "torch": lambda: torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
+    }
+    assert torch.equal(sums["kernel"](), sums["torch"]())
+    race(f"ops.cu_seq_lens of {len(lengths)} lengths", sums, device)
+
+    twin, vocabulary = Twin(stream, device), stream.tokenizer.vocabulary
+    ids = torch.randint(vocabulary.size, (ROWS * stream.recipe.seq_length,), device=device)
+    options = {"vocab_size": vocabulary.size, "mask_id": vocabulary.mask_id, "special_ids": twin.never_chosen}
+    masks = {"kernel": lambda: mm.ops.mlm_mask(ids, seed=0, **options), "torch": lambda: twin.mask(ids)}
+    shares = [(mask()[1] >= 0).float().mean().item() for mask in masks.values()]
+    assert abs(shares[0] - shares[1]) < 0.015, "the two do not mask the same share"
+    race(f"ops.mlm_mask of {len(ids):,} ids", masks, device)
+
+
+def compiler_report(nvcc: str) -> list[list[str]]:
+    """For each kernel and architecture: the registers, and the bytes of stack, spill stores and spill loads."""
+    source, rows = Path(__file__).parents[1] / "csrc" / "cuda" / "launch.cu", []
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [nvcc, "-std=c++17", "-O3", "-Xptxas=-v", *targets, "-fatbin", source, "-o", f"{folder}/kernels"]
+        compiled = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if compiled.returncode:
+        raise SystemExit(f"{compiled.stdout}\n{nvcc} failed. sm_{ARCHITECTURES[-1]} needs CUDA 12.8 or later.")
+    pattern = (
+        r"entry function '_ZN6mmdata3gpu\d+([a-z_]+)(?:I(\w)E)?\w*' for '(\w+)'.*?"
+        r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (\d+) registers"
+    )
+    for kernel, kind, architecture, *memory, registers in re.findall(pattern, compiled.stdout, re.S):
+        rows.append([kernel + {"": "", "i": "<int32>", "l": "<int64>"}[kind], architecture, registers, *memory])
+    assert len(rows) == compiled.stdout.count("entry function") > 0, f"cannot read this report:\n{compiled.stdout}"
+    return sorted(rows, key=lambda row: row[0])
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    streams = {name: mm.Stream(mm.Recipe.from_dict(settings)) for name, settings in RECIPES.items()}
+    for stream in streams.values():
+        assert_twin_agrees(stream, ROWS, device)
+    print(f"The torch twin gives the Loader's batches on {device}.")
+
+    if device.type == "cuda":
+        if obstacle := _native.cuda_obstacle(device.index):
+            raise SystemExit(f"The kernels cannot run here: {obstacle}. Build again with MMDATA_CUDA=on.")
+        for name, stream in streams.items():
+            race_micro_batches(name, stream, device)
+        race_operations(streams["codon MLM"], device)
+    elif nvcc := shutil.which(f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc") or shutil.which("nvcc"):
+        rows = compiler_report(nvcc)
+        header = ["kernel", "architecture", "registers", "stack bytes", "spill stores", "spill loads"]
+        table("The CUDA kernels, by the compiler's report. With no GPU, no speed was measured.", header, rows)
+        assert all(row[3:] == ["0"] * 3 for row in rows), "a kernel uses local memory"
+    else:
+        print("There is neither a GPU nor nvcc, so nothing was measured.")
+
+
+if __name__ == "__main__":
+    main()
