@@ -164,3 +164,59 @@ def running_sum(lengths: int, wide: bool, count: int, sums: int, queue: tuple[in
 def mask_ids(
     masking: Masking, key: int, ids: int, count: int, masked: int, labels: int, queue: tuple[int, int] | None
 ) -> None: ...
+
+MOST_PIXELS: int
+
+class Resize(enum.Enum):
+    crop = 0
+    pad = 1
+    stretch = 2
+
+class Filter(enum.Enum):
+    bilinear = 0
+    bicubic = 1
+
+class Fitting:
+    """`stored` is as from `image_header`, and a size is a height and a width."""
+
+    def __init__(self, resize: Resize, short_side: int, filter: Filter, padding: Sequence[int]) -> None: ...
+    def fit(
+        self, pixels: NDArray[np.uint8], stored: tuple[int, int, int], shrink: int, size: tuple[int, int]
+    ) -> NDArray[np.uint8]:
+        """`pixels` are upright, and were shrunk by `shrink` while they were decoded."""
+    def most_shrink(self, stored: tuple[int, int, int], size: tuple[int, int]) -> int: ...
+
+class Libjpeg:
+    def decode(self, data: bytes, stored: tuple[int, int, int], shrink: int) -> NDArray[np.uint8]:
+        """[height, width, 3], as stored. Raises ValueError with the library's first error or warning."""
+
+def find_libjpeg(path: bytes) -> Libjpeg | None:
+    """The libjpeg-turbo that a shared object links to."""
+
+class JpegBatch:
+    left_over: list[int]
+    """The pictures that it has not written."""
+    def __init__(
+        self,
+        library: Libjpeg,
+        fitting: Fitting,
+        fast: bool,
+        sources: tuple[bytes | tuple[bytes, int, int, Any], ...],
+        sizes: Sequence[tuple[int, int]],
+        patches: tuple[int, int],
+        out: NDArray[np.uint8],
+    ) -> None:
+        """A source is bytes or a FileRange. `patches` is their size, or 0, and how many merge along a side."""
+    def work(self, seconds: float) -> bool:
+        """Whether all is done."""
+    def reading(self) -> tuple[int, float] | None:
+        """The picture whose file is being read, and for how many seconds it has been."""
+
+def recycled_bytes(count: int) -> NDArray[np.uint8]: ...
+def normalise(
+    rgb: NDArray[np.uint8], repeats: int, centre: Sequence[float], scale: Sequence[float]
+) -> NDArray[np.float32]:
+    """From [pictures, pixels, 3] to [pictures, 3, repeats, pixels]."""
+
+def number_placeholders(runs: Sequence[tuple[int, int]], slots: int) -> NDArray[np.int32]: ...
+def grid_positions(ends: Sequence[int], grids: Sequence[tuple[int, int, int, int]]) -> NDArray[np.int32]: ...

@@ -2,15 +2,12 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from media_support import flat, noise, saved
-from PIL import Image
 from support import one_pass, recipe_for
 
 import megatron_mmdata as mm
-from megatron_mmdata.media import pixels
 
 transformers = pytest.importorskip("transformers")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,7 +96,7 @@ def their_loss(processor, model):
 
 
 @pytest.mark.parametrize("make", [llava, qwen])
-def test_the_same_loss_as_with_the_models_own_processor(tmp_path, monkeypatch, make):
+def test_the_same_loss_as_with_the_models_own_processor(tmp_path, make):
     torch.manual_seed(0)
     processor, model = make()
     processor.image_processor.save_pretrained(tmp_path / "model")
@@ -129,10 +126,6 @@ def test_the_same_loss_as_with_the_models_own_processor(tmp_path, monkeypatch, m
         [batch] = one_pass(recipe, micro_batch_size=rows)
         inputs, _ = mm.get_batch(None, "hf", batch, device="cpu")
         assert model(**inputs).loss.item() == pytest.approx(expected, abs=2e-3)
-        with monkeypatch.context() as patch:  # all that differs is the rounding in the resizer
-            patch.setattr(pixels, "_resized", lambda rgb, h, w, _: np.array(Image.fromarray(rgb).resize((w, h))))
-            exact, _ = mm.get_batch(None, "hf", one_pass(recipe, micro_batch_size=rows)[0], device="cpu")
-        assert model(**exact).loss.item() == pytest.approx(expected, abs=1e-5)
     if make is qwen:
         theirs, _ = model.model.get_rope_index(**inputs)
         real = batch.attention_mask.expand(3, -1, -1)

@@ -101,7 +101,9 @@ class Builder:
             words = compact.words.cpu()
             out = _as_tensors(expander.on_host(words.data_ptr(), compact[1:5], compact.has_tokens))
         if not compact.has_tokens:
-            out[4:] = [out[2].new_empty((len(out[2]), 0), dtype=kind) for kind in (torch.int64, torch.int64, torch.float32)]
+            out[4:] = [
+                out[2].new_empty((len(out[2]), 0), dtype=kind) for kind in (torch.int64, torch.int64, torch.float32)
+            ]
         batch = self._batch(out, compact.tokens, compact.max_seqlen, compact.has_gaps, tuple(compact.rows), cp)
         batch = batch if on_gpu or device.type == "cpu" else batch.to(device)
         if compact.media:

@@ -1,18 +1,16 @@
 """Builds the index files that are missing, in threads, beside any other ranks and jobs that need them."""
 
-import sys
 import threading
 import time
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from .. import launch
 from ..encode.encoder import Encoder
 from ..errors import DataError
 from ..formats.records import ShardFile
+from ..progress import Progress
 from ..storage.claim import claim, publish, sweep
 from ..storage.files import Status, status_of
 from ..storage.patience import pause
@@ -44,10 +42,6 @@ def build_missing(jobs: list[Job], *, budgeted: bool) -> None:
         _Build(list({job.target: job for job in jobs}.values()), budgeted).run()
 
 
-class _Progress(tqdm):
-    monitor_interval = 0  # or it leaves a thread behind
-
-
 class _Build:
     def __init__(self, jobs: list[Job], budgeted: bool) -> None:
         sizes = [job.status.size for job in jobs]
@@ -56,15 +50,7 @@ class _Build:
         self._budget = Budget(sizes, self._threads * launch.world_size(), jobs[0].target.parent) if budgeted else None
         self._queue = deque(jobs)
         self._queue.rotate(-len(jobs) * launch.rank() // launch.world_size())  # ranks start apart, and rarely collide
-        self._bar = _Progress(
-            desc="mmdata: indexing",
-            total=sum(sizes),
-            unit="B",
-            unit_scale=True,
-            miniters=1,
-            disable=launch.rank() != 0,
-            mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # a log file keeps every redraw
-        )
+        self._bar = Progress("indexing", sum(sizes), "B", always_logged=True)
         self._bar_lock = threading.Lock()
 
     def run(self) -> None:
