@@ -19,6 +19,7 @@ from support import (
 )
 
 import megatron_mmdata as mm
+from megatron_mmdata.batch.prefetch import Prefetcher
 
 DOCUMENTS = numbered(random_lengths(30, 20))
 
@@ -196,3 +197,25 @@ def test_a_middle_stage_may_ask_for_lengths_alone(recipe):
     assert lean.input_ids.shape == lean.labels.shape == (1, 0)
     for name in ("cu_seqlens", "cu_seqlens_padded", "position_ids"):
         assert getattr(lean, name).tolist() == getattr(full, name).tolist()
+
+
+@pytest.mark.parametrize("may_help", [False, True])
+def test_reading_ahead_keeps_the_order_and_raises_at_the_right_item(may_help):
+    failures = dict.fromkeys([0, 13, 14, 61, 99], True)
+
+    def make(number):
+        assert number < 100
+        if failures.get(number):
+            raise KeyError(number)
+        return number
+
+    prefetcher, raised = Prefetcher(make, 2, 100, may_help=may_help), []
+    for number in range(100):
+        try:
+            assert prefetcher.get(number) == number
+        except KeyError as error:
+            raised.append((number, *error.args))
+            failures[number] = False
+            assert prefetcher.get(number) == number
+    prefetcher.close()
+    assert raised == [(number, number) for number in failures]

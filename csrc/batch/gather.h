@@ -84,7 +84,7 @@ class Gather {
   }
 
  private:
-  static constexpr size_t kAhead = 4;
+  static constexpr size_t kAhead = 8;
 
   struct Origin {
     const Shard* shard;
@@ -96,8 +96,8 @@ class Gather {
              (shard->offsets[segment->document] + segment->start) * shard->token_bytes;
     }
 
-    // The processor's own prefetcher takes over in a longer one.
-    void prefetch() const {
+    // The processor's own prefetcher takes over in a longer one. GCC drops a call that does nothing but prefetch.
+    __attribute__((always_inline)) void prefetch() const {
       const char* first = first_token();
       const size_t last = size_t(segment->length) * shard->token_bytes - 1;
       for (size_t line = 0; line < 4; ++line) __builtin_prefetch(first + std::min(64 * line, last));

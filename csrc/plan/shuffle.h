@@ -28,8 +28,10 @@ class Permutation {
       highs[i] = high, lows[i] = low;
       if (++low == side_) low = 0, ++high;
     }
-    vectorised([self = *this, count, a = highs.data(), b = lows.data()] {
-      for (size_t i = 0; i < count; ++i) self.scramble(a[i], b[i]);
+    vectorised([&] {
+      const Permutation self = *this;  // local copies, which no store can alias
+      uint32_t *__restrict a = highs.data(), *__restrict b = lows.data();
+      for (size_t i = 0, end = count; i < end; ++i) self.scramble(a[i], b[i]);
     });
     std::vector<uint64_t> images(count);
     for (size_t i = 0; i < count; ++i)

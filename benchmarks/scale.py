@@ -1,0 +1,92 @@
+"""Time and private memory at 1, 10 and 100 million documents, in 20,000 shards and in one."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from corpus import VOCAB_SIZE, web_lengths, write_pair
+from measure import table
+
+import megatron_mmdata as mm
+
+CASES = [(10**6, 20_000), (10**7, 20_000), (10**8, 20_000), (10**8, 1)]
+ROWS = 8
+
+
+def private_bytes() -> int:
+    """Mapped files are shared by a node's ranks, and the kernel can drop them."""
+    return next(
+        int(line.split()[1]) * 1024 for line in Path("/proc/self/status").read_text().splitlines() if "RssAnon" in line
+    )
+
+
+def prepare(recipe: mm.Recipe) -> tuple[float, float, int]:
+    began = time.perf_counter()
+    stream = mm.Stream(recipe)
+    indexed = time.perf_counter()
+    rows = stream.lanes[0].plan.epoch_rows()
+    return indexed - began, time.perf_counter() - indexed, rows
+
+
+def start(recipe: mm.Recipe, consumed: int, job_began: float) -> tuple[float, int, int]:
+    """One rank of 4,096: the seconds to its first batch, its peak of private memory, and the shards that it touched."""
+    os.environ |= {"WORLD_SIZE": "4096", "RANK": "1"}
+    open_loader, touched, done = mm.Loader, set(), threading.Event()
+    sys.modules["megatron_mmdata.launch"].started = lambda: job_began  # real ranks start together, and these in turn
+    sizes, stat = [private_bytes()], os.stat
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            sizes.append(private_bytes())
+
+    def note(path: Any) -> None:
+        if not done.is_set() and str(path).endswith(".bin"):
+            touched.add(str(path))
+
+    os.stat = lambda path, **options: note(path) or stat(path, **options)
+    sys.addaudithook(lambda event, arguments: event == "open" and note(arguments[0]))
+    threading.Thread(target=watch, daemon=True).start()
+    began = time.perf_counter()
+    with open_loader(recipe, micro_batch_size=ROWS, consumed=consumed, workers=0) as loader:
+        next(loader)
+        seconds, shards = time.perf_counter() - began, len(touched)
+        for _ in range(5000):
+            next(loader)
+        json.dumps(loader.state_dict())
+    done.set()
+    return seconds, max(sizes) - sizes[0], shards
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def measure(documents: int, shards: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for shard in range(shards):
+            write_pair(Path(folder, f"{shard:05}"), web_lengths(documents // shards, shard), hollow=True)
+        settings = {"seq_length": 4096, "tokenizer": {"vocab_size": VOCAB_SIZE}, "sources": "*.bin"}
+        recipe = mm.Recipe.from_dict(settings, folder=folder)
+        indexing, planning, rows = in_new_process(prepare, recipe)
+        job_began = time.time()
+        first, other = (in_new_process(start, recipe, rows * 3 // 4, job_began) for _ in range(2))
+    times = [f"{seconds:.2f} s" for seconds in (indexing, planning, first[0], other[0])]
+    return [f"{documents:,}", f"{shards:,}", *times, f"{other[2]:,}", f"{max(first[1], other[1]) / 1e6:.0f} MB"]
+
+
+def main() -> None:
+    header = ["documents", "shards", "indexing", "planning an epoch", "warm start, first rank", "any other rank"]
+    table("Scale", [*header, "shards that it touches", "private memory"], [measure(*case) for case in CASES])
+
+
+if __name__ == "__main__":
+    main()
