@@ -3,6 +3,7 @@
 import io
 import math
 import tarfile
+from fractions import Fraction
 
 import numpy as np
 import PIL.Image
@@ -61,6 +62,19 @@ def captions_in(batch):
         "@" if n == IMAGE_ID else "|" if n == 256 else chr(n) for n in batch.input_ids.flatten().tolist() if n != PAD
     )
     return [caption.lstrip("@") for caption in text.split("|")[:-1]]
+
+
+def pillow_fit(picture, size, resize, resample=PIL.Image.Resampling.BICUBIC):
+    """`size` is (width, height). The two passes are in the order of Pillow 13, whichever is installed."""
+    shares = [Fraction(new, old) for new, old in zip(size, picture.size, strict=True)]
+    if resize != "stretch":
+        shares = [(max if resize == "crop" else min)(shares)] * 2
+    width, height = (max(1, int(old * share)) for old, share in zip(picture.size, shares, strict=True))
+    down_first = picture.height - height > max(0, 2 * (picture.width - width))
+    picture = picture.resize((picture.width, height) if down_first else (width, picture.height), resample)
+    picture = picture.resize((width, height), resample)
+    left, top = (int((new - kept) / 2) for new, kept in zip(picture.size, size, strict=True))
+    return picture.crop((left, top, left + size[0], top + size[1]))
 
 
 def decibels(values, picture):

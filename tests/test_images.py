@@ -17,6 +17,7 @@ from media_support import (
     image_recipe,
     levels_in,
     noise,
+    pillow_fit,
     saved,
     write_tar,
 )
@@ -25,8 +26,7 @@ from support import X, assert_same, one_pass, recipe_for, take, write_parquet, z
 
 import megatron_mmdata as mm
 from megatron_mmdata.media import pixels
-
-BICUBIC = Image.Resampling.BICUBIC
+from megatron_mmdata.media.images import Images
 
 
 def values_of(folder, data, **image):
@@ -43,17 +43,8 @@ def test_a_captioned_picture(tmp_path):
     assert batch.media["pixel_values"][0, :, 0, 0].tolist() == pytest.approx([0.2, 0, -1], abs=1e-6)
 
 
-def pillow_fit(picture, size, resize):
-    if resize == "stretch":
-        return picture.resize((size, size), BICUBIC)
-    side = (min if resize == "crop" else max)(picture.size)
-    picture = picture.resize([length * size // side for length in picture.size], BICUBIC)
-    left, top = (abs(length - size) // 2 * (1 if resize == "crop" else -1) for length in picture.size)
-    return picture.crop((left, top, left + size, top + size))
-
-
 @pytest.mark.parametrize("resize", ["crop", "pad", "stretch"])
-def test_real_pictures_are_within_50_db_of_pillow(real_data, resize):
+def test_real_pictures_are_pillows(real_data, resize):
     with tarfile.open(real_data / "cc12m.tar") as archive:
         files = {member.name: archive.extractfile(member).read() for member in archive}
     by_caption = {data: files[name.replace("txt", "jpg")] for name, data in files.items() if name.endswith("txt")}
@@ -63,23 +54,18 @@ def test_real_pictures_are_within_50_db_of_pillow(real_data, resize):
     assert len(batches) == 32
     for batch in batches:
         picture = Image.open(io.BytesIO(by_caption[bytes(n for n in batch.input_ids[0].tolist() if n < 256)]))
-        assert decibels(batch.media["pixel_values"][0], pillow_fit(picture.convert("RGB"), 224, resize)) > 50
+        assert decibels(batch.media["pixel_values"][0], pillow_fit(picture.convert("RGB"), (224, 224), resize)) > 100
 
 
 def test_fast_decoding_is_near(tmp_path, real_data):
     data = (real_data / "exif_upright.jpg").read_bytes()
-    assert (
-        30
-        < decibels(
-            values_of(tmp_path, data, size=224, decode="fast"), pillow_fit(Image.open(io.BytesIO(data)), 224, "crop")
-        )
-        < 50
-    )
+    exact = pillow_fit(Image.open(io.BytesIO(data)), (224, 224), "crop")
+    assert 35 < decibels(values_of(tmp_path, data, size=224, decode="fast"), exact) < 50
 
 
 def test_a_strip_is_cropped_as_any_other(tmp_path):
     picture = noise(900, 5)
-    assert decibels(values_of(tmp_path, saved(picture), size=16), pillow_fit(picture, 16, "crop")) > 50
+    assert decibels(values_of(tmp_path, saved(picture), size=16), pillow_fit(picture, (16, 16), "crop")) > 100
 
 
 def scene():
@@ -170,7 +156,7 @@ def test_a_picture_that_fails_in_training_is_not_trained_on(tmp_path, caplog, st
 
 
 def test_planning_and_middle_stages_never_decode(tmp_path, monkeypatch):
-    monkeypatch.setattr(pixels, "decode", None)
+    monkeypatch.setattr(Images, "load", None)
     recipe = image_recipe(write_tar(tmp_path / "a.tar", captioned([1, 2])))
     [batch] = one_pass(recipe, topology=mm.Topology(pp_rank=1, pp_size=3), stage_only=True)
     assert batch.media == {} and batch.cu_seqlens.tolist() == [0, 5, 10, 64]
@@ -231,6 +217,18 @@ def test_buckets(tmp_path):
     for options in ({"micro_batch_size": 3}, {"micro_batch_size": 4, "consumed": 2}):
         with pytest.raises(mm.RecipeError, match="bucket_run"):
             mm.Loader(recipe, **options)
+
+
+@pytest.mark.parametrize(("seq_length", "levels"), [(4, [40]), (5, [40]), (6, [10, 20, 30, 40])])
+def test_truncation_under_mlm_delivers_no_picture_without_its_slot(tmp_path, seq_length, levels):
+    """Where SEP would take a picture's slot, no text is left, and the document is dropped."""
+    for level in (10, 20, 30, 40):
+        (tmp_path / f"{level}.png").write_bytes(flat(level))
+    records = [{"image": names, "text": "MKV"} for names in (["10.png", "20.png", "30.png"], ["40.png"])]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    keys = {"tokenizer": "protein", "objective": "mlm", "seq_length": seq_length}
+    [batch] = one_pass(image_recipe(tmp_path / "a.json", {"tokens": 1}, **keys), micro_batch_size=2)
+    assert sorted(levels_in(batch)) == levels and (batch.input_ids == IMAGE_ID).sum() == len(levels)
 
 
 def test_synthetic_images():

@@ -1,22 +1,23 @@
 """Reads and decodes the media of a micro-batch's documents, and keeps count of what fails."""
 
 import logging
+import os
+import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .. import _native
 from ..errors import DataError
 from ..formats.records import Bad
-from ..index.shard import Arrays, Shard, media_range
+from ..index.file import string_at
+from ..index.shard import Arrays, IndexedShard, Shard, media_range
 from ..index.sources import too_many_bad
-from ..media.modality import Measure, Modality, Tensors
-from ..storage.patience import pause
+from ..media.modality import FileRange, Measure, Modality, Tensors
+from ..storage.urls import is_url
 from .placed import Placed
 from .spans import SpanTable
 
@@ -44,6 +45,40 @@ class Casualties:
             )
 
 
+@dataclass(slots=True)
+class _Piece:
+    measure: Measure
+    seed: int | None
+    placed: Placed
+    arrays: Arrays
+    record: int
+    segment: int
+    spans: SpanTable
+    casualties: Casualties
+
+    def read(self) -> bytes:
+        return self.placed.shard.read_media(self.arrays, self.record)
+
+    def local_range(self) -> FileRange | None:
+        shard, (*_, size, offset) = self.placed.shard, self.arrays["media"].item(self.record)
+        if offset < 0 or not isinstance(shard, IndexedShard):
+            return None
+        other = string_at(self.arrays, "files", self.record)
+        path = posixpath.join(shard.media_root, other) if other else shard.path
+        return None if is_url(path) else FileRange(os.fsencode(path), offset, size, None if other else shard.status)
+
+    def describe(self) -> str:
+        found = self.local_range()
+        return f"{os.fsdecode(found.path) if found else self.placed.shard.path}, {self._key()}"
+
+    def condemn(self, bad: Bad) -> None:
+        self.casualties.add(self.placed, self._key(), bad.cause)
+        self.spans.silence(self.segment)
+
+    def _key(self) -> str:
+        return self.placed.shard.key(self.arrays, self.placed.document)
+
+
 class MediaReader:
     def __init__(
         self,
@@ -56,53 +91,30 @@ class MediaReader:
 
     def read(self, segments: Sequence[Placed], spans: SpanTable, decode: bool) -> Tensors:
         """The compact form of the media, and the fields that it adds for each slot. Silences what fails to decode."""
-        measures: list[list[Measure]] = [[] for _ in self._modalities]
-        decoded: list[list[Any]] = [[] for _ in self._modalities]
-        numbering = np.full((len(self._modalities), spans.slots), -1, np.int32)
-        counts = [0] * len(self._modalities)
-        positions = spans.positions()[None].repeat(3, 0) if any(kind.has_grid for kind in self._modalities) else None
-
+        pieces: list[list[_Piece]] = [[] for _ in self._modalities]
+        runs: list[list[tuple[int, int]]] = [[] for _ in self._modalities]
+        grids = []
         for number, placed in enumerate(segments):
             if not placed.shard.summary.media:
                 continue
-            arrays, (start, end) = self._arrays_of(placed.shard), spans.slots_of(number)
+            arrays, start = self._arrays_of(placed.shard), spans.first_slot(number)
             records = media_range(arrays, placed.document)
             for order, record in enumerate(range(records.start, records.stop)):
-                _, position, kind, *sizes, _, _ = arrays["media"][record].item()
-                modality, measure, first = self._modalities[kind], Measure(*sizes), start + position
+                _, position, kind, *sizes, _, _ = arrays["media"].item(record)
+                modality, measure = self._modalities[kind], Measure(*sizes)
                 if position + measure.tokens > placed.length:  # truncated away
                     break
-                measures[kind].append(measure)
-                numbering[kind, first : first + measure.tokens] = counts[kind] + np.arange(measure.tokens)
-                counts[kind] += measure.tokens
-                if positions is not None and (grid := modality.grid(measure)):
-                    _place_grid(positions[:, first:end], grid)
-                if decode:
-                    seed = _native.derive(spans.key(number), order) if self._augment else None
-                    decoded[kind].append(self._decode(placed, arrays, record, modality, measure, seed))
-                    if decoded[kind][-1] is None:
-                        decoded[kind][-1] = modality.blank(measure)
-                        spans.silence(number)
+                seed = _native.derive(spans.key(number), order) if self._augment else None
+                pieces[kind].append(_Piece(measure, seed, placed, arrays, record, number, spans, self._casualties))
+                runs[kind].append((start + position, measure.tokens))
+                if grid := modality.grid(measure):
+                    grids.append((start + position, *grid))
 
         media: Tensors = {}
         for kind, modality in enumerate(self._modalities):
-            media |= modality.join(decoded[kind], measures[kind]) if decode else {}
-            media[f"{modality.name}_token_index"] = torch.from_numpy(numbering[kind])
-        return media if positions is None else media | {"mrope_position_ids": torch.from_numpy(positions)}
-
-    def _decode(
-        self, placed: Placed, arrays: Arrays, record: int, kind: Modality, measure: Measure, seed: int | None
-    ) -> Any:
-        pause()  # the Loader may have been closed
-        try:
-            return kind.decode(placed.shard.read_media(arrays, record), measure, seed)
-        except Bad as bad:
-            self._casualties.add(placed, placed.shard.key(arrays, placed.document), bad.cause)
-            return None
-
-
-def _place_grid(positions: NDArray[np.int32], grid: tuple[int, int, int]) -> None:
-    """`positions` run from a picture's first placeholder to its segment's end. Text goes on after its longest axis."""
-    count = grid[0] * grid[1] * grid[2]
-    positions[:, :count] = positions[0, 0] + np.indices(grid).reshape(3, -1)
-    positions[:, count:] -= count - max(grid)
+            media |= modality.load(pieces[kind]) if decode else {}
+            numbers = _native.number_placeholders(runs[kind], spans.ends[-1])
+            media[f"{modality.name}_token_index"] = torch.from_numpy(numbers)
+        if any(modality.has_grid for modality in self._modalities):
+            media["mrope_position_ids"] = torch.from_numpy(_native.grid_positions(spans.ends, grids))
+        return media

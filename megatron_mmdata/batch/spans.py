@@ -1,5 +1,7 @@
 """Reads and edits the compact form of a micro-batch, which csrc/batch/compact.h describes."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,17 +17,14 @@ class SpanTable:
     def __init__(self, words: NDArray[np.int32], spans: int) -> None:
         self._table = words[: spans * _native.SPAN_WORDS].view(np.uint32).reshape(spans, -1)
         self._tokens = words[spans * _native.SPAN_WORDS :].view(np.uint32)
-        self._ends = self._table[:, SLOTS].cumsum(dtype=np.int64)
-        self._real = np.flatnonzero(self._table[:, OFFSET] < 2**31)
-        self.slots = int(self._ends[-1])
+        # Lists, because NumPy would give up the GIL.
+        self.ends = list(itertools.accumulate(self._table[:, SLOTS].tolist()))
+        """Of all segments, and the last is the number of slots."""
+        self._real = [span for span, offset in enumerate(self._table[:, OFFSET].tolist()) if offset < 2**31]
 
-    def slots_of(self, segment: int) -> tuple[int, int]:
+    def first_slot(self, segment: int) -> int:
         span = self._real[segment]
-        return int(self._ends[span] - self._table[span, SLOTS]), int(self._ends[span])
-
-    def positions(self) -> NDArray[np.int32]:
-        sizes = self._table[:, SLOTS].astype(np.int64)
-        return (np.arange(self.slots) - (self._ends - sizes).repeat(sizes)).astype(np.int32)
+        return self.ends[span - 1] if span else 0
 
     def key(self, segment: int) -> int:
         """It differs by document and by epoch."""

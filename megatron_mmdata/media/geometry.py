@@ -1,9 +1,11 @@
 """The size that a picture or frame is given, from the recipe or from a Hugging Face processor's settings."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _native
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..media_recipe import Bucket, Image
@@ -36,6 +38,11 @@ class Geometry:
     filter: str = "bicubic"
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @functools.cached_property
+    def fitting(self) -> _native.Fitting:
+        padding = [min(255, max(0, int(255 * value))) for value in self.mean]
+        return _native.Fitting(_native.Resize[self.resize], self.short_side or 0, _native.Filter[self.filter], padding)
 
     def measure(self, height: int, width: int) -> Measure:
         if self.patches:

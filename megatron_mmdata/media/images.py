@@ -1,6 +1,7 @@
 """Pictures."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -9,12 +10,17 @@ import numpy as np
 import PIL.Image
 import torch
 
+from .. import _native
 from ..errors import RecipeError, shown
-from ..formats.records import Blob
+from ..formats.records import Bad, Blob
 from . import pixels
 from .geometry import Geometry, Patches
-from .modality import Measure, Modality, Tensors
+from .jpeg import fit_jpegs
+from .modality import Measure, Modality, Piece, Tensors
 from .pixels import Pixels
+
+Levels = tuple[tuple[float, ...], tuple[float, ...]]
+"""What to take from each channel, and what to multiply it by then."""
 
 
 class Visual(Modality):
@@ -25,6 +31,7 @@ class Visual(Modality):
         described = asdict(geometry)
         self.shaping = {"token_id": token_id, **{key: described.pop(key) for key in ("buckets", "patches")}}
         self.rendering = described
+        self._levels = tuple(255 * mean for mean in geometry.mean), tuple(1 / 255 / std for std in geometry.std)
 
     @property
     def has_grid(self) -> bool:
@@ -36,26 +43,29 @@ class Visual(Modality):
         unit = patches.size * patches.merge
         return -(-measure.frames // patches.frames), measure.height // unit, measure.width // unit
 
-    def join_frames(self, clips: Sequence[Pixels], measures: Sequence[Measure], depth: int) -> Tensors:
-        """A clip is [frames, height, width, 3]. `depth` is how many frames make a patch."""
+    def laid_out(self, clip: Pixels, depth: int) -> Pixels:
+        """The bytes of [frames, height, width, 3] in the order in which they travel. `depth` frames make a patch."""
+        return (_cut(clip, self.geometry.patches, depth) if self.geometry.patches else clip).reshape(-1)
+
+    def compact(self, laid_out: Pixels, measures: Sequence[Measure], depth: int) -> Tensors:
         if (patches := self.geometry.patches) is None:
-            empty = np.empty((0, *self.geometry.buckets[0].size, 3), np.uint8)
-            return {self.values: torch.from_numpy(np.concatenate(clips) if clips else empty)}
-        cut = [_cut(clip, patches, depth) for clip in clips] or [np.empty((0, depth, *[patches.size] * 2, 3), np.uint8)]
+            size = (measures[0].height, measures[0].width) if measures else self.geometry.buckets[0].size
+            return {self.values: torch.from_numpy(laid_out.reshape(-1, *size, 3))}
         grids = [(m.frames // depth, m.height // patches.size, m.width // patches.size) for m in measures]
         return {
-            self.values: torch.from_numpy(np.concatenate(cut)),
-            f"{self.name}_grid_thw": torch.tensor(grids, dtype=torch.int64).view(-1, 3),
+            self.values: torch.from_numpy(laid_out.reshape(-1, depth, patches.size, patches.size, 3)),
+            f"{self.name}_grid_thw": torch.from_numpy(np.array(grids, np.int64).reshape(-1, 3)),
         }
 
     def finish(self, joined: Tensors) -> Tensors:
-        values = joined[self.values].movedim(-1, 1)
-        if patches := self.geometry.patches:  # a picture stands for each frame of its patch
-            values = values.expand(-1, -1, patches.frames, -1, -1)
-        scale, shift = _normalising(self.geometry.mean, self.geometry.std, values.dim(), values.device)
-        # Still as bytes, a change of layout moves a quarter as much.
-        normalised = values.contiguous().float().mul_(scale).add_(shift)
-        return joined | {self.values: normalised.flatten(1) if patches else normalised}
+        values, patches = joined[self.values], self.geometry.patches
+        repeats = patches.frames // values.shape[1] if patches else 1  # a picture stands for each frame of its patch
+        count, area = values.shape[0], values.shape[1:-1].numel()
+        shape = (count, 3 * repeats * area) if patches else (count, 3, *values.shape[1:3])
+        if values.device.type == "cpu":  # torch would start threads of its own, and give up the GIL at each step
+            planes = _native.normalise(values.numpy().reshape(count, area, 3), repeats, *self._levels)
+            return joined | {self.values: torch.from_numpy(planes.reshape(shape))}
+        return joined | {self.values: _normalised(values.view(count, area, 3), repeats, self._levels).view(shape)}
 
 
 class Images(Visual):
@@ -69,36 +79,57 @@ class Images(Visual):
     def measure(self, blob: Blob) -> Measure:
         return self.geometry.measure(*pixels.upright_size(blob))
 
+    def load(self, pieces: Sequence[Piece]) -> Tensors:
+        measures = [piece.measure for piece in pieces]
+        ends = [0, *itertools.accumulate(3 * measure.height * measure.width for measure in measures)]
+        laid_out = _native.recycled_bytes(ends[-1])
+        left_over: dict[int, bytes | None] = dict.fromkeys(range(len(pieces)))
+        if not self._augment or all(piece.seed is None for piece in pieces):
+            left_over = fit_jpegs(pieces, self.geometry, self._fast, laid_out)
+        for number, data in left_over.items():
+            picture = self.decode_or_blank(pieces[number], data)
+            laid_out[ends[number] : ends[number + 1]] = self.laid_out(picture[None], 1)
+        return self.compact(laid_out, measures, 1)
+
     def decode(self, data: bytes, measure: Measure, seed: int | None) -> Pixels:
-        least_side = max(measure.height, measure.width, self.geometry.short_side or 0) if self._fast else None
-        decoded = pixels.decode(data, least_side)
+        size, fitting = (measure.height, measure.width), self.geometry.fitting
+        stored = pixels.jpeg_header(data) if self._fast else None
+        shrink = fitting.most_shrink(stored, size) if stored else 1
+        try:
+            decoded = pixels.decode(data, shrink)
+        except Bad:
+            if shrink == 1:
+                raise
+            decoded, shrink = pixels.decode(data), 1  # a lossless JPEG cannot be shrunk
         if self._augment and seed is not None:
             changed = self._augment(PIL.Image.fromarray(np.ascontiguousarray(decoded)), np.random.default_rng(seed))
             if isinstance(changed, np.ndarray) and changed.dtype == np.uint8:
                 changed = PIL.Image.fromarray(changed)
             if not isinstance(changed, PIL.Image.Image):
                 raise RecipeError(f"`image.augment` returned {shown(changed)}. Return a Pillow image or a uint8 array.")
-            decoded = pixels.as_rgb(changed)
-        return pixels.fit(decoded, measure.height, measure.width, self.geometry)
+            return pixels.fit(pixels.as_rgb(changed), *size, self.geometry)
+        return fitting.fit(decoded, stored, shrink, size) if stored else pixels.fit(decoded, *size, self.geometry)
 
     def blank(self, measure: Measure) -> Pixels:
         return np.zeros((measure.height, measure.width, 3), np.uint8)
 
-    def join(self, decoded: Sequence[Pixels], measures: Sequence[Measure]) -> Tensors:
-        return self.join_frames([picture[None] for picture in decoded], measures, 1)
-
 
 def _cut(clip: Pixels, patches: Patches, depth: int) -> Pixels:
-    """[patches, depth, size, size, 3], with the patches that merge into one token side by side."""
+    """Patch after patch, with those that merge into one token side by side."""
     frames, height = clip.shape[:2]
     size, merge = patches.size, patches.merge
     cells = clip.reshape(frames // depth, depth, height // size // merge, merge, size, -1, merge, size * 3)
-    return cells.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(-1, depth, size, size, 3)
+    return cells.transpose(0, 2, 5, 3, 6, 1, 4, 7)
+
+
+def _normalised(rgb: torch.Tensor, repeats: int, levels: Levels) -> torch.Tensor:
+    """`_native.normalise` for any device, to the bit."""
+    centre, scale = _on_device(levels, rgb.device)
+    planes = rgb.movedim(2, 1)[:, :, None].expand(-1, -1, repeats, -1)
+    # Still as bytes, a change of layout moves a quarter as much.
+    return planes.contiguous().float().sub_(centre).mul_(scale)
 
 
 @functools.lru_cache(maxsize=16)
-def _normalising(
-    mean: tuple[float, ...], std: tuple[float, ...], dimensions: int, device: torch.device
-) -> tuple[torch.Tensor, ...]:
-    scale, shift = [1 / 255 / value for value in std], [-m / s for m, s in zip(mean, std, strict=True)]
-    return tuple(torch.tensor(values, device=device).view(3, *[1] * (dimensions - 2)) for values in (scale, shift))
+def _on_device(levels: Levels, device: torch.device) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.tensor(values, dtype=torch.float32, device=device).view(3, 1, 1) for values in levels)

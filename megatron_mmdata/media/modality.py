@@ -1,11 +1,13 @@
 """What the rest of the package needs of a kind of media."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from ..formats.records import Blob
+from ..formats.records import Bad, Blob
+from ..storage.files import Status
+from ..storage.patience import pause
 
 
 class Measure(NamedTuple):
@@ -19,6 +21,33 @@ class Measure(NamedTuple):
 
 
 Tensors = dict[str, torch.Tensor]
+
+
+class FileRange(NamedTuple):
+    path: bytes
+    offset: int
+    size: int
+    status: Status | None
+    """The file's, when it was indexed."""
+
+
+class Piece(Protocol):
+    """A picture, video or sound of a micro-batch."""
+
+    measure: Measure
+    seed: int | None
+
+    def read(self) -> bytes:
+        """It tries again, and raises DataError in the end."""
+
+    def local_range(self) -> FileRange | None:
+        """Where its bytes lie, if that is a file of this machine."""
+
+    def describe(self) -> str:
+        """Its file and its sample."""
+
+    def condemn(self, bad: Bad) -> None:
+        """Its document is not trained on."""
 
 
 SUFFIXES = {
@@ -56,12 +85,25 @@ class Modality:
         """`seed` is for augmentation, and None where there is none. Raises Bad."""
         raise NotImplementedError
 
+    def load(self, pieces: Sequence[Piece]) -> Tensors:
+        """The compact form, which travels."""
+        return self.join([self.decode_or_blank(piece) for piece in pieces], [piece.measure for piece in pieces])
+
+    def decode_or_blank(self, piece: Piece, data: bytes | None = None) -> Any:
+        """`data` is its bytes, if they have been read."""
+        pause()  # the Loader may have been closed
+        try:
+            return self.decode(piece.read() if data is None else data, piece.measure, piece.seed)
+        except Bad as bad:
+            piece.condemn(bad)
+            return self.blank(piece.measure)
+
     def blank(self, measure: Measure) -> Any:
         """Takes the place of one that failed to decode."""
         raise NotImplementedError
 
     def join(self, decoded: Sequence[Any], measures: Sequence[Measure]) -> Tensors:
-        """The compact form, which travels."""
+        """The compact form of what is decoded."""
         raise NotImplementedError
 
     def finish(self, joined: Tensors) -> Tensors:

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import simplejpeg
-import torch
 from numpy.typing import NDArray
 
 from .. import _native
 from ..formats.records import Bad, Blob
 from .geometry import Geometry
+from .jpeg import libjpeg
 
 Pixels = NDArray[np.uint8]
 
-MOST_PIXELS = 178_956_970  # Pillow's own limit
+MOST_PIXELS = _native.MOST_PIXELS
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # not EPS, which Pillow hands to a program
 
 
@@ -32,15 +31,20 @@ def upright_size(blob: Blob) -> tuple[int, int]:
     return (width, height) if orientation > 4 else (height, width)
 
 
-def decode(data: bytes, least_side: int | None = None) -> Pixels:
-    """With `least_side`, a JPEG may come out as small as that, which is faster and less exact."""
-    height, width, orientation = _native.image_header(data)
+def jpeg_header(data: bytes) -> tuple[int, int, int] | None:
+    """The height and width as stored, and the orientation, if it is a JPEG that says them."""
+    header = _native.image_header(data)
+    return header if all(header) and data.startswith(b"\xff\xd8") else None
+
+
+def decode(data: bytes, shrink: int = 1) -> Pixels:
+    """A JPEG, and no other kind, can be shrunk by 2, 4 or 8 while it is decoded. That is faster and less exact."""
+    height, width, orientation = header = _native.image_header(data)
     _check_size(height, width)
     pixels = None
-    if height and data.startswith(b"\xff\xd8"):
+    if jpeg_header(data) and (library := libjpeg()):
         try:
-            if simplejpeg.decode_jpeg_header(data)[2] not in ("CMYK", "YCCK"):
-                pixels = simplejpeg.decode_jpeg(data, min_height=least_side or 0, min_width=least_side or 0)
+            pixels = library.decode(data, header, shrink)
         except ValueError as error:  # Pillow forgives more; too much, if anyone has set LOAD_TRUNCATED_IMAGES
             if "premature end" in str(error).lower():
                 raise Bad("its picture is cut short") from None
@@ -48,6 +52,10 @@ def decode(data: bytes, least_side: int | None = None) -> Pixels:
         picture = _open(data)
         _check_size(picture.height, picture.width)
         orientation = orientation if height else _orientation(picture)
+        if shrink > 1:
+            picture.draft(None, (width // shrink, height // shrink))
+            if picture.size != (-(-width // shrink), -(-height // shrink)):
+                raise Bad("its picture is not of the size that its header gives")
         pixels = as_rgb(picture)
     if orientation > 4:
         pixels = pixels.transpose(1, 0, 2)
@@ -90,41 +98,4 @@ def _check_size(height: int, width: int) -> None:
 
 
 def fit(pixels: Pixels, height: int, width: int, geometry: Geometry) -> Pixels:
-    old_height, old_width = pixels.shape[:2]
-    if geometry.resize == "stretch":
-        return _resized(pixels, height, width, geometry.filter)
-    box = (geometry.short_side,) * 2 if geometry.short_side else (height, width)
-    by_height = (box[0] * old_width >= box[1] * old_height) == (geometry.resize == "crop")
-    new_height = box[0] if by_height else max(1, old_height * box[1] // old_width)
-    new_width = max(1, old_width * box[0] // old_height) if by_height else box[1]
-    top, left = abs(new_height - height) // 2, abs(new_width - width) // 2
-    if geometry.resize == "pad":
-        canvas = np.empty((height, width, 3), np.uint8)
-        canvas[:] = [min(255, max(0, int(255 * value))) for value in geometry.mean]
-        canvas[top : top + new_height, left : left + new_width] = _resized(
-            pixels, new_height, new_width, geometry.filter
-        )
-        return canvas
-    if new_height * new_width <= 8 * height * width:
-        return _resized(pixels, new_height, new_width, geometry.filter)[top : top + height, left : left + width]
-    # A strip, which would be huge if it were resized whole.
-    down, across = old_height / new_height, old_width / new_width
-    region = (
-        left * across,
-        top * down,
-        min(old_width, (left + width) * across),
-        min(old_height, (top + height) * down),
-    )
-    resample = PIL.Image.Resampling[geometry.filter.upper()]
-    return np.array(PIL.Image.fromarray(np.ascontiguousarray(pixels)).resize((width, height), resample, region))
-
-
-def _resized(pixels: Pixels, height: int, width: int, mode: str) -> Pixels:
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    # On uint8 with the channels last, torch has Pillow's filter in vector instructions.
-    planes = torch.from_numpy(pixels if pixels.flags.c_contiguous and min(pixels.strides) > 0 else pixels.copy())
-    resized = torch.nn.functional.interpolate(
-        planes[None].permute(0, 3, 1, 2), (height, width), mode=mode, antialias=True
-    )
-    return resized[0].permute(1, 2, 0).numpy()
+    return geometry.fitting.fit(pixels, (pixels.shape[0], pixels.shape[1], 1), 1, (height, width))

@@ -53,7 +53,8 @@ class Videos(Visual):
         return np.zeros((measure.frames, measure.height, measure.width, 3), np.uint8), [0.0] * measure.frames
 
     def join(self, decoded: Sequence[Clip], measures: Sequence[Measure]) -> Tensors:
-        joined = self.join_frames([clip for clip, _ in decoded], measures, self._depth)
+        clips = [self.laid_out(clip, self._depth) for clip, _ in decoded]
+        joined = self.compact(np.concatenate([np.empty(0, np.uint8), *clips]), measures, self._depth)
         if not self.has_grid:
             joined["video_grid_thw"] = torch.tensor([(m.frames, 1, 1) for m in measures], dtype=torch.int64).view(-1, 3)
         return joined | {"video_timestamp": torch.tensor([time for _, times in decoded for time in times])}

@@ -20,7 +20,9 @@ FINAL = (FileNotFoundError, PermissionError, IsADirectoryError)
 """Tried once more only: a network file system gives these in passing."""
 
 _thread = threading.local()
-_reading: dict[int, tuple[str, float]] = {}
+Watch = Callable[[], tuple[str, float] | None]
+"""What a thread is reading now, if anything, and for how many seconds it has been."""
+_watches: dict[int, Watch] = {}
 
 
 def setting(name: str, default: float) -> float:
@@ -54,7 +56,7 @@ def retried(read: Callable[[], T], what: str) -> T:
     attempt = 0
     while True:
         try:
-            with _watched(what):
+            with watched(_timed(what)):
                 return read()
         except OSError as error:
             attempt += 1
@@ -68,20 +70,26 @@ def retried(read: Callable[[], T], what: str) -> T:
         pause(min(timeout(), 30) / 120 * 2 ** (attempt - 1))
 
 
+def _timed(what: str) -> Watch:
+    since = time.monotonic()
+    return lambda: (what, time.monotonic() - since)
+
+
 @contextlib.contextmanager
-def _watched(what: str) -> Iterator[None]:
-    _reading[threading.get_ident()] = (what, time.monotonic())
+def watched(watch: Watch) -> Iterator[None]:
+    """Meanwhile, other threads may call `watch`."""
+    _watches[threading.get_ident()] = watch
     try:
         yield
     finally:
-        _reading.pop(threading.get_ident(), None)
+        _watches.pop(threading.get_ident(), None)
 
 
 def report_stall(threads: list[threading.Thread], waited: float) -> None:
     """For one who waits on `threads`. A read of a hung mount never times out by itself."""
-    now = time.monotonic()
-    for what, since in filter(None, (_reading.get(thread.ident or 0) for thread in threads)):
-        if now - since > 10 * timeout():
-            raise DataError(f"Reading {what} has not ended after {now - since:.0f} s. Check the storage.")
-        if now - since > timeout() / 2:
+    watches = filter(None, (_watches.get(thread.ident or 0) for thread in threads))
+    for what, seconds in filter(None, (watch() for watch in watches)):
+        if seconds > 10 * timeout():
+            raise DataError(f"Reading {what} has not ended after {seconds:.0f} s. Check the storage.")
+        if seconds > timeout() / 2:
             log.warning("Reading %s has stalled; waited %.0f s so far.", what, waited)

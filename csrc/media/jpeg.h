@@ -1,0 +1,96 @@
+// Decodes the part of a JPEG that is needed.
+#pragma once
+
+#include "fit.h"
+#include "libjpeg.h"
+
+namespace mmdata {
+
+// Gives rows of the stored picture from `top` on, with at least the columns from `left` to `right`.
+class JpegRows {
+ public:
+  int64_t lead, width;  // how many columns come before `left`, and how many there are in all
+
+  JpegRows(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink, int64_t top,
+           int64_t left, int64_t right)
+      : library_(library), session_(library) {
+    libjpeg::State& state = session_.state;
+    session_.call(library.mem_src, bytes.data(), bytes.size());
+    session_.call(library.read_header, 1);
+    state.colour_space = libjpeg::kRgbx;
+    state.numerator = 1, state.denominator = shrink;
+    // Leaving columns out could change the others: a progressive picture may be smoothed with distant blocks, and
+    // libjpeg-turbo 2 miscounts the columns of some pictures that it shrinks.
+    const bool whole_rows = shrink > 1 || session_.call(library.has_multiple_scans);
+    session_.call(library.start);
+    if (state.height != Side{stored.height, shrink}.pixels() || state.width != Side{stored.width, shrink}.pixels())
+      throw JpegError("it is not of the size that its header gives");
+
+    unsigned first = whole_rows ? 0 : std::max<int64_t>(left - kMargin, 0);
+    unsigned count = (whole_rows ? state.width : std::min<int64_t>(right + kMargin, state.width)) - first;
+    if (count < state.width) session_.call(library.crop, &first, &count);
+    lead = left - first, width = count;
+    skip_to(top);
+  }
+
+  void read(Pixel* rows, int64_t stride, int64_t count) {
+    for (const int64_t end = next_ + count; next_ < end;) {
+      void* lines[kBand];
+      const int64_t asked = std::min(kBand, end - next_);
+      for (int64_t line = 0; line < asked; ++line) lines[line] = rows + line * stride;
+      const int64_t given = session_.call(library_.read, lines, asked);
+      if (!given) throw JpegError("it gives no more rows");
+      next_ += given, rows += given * stride;
+    }
+  }
+
+  // Parses the rest, so that a damaged picture is noticed whatever part of it is used.
+  void finish() {
+    if (next_ < session_.state.height) {
+      skip_to(session_.state.height - 1);  // skipping the last row too would parse nothing
+      read(scratch(width).get(), 0, 1);
+    }
+    session_.call(library_.finish);
+  }
+
+ private:
+  static constexpr int64_t kMargin = 8;  // colours are interpolated, so those at the edge of a crop come out wrong
+
+  void skip_to(int64_t row) {
+    if (row > next_) next_ += session_.call(library_.skip, row - next_);
+  }
+
+  const libjpeg::Library& library_;
+  libjpeg::Session session_;
+  int64_t next_ = 0;
+};
+
+// The same pixels as from decoding it whole, turning it upright and fitting it.
+inline void fit_jpeg(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink,
+                     const Fitting& fitting, Canvas canvas) {
+  const Upright picture(stored, shrink);
+  const Fitter fitter(fitting, picture, canvas);
+  auto stored_range = [](const Side& side, const Taps& taps) {
+    return side.reversed ? std::pair(side.pixels() - taps.end, side.pixels() - taps.begin) : std::pair(taps.begin, taps.end);
+  };
+  auto rows = stored_range(picture.down, fitter.down), columns = stored_range(picture.across, fitter.across);
+  if (picture.transposed) std::swap(rows, columns);
+  JpegRows jpeg(library, bytes, stored, shrink, rows.first, columns.first, columns.second);
+
+  if (stored.orientation == 1 && !fitter.down_first) {  // each band is resized while it is still in the cache
+    const int64_t stride = jpeg.width + fitter.across.size;
+    const auto band = scratch(kBand * stride);
+    fitter.fit_bands(stride, [&](int64_t count) { return jpeg.read(band.get(), stride, count), &band[jpeg.lead]; });
+  } else {
+    const auto part = scratch((rows.second - rows.first) * jpeg.width);
+    jpeg.read(part.get(), jpeg.width, rows.second - rows.first);
+    Strided needed{reinterpret_cast<const uint8_t*>(&part[jpeg.lead]), 4 * jpeg.width, 4};
+    if (picture.transposed) needed = needed.transposed();
+    if (picture.down.reversed) needed.data += (fitter.down.span() - 1) * needed.down, needed.down *= -1;
+    if (picture.across.reversed) needed.data += (fitter.across.span() - 1) * needed.across, needed.across *= -1;
+    fitter.fit(needed);
+  }
+  jpeg.finish();
+}
+
+}  // namespace mmdata

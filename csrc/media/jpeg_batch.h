@@ -1,0 +1,105 @@
+// Reads, decodes and fits the ordinary JPEGs of a micro-batch. All else, and any failure, is left to Python,
+// which tries again and says what is wrong.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <string>
+
+#include "jpeg.h"
+
+namespace mmdata {
+
+inline constexpr int64_t kMostPixels = 178'956'970;  // Pillow's own limit
+
+struct FileRange {
+  std::string path;
+  int64_t offset, size;
+  std::optional<std::pair<int64_t, int64_t>> status;  // the file's size, and its time of change in ns, when indexed
+
+  bool read(std::string& bytes) const {
+    if (size < 0 || size > INT32_MAX) return false;
+    if (bytes.size() < size_t(size)) bytes.resize(size);
+    const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    struct stat now;
+    const bool whole = ::pread(file, bytes.data(), size, offset) == size && ::fstat(file, &now) == 0;
+    ::close(file);
+    if (!whole) return false;
+#ifdef __APPLE__
+    const timespec changed = now.st_mtimespec;
+#else
+    const timespec changed = now.st_mtim;
+#endif
+    return !status || (status->first == now.st_size && status->second == changed.tv_sec * 1'000'000'000 + changed.tv_nsec);
+  }
+};
+
+class JpegBatch {
+ public:
+  struct Job {
+    std::optional<FileRange> range;
+    std::string_view bytes;  // if there is no range
+    Canvas canvas;
+  };
+  std::vector<size_t> left_over;
+
+  JpegBatch(const libjpeg::Library& library, const Fitting& fitting, bool fast, std::vector<Job> jobs)
+      : library_(library), fitting_(fitting), fast_(fast), jobs_(std::move(jobs)) {}
+
+  // Whether all is done. It starts no picture after `seconds`, so that the caller can be called off.
+  bool work(double seconds) {
+    for (const double end = now() + seconds; next_ < jobs_.size();) {
+      if (!attempt(jobs_[next_])) left_over.push_back(next_);
+      ++next_;
+      if (now() > end) break;
+    }
+    return next_ == jobs_.size();
+  }
+
+  // For another thread: the job whose file is being read, and for how many seconds it has been.
+  std::optional<std::pair<size_t, double>> reading() const {
+    const size_t job = next_;
+    const double since = reading_since_;
+    if (since == 0 || job != next_) return {};
+    return std::pair(job, now() - since);
+  }
+
+ private:
+  static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+  bool attempt(const Job& job) {
+    std::string_view bytes = job.bytes;
+    if (job.range) {
+      reading_since_ = now();
+      const bool sound = job.range->read(buffer_);
+      reading_since_ = 0;
+      if (!sound) return false;
+      bytes = {buffer_.data(), size_t(job.range->size)};
+    }
+    const ImageHeader stored = bytes.substr(0, 2) == "\xff\xd8" ? read_image_header(bytes) : ImageHeader{};
+    const int64_t pixels = int64_t(stored.height) * stored.width;
+    if (pixels == 0 || pixels > kMostPixels) return false;
+    const int64_t shrink = fast_ ? fitting_.most_shrink(stored, job.canvas.height, job.canvas.width) : 1;
+    try {
+      fit_jpeg(library_, bytes, stored, shrink, fitting_, job.canvas);
+      return true;
+    } catch (const JpegError&) {
+      return false;
+    }
+  }
+
+  const libjpeg::Library library_;
+  const Fitting fitting_;
+  const bool fast_;
+  const std::vector<Job> jobs_;
+  std::string buffer_;
+  std::atomic<size_t> next_ = 0;
+  std::atomic<double> reading_since_ = 0;
+};
+
+}  // namespace mmdata

@@ -1,0 +1,188 @@
+// Pillow's antialiased filters along one axis. The sums are integers, so every instruction set gives the same pixels.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "../simd.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+namespace mmdata {
+
+using Pixel = uint32_t;  // the bytes red, green, blue, and one that is unused
+
+enum class Filter { bilinear, bicubic };
+
+// One axis of an upright picture.
+struct Side {
+  int64_t length;         // at full size
+  int64_t shrink = 1;     // a decoded pixel stands for so many,
+  bool reversed = false;  // and the one that stands for the rest is the first, not the last
+
+  int64_t pixels() const { return (length + shrink - 1) / shrink; }
+};
+
+// A side is resized to `length`. Of that, `count` pixels from `first` on are kept, and put at `place`.
+struct Cut {
+  int64_t length, first, count, place;
+};
+
+inline constexpr int kWeightBits = 22;  // Pillow's: sums of bytes by such weights just fit 32 bits
+
+// The weights of four neighbouring pixels, each `256 * high + low`: vector instructions multiply 16 bits at a time.
+struct Quad {
+  int16_t high[4], low[4];
+};
+
+// For each kept pixel, the weights of `size` neighbouring pixels of the source.
+struct Taps {
+  int64_t begin = 0, end = 0;  // the source pixels that count. Up to `size` more are read, and weigh nothing.
+  int64_t size;
+  std::vector<int64_t> starts;  // from `begin`
+  std::vector<Quad> quads;
+
+  Taps(Side side, Cut cut, Filter filter) : starts(cut.count) {
+    const double extent = double(side.length) / side.shrink, step = extent / cut.length;
+    const double origin = side.reversed ? side.pixels() - extent : 0;
+    const double spread = std::max(step, 1.0), inverse = 1 / spread;
+    const double reach = spread * (filter == Filter::bicubic ? 2 : 1);
+    size = (std::min<int64_t>(std::ceil(2 * reach), side.pixels()) + 3) / 4 * 4;
+    quads.resize(cut.count * size / 4);
+
+    std::vector<double> weights(size);
+    for (int64_t i = 0; i < cut.count; ++i) {
+      const double centre = origin + (cut.first + i + 0.5) * step;
+      const int64_t first = std::max<int64_t>(centre - reach + 0.5, 0);
+      end = std::min({int64_t(centre + reach + 0.5), side.pixels(), first + size});
+      if (i == 0) begin = first;
+      starts[i] = first - begin;
+      double sum = 0;
+      for (int64_t at = first; at < end; ++at) sum += weights[at - first] = weigh((at - centre + 0.5) * inverse, filter);
+      for (size_t tap = 0; tap < size_t(end - first); ++tap) {
+        const double share = weights[tap] / sum * (1 << kWeightBits);
+        const int32_t weight = share + std::copysign(0.5, share);
+        Quad& quad = quads[i * (size / 4) + tap / 4];
+        quad.high[tap % 4] = weight >> 8, quad.low[tap % 4] = weight & 255;
+      }
+    }
+  }
+
+  int64_t count() const { return starts.size(); }
+  int64_t span() const { return end - begin; }
+
+ private:
+  static double weigh(double distance, Filter filter) {
+    const double x = std::abs(distance);
+    if (filter == Filter::bilinear) return std::max(1 - x, 0.0);
+    return x < 1 ? 1 + x * x * (1.5 * x - 2.5) : x < 2 ? -0.5 * (x - 1) * (x - 2) * (x - 2) : 0;
+  }
+};
+
+inline constexpr int64_t kBand = 8;  // so many lines are resampled at a time
+
+namespace resampling {
+
+inline constexpr int32_t kHalf = 1 << (kWeightBits - 1);
+
+// One kept pixel of one line, in the instructions that every CPU of its kind has.
+inline Pixel weighted(const Pixel* from, const Quad* quad, const Quad* stop) {
+#ifdef __x86_64__
+  const __m128i zero = _mm_setzero_si128();
+  __m128i high = zero, low = _mm_set1_epi32(kHalf);
+  for (; quad < stop; ++quad, from += 4) {
+    const __m128i weights = _mm_loadu_si128(reinterpret_cast<const __m128i*>(quad));
+    const __m128i pixels = _mm_shuffle_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)), 0b11'01'10'00);
+    const __m128i paired = _mm_unpacklo_epi8(pixels, _mm_srli_si128(pixels, 8));
+    const __m128i near = _mm_unpacklo_epi8(paired, zero), far = _mm_unpackhi_epi8(paired, zero);
+    high = _mm_add_epi32(high, _mm_madd_epi16(near, _mm_shuffle_epi32(weights, 0x00)));
+    high = _mm_add_epi32(high, _mm_madd_epi16(far, _mm_shuffle_epi32(weights, 0x55)));
+    low = _mm_add_epi32(low, _mm_madd_epi16(near, _mm_shuffle_epi32(weights, 0xaa)));
+    low = _mm_add_epi32(low, _mm_madd_epi16(far, _mm_shuffle_epi32(weights, 0xff)));
+  }
+  const __m128i sums = _mm_srai_epi32(_mm_add_epi32(low, _mm_slli_epi32(high, 8)), kWeightBits);
+  return _mm_cvtsi128_si32(_mm_packus_epi16(_mm_packs_epi32(sums, zero), zero));
+#else
+  int32x4_t high = vdupq_n_s32(0), low = vdupq_n_s32(kHalf);
+  for (; quad < stop; ++quad, from += 4) {
+    const uint8x16_t pixels = vld1q_u8(reinterpret_cast<const uint8_t*>(from));
+    const int16x8_t near = vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(pixels)));
+    const int16x8_t far = vreinterpretq_s16_u16(vmovl_high_u8(pixels));
+    auto add = [&](int32x4_t sums, int16x4_t weights) {
+      sums = vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(near), weights, 0), near, weights, 1);
+      return vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(far), weights, 2), far, weights, 3);
+    };
+    high = add(high, vld1_s16(quad->high)), low = add(low, vld1_s16(quad->low));
+  }
+  const int16x4_t sums = vmovn_s32(vshrq_n_s32(vaddq_s32(low, vshlq_n_s32(high, 8)), kWeightBits));
+  return vget_lane_u32(vreinterpret_u32_u8(vqmovun_s16(vcombine_s16(sums, sums))), 0);
+#endif
+}
+
+inline void baseline(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out, int64_t out_stride) {
+  const Quad* quad = taps.quads.data();
+  for (const int64_t start : taps.starts) {
+    const Quad* stop = quad + taps.size / 4;
+    for (int line = 0; line < kBand; ++line) out[line] = weighted(in + line * in_stride + start, quad, stop);
+    quad = stop, out += out_stride;
+  }
+}
+
+#ifdef __x86_64__
+// Each half of a register holds four pixels of one line. A multiply-add takes one channel of two of them.
+__attribute__((target("avx2"))) inline void avx2(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out,
+                                                 int64_t out_stride) {
+  const __m128i spread = _mm_setr_epi8(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, 3, -1, 7, -1);
+  const __m256i near = _mm256_broadcastsi128_si256(spread), far = _mm256_add_epi16(near, _mm256_set1_epi16(8));
+  const Quad* quad = taps.quads.data();
+  const int64_t size = taps.size;
+  for (const int64_t start : taps.starts) {
+    __m256i highs[4] = {}, sums[4];
+    for (__m256i& sum : sums) sum = _mm256_set1_epi32(kHalf);
+    const Pixel *from = in + start, *stop = from + size;
+    do {
+      __m256i weights[4];
+      for (int i = 0; i < 4; ++i) {
+        int32_t pair;
+        std::memcpy(&pair, reinterpret_cast<const char*>(quad) + 4 * i, 4);
+        weights[i] = _mm256_set1_epi32(pair);
+      }
+      for (int line = 0; line < 4; ++line) {
+        const __m128i lower = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + line * in_stride));
+        const __m128i upper = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + (line + 4) * in_stride));
+        const __m256i pixels = _mm256_inserti128_si256(_mm256_castsi128_si256(lower), upper, 1);
+        for (int pair = 0; pair < 2; ++pair) {
+          const __m256i levels = _mm256_shuffle_epi8(pixels, pair ? far : near);
+          highs[line] = _mm256_add_epi32(highs[line], _mm256_madd_epi16(levels, weights[pair]));
+          sums[line] = _mm256_add_epi32(sums[line], _mm256_madd_epi16(levels, weights[2 + pair]));
+        }
+      }
+      ++quad;
+    } while ((from += 4) < stop);
+    for (int line = 0; line < 4; ++line)
+      sums[line] = _mm256_srai_epi32(_mm256_add_epi32(sums[line], _mm256_slli_epi32(highs[line], 8)), kWeightBits);
+    const __m256i first = _mm256_packs_epi32(sums[0], sums[1]), second = _mm256_packs_epi32(sums[2], sums[3]);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_packus_epi16(first, second));
+    out += out_stride;
+  }
+}
+#endif
+
+}  // namespace resampling
+
+// Resamples kBand lines, and writes them as columns. Done twice, that resizes a picture.
+inline void resample_band(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out, int64_t out_stride) {
+#ifdef __x86_64__
+  if (simd() != Simd::baseline) return resampling::avx2(in, in_stride, taps, out, out_stride);
+#endif
+  resampling::baseline(in, in_stride, taps, out, out_stride);
+}
+
+}  // namespace mmdata
