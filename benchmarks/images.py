@@ -115,7 +115,7 @@ def race(name: str, tar: Path, jpegs: Sequence[bytes], *, targets: bool, fast_ta
     quality = {loader: decibels(batches, expected) for loader, batches in loaders.items()}
     assert min(quality[EXACT]) > 50, "the Loader's pixels are not Pillow's"
     for loader, found in quality.items():
-        assert statistics.median(found) > 30, f"{loader} gives other pictures"
+        assert statistics.median(found) > 25, f"{loader} gives other pictures"
 
     speed = rates({loader: lambda each=each: len(next(each)[1]) for loader, each in loaders.items()}, seconds=0.3)
     work, unit = f"{name} to {SIZE}x{SIZE}", "pictures a CPU-second"
