@@ -11,7 +11,7 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 BUILT_FROM := pyproject.toml setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint test-gpu test-install fuzz bench clean
+.PHONY: demo test lint test-gpu test-install fuzz bench bench-gpu clean
 
 demo: $(RUNNABLE)
 	$(BIN)/mmdata demo
@@ -38,9 +38,13 @@ fuzz: $(INSTALLED)
 	PYTHON=$(BIN)/python tests/fuzz/run.sh $(or $(ARGS),600 tar image idx fasta)
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/codon_mlm.py
-	$(BIN)/python benchmarks/fill.py
-	$(BIN)/python benchmarks/memory.py
+	$(BIN)/pip install --quiet --editable '.[bench]' $(PINS)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# Like test-gpu, it installs nothing. With no GPU it reports the kernels' registers and spills.
+bench-gpu:
+	MMDATA_CUDA=on $(GPU_PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info megatron_mmdata/*.so

@@ -12,6 +12,7 @@ import PIL.Image
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+from measure import table
 
 import megatron_mmdata as mm
 
@@ -27,14 +28,16 @@ def soak(folder: str) -> None:
                 archive.addfile(member, io.BytesIO(data))
     sources = [{"path": "synthetic:text", "weight": 0.9}, {"path": "pictures.tar", "weight": 0.1}]
     settings = {"seq_length": 512, "tokenizer": "bytes", "sources": sources, "image": {"size": 16, "tokens": 4}}
-    print("Soak: text and pictures, 2 rows a micro-batch, 2 workers")
+    rows = []
     with mm.Loader(mm.Recipe.from_dict(settings, folder=folder), micro_batch_size=2) as loader:
         for count in range(1, 100_001):
             next(loader)
             if count in (10_000, 25_000, 50_000, 100_000):
                 now = psutil.Process()
-                usage = f"{now.memory_info().rss / 1e6:.1f} MB, {now.num_threads()} threads, {now.num_fds()} open files"
-                print(f"  after {count:7,}: {usage}")
+                rows.append(
+                    [f"{count:,}", f"{now.memory_info().rss / 1e6:.1f} MB", f"{now.num_threads()}", f"{now.num_fds()}"]
+                )
+    table("A long run of text and pictures", ["micro-batches", "resident", "threads", "open files"], rows)
 
 
 def write_row_group(path: str) -> None:
@@ -57,7 +60,7 @@ def index(folder: str) -> None:
     open_stream(recipe)
     done.set()
     size, peak = os.path.getsize(f"{folder}/big.parquet") / 1e9, (max(sizes) - sizes[0]) / 1e6
-    print(f"Indexing {size:.2f} GB in one row group: at most {peak:.0f} MB above the imports")
+    table("Indexing Parquet", ["one row group of", "memory above the imports"], [[f"{size:.2f} GB", f"{peak:.0f} MB"]])
 
 
 def main() -> None:

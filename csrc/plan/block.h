@@ -44,13 +44,18 @@ class Block {
   std::vector<Segment> segments(const std::vector<uint64_t>& numbers) const {
     std::vector<Segment> found(numbers.size());
     vectorised([&] {  // for the instruction that counts bits
+      const std::vector<uint64_t> documents = parts_.documents_of(numbers);
       for (size_t i = 0; i < found.size(); ++i) {
-        const uint64_t document = parts_.document_of(numbers[i]);
+        const uint64_t document = documents[i];
         const uint32_t shard = shard_of(document);
         found[i] = {shard, uint32_t(document - firsts_[shard]), 0, 0, 0};
       }
     });
-    for (Segment& segment : found) segment.length = uint32_t(shards_[segment.shard].kept(segment.document));
+    for (size_t i = 0; i < found.size(); ++i) {
+      const Segment& ahead = found[std::min(i + kAhead, found.size() - 1)];
+      __builtin_prefetch(shards_[ahead.shard].offsets + ahead.document);
+      found[i].length = uint32_t(shards_[found[i].shard].kept(found[i].document));
+    }
     for (size_t i = 0; i < found.size(); ++i) {
       Segment& segment = found[i];
       const Shard& shard = shards_[segment.shard];
@@ -62,6 +67,8 @@ class Block {
   }
 
  private:
+  static constexpr size_t kAhead = 24;
+
   // A bisection with no branch to mispredict.
   uint32_t shard_of(uint64_t document) const {
     size_t found = 0;

@@ -18,17 +18,30 @@ class Parts {
 
   uint64_t size() const { return ones_; }
 
-  uint64_t document_of(uint64_t number) const {
-    if (!uneven_) return number;
-    const size_t sample = number / kSample;
-    const auto from = ones_before_.begin() + line_of_sample_[sample];
-    const auto to = sample + 1 < line_of_sample_.size() ? ones_before_.begin() + line_of_sample_[sample + 1] + 1
-                                                        : ones_before_.end();
-    const size_t line = std::upper_bound(from, to, number) - ones_before_.begin() - 1;
-    size_t word = line * kLineWords;
-    int left = int(number - ones_before_[line]);
-    for (int here; (here = __builtin_popcountll(words_[word])) <= left; ++word) left -= here;
-    return word * 64 + nth_one(words_[word], left) - number;
+  // In passes, so that the cache misses of each overlap.
+  std::vector<uint64_t> documents_of(const std::vector<uint64_t>& numbers) const {
+    if (!uneven_) return numbers;
+    std::vector<uint64_t> found(numbers.size());
+    for (size_t i = 0; i < found.size(); ++i) {
+      found[i] = line_of_sample_[numbers[i] / kSample];
+      __builtin_prefetch(ones_before_.data() + found[i]);
+    }
+    for (size_t i = 0; i < found.size(); ++i) {
+      const size_t next = numbers[i] / kSample + 1;
+      const auto end = next < line_of_sample_.size() ? ones_before_.begin() + line_of_sample_[next] + 1 : ones_before_.end();
+      found[i] = std::upper_bound(ones_before_.begin() + found[i], end, numbers[i]) - ones_before_.begin() - 1;
+      __builtin_prefetch(words_.data() + found[i] * kLineWords);
+    }
+    for (size_t i = 0; i < found.size(); ++i) {
+      const uint64_t* line = words_.data() + found[i] * kLineWords;
+      int left = int(numbers[i] - ones_before_[found[i]]), word = 0, passed = 0;
+      for (int next = 0, ones = 0; next < int(kLineWords) - 1; ++next) {  // with no branch to mispredict
+        const int here = __builtin_popcountll(line[next]), before = (ones += here) <= left;
+        word += before, passed += here & -before;
+      }
+      found[i] = (found[i] * kLineWords + word) * 64 + nth_one(line[word], left - passed) - numbers[i];
+    }
+    return found;
   }
 
   // Which part of its document it is: the ones just before its own.
@@ -47,21 +60,22 @@ class Parts {
   static constexpr uint64_t kLineWords = 8, kSample = 512;
 
   void push(bool one) {
-    if (bits_ % 64 == 0) {
-      if (words_.size() % kLineWords == 0) ones_before_.push_back(ones_);
-      words_.push_back(0);
+    if (bits_ % (64 * kLineWords) == 0) {
+      ones_before_.push_back(ones_);
+      words_.resize(words_.size() + kLineWords);
     }
     if (one && ones_++ % kSample == 0) line_of_sample_.push_back(uint32_t(ones_before_.size() - 1));
     uneven_ |= one == (bits_ % 2 == 1);
-    words_.back() |= uint64_t(one) << bits_++ % 64;
+    words_[bits_ / 64] |= uint64_t(one) << bits_ % 64;
+    ++bits_;
   }
 
   static int nth_one(uint64_t word, int n) {
     int place = 0;
     for (int width = 32; width > 0; width /= 2) {
       const int low = __builtin_popcountll(word >> place & ((uint64_t(1) << width) - 1));
-      place += low <= n ? width : 0;
-      n -= low <= n ? low : 0;
+      const int above = -int(low <= n);
+      place += width & above, n -= low & above;
     }
     return place;
   }

@@ -40,8 +40,8 @@ def _make_all(make: Callable[[int], Any], numbers: range) -> _Made:
 class Prefetcher(Generic[T]):
     """Threads start on the first `get`, and end on `close` or when this is collected.
 
-    With `may_help`, a consumer that comes back sooner than a cheap item can be made makes it itself. It would wait
-    anyway, and waking a thread and fetching from its cache would cost more than the item.
+    With `may_help`, items may be cheap. A task then makes several, and a consumer that comes back sooner than one can
+    be made makes it itself: it would wait anyway, and fetching from a thread's cache would cost more than the item.
     """
 
     def __init__(self, make: Callable[[int], T], workers: int, end: int | None, *, may_help: bool) -> None:
@@ -90,7 +90,8 @@ class Prefetcher(Generic[T]):
             items, self._error, seconds, cpu_seconds = future.result()
             self._ready += items
             self._cost += (seconds - self._cost) / 4
-            self._in_a_task = max(1, min(MOST_IN_A_TASK, int(TASK_SECONDS / (cpu_seconds + 1e-9))))
+            if self._may_help:
+                self._in_a_task = max(1, min(MOST_IN_A_TASK, int(TASK_SECONDS / (cpu_seconds + 1e-9))))
         if self._error and not self._ready:
             try:
                 raise self._error
