@@ -42,6 +42,11 @@ class Pool {
     }
     char* block = static_cast<char*>(std::aligned_alloc(kHeader, kHeader + capacity));
     if (!block) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    // Pixels may be too large to keep, and huge pages make far fewer faults.
+    if (const uintptr_t huge = 2 << 20; capacity >= 4 * huge)
+      ::madvise(reinterpret_cast<void*>(uintptr_t(block) / huge * huge + huge), capacity - huge, MADV_HUGEPAGE);
+#endif
     capacity_of(block + kHeader) = capacity;
     return block + kHeader;
   }

@@ -125,7 +125,7 @@ def test_the_same_loss_as_with_the_models_own_processor(tmp_path, make):
         )
         [batch] = one_pass(recipe, micro_batch_size=rows)
         inputs, _ = mm.get_batch(None, "hf", batch, device="cpu")
-        assert model(**inputs).loss.item() == pytest.approx(expected, abs=2e-3)
+        assert model(**inputs).loss.item() == pytest.approx(expected, abs=1e-5)
     if make is qwen:
         theirs, _ = model.model.get_rope_index(**inputs)
         real = batch.attention_mask.expand(3, -1, -1)
@@ -153,4 +153,4 @@ def test_siglip(tmp_path):
         mm.Stream(recipe_for(tmp_path / "a.jsonl", image={"processor": str(tmp_path)}))
     [batch] = one_pass(recipe_for(tmp_path / "a.jsonl", image={"processor": str(tmp_path), "tokens": 6}))
     theirs = processor(PICTURES["wide.png"], return_tensors="pt")["pixel_values"]
-    assert torch.allclose(batch.media["pixel_values"], theirs, atol=2.1 / 255)
+    assert torch.allclose(batch.media["pixel_values"], theirs, atol=1e-6)

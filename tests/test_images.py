@@ -200,6 +200,20 @@ def test_augmentation_is_seeded_by_the_sample_and_the_epoch(tmp_path):
     assert sorted(levels_in(take(recipe, 1, split="valid")[0])) == [1, 2, 3, 4]
 
 
+def torch_threads(picture, generator):
+    return np.full((5, 5, 3), torch.get_num_threads(), np.uint8)
+
+
+def test_torch_starts_no_threads_in_a_worker_and_keeps_the_callers(tmp_path):
+    recipe = image_recipe(write_tar(tmp_path / "a.tar", captioned([9])), {"augment": "test_images:torch_threads"})
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert [levels_in(take(recipe, 1, workers=workers)[0]) for workers in (1, 0)] == [[1], [2]]
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_buckets(tmp_path):
     path = write_tar(tmp_path / "a.tar", captioned(range(9), (30, 31)) + captioned(range(100, 103), (90, 20)))
     buckets = {"buckets": [[8, 8], {"size": [4, 16], "tokens": 5}], "bucket_run": 8}

@@ -1,6 +1,8 @@
 """A pool of threads that can be left behind: one that is stuck on a hung mount must not keep the process alive."""
 
+import ctypes
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -40,8 +42,20 @@ class Workers:
             report_stall(self._threads, time.monotonic() - began)
 
 
+def _keep_torch_to_this_thread() -> None:
+    """Else a large operation starts a team of threads for each worker, which spin beside the training.
+
+    `torch.set_num_threads` would change other threads too. OpenMP's own setting is this thread's alone.
+    """
+    if torch := sys.modules.get("torch"):
+        torch.get_num_threads()  # its first call in a thread sets what is changed below
+        if limit := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None):
+            limit(1)
+
+
 def _serve(tasks: queue.SimpleQueue[Any], stop: threading.Event) -> None:
     obey(stop)
+    _keep_torch_to_this_thread()
     while task := tasks.get():
         future, function, arguments = task
         if not stop.is_set() and future.set_running_or_notify_cancel():
