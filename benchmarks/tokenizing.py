@@ -23,7 +23,7 @@ from huggingface_hub import hf_hub_download
 from measure import compare, machine, real_data, table
 from numpy.typing import NDArray
 
-import megatron_mmdata as mm
+from megatron_mmdata import Recipe, Stream
 from megatron_mmdata.encode import fast_engine
 from megatron_mmdata.encode.table import load_tokenizer
 
@@ -67,7 +67,7 @@ def indexing(definition: str, data: Path, fast: bool) -> Run:
     os.environ[fast_engine.SWITCH] = str(int(fast))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         settings = {"seq_length": 4096, "tokenizer": definition, "sources": str(data), "index_dir": folder}
-        recipe = mm.Recipe.from_dict(settings)
+        recipe = Recipe.from_dict(settings)
 
         def load() -> object:
             tokenizer = load_tokenizer(recipe).for_indexing()
@@ -76,7 +76,7 @@ def indexing(definition: str, data: Path, fast: bool) -> Run:
             return tokenizer
 
         loading, _held = timed(load)  # while it is held, the Stream shares it
-        work, stream = timed(lambda: mm.Stream(recipe))
+        work, stream = timed(lambda: Stream(recipe))
         [[shard]] = stream.shards.values()
         return Run(loading, work, shard.arrays()["tokens"].copy())
 

@@ -91,19 +91,28 @@ def test_every_kind_cuts_odd_text_alike(tmp_path, kind, normalizer):
 
 
 @pytest.mark.parametrize("seed", range(8 * TIMES))
-def test_any_merges_and_added_tokens(tmp_path, seed):
+def test_any_merges(tmp_path, seed):
     rng, names = random.Random(seed), list("abĠ")
     while len(names) < 30:
         names = list(dict.fromkeys([*names, "".join(rng.choices(names[:12], k=2))]))
     merges = [pair for pair in itertools.product(names, repeat=2) if "".join(pair) in names]  # several for one token
     rng.shuffle(merges)
-    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
-    added = [
-        tokenizers.AddedToken(name, **{flag: rng.random() < 0.4 for flag in flags})
-        for name in ("a<", "<é", "a<é", "  ", "<<b")
-    ]
-    texts = odd_texts(200, [*"aabb< é", "e\u0301"], seed) + odd_texts(100, "ab", seed)
-    assert_agree(made(tmp_path, merges, added=added, normalizer="NFC", ignore_merges=seed % 2 == 1), texts)
+    assert_agree(made(tmp_path, merges, ignore_merges=seed % 2 == 1), odd_texts(200, "aab ", seed))
+
+
+def test_any_added_tokens_that_it_is_trusted_with(tmp_path):
+    rng, trusted = random.Random(0), 0
+    for seed in range(40 * TIMES):
+        added = []
+        for name in sorted({"".join(rng.choices("abe<>  ", k=rng.randint(1, 3))) for _ in range(rng.randint(1, 4))}):
+            special = rng.random() < 0.5
+            flags = {flag: rng.random() < (0.4 if special else 0.05) for flag in ("lstrip", "rstrip", "single_word")}
+            added.append(tokenizers.AddedToken(name, special=special, normalized=rng.random() < 0.5, **flags))
+        tokenizer = made(tmp_path, [("Ġ", "a"), ("b", "<")], added=added, normalizer=rng.choice([None, "NFC"]))
+        if tokenizer.for_indexing()._engine is not None:
+            trusted += 1
+            assert_agree(tokenizer, odd_texts(60, "abe<>  é\n\u0301\u0338", seed))
+    assert trusted >= 10 * TIMES
 
 
 HUB = ["FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
@@ -123,7 +132,17 @@ def test_batches_that_leave_it_nothing(tmp_path):
         assert_agree(made(tmp_path, [("a", "b")]), texts)
 
 
-@pytest.mark.parametrize("other", [{"kind": "Whitespace"}, {"normalizer": "NFKC"}, {"unk_token": "a"}])
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"kind": "Whitespace"},
+        {"normalizer": "NFKC"},
+        {"unk_token": "a"},
+        {"added": [tokenizers.AddedToken(" ", lstrip=True, rstrip=True)]},
+        {"added": ["|> "]},
+        {"added": [tokenizers.AddedToken("a", normalized=False), tokenizers.AddedToken("ba", normalized=True)]},
+    ],
+)
 def test_other_kinds_are_left_to_tokenizers(tmp_path, other):
     assert_agree(made(tmp_path, [("a", "b")], **other), odd_texts(20), used=False)
 

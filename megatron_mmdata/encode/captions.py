@@ -29,7 +29,9 @@ class CaptionEncoder:
     def encode(self, samples: Samples, fields: Fields) -> Documents | None:
         """None if any sample is unusual."""
         media = fields.media_in(["__key__", *samples.fields])
-        if fields.is_chat or not self._text.tokenizer.reads_text or len(media) != bool(media or fields.media):
+        if fields.is_chat or not self._text.tokenizer.reads_text:
+            return None
+        if len(media) > 1 or (fields.media and not media):
             return None
         caption = _field_called(fields.content, samples)
         if caption is None or last_part(caption) not in TEXT_SUFFIXES:

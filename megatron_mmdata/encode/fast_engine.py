@@ -6,6 +6,7 @@ the evidence: run it before widening any of the three.
 
 import functools
 import importlib.metadata
+import itertools
 import json
 import logging
 import os
@@ -145,9 +146,29 @@ def _definition(exact: Any) -> str | None:
         or any(getattr(exact.model, option) for option in unusual)
         or settings["normalizer"] not in (None, {"type": "NFC"})
         or steps not in PRE_TOKENIZERS.values()
+        or not _are_simple(settings["added_tokens"])
     ):
         return None
     return f'{json.dumps(settings | {"post_processor": None, "decoder": None})[:-1]},"model":{model}'
+
+
+def _are_simple(added: list[dict[str, Any]]) -> bool:
+    """Special tokens are plain text here, and other added tokens are matched. The two libraries differ where one of
+    those takes in white space, or can overlap a token that `tokenizers` skips or looks for in another pass."""
+    matched = [token for token in added if not token["special"]]
+    kinds: dict[str, list[str]] = {}
+    for token in added:
+        kind = "special" if token["special"] else "normalized" if token["normalized"] else "raw"
+        kinds.setdefault(kind, []).append(token["content"])
+    pairs = (pair for two in itertools.permutations(kinds.values(), 2) for pair in itertools.product(*two))
+    return (
+        not matched
+        or (
+            all(token["content"].isascii() for token in added)  # and so the same once normalised
+            and not any(token[flag] for token in matched for flag in ("lstrip", "rstrip", "single_word"))
+            and not any(b in a or any(b.startswith(a[start:]) for start in range(len(a))) for a, b in pairs)
+        )
+    )
 
 
 def _doubtful(text: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.bool_]:
