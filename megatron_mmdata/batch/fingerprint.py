@@ -4,7 +4,6 @@ It holds no folder names or file times, and describes a shard by its documents, 
 """
 
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -79,26 +78,16 @@ FirstAmong = Callable[[list[str], int, int], str | None]
 """One of these documents that is in the stream between two rows."""
 
 
-def check_resume(
-    saved: Mapping[str, Any],
-    now: Mapping[str, Any],
-    remedy: str,
-    consumed: float = math.inf,
-    first_among: FirstAmong = lambda ids, *_: ids[0],
-) -> None:
-    """Raises unless the two give the same first `consumed` rows."""
+def changes_between(
+    saved: Mapping[str, Any], now: Mapping[str, Any], consumed: int, first_among: FirstAmong
+) -> list[str]:
+    """What makes their first `consumed` rows differ, a dozen things at most."""
     consumed = max(1, consumed)
-    if changes := list(_changes(saved, now, consumed)) or list(_exclusion_changes(saved, now, consumed, first_among)):
-        more = [f"and {len(changes) - MOST_SHOWN} more"] * (len(changes) > MOST_SHOWN)
-        listing = "".join(f"\n  {change}" for change in changes[:MOST_SHOWN] + more)
-        if consumed < math.inf:
-            remedy = f"Weights, sources and `exclude` may change under `phases`, from row {consumed} on. {remedy}"
-        raise RecipeError(
-            f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy}"
-        )
+    changes = list(_changes(saved, now, consumed)) or list(_exclusion_changes(saved, now, consumed, first_among))
+    return changes[:MOST_SHOWN] + [f"and {len(changes) - MOST_SHOWN} more"] * (len(changes) > MOST_SHOWN)
 
 
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], consumed: float) -> Iterator[str]:
+def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], consumed: int) -> Iterator[str]:
     for key, value in now["settings"].items():
         if (before := saved["settings"].get(key, value)) != value:
             yield (
@@ -124,10 +113,10 @@ def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], consumed: float) 
 
 
 def _exclusion_changes(
-    saved: Mapping[str, Any], now: Mapping[str, Any], consumed: float, first_among: FirstAmong
+    saved: Mapping[str, Any], now: Mapping[str, Any], consumed: int, first_among: FirstAmong
 ) -> Iterator[str]:
     """To silence a document, or to stop doing so, changes only the rows that hold it."""
-    by_starts: dict[tuple[Any, Any], list[str]] = {}
+    by_starts: dict[tuple[int, int], list[str]] = {}
     for name in sorted(saved["exclude"].keys() | now["exclude"].keys()):
         before, after = (min(consumed, each["exclude"].get(name, consumed)) for each in (saved, now))
         if before != after:

@@ -18,7 +18,7 @@ from ..topology import Topology
 from .batch import Batch
 from .builder import Builder, Compact
 from .exclusions import Exclusions, number_of
-from .fingerprint import check_resume, fingerprint_of
+from .fingerprint import changes_between, fingerprint_of
 from .lanes import Lane, chain, mix, open_lanes, shares_of
 from .media import Casualties, MediaReader
 from .placed import Placed
@@ -93,9 +93,16 @@ class Stream:
         parts = (self.tokenizer, self.modalities, self.shards, self._blends, self._exclusions.ids)
         return fingerprint_of(self.recipe, stream, self.align, *parts)
 
+    def changes_since(self, saved: Mapping[str, Any], consumed: int) -> list[str]:
+        """Why the first `consumed` rows are not those of the stream whose fingerprint is `saved`."""
+        return changes_between(saved, self.fingerprint, consumed, self._first_among)
+
     def check_resume(self, saved: Mapping[str, Any], consumed: int, remedy: str) -> None:
-        """Raises unless the first `consumed` rows are those of the stream whose fingerprint is `saved`."""
-        check_resume(saved, self.fingerprint, remedy, consumed, self._first_among)
+        if listing := "".join(f"\n  {change}" for change in self.changes_since(saved, consumed)):
+            raise RecipeError(
+                f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy} "
+                f"Weights, sources and `exclude` may change under `phases`, from row {max(1, consumed)} on."
+            )
 
     def is_excluded(self, placed: Placed, row: int) -> bool:
         return self._exclusions.holds(placed, row)

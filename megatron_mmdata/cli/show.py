@@ -63,11 +63,8 @@ def _open(options: Namespace, rows: range) -> tuple[Stream, Report]:
     else:
         origin = "flag" if options.align else "assumed" if recipe.align == "auto" else "recipe"
     stream, changes = Stream(recipe, options.split, align=settled_align(recipe, options.align)), None
-    try:
-        for fingerprint in saved if options.split == "train" else []:
-            stream.check_resume(fingerprint, rows.stop, remedy="")
-    except RecipeError as error:  # it lists the changes indented, between words about resuming
-        listing = "".join(f"\n{line}" for line in str(error).split("\n") if line.startswith("  "))
+    since = [stream.changes_since(fingerprint, rows.stop) for fingerprint in saved if options.split == "train"]
+    if listing := "".join(f"\n  {change}" for change in next(filter(None, since), [])):
         changes = f"These may not be the rows that the run trained on. Since then:{listing}"
         log.warning("%s", changes)
     shape = {"split": options.split, "objective": recipe.objective, "seq_length": recipe.seq_length}

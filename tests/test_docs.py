@@ -1,0 +1,119 @@
+"""Runs the manual's examples in a folder that has the files they name."""
+
+import json
+import re
+import shlex
+from dataclasses import fields
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+import yaml
+from media_support import flat, write_tar
+from support import ROOT, write_parquet
+from test_formats import write_bin
+
+import megatron_mmdata as mm
+from megatron_mmdata import media_recipe, recipe
+from megatron_mmdata.cli.main import main
+from megatron_mmdata.formats.records import ShardFile
+from megatron_mmdata.plugin.ledger import record
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+BASE = {"seq_length": 4096, "tokenizer": "bytes", "sources": ["web/*.parquet"]}
+SAMPLE = {"jpg": flat(99, kind="JPEG"), "txt": "A grey picture."}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    texts = [f"Page {number} says this. " * (1 + number % 40) for number in range(2000)]
+    for name in ("web/0000", "web/0001", "books", "heldout"):
+        write_parquet(folder / f"{name}.parquet", texts)
+    (folder / "code").mkdir()
+    with pa.output_stream(folder / "code" / "0.jsonl.zst") as file:
+        file.write("\n".join(json.dumps({"text": text}) for text in texts).encode())
+    for name in ("web", "code"):
+        write_bin(folder / f"{name}_text_document", [[5, 6, 7] * 50] * 400, np.uint16)
+    for name in ("cc12m/0", *(f"cc12m-{number:04}" for number in range(4))):
+        write_tar(folder / f"{name}.tar", [(f"{n}.{kind}", data) for n in range(9) for kind, data in SAMPLE.items()])
+    (folder / "images").mkdir()
+    (folder / "images" / "a.jpg").write_bytes(SAMPLE["jpg"])
+    turns = [{"from": "human", "value": "<image> What is it?"}, {"from": "gpt", "value": "Grey."}]
+    (folder / "llava.json").write_text(json.dumps([{"image": "a.jpg", "conversations": turns}]))
+    (folder / "pictures.yaml").write_text(
+        yaml.safe_dump(BASE | {"sources": "cc12m", "image": {"size": 32, "tokens": 900}})
+    )
+    return folder
+
+
+@pytest.fixture
+def folder(files, monkeypatch):
+    monkeypatch.chdir(files)
+    (files / "recipe.yaml").write_text(blocks("README.md", "yaml")[0])
+    return files
+
+
+@pytest.mark.parametrize("page", pages_with("yaml"))
+def test_the_recipes_give_rows(folder, page):
+    for block in blocks(page, "yaml"):
+        missing = {key: value for key, value in BASE.items() if key not in yaml.safe_load(block)}
+        (folder / "example.yaml").write_text(block + (yaml.safe_dump(missing) if missing else ""))
+        assert mm.Stream(mm.Recipe.load("example.yaml"))[0].loss_mask.any()
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_the_python_runs(folder, page):
+    if "import webdataset" in PAGES[page]:
+        pytest.importorskip("webdataset")
+    names = {"mm": mm, "torch": torch, "recipe": mm.Recipe.load("recipe.yaml")}
+    for block in blocks(page, "python"):
+        exec(compile(block, page, "exec"), names)
+    if "read" in names:  # the example of a format
+        (folder / "lines.txt").write_bytes(b"one\r\n\xff\n")
+        [records] = names["read"](ShardFile("lines.txt"), None)
+        assert records.data[0] == {"text": "one"} and records.data[1].cause and records.keys == ["line 1", "line 2"]
+
+
+@pytest.mark.parametrize("page", [page for page in pages_with("bash") if "\nmmdata " in PAGES[page]])
+def test_the_commands_run(folder, page, capsys):
+    lines = [line for block in blocks(page, "bash") for line in block.splitlines() if line.startswith("mmdata ")]
+    for line in lines:
+        command, _, target = line.partition("#")[0].partition(" > ")
+        if command.split()[1] == "demo":  # test_demo.py runs it
+            continue
+        if "--checkpoint" in command:
+            record("checkpoints", [], 0, mm.Stream(mm.Recipe.load("recipe.yaml")).fingerprint)
+        assert main(shlex.split(command)[1:]) == 0, line
+        printed = capsys.readouterr().out
+        assert printed or "--html" in command
+        if target:
+            (folder / target.strip()).write_text(printed)
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = ((ROOT / page).parent / name if name else ROOT / page).resolve()
+            assert target.exists(), f"{page} links to {name}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page} links to {name}#{anchor}"
+
+
+def test_every_recipe_key_and_public_name_is_in_the_manual():
+    kinds = [recipe.Recipe, recipe.Source, recipe.Phase, media_recipe.Image, media_recipe.Video, media_recipe.Audio]
+    names = {field.name for kind in kinds for field in fields(kind) if field.metadata} | set(mm.__all__)
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", "".join(PAGES.values())))
+    assert not names - set(re.findall(r"\w+", code))
