@@ -15,6 +15,8 @@ namespace {
 using Header = std::array<uint32_t, 3>;
 using Size = std::pair<uint32_t, uint32_t>;
 using Bytes = nb::ndarray<nb::numpy, uint8_t>;
+template <class... Order>
+using Rgb = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::device::cpu, Order...>;
 
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
@@ -27,8 +29,7 @@ ImageHeader checked(Header header, int64_t shrink) {
   return {header[0], header[1], header[2]};
 }
 
-Bytes fit(const Fitting& fitting, nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::device::cpu> pixels, Header stored,
-          int64_t shrink, Size size) {
+Bytes fit(const Fitting& fitting, Rgb<> pixels, Header stored, int64_t shrink, Size size) {
   const Upright picture(checked(stored, shrink), shrink);
   require(int64_t(pixels.shape(0)) == picture.down.pixels() && int64_t(pixels.shape(1)) == picture.across.pixels() &&
               pixels.stride(2) == 1 && size.first && size.second,
@@ -86,8 +87,8 @@ void make_batch(JpegBatch* self, const libjpeg::Library& library, const Fitting&
   new (self) JpegBatch(library, fitting, fast, std::move(jobs));
 }
 
-nb::ndarray<nb::numpy, float> normalised(nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu> rgb,
-                                         size_t repeats, std::array<float, 3> centre, std::array<float, 3> scale) {
+nb::ndarray<nb::numpy, float> normalised(Rgb<nb::c_contig> rgb, size_t repeats, std::array<float, 3> centre,
+                                         std::array<float, 3> scale) {
   auto planes = pooled<float>({rgb.shape(0), 3, repeats, rgb.shape(1)});
   nb::gil_scoped_release released;
   normalise(rgb.data(), rgb.shape(0), rgb.shape(1), repeats, centre, scale, planes.data());
@@ -98,10 +99,14 @@ nb::ndarray<nb::numpy, float> normalised(nb::ndarray<const uint8_t, nb::shape<-1
 
 void bind_media(nb::module_& module) {
   module.attr("MOST_PIXELS") = kMostPixels;
-  nb::enum_<Resize>(module, "Resize").value("crop", Resize::crop).value("pad", Resize::pad).value("stretch", Resize::stretch);
+  nb::enum_<Resize>(module, "Resize")
+      .value("crop", Resize::crop)
+      .value("pad", Resize::pad)
+      .value("stretch", Resize::stretch);
   nb::enum_<Filter>(module, "Filter").value("bilinear", Filter::bilinear).value("bicubic", Filter::bicubic);
   nb::class_<Fitting>(module, "Fitting")
-      .def(nb::init<Resize, int64_t, Filter, std::array<uint8_t, 3>>(), "resize"_a, "short_side"_a, "filter"_a, "padding"_a)
+      .def(nb::init<Resize, int64_t, Filter, std::array<uint8_t, 3>>(), "resize"_a, "short_side"_a, "filter"_a,
+           "padding"_a)
       .def("fit", fit, "pixels"_a.noconvert(), "stored"_a, "shrink"_a, "size"_a)
       .def(
           "most_shrink",
@@ -133,7 +138,8 @@ void bind_media(nb::module_& module) {
   module.def(
       "grid_positions",
       [](const std::vector<int64_t>& ends, const std::vector<std::array<int64_t, 4>>& grids) {
-        require(!ends.empty() && ends.front() >= 0 && std::is_sorted(ends.begin(), ends.end()), "the ends are not in order");
+        require(!ends.empty() && ends.front() >= 0 && std::is_sorted(ends.begin(), ends.end()),
+                "the ends are not in order");
         auto positions = pooled<int32_t>({3, size_t(ends.back())});
         grid_positions(ends, grids, positions.data());
         return positions;

@@ -58,7 +58,7 @@ struct Fitting {
   }
 };
 
-// Where a picture goes, as RGB: row after row or, with a `patch` size, in patches of which `merge` by `merge` are together.
+// Where a picture's RGB goes: row after row or, with a `patch` size, in squares of `merge` by `merge` patches.
 struct Canvas {
   uint8_t* data;
   int64_t height, width, patch = 0, merge = 1;

@@ -71,7 +71,8 @@ inline void fit_jpeg(const libjpeg::Library& library, std::string_view bytes, Im
   const Upright picture(stored, shrink);
   const Fitter fitter(fitting, picture, canvas);
   auto stored_range = [](const Side& side, const Taps& taps) {
-    return side.reversed ? std::pair(side.pixels() - taps.end, side.pixels() - taps.begin) : std::pair(taps.begin, taps.end);
+    const int64_t first = side.reversed ? side.pixels() - taps.end : taps.begin;
+    return std::pair(first, first + taps.span());
   };
   auto rows = stored_range(picture.down, fitter.down), columns = stored_range(picture.across, fitter.across);
   if (picture.transposed) std::swap(rows, columns);

@@ -35,7 +35,8 @@ struct FileRange {
 #else
     const timespec changed = now.st_mtim;
 #endif
-    return !status || (status->first == now.st_size && status->second == changed.tv_sec * 1'000'000'000 + changed.tv_nsec);
+    const int64_t nanoseconds = changed.tv_sec * 1'000'000'000 + changed.tv_nsec;
+    return !status || (status->first == now.st_size && status->second == nanoseconds);
   }
 };
 
@@ -70,7 +71,9 @@ class JpegBatch {
   }
 
  private:
-  static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static double now() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
 
   bool attempt(const Job& job) {
     std::string_view bytes = job.bytes;

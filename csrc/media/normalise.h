@@ -10,8 +10,8 @@ namespace mmdata {
 
 // (level - centre) * scale: unlike a product and then a sum, no instruction set fuses it and rounds otherwise.
 // [pictures, pixels, 3] become [pictures, 3, repeats, pixels].
-inline void normalise(const uint8_t* rgb, int64_t pictures, int64_t pixels, int64_t repeats, std::array<float, 3> centre,
-                      std::array<float, 3> scale, float* planes) {
+inline void normalise(const uint8_t* rgb, int64_t pictures, int64_t pixels, int64_t repeats,
+                      std::array<float, 3> centre, std::array<float, 3> scale, float* planes) {
   vectorised([=] {
     for (int64_t picture = 0; picture < pictures; ++picture)
       for (int64_t repeat = 0; repeat < repeats; ++repeat) {

@@ -15,7 +15,8 @@ inline void number_placeholders(const std::vector<std::array<int64_t, 2>>& runs,
   std::fill_n(numbers, slots, -1);
   int32_t next = 0;
   for (const auto& [first, length] : runs) {
-    if (first < 0 || length < 0 || first + length > slots) throw std::out_of_range("placeholders lie outside the batch");
+    if (first < 0 || length < 0 || first + length > slots)
+      throw std::out_of_range("placeholders lie outside the batch");
     std::iota(numbers + first, numbers + first + length, next);
     next += length;
   }

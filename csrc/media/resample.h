@@ -65,7 +65,8 @@ struct Taps {
       if (i == 0) begin = first;
       starts[i] = first - begin;
       double sum = 0;
-      for (int64_t at = first; at < end; ++at) sum += weights[at - first] = weigh((at - centre + 0.5) * inverse, filter);
+      for (int64_t at = first; at < end; ++at)
+        sum += weights[at - first] = weigh((at - centre + 0.5) * inverse, filter);
       for (size_t tap = 0; tap < size_t(end - first); ++tap) {
         const double share = weights[tap] / sum * (1 << kWeightBits);
         const int32_t weight = share + std::copysign(0.5, share);
