@@ -1,17 +1,21 @@
 """Indexing web text with GPT-2's tokenizer, beside `tokenizers` alone on strings that are already in memory.
 
-Ours is all of opening a Stream: reading the Parquet file, tokenizing, and writing the index. Every round loads each
-tokenizer afresh and passes over the text once, so that no cache of words has seen it. Loading is timed apart.
+Ours is all of opening a Stream: reading the Parquet file, tokenizing, and writing the index. Each run passes over the
+text once in a new process: no cache of words has seen it, and no rival has fragmented the heap.
+Loading the tokenizer is timed apart.
 """
 
 import contextlib
 import gc
 import io
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +31,7 @@ from megatron_mmdata import Recipe, Stream
 from megatron_mmdata.encode import fast_engine
 from megatron_mmdata.encode.table import load_tokenizer
 
-ROUNDS = 5
+ROUNDS = 3
 END = 50256
 
 
@@ -56,7 +60,8 @@ def generated(path: Path) -> Path:
     return path
 
 
-def alone(definition: str, texts: list[str]) -> Run:
+def alone(definition: str, data: Path) -> Run:
+    texts = pq.read_table(data)["text"].to_pylist()
     loading, engine = timed(lambda: tokenizers.Tokenizer.from_file(definition))
     engine.encode_special_tokens = True
     work, ids = timed(lambda: [row.ids for row in engine.encode_batch_fast(texts, add_special_tokens=False)])
@@ -68,11 +73,12 @@ def indexing(definition: str, data: Path, fast: bool) -> Run:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         settings = {"seq_length": 4096, "tokenizer": definition, "sources": str(data), "index_dir": folder}
         recipe = Recipe.from_dict(settings)
+        filler = pa.array([" a" * 64] * (fast_engine.WORTH_LOADING_BYTES // 128), pa.large_string())
 
         def load() -> object:
             tokenizer = load_tokenizer(recipe).for_indexing()
             if fast:  # it loads once it has seen so much text, here of one word
-                tokenizer.encode(pa.array([" a" * 64] * (fast_engine.WORTH_LOADING_BYTES // 128), pa.large_string()))
+                tokenizer.encode(filler)
             return tokenizer
 
         loading, _held = timed(load)  # while it is held, the Stream shares it
@@ -88,16 +94,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         real = real_data("web_text.parquet")
         data, kind = (real, "web text") if real else (generated(Path(folder, "text.parquet")), "generated text")
-        texts = pq.read_table(data)["text"].to_pylist()
         rivals = {
-            "tokenizers alone": lambda: alone(definition, texts),
-            "indexing": lambda: indexing(definition, data, fast=False),
-            "indexing with fastokens": lambda: indexing(definition, data, fast=True),
+            "tokenizers alone": alone,
+            "indexing": partial(indexing, fast=False),
+            "indexing with fastokens": partial(indexing, fast=True),
         }
         runs: dict[str, list[Run]] = {name: [] for name in rivals}
         for name in [*rivals] * ROUNDS:
-            gc.collect()  # the last round's tokenizer must be gone
-            runs[name].append(rivals[name]())
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                runs[name].append(pool.submit(rivals[name], definition, data).result())
     expected = runs["tokenizers alone"][0].ids
     for name, results in runs.items():
         assert all(np.array_equal(run.ids, expected) for run in results), f"{name} gave other ids"
