@@ -1,5 +1,6 @@
 """Pretrains a MimoModel (CLIP ViT, projector, GPT) on an image recipe with a fixed `image.size`."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,6 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 import megatron_mmdata as mm
 
-PATCH = 14
 SHARED_SETTINGS = (
     "hidden_size",
     "num_attention_heads",
@@ -32,9 +32,11 @@ def model_provider(**stage: Any) -> MimoModel:
     args = megatron.training.get_args()
     image = mm.Recipe.load(args.mmdata_recipe).image
     height, width = image.size
-    if image.tokens != (height // PATCH) * (width // PATCH) or image.token_id is None:
+    patch = math.isqrt(height * width // image.tokens)
+    if not patch or image.tokens != (height // patch) * (width // patch) or image.token_id is None:
         raise mm.RecipeError(
-            f"This script needs `image.token_id`, and `image.tokens` of one for each {PATCH}x{PATCH} patch."
+            "This script needs `image.token_id`, and `image.tokens` of one for each square patch, such as 196 or 256 "
+            "for a `size` of 224."
         )
     if args.pipeline_model_parallel_size > 1:
         raise mm.RecipeError(
@@ -44,7 +46,7 @@ def model_provider(**stage: Any) -> MimoModel:
     shared = {name: getattr(language["config"], name) for name in (*SHARED_SETTINGS, "use_cpu_initialization")}
     vision = TransformerConfig(**shared, hidden_dropout=0.0, attention_dropout=0.0)
     encoder = {"transformer_config": vision, "transformer_layer_spec": layer_spec(causal=False, dense=True)}
-    encoder |= {"patch_dim": PATCH, "img_h": height, "img_w": width, "add_class_token": False}
+    encoder |= {"patch_dim": patch, "img_h": height, "img_w": width, "add_class_token": False}
     if args.transformer_impl == "local":  # its default needs Transformer Engine
         norm = encoder["transformer_layer_spec"].submodules.input_layernorm
         encoder |= {"ln_pre_impl": norm, "ln_post_impl": norm}

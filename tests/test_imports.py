@@ -4,8 +4,8 @@ import ast
 
 from support import ROOT
 
-LAYERS = """errors keys launch progress _native storage schema media_recipe recipe topology formats media encode index plan
-batch ops parallel plugin demo reports cli run __main__ __init__""".split()  # noqa: SIM905
+LAYERS = """errors keys launch progress _native storage schema media_recipe recipe topology formats media encode index
+plan batch ops parallel plugin demo reports cli run __main__ __init__""".split()  # noqa: SIM905
 
 
 def test_no_module_imports_from_a_layer_above_it():

@@ -4,11 +4,13 @@ import json
 from collections import Counter
 
 import pytest
-from media_support import write_tar
+import torch
+from media_support import flat, image_recipe, write_tar
 from support import X, assert_same, ids_settings, numbered, random_lengths, segments, take, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.plan import windows
+from megatron_mmdata.plugin.dataset import RowDataset
 
 FIRST = {"a": 1000, "b": 20_000, "c": 40_000}
 DOCUMENTS = {name: numbered(random_lengths(150, 14, first), first) for name, first in FIRST.items()}
@@ -164,3 +166,20 @@ def test_a_whole_epoch_is_exactly_one(make):
         list(loader)
         for name, source in loader.stats()["sources"].items():
             assert (source["epochs"], source["tokens"]) == (1, sum(map(len, DOCUMENTS[name])))
+
+
+def test_bad_samples_are_counted_also_behind_a_dataloader(tmp_path):
+    """One is found by the index, and two only when they are decoded."""
+    cut = flat(5, (64, 64), "JPEG")[:-30]
+    pictures = [flat(1), b"no picture", cut, cut, flat(2)]
+    members = [member for n, data in enumerate(pictures) for member in ((f"{n}.jpg", data), (f"{n}.txt", "abc"))]
+    recipe = image_recipe(write_tar(tmp_path / "a.tar", members), packing="none")
+    with mm.Loader(recipe, micro_batch_size=4, workers=0) as loader:
+        assert loader.stats()["bad"] == 1
+        next(loader)
+        assert loader.stats()["bad"] == loader.stats()["sources"]["a.tar"]["bad"] == 3
+    dataset = RowDataset(mm.Stream(recipe), 4, mm.Topology(), None, whole_rows=True, stage_only=False)
+    batches = list(torch.utils.data.DataLoader(dataset, batch_size=2, num_workers=2, timeout=60))
+    assert dataset.found_bad() == {"a.tar": 2}
+    for batch, expected in zip(batches, take(recipe, 2, micro_batch_size=2), strict=True):
+        assert_same(batch, expected)

@@ -21,6 +21,7 @@ from ..recipe import Blend, Recipe, Source
 
 log = logging.getLogger("megatron_mmdata")
 
+ALL_DRAWS = (0, 2**32)
 MOST_COUNTED = 1 << 22
 """Of a source with more documents or shards, a start does not count the over-long ones."""
 MOST_COUNTED_SHARDS = 64
@@ -39,6 +40,11 @@ def overlong_of(recipe: Recipe, shards: Sequence[Shard]) -> str:
     if recipe.overlong != "auto":
         return recipe.overlong
     return "split" if recipe.objective == "causal" and all(shard.summary.plain for shard in shards) else "truncate"
+
+
+def draws_of(recipe: Recipe, split: str, source: Source, shards: Sequence[Shard]) -> tuple[int, int]:
+    """Which of a source's documents, by their draws, are in a split."""
+    return ALL_DRAWS if source.split or any(shard.split for shard in shards) else recipe.split.range_of(split)
 
 
 def open_lanes(recipe: Recipe, split: str, align: int, shards: Mapping[str, list[Shard]]) -> list[Lane]:
@@ -71,7 +77,6 @@ def _lanes_of(recipe: Recipe, split: str, align: int, source: Source, shards: li
         )
     if overlong != "split" and launch.rank() == 0:
         _report_overlong(source, shards, recipe.seq_length, overlong)
-    whole = source.split or any(shard.split for shard in shards)
     truncate_to = recipe.seq_length if overlong == "truncate" else None
 
     def lane(bucket: int | None) -> Lane:
@@ -81,7 +86,7 @@ def _lanes_of(recipe: Recipe, split: str, align: int, source: Source, shards: li
             packing=recipe.settled_packing,
             overlong=overlong,
             mlm=recipe.objective == "mlm",
-            split=(0, 2**32) if whole else recipe.split.range_of(split),
+            split=draws_of(recipe, split, source, shards),
             key=key_of("source", recipe.seed, source.name, split, *[] if bucket is None else [bucket]),
             reshuffle=split == "train",
         )

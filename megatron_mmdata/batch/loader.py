@@ -17,7 +17,7 @@ from .feed import Feed
 from .fingerprint import saved_fingerprint
 from .kernels import resolve_device
 from .prefetch import Prefetcher
-from .stats import found_bad, stats_of
+from .stats import stats_of
 from .stream import Stream
 
 
@@ -100,7 +100,7 @@ class Loader:
         """Plain JSON values. `tokens`, and each source's `rows`, `tokens` and `epochs`, are those of all ranks since
         row 0. `bad` adds what this rank has found to what the index knows. `fill` and `wait_seconds` are those of
         the micro-batches that this Loader has yielded."""
-        stats = stats_of(self.stream, self.consumed, found_bad(self.stream))
+        stats = stats_of(self.stream, self.consumed, self.stream.casualties.counts())
         return stats | {"fill": self._tokens / max(1, self._slots), "wait_seconds": self.waited}
 
     def __iter__(self) -> "Loader":

@@ -1,48 +1,21 @@
-"""Reads and decodes the media of a micro-batch's documents, and keeps count of what fails."""
+"""Reads and decodes the media of a micro-batch's documents."""
 
-import logging
 import os
 import posixpath
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from .. import _native
-from ..errors import DataError
 from ..formats.records import Bad
 from ..index.file import string_at
 from ..index.shard import Arrays, IndexedShard, Shard, media_range
-from ..index.sources import too_many_bad
 from ..media.modality import FileRange, Measure, Modality, Tensors
 from ..storage.urls import is_url
+from .casualties import Casualties
 from .placed import Placed
 from .spans import SpanTable
-
-log = logging.getLogger("megatron_mmdata")
-
-
-class Casualties:
-    """The samples that this process has found to be bad while training."""
-
-    def __init__(self, sources: dict[str, list[Shard]], max_bad: float) -> None:
-        self.found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-        self._sources, self._max_bad, self._lock = sources, max_bad, threading.Lock()
-
-    def add(self, placed: Placed, key: str, cause: str) -> None:
-        with self._lock:
-            found, line = self.found[placed.source], f"{placed.shard.path}, {key}: {cause}"
-            if found.setdefault((placed.shard.number, placed.document), line) is line:
-                log.warning("Source %r: not training on %s", placed.source, line)
-            summaries = [shard.summary for shard in self._sources[placed.source]]
-            bad, samples = len(found) + sum(each.bad for each in summaries), sum(each.records for each in summaries)
-        if too_many_bad(bad, samples, self._max_bad):
-            raise DataError(
-                f"Source {placed.source!r}: {bad} of its {samples} samples are bad, more than `max_bad` "
-                f"({self._max_bad:g}) allows. Mend them, or raise `max_bad`. The last is {line}"
-            )
 
 
 @dataclass(slots=True)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ..index.lookup import document_id
 from ..index.shard import Shard
 
 
@@ -14,7 +13,3 @@ class Placed(NamedTuple):
     start: int
     """Of the segment, in the document's tokens."""
     length: int
-
-    def id(self) -> str:
-        """What `exclude` takes."""
-        return document_id(self.source, self.shard, self.shard.key(self.shard.arrays(), self.document))

@@ -6,11 +6,6 @@ from typing import Any
 from .stream import Stream
 
 
-def found_bad(stream: Stream) -> dict[str, int]:
-    """By source, the samples that this process has found bad while reading."""
-    return {name: len(stream.casualties.found.get(name, ())) for name in stream.shards}
-
-
 def stats_of(stream: Stream, consumed: int, found: Mapping[str, int]) -> dict[str, Any]:
     """Of the stream's first rows, on all ranks. It follows from the plan, so it needs no communication and goes on
     after a resume. `found` adds to the bad samples that the index knows."""

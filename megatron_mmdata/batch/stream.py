@@ -17,10 +17,11 @@ from ..recipe import SPLITS, Recipe
 from ..topology import Topology
 from .batch import Batch
 from .builder import Builder, Compact
+from .casualties import Casualties
 from .exclusions import Exclusions, number_of
 from .fingerprint import changes_between, fingerprint_of
 from .lanes import Lane, chain, mix, open_lanes, shares_of
-from .media import Casualties, MediaReader
+from .media import MediaReader
 from .placed import Placed
 from .spans import SpanTable
 

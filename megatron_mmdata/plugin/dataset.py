@@ -10,7 +10,6 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from ..batch.batch import Batch, in_one_storage, map_tensors
 from ..batch.builder import CPU
 from ..batch.feed import Feed
-from ..batch.stats import found_bad
 from ..batch.stream import Stream
 from ..errors import RecipeError
 from ..topology import Topology
@@ -69,8 +68,8 @@ class RowDataset(torch.utils.data.Dataset[Any]):
 
     def _build(self, first: int, count: int) -> Batch | Rows:
         batch, worker = self._feed.finish(self._feed.prepare(first, count)), torch.utils.data.get_worker_info()
-        if self.stream.casualties.found:
-            self._found[worker.id % MOST_WORKERS if worker else 0] = torch.tensor([*found_bad(self.stream).values()])
+        if any(counts := list(self.stream.casualties.counts().values())):
+            self._found[worker.id % MOST_WORKERS if worker else 0] = torch.tensor(counts)
         built = self._stock(batch) if self._stock else batch
         if worker is None:
             return built

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..batch.lanes import overlong_of
+from ..batch.lanes import ALL_DRAWS, draws_of, overlong_of
 from ..batch.stream import Stream
 from ..encode.tokenizer import UNTRAINED
 from ..index.shard import Arrays, Shard
@@ -75,8 +75,7 @@ def _split(stream: Stream, source: Source) -> Report:
     plans = [lane.plan for lane in stream.lanes if lane.source.name == source.name]
     rows = sum(plan.epoch_rows() for plan in plans)
     tokens = sum(plan.progress(plan.epoch_rows())[1] for plan in plans)
-    draws = recipe.split.range_of(stream.split)
-    if source.split or any(shard.split for shard in shards) or draws == (0, 2**32):
+    if (draws := draws_of(recipe, stream.split, source, shards)) == ALL_DRAWS:
         documents = totals_of(shards)["documents"]
     else:  # truncated, each document is one segment
         blocks = (_native.Block([shard.open()], draws, 1, _native.Overlong.truncate, False) for shard in shards)

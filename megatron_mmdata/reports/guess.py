@@ -105,7 +105,11 @@ class Guess:
         for name, (section, reason) in MEDIA_SECTIONS.items():
             if name in present or (name == "image" and "video" in present):
                 settings[name], self._reasons[name] = section, reason
-        return settings | {"sources": [source]}
+        settings["sources"] = [source]
+        recipe = Recipe.from_dict(settings)
+        for media in load_modalities(recipe, load_tokenizer(recipe)):  # the model must be told the same id
+            settings[media.name] = settings[media.name] | {"token_id": media.token_id}
+        return settings
 
     def _ids(self, samples: dict[ShardFile, Sample], every_shard: bool, objective: str) -> Report:
         size, remarks = self.vocab_size, []

@@ -37,7 +37,6 @@ class RowReader:
     def _document(self, placed: Placed, row: int, ids: list[int], labels: list[int]) -> Report:
         shard, arrays = placed.shard, self._arrays_of(placed.shard)
         media = list(self._media(placed, arrays))
-        fault = self._stream.casualties.found[placed.source].get((shard.number, placed.document))
         key = shard.key(arrays, placed.document)
         return {
             "id": document_id(placed.source, shard, key),
@@ -49,7 +48,7 @@ class RowReader:
             "document_tokens": int(arrays["offsets"][placed.document + 1] - arrays["offsets"][placed.document]),
             "trained_tokens": sum(label != NO_LABEL for label in labels),
             "excluded": self._stream.is_excluded(placed, row),
-            "bad": fault and fault.removeprefix(f"{shard.path}, ").removeprefix(f"{key}: "),
+            "bad": self._stream.casualties.cause_of(placed),
             "media": media,
             "pieces": list(self._pieces(ids, labels, media)),
             "input_ids": ids,
