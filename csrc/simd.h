@@ -57,12 +57,10 @@ void vectorised(Body body) {
   body();
 }
 
-inline constexpr int kBlock = 32;
-
 // Calls `body(i)` for each i below `count`, some twice: the last block steps back to be a whole one. Segments are
 // short and of any length, and the usual loops for a remainder would cost more in mispredicted branches than the work.
 // The calls must not depend on each other.
-template <class Body>
+template <int kBlock = 16, class Body>
 void in_blocks(int count, Body body) {
   if (count < kBlock) {
     for (int i = 0; i < count; ++i) body(i);

@@ -152,9 +152,9 @@ class Expander:
     def on_host(self, words: int, sizes: Sequence[int], has_tokens: bool) -> tuple[Any, ...]: ...
     def build(
         self, layout: Layout, runs: Sequence[tuple[Window, int, int]], fillers: int
-    ) -> tuple[tuple[Any, ...], int, int, bool] | None:
-        """`gather` and `on_host` at once: the outputs, and Compact's tokens, max_seqlen and has_gaps. None if some id
-        is outside the vocabulary."""
+    ) -> tuple[tuple[Any, ...], int, int, int, bool] | None:
+        """`gather` and `on_host` at once: the outputs, and Compact's tokens, slots, max_seqlen and has_gaps. None if
+        some id is outside the vocabulary."""
 
 def cuda_obstacle(device: int) -> str:
     """Why the kernels cannot run on this device; empty if they can."""

@@ -26,26 +26,26 @@ void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const u
   const auto shield = [unknown](uint32_t token, uint32_t first, uint32_t size) {
     return uint32_t((token - first < size) & (token != unknown)) << 31;
   };
-  // These run on to a whole number of blocks, and so have no remainder to branch on.
   alignas(64) uint32_t lots[kPiece];
   alignas(64) uint8_t random[kPiece];
-  const int padded = (count + kBlock - 1) / kBlock * kBlock;
-  for (int i = 0; i < padded; ++i) lots[i] = lot(key, position + i);
+  for (int i = 0, padded = (count + 31) / 32 * 32; i < padded; ++i) {  // whole vectors, with no remainder to branch on
+    lots[i] = lot(key, position + i);
+    random[i] = lots[i] - mask_below < random_share;
+  }
   for (int range = 1; range < masking.range_count; ++range) {
     const uint32_t first = masking.special[range].first, size = masking.special[range].count;
     in_blocks(count, [=, &lots](int i) { lots[i] |= shield(tokens[i], first, size); });
   }
   const uint32_t first = masking.special[0].first, size = masking.special[0].count;
-  in_blocks(count, [=, &lots, &random](int i) {
+  in_blocks(count, [=, &lots](int i) {
     const uint32_t token = tokens[i], its_lot = lots[i] | (token & kUntrained) | shield(token, first, size);
     const int32_t label = either(its_lot < chosen_below, token, kNoLabel);
     ids[i] = either(its_lot < mask_below, mask_id, token & kIdBits);
     labels[i] = label;
-    random[i] = its_lot - mask_below < random_share;
     also(i, label);
   });
   for (const uint8_t* at = random; (at = static_cast<const uint8_t*>(std::memchr(at, 1, random + count - at))); ++at)
-    ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
+    if (labels[at - random] != kNoLabel) ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
 }
 
 inline float loss_of(int32_t label) { return float(int32_t(~uint32_t(label) >> 31)); }
@@ -74,11 +74,11 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
     const int32_t piece = real <= kPiece ? real : real / (real / kPiece + 1) + 1;  // so that none is short
     for (int32_t at = 0; at < real; at += piece)
       mask_piece(masking, span.key(), span.position + begin + at, tokens + at, std::min(piece, real - at), ids + at,
-                 labels + at, [=](int i, int32_t label) { positions[at + i] = begin + at + i, loss[at + i] = loss_of(label); });
+                 labels + at, [=](int i, int32_t label) { positions[at + i] = int64_t(begin + at) + i, loss[at + i] = loss_of(label); });
     return;
   }
   const auto write = [=](int i, uint32_t target) {
-    positions[i] = begin + i, ids[i] = int32_t(tokens[i] & kIdBits);
+    positions[i] = int64_t(begin) + i, ids[i] = int32_t(tokens[i] & kIdBits);
     labels[i] = label_of(target), loss[i] = loss_of(int32_t(target));
   };
   const bool given = job.objective == Objective::given;

@@ -147,7 +147,7 @@ class Gather {
     const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
     uint32_t* __restrict to = tokens + span.offset;
     uint32_t largest = 0;
-    in_blocks(int(segment.length), [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
+    in_blocks<32>(int(segment.length), [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
 
     const Token* document = from - segment.start;
     if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);

@@ -133,7 +133,7 @@ nb::object build(const Expander& expander, const Layout& layout, const std::vect
   });
   const Gather& batch = gathered.batch;
   if (!expanded) return nb::none();
-  return nb::make_tuple(expanded->arrays(), batch.token_count, batch.max_seqlen, batch.has_gaps);
+  return nb::make_tuple(expanded->arrays(), batch.token_count, batch.slots, batch.max_seqlen, batch.has_gaps);
 }
 
 void make_expander(Expander* self, Objective objective, const Masking* masking, int32_t pad_id, int32_t cp_rank,

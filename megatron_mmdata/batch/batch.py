@@ -32,7 +32,8 @@ class Batch:
     rows: tuple[int, ...] = ()
     """The rows' numbers in the stream; -1 for a filler."""
     tokens: int = 0
-    """How many slots of the whole micro-batch are not padding."""
+    slots: int = 0
+    """Of the whole micro-batch: the slots that are not padding, and all of them."""
     media: dict[str, torch.Tensor] = field(default_factory=dict)
     layout: str = "thd"
     objective: str = "causal"

@@ -104,14 +104,23 @@ class Builder:
             out[4:] = [
                 out[2].new_empty((len(out[2]), 0), dtype=kind) for kind in (torch.int64, torch.int64, torch.float32)
             ]
-        batch = self._batch(out, compact.tokens, compact.max_seqlen, compact.has_gaps, tuple(compact.rows), cp)
+        batch = self._batch(
+            out, compact.tokens, compact.slots, compact.max_seqlen, compact.has_gaps, tuple(compact.rows), cp
+        )
         batch = batch if on_gpu or device.type == "cpu" else batch.to(device)
         if compact.media:
             batch.media.update(self._finish_media(to_device(compact.media, device), batch))
         return batch
 
     def _batch(
-        self, out: list[Any], tokens: int, max_seqlen: int, has_gaps: bool, rows: tuple[int, ...], cp: tuple[int, int]
+        self,
+        out: list[Any],
+        tokens: int,
+        slots: int,
+        max_seqlen: int,
+        has_gaps: bool,
+        rows: tuple[int, ...],
+        cp: tuple[int, int],
     ) -> Batch:
         batch = object.__new__(Batch)  # a frozen dataclass's own __init__ is several times as slow
         vars(batch).update(
@@ -119,6 +128,7 @@ class Builder:
             max_seqlen=max_seqlen,
             rows=rows,
             tokens=tokens,
+            slots=slots,
             media={},
             layout=self._recipe.layout,
             objective=self._recipe.objective,

@@ -119,7 +119,7 @@ class Loader:
         batch = self._feed.finish(prepared)
         self._taken += 1
         self._tokens += batch.tokens
-        self._slots += batch.position_ids.numel() * batch.cp_size
+        self._slots += batch.slots
         self.waited += time.perf_counter() - began
         return batch
 

@@ -11,8 +11,8 @@ from ..storage.workers import Workers
 T = TypeVar("T")
 
 CHEAP_SECONDS = 1e-3
-TASK_SECONDS = 3e-3
-MOST_IN_A_TASK = 8
+TASK_SECONDS = 6e-3
+MOST_IN_A_TASK = 16
 """Waking a thread costs the consumer about as much as a cheap item, so a task makes several of those."""
 
 
@@ -45,7 +45,7 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, make: Callable[[int], T], workers: int, end: int | None, *, may_help: bool) -> None:
-        self._make, self._depth, self._end, self._may_help = make, 2 * workers, 2**63 if end is None else end, may_help
+        self._make, self._workers, self._end, self._may_help = make, workers, 2**63 if end is None else end, may_help
         self._pool = Workers(workers, "mmdata-load") if workers else None
         self._pending: deque[Future[_Made]] = deque()
         self._ready: deque[T] = deque()
@@ -76,7 +76,8 @@ class Prefetcher(Generic[T]):
     def _refill(self, pool: Workers, number: int) -> None:
         asked = time.perf_counter()
         if not (self._may_help and asked - self._returned < self._cost < CHEAP_SECONDS):
-            while len(self._pending) <= self._depth and self._ordered < self._end:
+            ahead = self._workers * (2 if self._in_a_task == 1 else 1)
+            while len(self._pending) <= ahead and self._ordered < self._end:
                 numbers = range(self._ordered, min(self._end, self._ordered + self._in_a_task))
                 self._pending.append(pool.submit(_make_all, self._make, numbers))
                 self._ordered = numbers.stop
