@@ -66,7 +66,8 @@ def main() -> None:
             "`Loader`, beside a step of 2 ms": beside_a_step,
             "floor: write 28 bytes a token": floor,
         },
-        rounds=7,
+        rounds=15,
+        seconds=0.5,
     )
     speeds = {name: rate / 1e6 for name, rate in found.items()}
     _, speed, *_, most = speeds.values()
