@@ -75,6 +75,14 @@ def test_what_changed_between_jobs_is_noticed(recipe, tmp_path, monkeypatch, man
     assert texts() == expected
 
 
+def test_another_nodes_own_index_is_not_taken_for_this_ones(recipe, tmp_path, monkeypatch):
+    new_job(monkeypatch)
+    mm.Stream(recipe)
+    for file in list(tmp_path.rglob("*.index")):
+        file.unlink()
+    assert texts_of(recipe) == TEXTS
+
+
 def test_a_process_knows_when_it_began():
     import psutil
 

@@ -1,5 +1,6 @@
 """The documents that a recipe's `exclude` silences. They keep their slots, so no other row moves."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,10 +27,10 @@ class Exclusions:
         self.ids: dict[str, int] = {}
         """The row from which each is silent."""
         self._starts: dict[str, dict[int, int]] = defaultdict(dict)
-        unknown = set(starts)
+        unknown, arrays_of = set(starts), functools.lru_cache(64)(lambda shard: shard.arrays())
         for name, source, shard, document in sorted(find_documents(sources, starts), key=lambda hit: starts[hit[0]]):
             self._starts[source].setdefault(number_of(shard, document), starts[name])
-            self.ids.setdefault(document_id(source, shard, shard.key(shard.arrays(), document)), starts[name])
+            self.ids.setdefault(document_id(source, shard, shard.key(arrays_of(shard), document)), starts[name])
             unknown.discard(name)
         self._sorted = {source: np.array(sorted(found), np.uint64) for source, found in self._starts.items()}
 

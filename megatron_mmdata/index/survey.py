@@ -47,13 +47,16 @@ def survey(
     folders = index_folders(recipe, [os.path.join(start, "") if os.path.isdir(start) else start])
     name = f"{digest_of(VERSION, list(vars(Summary())), places, encoder_digest)}.shards"
     known = Manifest.newest([folder / name for folder in folders])
-
     may_share = not thorough and launch.world_size() > 1
 
     def will_do(manifest: Manifest) -> bool:
         since = max(launch.started(), time.time() - TRUSTED_SECONDS)
-        fresh = may_share and since <= manifest.time <= time.time() + TRUSTED_SECONDS
-        return fresh and not (wanted and any(wanted(entry) and not entry.summary for entry in manifest.entries))
+        if not (may_share and since <= manifest.time <= time.time() + TRUSTED_SECONDS):
+            return False
+        # It may be from a node whose index is on a disk of its own.
+        one_of_each = {entry.folder: entry.name for entry in manifest.entries if entry.summary}
+        here = all(os.path.exists(os.path.join(*place)) for place in one_of_each.items())
+        return here and not (wanted and any(wanted(entry) and not entry.summary for entry in manifest.entries))
 
     def look(shards: list[ShardFile] | None) -> list[Entry]:
         earlier = None if thorough else known.entries if known else []
