@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# The PyAV objects that tests leave behind have threads. A forked worker that collected them would hang.
+os.register_at_fork(before=gc.collect)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
+import gc
 import io
 import json
+import os
 import wave
 
 import numpy as np
@@ -139,3 +141,18 @@ def test_bad_media(tmp_path):
     ]:
         with pytest.raises(mm.DataError, match=cause):
             batch_of(tmp_path, name, data, video={"frames": 2}, audio={"max_seconds": 2})
+
+
+@pytest.mark.skipif(not hasattr(av.AudioResampler, "threads"), reason="this PyAV cannot be kept to one thread")
+def test_decoding_leaves_no_threads_for_a_forked_worker_to_wait_for(tmp_path):
+    members = [("a.mp4", movie(9)), ("a.wav", tone(44100, 1)[0]), ("a.txt", "hi")]
+    keys = {"seq_length": 2048, "image": IMAGE, "video": {"frames": 2}, "audio": {"max_seconds": 2}}
+    stream = mm.Stream(recipe_for(write_tar(tmp_path / "a.tar", members), **keys))
+    assert stream[0].media["audio_mask"].any() and stream[0].media["video_mask"].any()
+    gc.collect()
+    gc.disable()
+    try:
+        before = set(os.listdir("/proc/self/task"))
+        assert stream[1].tokens and set(os.listdir("/proc/self/task")) <= before
+    finally:
+        gc.enable()

@@ -8,6 +8,7 @@ import torch
 from support import PAD, TESTS, X, ids_recipe, numbered, one_pass, random_lengths, run, segments, take, zigzag
 
 import megatron_mmdata as mm
+from megatron_mmdata import _native
 from megatron_mmdata.batch import batch as batch_module
 
 P = PAD
@@ -134,5 +135,7 @@ def test_transformer_engine_is_told_of_padding(tmp_path, monkeypatch, with_engin
 
 @pytest.mark.parametrize("simd", ["baseline", "avx2"])
 def test_every_instruction_set_gives_the_golden_stream(simd):
+    if simd == _native.simd:
+        pytest.skip("test_golden.py itself runs on it")
     output = run([sys.executable, "-m", "pytest", "-q", TESTS / "test_golden.py"], env={"MMDATA_SIMD": simd})
     assert "passed" in output

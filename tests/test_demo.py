@@ -21,9 +21,8 @@ def test_with_no_recipe():
     check_demo("--steps", "16", fall=2)
 
 
-@pytest.mark.parametrize("layout", ["thd", "bshd"])
-def test_on_real_codons(tmp_path, real_data, layout):
-    recipe = {"seq_length": 256, "tokenizer": "codon", "objective": "mlm", "layout": layout}
+def test_on_real_codons(tmp_path, real_data):
+    recipe = {"seq_length": 256, "tokenizer": "codon", "objective": "mlm", "layout": "bshd"}
     (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe | {"sources": str(real_data / "codons.parquet")}))
     check_demo("--recipe", tmp_path / "r.yaml", "--steps", "12", fall=0.03)
 

@@ -37,9 +37,11 @@ def job(tmp_path):
     def start(delay=0.01):
         left, deadline = set(tmp_path.rglob("*.partial")), time.monotonic() + 120
         command = [sys.executable, "-m", "megatron_mmdata", "index", tmp_path / "r.yaml"]
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         started.append(
             subprocess.Popen(command, env=os.environ | {"SLOW": str(delay)}, stderr=subprocess.PIPE, text=True)
         )
+        signal.signal(signal.SIGINT, inherited)
         while (
             not set(tmp_path.rglob("*.partial")) - left and started[-1].poll() is None and time.monotonic() < deadline
         ):

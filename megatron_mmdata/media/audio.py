@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad, Blob
 from ..media_recipe import Audio
-from .containers import open_stream, require_av
+from .containers import on_this_thread, open_stream, require_av
 from .modality import Measure, Modality, Tensors
 
 WINDOW, HOP = 400, 160
@@ -62,7 +62,7 @@ class Sounds(Modality):
     def _samples(self, data: bytes) -> Samples:
         import av
 
-        resampler = av.AudioResampler("fltp", rate=self._settings.sample_rate)
+        resampler = on_this_thread(av.AudioResampler, "fltp", rate=self._settings.sample_rate)
         parts, count = [np.zeros(0, np.float32)], 0
         with open_stream(data, "audio") as (container, stream):
             frames = container.decode(stream)

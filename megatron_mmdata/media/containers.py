@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import RecipeError
@@ -17,6 +17,15 @@ def require_av(key: str) -> None:
         import av  # noqa: F401
     except ImportError:
         raise RecipeError(f"`{key}` needs PyAV. Run: pip install 'megatron-mmdata[av]'") from None
+
+
+def on_this_thread(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Left to itself, FFmpeg starts a thread for each core. They live until a garbage collection, and one in a
+    forked DataLoader worker would wait for them for ever."""
+    try:
+        return call(*arguments, **options, threads=1)
+    except TypeError:  # an older PyAV has no such option
+        return call(*arguments, **options)
 
 
 @contextlib.contextmanager

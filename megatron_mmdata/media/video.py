@@ -9,7 +9,7 @@ import torch
 
 from ..formats.records import Bad, Blob
 from ..media_recipe import Video
-from .containers import open_stream, require_av
+from .containers import on_this_thread, open_stream, require_av
 from .geometry import Geometry
 from .images import Visual
 from .modality import Measure, Tensors
@@ -99,4 +99,4 @@ def _frames(container: Any, stream: Any, wanted: list[int], keyframes: list[int]
             frame = next(decoded, None)
         if frame is None:
             raise Bad("its video ends before its last frame")
-        yield np.rot90(frame.to_ndarray(format="rgb24"), round(getattr(frame, "rotation", 0) / 90))
+        yield np.rot90(on_this_thread(frame.to_ndarray, format="rgb24"), round(getattr(frame, "rotation", 0) / 90))
