@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 from huggingface_hub import hf_hub_download
-from measure import compare, machine, real_data, table
+from measure import compare, real_data, table
 
 SHARDS, SAMPLES = 10, 100_000
 ROUNDS = 3
@@ -151,10 +151,10 @@ def main() -> None:
     clock, cpu = ({name: statistics.median(run[n] for run in runs[name]) for name in runs} for n in (0, 1))
     for name in ours:
         for peer, target in zip(peers, (10, 30), strict=True):
-            work = f"first batch of {SAMPLES:,} samples never indexed, {name}"
+            work = f"First batch of {SAMPLES:,} samples never indexed, {name}"
             compare(work, "s", clock[name], peer, clock[peer], target=target)
     rows = [[name, f"{clock[name]:.2f}", f"{cpu[name]:.2f}"] for name in runs]
-    table(f"First batch of {SAMPLES:,} samples ({machine()})", ["", "seconds", "CPU-seconds"], rows)
+    table(f"First batch of {SAMPLES:,} samples", ["", "seconds", "CPU-seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -161,7 +161,7 @@ def main() -> None:
     elif nvcc := shutil.which(f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc") or shutil.which("nvcc"):
         rows = compiler_report(nvcc)
         header = ["kernel", "architecture", "registers", "stack bytes", "spill stores", "spill loads"]
-        table("The CUDA kernels, by the compiler's report. With no GPU, no speed was measured.", header, rows)
+        table("The CUDA kernels, by the compiler's report alone", header, rows)
         assert all(row[3:] == ["0"] * 3 for row in rows), "a kernel uses local memory"
     else:
         print("There is neither a GPU nor nvcc, so nothing was measured.")

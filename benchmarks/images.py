@@ -118,7 +118,7 @@ def race(name: str, tar: Path, jpegs: Sequence[bytes], *, targets: bool, fast_ta
         assert statistics.median(found) > 25, f"{loader} gives other pictures"
 
     speed = rates({loader: lambda each=each: len(next(each)[1]) for loader, each in loaders.items()}, seconds=0.3)
-    work, unit = f"{name} to {SIZE}x{SIZE}", "pictures a CPU-second"
+    work, unit = f"{name} to {SIZE}x{SIZE}", "pictures/CPU-s"
     for peer, (_, target) in PEERS.items():
         compare(work, unit, speed[EXACT], peer, speed[peer], target=target if targets else None)
     if fast_target:
@@ -166,7 +166,7 @@ def wait_beside(tar: Path, step: Callable[[float], None], seconds: float, count:
 def threads(name: str, tar: Path) -> None:
     rounds = [[pictures_a_second(tar, workers) for workers in (1, 2)] for _ in range(5)]
     one, two = map(statistics.median, zip(*rounds, strict=True))
-    compare(f"{name}, two worker threads", "pictures a second", two, "one thread", one, target=1.8)
+    compare(f"{name}, two worker threads", "pictures/s", two, "one thread", one, target=1.8)
     seconds, rows = 1.25 * BATCH / one, []
     for kind, step in (("waits, as for a GPU", time.sleep), ("is busy in Python", busy)):
         wait = wait_beside(tar, step, seconds)

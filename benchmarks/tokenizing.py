@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 from huggingface_hub import hf_hub_download
-from measure import compare, machine, real_data, table
+from measure import compare, real_data, table
 from numpy.typing import NDArray
 
 from megatron_mmdata import Recipe, Stream
@@ -109,10 +109,10 @@ def main() -> None:
 
     rate = {name: len(expected) / 1e6 / statistics.median(run.work for run in runs[name]) for name in runs}
     for name, target in (("indexing", 0.8), ("indexing with fastokens", 5)):
-        work, peer = f"{name}, {kind} and GPT-2's tokenizer", "tokenizers alone"
+        work, peer = f"{name.capitalize()}, {kind} and GPT-2's tokenizer", "tokenizers alone"
         compare(work, "M tokens/CPU-s", rate[name], peer, rate[peer], target=target)
     rows = [[name, f"{rate[name]:.2f}", f"{statistics.median(r.loading for r in runs[name]):.2f}"] for name in runs]
-    title = f"{len(expected) / 1e6:.1f} million tokens of {kind} ({machine()})"
+    title = f"{len(expected) / 1e6:.1f} million tokens of {kind}"
     table(title, ["", "M tokens/CPU-s", "CPU-seconds to load, once"], rows)
 
 
