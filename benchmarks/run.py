@@ -72,7 +72,8 @@ def draw(races: list[dict[str, Any]], path: Path) -> None:
     axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color="#3572b0", height=0.6)
     axes.plot(targets, places, "|", color="#d95f02", markersize=20, markeredgewidth=2, label="target")
     for place, ratio, target in zip(places, ratios, targets, strict=True):
-        axes.text(1.08 * max(ratio, target, 1), place, f"{number(ratio)}x", va="center", fontsize=9)
+        end = max(ratio, 1, target if target < 1.8 * ratio else 1)  # past a target that is in the way
+        axes.text(1.08 * end, place, f"{number(ratio)}x", va="center", fontsize=9)
     axes.set_yticks(places, [f"{race['work']}\nagainst {race['peer']}".replace("`", "") for race in races], fontsize=8)
     axes.set(xscale="log", xlim=(0.4, 3 * max(ratios)), ylim=(len(races) - 0.5, -0.5), xlabel="times as fast")
     axes.xaxis.set_major_formatter("{x:g}x")
