@@ -19,8 +19,8 @@ inline int32_t either(bool first, int32_t one, int32_t other) { return other ^ (
 // Does to `count` tokens, kPiece at most, what `mask_token` does to one. Only the few random ids are not vectorised.
 // `also(i, label)` writes whatever else goes with a token, in the same pass.
 template <class Also>
-void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* tokens, int count, int64_t* ids,
-                int64_t* labels, Also also) {
+void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* tokens, int count,
+                int64_t* ids, int64_t* labels, Also also) {
   const uint32_t mask_below = masking.mask_below, random_share = masking.random_below - mask_below;
   const uint32_t chosen_below = masking.chosen_below, unknown = masking.unknown_id, mask_id = masking.mask_id;
   const auto shield = [unknown](uint32_t token, uint32_t first, uint32_t size) {
@@ -74,7 +74,9 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
     const int32_t piece = real <= kPiece ? real : real / (real / kPiece + 1) + 1;  // so that none is short
     for (int32_t at = 0; at < real; at += piece)
       mask_piece(masking, span.key(), span.position + begin + at, tokens + at, std::min(piece, real - at), ids + at,
-                 labels + at, [=](int i, int32_t label) { positions[at + i] = int64_t(begin + at) + i, loss[at + i] = loss_of(label); });
+                 labels + at, [=](int i, int32_t label) {
+                   positions[at + i] = int64_t(begin + at) + i, loss[at + i] = loss_of(label);
+                 });
     return;
   }
   const auto write = [=](int i, uint32_t target) {

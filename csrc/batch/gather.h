@@ -37,7 +37,8 @@ class Gather {
   // Lays out `runs`, and `fillers` empty rows after them.
   Gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) : layout_(layout) {
     size_t segments = 0;
-    for (const auto& [window, first, count] : runs) segments += window->bounds(first, count).second - window->rows.starts[first] + count;
+    for (const auto& [window, first, count] : runs)
+      segments += window->bounds(first, count).second - window->rows.starts[first] + count;
     spans.reserve(segments + fillers + 1);
     origins_.reserve(segments);
     const bool joined = layout.flat && layout.tight;
@@ -147,7 +148,8 @@ class Gather {
     const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
     uint32_t* __restrict to = tokens + span.offset;
     uint32_t largest = 0;
-    in_blocks<32>(int(segment.length), [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
+    in_blocks<32>(int(segment.length),
+                  [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
 
     const Token* document = from - segment.start;
     if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);

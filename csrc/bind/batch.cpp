@@ -57,7 +57,9 @@ struct Gathered {
     batch.write(static_cast<uint32_t*>(words.get()));
   }
 
-  Sizes sizes() const { return {int32_t(batch.spans.size()), int32_t(batch.token_count), int32_t(batch.slots), batch.width}; }
+  Sizes sizes() const {
+    return {int32_t(batch.spans.size()), int32_t(batch.token_count), int32_t(batch.slots), batch.width};
+  }
 };
 
 nb::tuple gather(const Layout& layout, const std::vector<RowRun>& runs, uint32_t fillers) {
@@ -94,7 +96,8 @@ class Expanded {
       : boundaries_(sizes[0] + 1), height_(sizes[3] ? sizes[2] / sizes[3] : 1) {
     width_ = sizes[2] / height_ / expander.cp_size;
     const size_t slots = height_ * width_, tokens = has_tokens ? slots : 0;
-    const size_t bytes[] = {4 * boundaries_, 4 * boundaries_, 8 * slots, sizes[3] ? slots : 0, 8 * tokens, 8 * tokens, 4 * tokens};
+    const size_t bytes[] = {4 * boundaries_, 4 * boundaries_, 8 * slots, sizes[3] ? slots : 0,
+                            8 * tokens,      8 * tokens,      4 * tokens};
     Addresses out{};
     for (size_t i = 0; i < out.size(); ++i)
       if (bytes[i]) out[i] = reinterpret_cast<uintptr_t>((buffers_[i] = Pooled(bytes[i])).get());
@@ -128,7 +131,8 @@ nb::object build(const Expander& expander, const Layout& layout, const std::vect
   std::optional<Expanded> expanded;
   const Gathered gathered = without_gil([&] {
     Gathered made(layout, runs, fillers);
-    if (made.batch.spoilt.empty()) expanded.emplace(expander, reinterpret_cast<uintptr_t>(made.words.get()), made.sizes(), true);
+    if (made.batch.spoilt.empty())
+      expanded.emplace(expander, reinterpret_cast<uintptr_t>(made.words.get()), made.sizes(), true);
     return made;
   });
   const Gather& batch = gathered.batch;

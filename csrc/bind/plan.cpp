@@ -20,7 +20,8 @@ void require(bool condition, const char* message) {
 
 void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
                 std::string path, std::optional<In<uint32_t>> limits) {
-  require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 8, "tokens must be unsigned");
+  require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 8,
+          "tokens must be unsigned");
   require(offsets.size() >= 1 && offsets.size() <= UINT32_MAX, "a shard holds fewer than 2^32 documents");
   require(!limits || limits->size() + 1 == offsets.size(), "there must be a limit for each document");
   new (self) Shard{tokens.data(),
@@ -85,7 +86,8 @@ std::vector<std::tuple<uint32_t, uint32_t, uint64_t>> find(const Window& window,
   for (uint32_t row = 0; row < count; ++row)
     for (auto [i, end] = window.bounds(first + row, 1); i < end; ++i) {
       const uint64_t number = window.number_of(window.rows.segments[i]);
-      if (std::binary_search(sorted.data(), sorted.data() + sorted.size(), number)) found.emplace_back(row, i - begin, number);
+      if (std::binary_search(sorted.data(), sorted.data() + sorted.size(), number))
+        found.emplace_back(row, i - begin, number);
     }
   return found;
 }

@@ -56,7 +56,8 @@ inline ImageHeader png(std::string_view bytes) {
   ImageHeader header = {integer(bytes, 20, 4), integer(bytes, 16, 4), 1};
   for (uint64_t at = 8; at + 8 <= bytes.size(); at += uint64_t(12) + integer(bytes, at, 4)) {
     if (bytes.substr(at + 4, 4) == "IDAT") return header;
-    if (bytes.substr(at + 4, 4) == "eXIf") header.orientation = orientation(bytes.substr(at + 8, integer(bytes, at, 4)));
+    if (bytes.substr(at + 4, 4) == "eXIf")
+      header.orientation = orientation(bytes.substr(at + 8, integer(bytes, at, 4)));
   }
   return {};
 }

@@ -75,7 +75,8 @@ class TarScanner {
     while (!records.empty() && records[0] != '\0') {
       const size_t space = records.find(' '), equals = records.find('=');
       const size_t length = space == records.npos ? 0 : digits(records.substr(0, space), 10);
-      if (length > records.size() || equals < space || equals >= length || equals + 2 > length) fail("a bad PAX record");
+      if (length > records.size() || equals < space || equals >= length || equals + 2 > length)
+        fail("a bad PAX record");
       const std::string_view key = records.substr(space + 1, equals - space - 1);
       const std::string_view value = records.substr(equals + 1, length - equals - 2);
       if (key == "path") name_ = value;

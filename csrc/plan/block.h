@@ -95,7 +95,9 @@ struct Window {
   }
 
   // Tells a segment's document from all others of its source.
-  uint64_t number_of(const Segment& segment) const { return block->shard(segment.shard).number << 32 | segment.document; }
+  uint64_t number_of(const Segment& segment) const {
+    return block->shard(segment.shard).number << 32 | segment.document;
+  }
 };
 
 }  // namespace mmdata

@@ -43,7 +43,8 @@ class OpenRows {
 
   uint32_t take(uint32_t room) {
     const uint32_t row = top_[room];
-    if ((top_[room] = under_[row]) == kNone && !(bits_[room / 64] &= ~bit(room))) words_[room / 4096] &= ~bit(room / 64);
+    if ((top_[room] = under_[row]) == kNone && !(bits_[room / 64] &= ~bit(room)))
+      words_[room / 4096] &= ~bit(room / 64);
     return row;
   }
 
@@ -139,7 +140,8 @@ inline Rows shuffle_rows(const Placement& placed, uint64_t key) {
 
 inline Rows pack_rows(std::vector<Segment> segments, Packing packing, uint32_t seq_length, uint32_t align,
                       uint64_t key) {
-  if (packing == Packing::best_fit) return pack::shuffle_rows(pack::best_fit_decreasing(segments, seq_length, align), key);
+  if (packing == Packing::best_fit)
+    return pack::shuffle_rows(pack::best_fit_decreasing(segments, seq_length, align), key);
   if (packing == Packing::concat) return pack::shuffle_rows(pack::concatenate(segments, seq_length, align), key);
   std::vector<uint32_t> starts(segments.size() + 1);
   std::iota(starts.begin(), starts.end(), 0);

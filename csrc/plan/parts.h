@@ -28,7 +28,8 @@ class Parts {
     }
     for (size_t i = 0; i < found.size(); ++i) {
       const size_t next = numbers[i] / kSample + 1;
-      const auto end = next < line_of_sample_.size() ? ones_before_.begin() + line_of_sample_[next] + 1 : ones_before_.end();
+      const auto end =
+          next < line_of_sample_.size() ? ones_before_.begin() + line_of_sample_[next] + 1 : ones_before_.end();
       found[i] = std::upper_bound(ones_before_.begin() + found[i], end, numbers[i]) - ones_before_.begin() - 1;
       __builtin_prefetch(words_.data() + found[i] * kLineWords);
     }
