@@ -20,7 +20,9 @@ def movie(frames, kind="mp4", size=(64, 48)):
     """Frame n has the grey 2 * n."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", kind) as container:
-        stream = container.add_stream("mpeg4", 10, {"g": "12", "bf": "2", "qmax": "2", "sc_threshold": "1000000000"})
+        stream = container.add_stream(
+            "mpeg4", 10, options={"g": "12", "bf": "2", "qmax": "2", "sc_threshold": "1000000000"}
+        )
         stream.width, stream.height = size
         for number in range(frames):
             container.mux(
