@@ -7,7 +7,6 @@ whose imports are not timed. The files are in the page cache.
 
 import contextlib
 import io
-import multiprocessing
 import os
 import random
 import shutil
@@ -17,14 +16,13 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 from huggingface_hub import hf_hub_download
-from measure import compare, real_data, table
+from measure import compare, in_new_process, real_data, table
 
 SHARDS, SAMPLES = 10, 100_000
 ROUNDS = 3
@@ -121,11 +119,6 @@ def energon_prepare(folder: Path) -> Result:
         ).fetchall()
     shutil.rmtree(folder / ".nv-meta")
     return clock, cpu, {key: (offset, size) for key, offset, size in parts}
-
-
-def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import PIL.Image
 import PIL.ImageOps
 import torch
 from image_peers import BATCH, SIZE, Batches
-from measure import compare, rates, real_data, table
+from measure import busy, compare, rates, real_data, table
 
 import megatron_mmdata as mm
 
@@ -142,12 +142,6 @@ def pictures_a_second(tar: Path, workers: int, count: int = 40) -> float:
         for _ in range(count):
             next(loader)
         return count * BATCH / (time.perf_counter() - began)
-
-
-def busy(seconds: float) -> None:
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        pass
 
 
 def wait_beside(tar: Path, step: Callable[[float], None], seconds: float, count: int = 50) -> float:

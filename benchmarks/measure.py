@@ -1,11 +1,13 @@
 """How the benchmarks measure and report: CPU time of all threads, rivals in turn, and the median of the rounds."""
 
 import json
+import multiprocessing
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,18 @@ def rates(
                 units += step()
             measured[name].append(units / (clock() - began))
     return {name: statistics.median(values) for name, values in measured.items()}
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def busy(seconds: float) -> None:
+    """A step that holds the GIL."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
 
 
 def machine() -> str:

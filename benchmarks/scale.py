@@ -1,19 +1,16 @@
 """Time and private memory at 1, 10 and 100 million documents, in 20,000 shards and in one."""
 
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from corpus import VOCAB_SIZE, web_lengths, write_pair
-from measure import table
+from measure import in_new_process, table
 
 import megatron_mmdata as mm
 
@@ -63,11 +60,6 @@ def start(recipe: mm.Recipe, consumed: int, job_began: float) -> tuple[float, in
         json.dumps(loader.state_dict())
     done.set()
     return seconds, max(sizes) - sizes[0], shards
-
-
-def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def measure(documents: int, shards: int) -> list[str]:

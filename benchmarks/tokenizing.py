@@ -8,13 +8,11 @@ Loading the tokenizer is timed apart.
 import contextlib
 import gc
 import io
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 from huggingface_hub import hf_hub_download
-from measure import compare, real_data, table
+from measure import compare, in_new_process, real_data, table
 from numpy.typing import NDArray
 
 from megatron_mmdata import Recipe, Stream
@@ -101,8 +99,7 @@ def main() -> None:
         }
         runs: dict[str, list[Run]] = {name: [] for name in rivals}
         for name in [*rivals] * ROUNDS:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                runs[name].append(pool.submit(rivals[name], definition, data).result())
+            runs[name].append(in_new_process(rivals[name], definition, data))
     expected = runs["tokenizers alone"][0].ids
     for name, results in runs.items():
         assert all(np.array_equal(run.ids, expected) for run in results), f"{name} gave other ids"

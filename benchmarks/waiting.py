@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from corpus import VOCAB_SIZE, web_lengths, write_pair
-from measure import compare, table
+from measure import busy, compare, table
 
 import megatron_mmdata as mm
 
@@ -36,12 +36,6 @@ def resume(recipe: mm.Recipe) -> None:
         start,
         target=0.5,
     )
-
-
-def busy(seconds: float) -> None:
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        pass
 
 
 def share_of_step(recipe: mm.Recipe, step: Callable[[float], None], seconds: float) -> list[str]:
