@@ -1,15 +1,14 @@
 """The documents that a recipe's `exclude` silences. They keep their slots, so no other row moves."""
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ..errors import RecipeError, shown
 from ..index.lookup import document_id, find_documents
-from ..index.shard import Shard
+from ..index.shard import Arrays, Shard
 from ..plan.source import Run
 from ..recipe import Recipe
 from .placed import Placed
@@ -21,13 +20,15 @@ def number_of(shard: Shard, document: int) -> int:
 
 
 class Exclusions:
-    def __init__(self, recipe: Recipe, split: str, sources: Mapping[str, list[Shard]]) -> None:
+    def __init__(
+        self, recipe: Recipe, split: str, sources: Mapping[str, list[Shard]], arrays_of: Callable[[Shard], Arrays]
+    ) -> None:
         lists = [(0, recipe.exclude), *((phase.from_row, phase.exclude) for phase in recipe.phases if split == "train")]
         starts = {name: start for start, names in reversed(lists) for name in names}
         self.ids: dict[str, int] = {}
         """The row from which each is silent."""
         self._starts: dict[str, dict[int, int]] = defaultdict(dict)
-        unknown, arrays_of = set(starts), functools.lru_cache(64)(lambda shard: shard.arrays())
+        unknown = set(starts)
         for name, source, shard, document in sorted(find_documents(sources, starts), key=lambda hit: starts[hit[0]]):
             self._starts[source].setdefault(number_of(shard, document), starts[name])
             self.ids.setdefault(document_id(source, shard, shard.key(arrays_of(shard), document)), starts[name])

@@ -1,7 +1,6 @@
 """Reads and decodes the media of a micro-batch's documents."""
 
 import os
-import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ import torch
 
 from .. import _native
 from ..formats.records import Bad
-from ..index.file import string_at
 from ..index.shard import Arrays, IndexedShard, Shard, media_range
 from ..media.modality import FileRange, Measure, Modality, Tensors
 from ..storage.urls import is_url
@@ -36,9 +34,8 @@ class _Piece:
         shard, (*_, size, offset) = self.placed.shard, self.arrays["media"].item(self.record)
         if offset < 0 or not isinstance(shard, IndexedShard):
             return None
-        other = string_at(self.arrays, "files", self.record)
-        path = posixpath.join(shard.media_root, other) if other else shard.path
-        return None if is_url(path) else FileRange(os.fsencode(path), offset, size, None if other else shard.status)
+        path, status = shard.media_file(self.arrays, self.record)
+        return None if is_url(path) else FileRange(os.fsencode(path), offset, size, status)
 
     def describe(self) -> str:
         found = self.local_range()

@@ -61,10 +61,10 @@ class Stream:
         self._chain = chain(self.lanes, self.run) if once else None
         self._blends = [(0, dict.fromkeys(self.shards))] if once else shares_of(blends)
         self._mixture = self._chain or mix(self.lanes, self._blends, self.run)
-        self._exclusions = Exclusions(recipe, split, self.shards)
-        self._arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
+        self.arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
+        self._exclusions = Exclusions(recipe, split, self.shards, self.arrays_of)
         self.casualties = Casualties(self.shards, recipe.max_bad)
-        self._media = MediaReader(self.modalities, self._arrays_of, self.casualties, augment=split == "train")
+        self._media = MediaReader(self.modalities, self.arrays_of, self.casualties, augment=split == "train")
         self._builder = self.builder(Topology())
         self._lock = threading.Lock()
 

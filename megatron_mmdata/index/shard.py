@@ -109,9 +109,13 @@ class IndexedShard(Shard):
         document, *_, size, offset = arrays["media"][number].item()
         if offset < 0:
             return arrays["blobs"][-1 - offset :][:size].tobytes()
+        path, status = self.media_file(arrays, number)
+        return read_range(path, offset, size, status, f"{path}, {self.key(arrays, document)}")
+
+    def media_file(self, arrays: Arrays, number: int) -> tuple[str, Status | None]:
+        """Where a MEDIA record lies that is not in `blobs`; and, if that is the shard, its status when indexed."""
         other = string_at(arrays, "files", number)
-        path = posixpath.join(self.media_root, other) if other else self.path
-        return read_range(path, offset, size, None if other else self.status, f"{path}, {self.key(arrays, document)}")
+        return (posixpath.join(self.media_root, other), None) if other else (self.path, self.status)
 
     def stored_in(self) -> str:
         return str(self.index)

@@ -1,12 +1,11 @@
 """What a row holds: its documents, their text, and which tokens are trained on. It is read from the Batch itself."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 from ..batch.batch import Batch
 from ..batch.placed import Placed
-from ..batch.stream import MOST_MAPPED, Stream
+from ..batch.stream import Stream
 from ..index.lookup import document_id
 from ..index.shard import Arrays, media_range
 from . import Report
@@ -20,7 +19,6 @@ class RowReader:
         """Only the first `most_tokens` of a document's text are spelt out."""
         self._stream, self._most_tokens = stream, most_tokens
         self._speller = speller_of(stream.tokenizer)
-        self._arrays_of = functools.lru_cache(MOST_MAPPED)(lambda shard: shard.arrays())
         self._mlm = stream.recipe.objective == "mlm"
 
     def describe(self, batch: Batch) -> Report:
@@ -35,7 +33,7 @@ class RowReader:
         return {"row": row, "tokens": batch.tokens, "trained_tokens": trained, "documents": documents}
 
     def _document(self, placed: Placed, row: int, ids: list[int], labels: list[int]) -> Report:
-        shard, arrays = placed.shard, self._arrays_of(placed.shard)
+        shard, arrays = placed.shard, self._stream.arrays_of(placed.shard)
         media = list(self._media(placed, arrays))
         key = shard.key(arrays, placed.document)
         return {
