@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from media_support import flat, image_recipe, write_tar
+from media_support import IMAGE, captioned, flat, image_recipe, levels_in, write_tar
 from support import X, assert_same, ids_settings, numbered, random_lengths, segments, take, write_parquet
 
 import megatron_mmdata as mm
@@ -183,3 +183,24 @@ def test_bad_samples_are_counted_also_behind_a_dataloader(tmp_path):
     assert dataset.found_bad() == {"a.tar": 2}
     for batch, expected in zip(batches, take(recipe, 2, micro_batch_size=2), strict=True):
         assert_same(batch, expected)
+
+
+def test_phases_with_buckets_begin_at_a_run_and_lose_no_picture(tmp_path):
+    write_tar(tmp_path / "a.tar", captioned(range(8), (30, 31)) + captioned(range(100, 104), (90, 20)))
+    write_parquet(tmp_path / "b.parquet", ["text"])
+    image = IMAGE | {"buckets": [[8, 8], [4, 16]], "bucket_run": 4}
+    sources = [{"path": "a.tar", "weight": 1}, {"path": "b.parquet", "weight": 0}]
+
+    def recipe(pause):
+        phases = [{"from_row": pause, "weights": {"a.tar": 0, "b.parquet": 1}}]
+        phases += [{"from_row": 16, "weights": {"a.tar": 1, "b.parquet": 0}}]
+        settings = {"seq_length": 16, "tokenizer": "bytes", "packing": "none", "image": image, "sources": sources}
+        return mm.Recipe.from_dict(settings | {"phases": phases}, folder=tmp_path)
+
+    levels = [levels_in(batch) for batch in take(recipe(8), 7, micro_batch_size=4)]
+    assert [len(each) for each in levels] == [4, 4, 0, 0, 4, 4, 4]
+    seen = sum(levels, [])  # noqa: RUF017
+    assert sorted([level for level in seen if level < 100][:8]) == list(range(8))
+    assert sorted([level for level in seen if level >= 100][:4]) == list(range(100, 104))
+    with pytest.raises(mm.RecipeError, match=r"multiple of `image.bucket_run`: 4 or 8"):
+        recipe(6)
