@@ -9,6 +9,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # The PyAV objects that tests leave behind have threads. A forked worker that collected them would hang.
 os.register_at_fork(before=gc.collect)
 
+MARKER_OF_FIXTURE = {"checkout": "megatron_lm", "slurm": "slurm"}
+
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
@@ -41,6 +43,15 @@ def packed_windows(monkeypatch):
 
     monkeypatch.setattr("megatron_mmdata.stream.subsets.Windows", Watched)
     return places
+
+
+def pytest_itemcollected(item):
+    """Adds the markers that follow from a test's fixtures and from its other markers."""
+    for fixture, marker in MARKER_OF_FIXTURE.items():
+        if fixture in getattr(item, "fixturenames", ()):
+            item.add_marker(marker)
+    if item.get_closest_marker("every_megatron"):
+        item.add_marker("megatron")
 
 
 def pytest_collection_modifyitems(items):
