@@ -1,8 +1,12 @@
 """What the launcher (torchrun or Slurm) says about this process. It steers work and logs, never the stream."""
 
+import math
 import os
 import time
 from pathlib import Path
+
+MAX_DEFAULT_WORKERS = 8
+"""Each worker keeps two micro-batches of pixels in pinned or shared memory, so the default does not grow for ever."""
 
 _IMPORTED = time.time()
 
@@ -24,9 +28,28 @@ def world_size() -> int:
 
 
 def cores() -> int:
-    """This process's share of the node's cores."""
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, available // max(1, _number("LOCAL_WORLD_SIZE", default=1)))
+    """Return this rank's share of the node's cores, whether or not the launcher has bound it to them."""
+    own = _allowed_cores(os.getpid())
+    allocated = _number("SLURM_CPUS_ON_NODE", default=os.cpu_count() or 1)
+    slurm_tasks = math.ceil(_number("SLURM_STEP_NUM_TASKS", default=1) / _number("SLURM_STEP_NUM_NODES", default=1))
+    if slurm_tasks > 1:
+        share = allocated // slurm_tasks
+    else:
+        # torchrun can bind each rank to a part of its own cores, and it is those that the ranks divide.
+        shared = own | _allowed_cores(os.getppid())
+        share = min(len(shared), allocated) // max(1, _number("LOCAL_WORLD_SIZE", default=1))
+    return max(1, min(len(own), share))
+
+
+def default_workers() -> int:
+    """Return how many threads or processes should read for this rank. One core is left for the trainer."""
+    return max(1, min(MAX_DEFAULT_WORKERS, cores() - 1))
+
+
+def _allowed_cores(pid: int) -> set[int]:
+    if not hasattr(os, "sched_getaffinity"):  # macOS binds no process
+        return set(range(os.cpu_count() or 1))
+    return os.sched_getaffinity(pid)
 
 
 def started() -> float:

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from megatron_mmdata.runtime import launcher
+
+TORCHRUN = {"LOCAL_WORLD_SIZE": 8}
+TASK_FOR_EACH_RANK = {"SLURM_STEP_NUM_TASKS": 16, "SLURM_STEP_NUM_NODES": 2, "SLURM_CPUS_ON_NODE": 48}
+TASK_FOR_EACH_NODE = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_CPUS_ON_NODE": 48}
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "of_parent", "cores", "workers"),
+    [
+        pytest.param({}, 112, 112, 112, 8, id="alone"),
+        pytest.param({}, 1, 112, 1, 1, id="taskset"),
+        pytest.param(TORCHRUN, 112, 112, 14, 8, id="torchrun"),
+        pytest.param(TORCHRUN, 56, 112, 14, 8, id="torchrun binds to NUMA nodes"),
+        pytest.param(TORCHRUN, 32, 32, 4, 3, id="torchrun in a cpuset"),
+        pytest.param(TORCHRUN, 2, 2, 1, 1, id="more ranks than cores"),
+        pytest.param(TASK_FOR_EACH_RANK, 6, 6, 6, 5, id="srun binds"),
+        pytest.param(TASK_FOR_EACH_RANK, 112, 112, 6, 5, id="srun does not bind"),
+        pytest.param(TASK_FOR_EACH_RANK | TORCHRUN, 6, 112, 6, 5, id="srun with torchrun's variables"),
+        pytest.param(TASK_FOR_EACH_NODE | TORCHRUN, 48, 48, 6, 5, id="srun binds torchrun"),
+        pytest.param(TASK_FOR_EACH_NODE | TORCHRUN, 112, 112, 6, 5, id="srun does not bind torchrun"),
+    ],
+)
+def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_parent, cores, workers):
+    for name in TASK_FOR_EACH_RANK | TORCHRUN:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "cpu_count", lambda: 112)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(own if pid == os.getpid() else of_parent)))
+    assert (launcher.cores(), launcher.default_workers()) == (cores, workers)
