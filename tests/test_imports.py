@@ -6,8 +6,8 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "megatron_mmdata"
-LAYERS = """errors keys _native runtime storage config plan formats media encode index batch ops stream loader adapters
-plugin demo reports cli run __main__ __init__""".split()  # noqa: SIM905
+LAYERS = """errors compat keys _native runtime storage config plan formats media encode index batch ops stream loader
+adapters plugin demo reports cli run __main__ __init__""".split()  # noqa: SIM905
 
 
 def imports_of(path):

@@ -8,6 +8,7 @@ import torch
 
 from ..batch.batch import Batch, to_device
 from ..batch.kernels import resolve_device
+from ..compat import trainer_args
 from ..config.topology import Topology
 from ..errors import RecipeError, shown
 from ..loader.broadcast import Channel
@@ -85,10 +86,7 @@ def current_topology() -> Topology:
 
 
 def _trainers_dtype() -> torch.dtype | None:
-    try:
-        return sys.modules["megatron.training"].get_args().params_dtype
-    except (KeyError, AttributeError, AssertionError):  # there is no trainer, or it has not started
-        return None
+    return getattr(trainer_args(), "params_dtype", None)
 
 
 def _check_slice(fields: Fields, topology: Topology, whole_needed: bool) -> None:

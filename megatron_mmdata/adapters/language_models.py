@@ -6,45 +6,29 @@ What they do with `padding_mask` and three-axis positions depends on their setti
 
 import functools
 import inspect
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..compat import Patch, wrap, wrap_if_imported
 from ..errors import RecipeError
-
-MODELS = {
-    "megatron.core.models.gpt.gpt_model": "GPTModel",
-    "megatron.core.models.hybrid.hybrid_model": "HybridModel",
-    "megatron.core.models.mamba.mamba_model": "MambaModel",
-}
 
 
 def prepare_models() -> None:
-    """Those that have been imported. Inputs that are right for a model already reach it unchanged."""
-    for module, name in MODELS.items():
-        if model := getattr(sys.modules.get(module), name, None):
-            _prepare(model)
+    """Wraps the language models that have been imported. Inputs that are right already reach them unchanged."""
+    wrap_if_imported(Patch.FIT_MODEL_INPUTS, _fit_inputs)
 
 
-@functools.cache
-def _prepare(model: Any) -> None:
-    if "forward" in vars(model):  # from 0.19 on, MambaModel only inherits
-        model.forward = _fitting(model.forward)
-
-
-def _fitting(forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def fitted(self: Any, *positional: Any, **inputs: Any) -> Any:
-        if inputs.get("padding_mask") is not None:
-            inputs["padding_mask"] = _padding_mask_for(self, inputs["padding_mask"])
-        if self.position_embedding_type == "mrope" and inputs.get("packed_seq_params") and "position_ids" in inputs:
-            inputs["position_ids"] = _packed_positions_for(self, inputs["position_ids"])
-        return forward(self, *positional, **inputs)
-
-    return fitted
+def _fit_inputs(forward: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    inputs = call.arguments
+    model = inputs["self"]
+    if inputs.get("padding_mask") is not None:
+        inputs["padding_mask"] = _padding_mask_for(model, inputs["padding_mask"])
+    if model.position_embedding_type == "mrope" and inputs.get("packed_seq_params"):
+        inputs["position_ids"] = _packed_positions_for(model, inputs["position_ids"])
+    return forward(*call.args, **call.kwargs)
 
 
 def _padding_mask_for(model: Any, mask: torch.Tensor) -> torch.Tensor | None:
@@ -56,7 +40,7 @@ def _padding_mask_for(model: Any, mask: torch.Tensor) -> torch.Tensor | None:
         _warn_of_padding("quantile balancing")
         return None
     if config.moe_router_enable_expert_bias:
-        _mend_expert_bias()
+        wrap(Patch.EXPERT_BIAS_MASK, _with_mask_as_column)
     if not config.sequence_parallel:
         return mask
     if getattr(model, "mtp_process", False) and config.context_parallel_size > 1 and not _mtp_gathers_the_mask():
@@ -72,17 +56,11 @@ def _warn_of_padding(feature: str) -> None:
     warnings.warn(f"This Megatron takes no padding mask with {feature}, so its MoE losses count padding.", stacklevel=1)
 
 
-@functools.cache
-def _mend_expert_bias() -> None:
-    """Up to 0.19 it lays a mask of [tokens] over [tokens, experts], and raises. Any version takes a column."""
-    from megatron.core.transformer.moe.router import TopKRouter
-
-    count = TopKRouter._apply_expert_bias
-
-    def by_column(self: Any, routing_map: torch.Tensor, padding_mask: torch.Tensor | None = None) -> None:
-        count(self, routing_map, None if padding_mask is None else padding_mask.reshape(-1, 1))
-
-    TopKRouter._apply_expert_bias = by_column
+def _with_mask_as_column(apply_expert_bias: Callable[..., None], call: inspect.BoundArguments) -> None:
+    """Gives the router its padding mask as [tokens, 1], which every version takes."""
+    if call.arguments.get("padding_mask") is not None:
+        call.arguments["padding_mask"] = call.arguments["padding_mask"].reshape(-1, 1)
+    apply_expert_bias(*call.args, **call.kwargs)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat import Patch, replace
 from ..errors import RecipeError
 from .inputs import Fields
 
@@ -69,7 +70,7 @@ def _forward_parameters() -> set[str]:
 
     parameters = set(inspect.signature(MimoModel.forward).parameters)
     if not parameters & {"cu_seqlens", "packing_kwargs"}:
-        MimoModel.forward = _with_packing(MimoModel.forward)
+        replace(Patch.MIMO_PACKING, _with_packing(MimoModel.forward))
     return parameters
 
 

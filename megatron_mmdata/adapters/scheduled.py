@@ -1,19 +1,16 @@
 """`get_batch` under Megatron's schedulers, which pack each step's documents anew, and may choose a cp size for each."""
 
-import sys
 from typing import Any
 
 from ..batch.packed_seq import packed_seq_params
+from ..compat import trainer_args, trainer_config
 from ..errors import RecipeError
 from .language_models import prepare_models
 
 
 def scheduling_flags() -> Any:
     """The trainer's flags, if it has a scheduler."""
-    try:
-        args = sys.modules["megatron.training"].get_args()
-    except (KeyError, AttributeError, AssertionError):  # there is no trainer, or it has not started
-        return None
+    args = trainer_args()
     names = ("sequence_packing_scheduler", "hybrid_context_parallel")
     return args if any(getattr(args, name, None) for name in names) else None
 
@@ -35,7 +32,7 @@ def _packed_anew(data_iterator: Any, args: Any, model: Any) -> dict[str, Any]:
     if model is None and (stages or args.mtp_num_layers):
         raise RecipeError("Under Megatron's scheduler, virtual stages and MTP need `get_batch(..., model=model)`.")
     if model is None:
-        config = sys.modules["megatron.training"].get_run_config().model.transformer
+        config = trainer_config().model.transformer
         groups, stage, has_mtp = ProcessGroupCollection.use_mpu_process_groups(), None, False
     else:
         model = get_attr_wrapped_model(model, "vp_stage", return_model_obj=True)

@@ -5,15 +5,13 @@ around validation. And its attention rotates positions for the fixed cp group, w
 """
 
 import copy
-import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from .megatron import wrap
+from ..compat import Patch, replace, wrap
 from .schedulers import Document
 
 
@@ -49,32 +47,26 @@ class _Alone:
         return 0
 
 
-@functools.cache
 def let_hybrid_cp_train() -> None:
     from megatron.core.extensions import transformer_engine
-    from megatron.core.transformer.attention import Attention
 
-    trainer: Any = importlib.import_module("megatron.training.training")
-    trainer.HybridCPDataLoaderWrapper = _Steps
-    wrap(trainer.evaluate, _with_steps)
-    forward = Attention.forward
+    replace(Patch.HYBRID_CP_SAMPLES, _Steps)
+    wrap(Patch.HYBRID_CP_VALIDATION, _with_steps)
+    wrap(Patch.HYBRID_CP_ROTARY_GROUP, _attend_in_the_documents_group)
+    if transformer_engine.HAVE_TE and transformer_engine.TEDotProductAttention.cp_stream is None:
+        replace(Patch.HYBRID_CP_STREAM, torch.cuda.Stream())
 
-    @functools.wraps(forward)
-    def in_its_group(self: Any, *arguments: Any, packed_seq_params: Any = None, **named: Any) -> Any:
-        groups = self.pg_collection
-        if packed_seq_params is not None and packed_seq_params.local_cp_size:
-            self.pg_collection = copy.copy(groups)
-            self.pg_collection.cp = packed_seq_params.cp_group or _Alone()
-        try:
-            return forward(self, *arguments, packed_seq_params=packed_seq_params, **named)
-        finally:
-            self.pg_collection = groups
 
-    Attention.forward = in_its_group
-    if (
-        transformer_engine.HAVE_TE and transformer_engine.TEDotProductAttention.cp_stream is None
-    ):  # with a fixed cp of 1
-        transformer_engine.TEDotProductAttention.cp_stream = torch.cuda.Stream()
+def _attend_in_the_documents_group(forward: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    attention, params = call.arguments["self"], call.arguments.get("packed_seq_params")
+    fixed_groups = attention.pg_collection
+    if params is not None and params.local_cp_size:
+        attention.pg_collection = copy.copy(fixed_groups)
+        attention.pg_collection.cp = params.cp_group or _Alone()
+    try:
+        return forward(*call.args, **call.kwargs)
+    finally:
+        attention.pg_collection = fixed_groups
 
 
 def _with_steps(evaluate: Callable[..., Any], call: inspect.BoundArguments) -> Any:

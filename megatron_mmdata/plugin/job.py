@@ -73,6 +73,8 @@ class Job:
     dataloader_inter_document_masking: bool | None = None
     create_attention_mask_in_dataloader: bool = False
     reset_attention_mask: bool = False
+    reset_position_ids: bool = False
+    eod_mask_loss: bool = False
     bert_binary_head: bool = False
     model_provider: str | None = None
     """Of examples/mimo/train.py."""

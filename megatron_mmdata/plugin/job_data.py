@@ -53,8 +53,10 @@ class JobData:
         *,
         under_trainer: bool,
         model: Mapping[str, Any] | None = None,
+        convert: Convert | None = None,
     ) -> None:
-        """`model` has its shape, if that is not among the flags."""
+        """`model` has the model's shape, if that is not among the flags. `convert` turns a Batch of whole rows into
+        what the forward step reads, if that is none of Megatron's scripts."""
         self.args, self.stages = args, set[int | None]()
         self.job = job = Job.from_args(args)
         self.recipe = recipe_of(job)
@@ -63,7 +65,7 @@ class JobData:
         )
         check_flags(args, self.recipe, self.topology)
         style = style_of(job, self.recipe)
-        self._stock: Convert | None = None if style == "batch" else StockRows(style, job)
+        self._stock: Convert | None = None if style == "batch" else convert or StockRows(style, job)
         # A model with media may slice for itself, and `get_batch` does it for one that does not.
         self._whole_rows = style != "batch" or self.recipe.has_media
         self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import importlib
 import inspect
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..compat import Patch, replace, trainer_config, trainer_tokenizer, wrap
 from ..errors import RecipeError
 from .job import Job
 
@@ -27,25 +27,10 @@ def training() -> Any:
         ) from None
 
 
-def wrap(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-    """Replaces `function` wherever Megatron has imported it by name. The same wrapper is never put on twice."""
-    if getattr(function, "wrapper", None) is wrapper:
-        return
-
-    @functools.wraps(function)
-    def wrapped(*positional: Any, **named: Any) -> Any:
-        return wrapper(function, inspect.signature(function).bind(*positional, **named))
-
-    wrapped.wrapper = wrapper  # type: ignore[attr-defined]
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get(function.__name__) is function:
-            setattr(module, function.__name__, wrapped)
-
-
 def let_the_wheel_start() -> None:
     """The trainer starts by running `make` for its dataset helpers. A wheel has them built, and has no Makefile."""
     if "megatron.core" in sys.modules:
-        wrap(importlib.import_module("megatron.core.datasets.utils").compile_helpers, _compile_if_possible)
+        wrap(Patch.START_FROM_A_WHEEL, _compile_if_possible)
 
 
 def _compile_if_possible(compile_helpers: Callable[[], None], _: inspect.BoundArguments) -> None:
@@ -58,7 +43,7 @@ def _compile_if_possible(compile_helpers: Callable[[], None], _: inspect.BoundAr
 
 def skip_iterations_on_every_rank() -> None:
     """For `--iterations-to-skip`. Megatron's own way advances tp rank 0 alone, and wants the rows of its scripts."""
-    wrap(importlib.import_module("megatron.training.training").dummy_train_step, _skip_step)
+    wrap(Patch.SKIP_ON_EVERY_RANK, _skip_step)
 
 
 def _skip_step(_: Callable[..., None], call: inspect.BoundArguments) -> None:
@@ -78,26 +63,25 @@ def let_mimo_train() -> None:
     from megatron.core.models.mimo import MimoModel
 
     if "pg_collection" not in inspect.getsource(MimoModel.__init__):
-        MimoModel.pg_collection = None  # it then takes the global ones
+        replace(Patch.MIMO_PROCESS_GROUPS, None)  # it then takes the global ones
 
 
 def let_full_validation_run(args: Namespace) -> None:
     """Megatron fails at the first full validation unless it takes the one set for a list of several."""
     args.multiple_validation_sets = args.mmdata_one_validation_set = True
-    if config := _run_config():
+    if config := trainer_config():
         config.validation.multiple_validation_sets = True
 
 
 def let_virtual_stages_validate() -> None:
     """Megatron keeps each virtual stage's list of validation sets, and then takes the stages for the sets."""
-    trainer = importlib.import_module("megatron.training.training")
-    wrap(trainer.evaluate_and_print_results, _by_set)
-    wrap(trainer.build_train_valid_test_data_iterators, _with_one_count)
+    wrap(Patch.VALIDATION_SETS_BY_STAGE, _by_set)
+    wrap(Patch.VALIDATION_LENGTH_BY_STAGE, _with_one_count)
 
 
 def _with_one_count(build: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     """The stage before has left a list in `eval_iters`. This stage computes with it, and then makes the list again."""
-    config = _run_config()
+    config = trainer_config()
     for owner in (training().get_args(), *([config.validation] if config else [])):
         owner.eval_iters = 0 if isinstance(owner.eval_iters, list) else owner.eval_iters
     return build(*call.args, **call.kwargs)
@@ -145,14 +129,12 @@ def batch_sizes(job: Job, consumed: int, steps: int, rows: int) -> dict[int, int
 
 def tokenizer_size(job: Job) -> int | None:
     """Whether the NullTokenizer adds an id to `--vocab-size` depends on the version, so ask it once it is built."""
-    try:
-        return int(sys.modules["megatron.training"].get_tokenizer().vocab_size)
-    except (KeyError, AttributeError, AssertionError):
-        return job.vocab_size
+    tokenizer = trainer_tokenizer()
+    return job.vocab_size if tokenizer is None else int(tokenizer.vocab_size)
 
 
 def model_vocab_size(job: Job) -> int | None:
-    config = _run_config()
+    config = trainer_config()
     return job.padded_vocab_size or (config and config.tokenizer.padded_vocab_size)
 
 
@@ -161,11 +143,3 @@ def split_tag(split: str) -> Any:
     from megatron.core.datasets.utils import Split
 
     return Split[split]
-
-
-def _run_config() -> Any:
-    """From 0.21 on, the trainer reads a copy of the flags."""
-    try:
-        return sys.modules["megatron.training"].get_run_config()
-    except (KeyError, AttributeError, AssertionError):
-        return None

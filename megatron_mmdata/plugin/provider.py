@@ -1,6 +1,5 @@
 """The function that Megatron calls for its train, valid and test data."""
 
-import importlib
 import inspect
 import weakref
 from argparse import Namespace
@@ -8,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..adapters.get_batch import current_topology
+from ..compat import Patch, wrap
 from ..config.sections import SPLITS
 from .checks import style_of
 from .hybrid_cp import let_hybrid_cp_train
@@ -19,7 +19,6 @@ from .megatron import (
     let_virtual_stages_validate,
     skip_iterations_on_every_rank,
     training,
-    wrap,
 )
 from .reporting import Reporter
 
@@ -57,7 +56,7 @@ def provider(
             let_virtual_stages_validate()
         if train is not None and (job.tensorboard_dir or job.wandb_project):
             _reporter = Reporter(job, run.topology, train, run.dealing)
-            wrap(importlib.import_module("megatron.training.training").training_log, _then_report)
+            wrap(Patch.LOG_STATISTICS, _then_report)
     if run.job.scheduler and run.topology.tp_rank:  # it insists that they have no iterator
         return None, [None] * len(valid) if isinstance(valid, list) else None, None
     return train, valid, test

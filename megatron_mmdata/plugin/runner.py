@@ -1,6 +1,5 @@
 """Runs an unmodified pretrain script with the provider that its flags name."""
 
-import importlib
 import inspect
 import runpy
 import sys
@@ -8,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from ..compat import Patch, wrap
 from ..config.recipe import Recipe
 from ..encode.table import load_tokenizer
 from ..runtime import launcher
@@ -16,7 +16,7 @@ from .arguments import add_arguments, resolve_provider
 from .checks import shapes_vary_between_stages, style_of
 from .flag_recipe import recipe_of
 from .job import Job
-from .megatron import training, wrap
+from .megatron import training
 from .provider import provider
 
 NULL = "NullTokenizer"
@@ -25,10 +25,10 @@ NULL = "NullTokenizer"
 def run_script(script: str, arguments: list[str]) -> None:
     """The script's folder is on `sys.path` already: a Megatron-LM checkout brings its own `megatron`."""
     sys.argv = [script, *arguments]
-    wrap(training().pretrain, _with_provider)
-    parsing = importlib.import_module("megatron.training.arguments")
-    wrap(parsing.parse_args, _with_our_flags)
-    wrap(parsing.validate_args, _with_needed_flags)
+    training()
+    wrap(Patch.USE_OUR_PROVIDER, _with_provider)
+    wrap(Patch.ADD_OUR_FLAGS, _with_our_flags)
+    wrap(Patch.SET_NEEDED_FLAGS, _with_needed_flags)
     runpy.run_path(script, run_name="__main__")
 
 

@@ -12,12 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
-from megatron.bridge.training import config as configuration
-from megatron.bridge.training import pretrain
-from megatron.bridge.training.utils import train_utils
 from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
+from ...compat import Patch, wrap
 from ...config.recipe import Recipe
 from ...config.sections import SPLITS
 from ...config.topology import Topology
@@ -25,7 +23,7 @@ from ...errors import RecipeError
 from ...runtime import launcher
 from ...stream.splits import sources_in
 from ..job_data import JobData, Progress
-from ..megatron import let_the_wheel_start, wrap
+from ..megatron import let_the_wheel_start
 from ..reporting import Reporter
 from .flags import flags_of, in_its_words, shape_of, transformer_of
 
@@ -147,7 +145,7 @@ def _then_report(training_log: Callable[..., Any], call: inspect.BoundArguments)
 
 
 let_the_wheel_start()
-wrap(configuration.runtime_config_update, _with_our_settings)
-wrap(pretrain._pretrain, _noting_the_run)
-wrap(train_utils.training_log, _then_report)
+wrap(Patch.BRIDGE_SETTINGS, _with_our_settings)
+wrap(Patch.BRIDGE_RUN, _noting_the_run)
+wrap(Patch.BRIDGE_STATISTICS, _then_report)
 register_allowed_target_prefix(f"{__name__}.")  # so that a saved configuration can be read again

@@ -1,7 +1,6 @@
 """What `megatron.training.pretrain` needs besides, for a dry run with the flags of a real one."""
 
 import functools
-import importlib
 import inspect
 import os
 import types
@@ -10,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..megatron import training, wrap
+from ...compat import Patch, wrap
+from ..megatron import training
 from .backends import GPUS
 from .cuda import Overlay, replace_in, returns, stand_in_for_cuda
 
@@ -48,7 +48,7 @@ def stand_in_for_trainer(gpu: str) -> None:
     cuda = types.SimpleNamespace(**vars(torch.cuda) | {"is_available": returns(True), "device_count": returns(1)})
     replace_in("megatron.training.initialize", torch=Overlay(torch, cuda=cuda))
     replace_in("megatron.core.models.bert.bert_layer_specs", bert_layer_with_transformer_engine_spec=None)
-    wrap(importlib.import_module("megatron.training.arguments").parse_args, functools.partial(_without_gpu, gpu))
+    wrap(Patch.DRY_RUN_FLAGS, functools.partial(_without_gpu, gpu))
 
 
 def _without_gpu(gpu: str, parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:

@@ -1,0 +1,241 @@
+"""The table of everything that this package changes in other people's code, and the functions that apply it.
+
+No other module assigns to Megatron, Megatron-Bridge or Transformers. A patch is applied only when a run needs it, by
+the module whose job it serves: search for its name to find the code.
+"""
+
+import enum
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    """One row of the table."""
+
+    targets: str
+    """What is replaced, as `module:name` or `module:Class.name`. White space separates several."""
+    versions: str
+    """The versions that need it, among those that we test. They are megatron-core's unless a package is named."""
+    reason: str
+
+
+class Patch(enum.Enum):
+    """Each member is a change to upstream code."""
+
+    # The runner, which gives an unmodified script our flags and our provider.
+    ADD_OUR_FLAGS = Row(
+        "megatron.training.arguments:parse_args",
+        "0.19 to 0.21",
+        "An unmodified script's parser does not know `--mmdata-recipe`.",
+    )
+    SET_NEEDED_FLAGS = Row(
+        "megatron.training.arguments:validate_args",
+        "0.19 to 0.21",
+        "The runner sets the flags that the rows need, before Megatron derives others from them.",
+    )
+    USE_OUR_PROVIDER = Row(
+        "megatron.training.training:pretrain",
+        "0.19 to 0.21",
+        "A script passes its own dataset provider, and has no flag for another.",
+    )
+
+    # Megatron's trainer.
+    START_FROM_A_WHEEL = Row(
+        "megatron.core.datasets.utils:compile_helpers",
+        "0.16 to 0.21",
+        "The trainer starts by running `make`, and a wheel has no Makefile.",
+    )
+    LOG_STATISTICS = Row(
+        "megatron.training.training:training_log",
+        "0.19 to 0.21",
+        "The stream's statistics go to the trainer's TensorBoard and W&B writers.",
+    )
+    SKIP_ON_EVERY_RANK = Row(
+        "megatron.training.training:dummy_train_step",
+        "0.19 to 0.21",
+        "`--iterations-to-skip` advances the iterator of tp rank 0 alone, and expects the rows of a stock script.",
+    )
+    VALIDATION_SETS_BY_STAGE = Row(
+        "megatron.training.training:evaluate_and_print_results",
+        "0.19 to 0.21",
+        "Under `--full-validation` with virtual stages, the trainer takes the stages for the validation sets.",
+    )
+    VALIDATION_LENGTH_BY_STAGE = Row(
+        "megatron.training.training:build_train_valid_test_data_iterators",
+        "0.19 to 0.21",
+        "Under `--full-validation`, one virtual stage leaves a list in `eval_iters`, and the next multiplies it.",
+    )
+    MIMO_PROCESS_GROUPS = Row(
+        "megatron.core.models.mimo:MimoModel.pg_collection",
+        "0.19",
+        "The trainer asks every model for its process groups, and MimoModel has none.",
+    )
+
+    # Hybrid context parallelism.
+    HYBRID_CP_SAMPLES = Row(
+        "megatron.training.training:HybridCPDataLoaderWrapper",
+        "0.19",
+        "The wrapper gives documents in a form that the scripts cannot read, and that reruns cannot rewind.",
+    )
+    HYBRID_CP_VALIDATION = Row(
+        "megatron.training.training:evaluate",
+        "0.19",
+        "The trainer does not put that wrapper around validation data.",
+    )
+    HYBRID_CP_ROTARY_GROUP = Row(
+        "megatron.core.transformer.attention:Attention.forward",
+        "0.19",
+        "Attention rotates positions for the fixed cp group, whichever group a document has.",
+    )
+    HYBRID_CP_STREAM = Row(
+        "megatron.core.extensions.transformer_engine:TEDotProductAttention.cp_stream",
+        "0.19",
+        "Attention has no CUDA stream for cp when the fixed cp size is 1.",
+    )
+
+    # Megatron's models.
+    FIT_MODEL_INPUTS = Row(
+        """megatron.core.models.gpt.gpt_model:GPTModel.forward
+        megatron.core.models.hybrid.hybrid_model:HybridModel.forward
+        megatron.core.models.mamba.mamba_model:MambaModel.forward""",
+        "0.16 to 0.21",
+        "The shapes of `padding_mask` and of three-axis positions depend on the model's settings and pipeline stage.",
+    )
+    EXPERT_BIAS_MASK = Row(
+        "megatron.core.transformer.moe.router:TopKRouter._apply_expert_bias",
+        "0.16 to 0.19",
+        "The router lays a padding mask of [tokens] over [tokens, experts], and raises.",
+    )
+    MIMO_PACKING = Row(
+        "megatron.core.models.mimo:MimoModel.forward",
+        "0.16",
+        "MimoModel takes no boundaries, so packed documents would attend to each other.",
+    )
+
+    # Megatron-Bridge.
+    BRIDGE_SETTINGS = Row(
+        "megatron.bridge.training.config:runtime_config_update",
+        "Bridge 0.8",
+        "Bridge does not show a dataset the configuration before it checks it.",
+    )
+    BRIDGE_RUN = Row(
+        "megatron.bridge.training.pretrain:_pretrain",
+        "Bridge 0.8",
+        "Bridge tells a dataset neither the progress of the run nor its forward step.",
+    )
+    BRIDGE_STATISTICS = Row(
+        "megatron.bridge.training.utils.train_utils:training_log",
+        "Bridge 0.8",
+        "The stream's statistics go to Bridge's TensorBoard and W&B writers.",
+    )
+
+    # Transformers.
+    GEMMA_PACKED_PICTURES = Row(
+        """transformers.models.gemma3.modeling_gemma3:create_causal_mask
+        transformers.models.gemma4.modeling_gemma4:create_causal_mask
+        transformers.models.gemma4_unified.modeling_gemma4_unified:create_causal_mask""",
+        "Transformers 5.27",
+        "In packed rows, sliding layers give each document the first one's pictures, so text sees its future.",
+    )
+
+    # Dry runs.
+    DRY_RUN_FLAGS = Row(
+        "megatron.training.arguments:parse_args",
+        "0.19 to 0.21",
+        "A dry run replaces the flags that choose a kernel or a device.",
+    )
+
+    @functools.cached_property
+    def targets(self) -> list["Target"]:
+        return [Target(*target.split(":")) for target in self.value.targets.split()]
+
+
+class Target(NamedTuple):
+    """A function, a method or a value of an upstream module."""
+
+    module: str
+    path: str
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def owner(self) -> Any:
+        """Imports the module, and returns it or the class in it that holds the target."""
+        owner = importlib.import_module(self.module)
+        for class_name in self.path.split(".")[:-1]:
+            owner = getattr(owner, class_name)
+        return owner
+
+
+Wrapper = Callable[[Callable[..., Any], inspect.BoundArguments], Any]
+"""A wrapper gets the original function and the arguments of a call, which it may change before it passes them on."""
+
+_wrapped: set[tuple[Patch, Target]] = set()
+
+
+def wrap(patch: Patch, wrapper: Wrapper) -> None:
+    """Puts `wrapper` around each of the patch's targets, unless it is there already."""
+    for target in patch.targets:
+        if (patch, target) not in _wrapped:
+            _install(target, wrapper)
+            _wrapped.add((patch, target))
+
+
+def wrap_if_imported(patch: Patch, wrapper: Wrapper) -> None:
+    """Wraps those targets that the program has imported. It is cheap enough to be called for every batch."""
+    for target in patch.targets:
+        if (patch, target) not in _wrapped and target.module in sys.modules:
+            if target.name in vars(target.owner()):  # an inherited method is wrapped in the class that defines it
+                _install(target, wrapper)
+            _wrapped.add((patch, target))
+
+
+def replace(patch: Patch, value: Any) -> None:
+    """Puts `value` in the place of each of the patch's targets."""
+    for target in patch.targets:
+        setattr(target.owner(), target.name, value)
+
+
+def _install(target: Target, wrapper: Wrapper) -> None:
+    owner = target.owner()
+    original = getattr(owner, target.name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def wrapped(*positional: Any, **named: Any) -> Any:
+        return wrapper(original, signature.bind(*positional, **named))
+
+    setattr(owner, target.name, wrapped)
+    if inspect.ismodule(owner) and target.module.startswith("megatron."):
+        # Megatron's modules import each other's functions by name, so each holds a reference of its own.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.") and vars(module).get(target.name) is original:
+                setattr(module, target.name, wrapped)
+
+
+def trainer_args() -> Any:
+    """Returns the flags of Megatron's trainer, or None if this process has not started one."""
+    return _trainer_global("get_args")
+
+
+def trainer_config() -> Any:
+    """Returns the trainer's run configuration, or None. From 0.20 on it reads many settings from this copy."""
+    return _trainer_global("get_run_config")
+
+
+def trainer_tokenizer() -> Any:
+    """Returns the tokenizer that Megatron's trainer has built, or None."""
+    return _trainer_global("get_tokenizer")
+
+
+def _trainer_global(getter: str) -> Any:
+    get = getattr(sys.modules.get("megatron.training.global_vars"), getter, None)
+    try:
+        return get() if get else None
+    except AssertionError:  # which is how Megatron says that it is not set yet
+        return None
