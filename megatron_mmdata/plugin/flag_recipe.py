@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,12 @@ from .job import Job
 from .megatron import tokenizer_size
 
 
-def recipe_of(job: Job, *, provisional: bool = False) -> Recipe:
-    """A `provisional` one has no real tokenizer, since Megatron may not have built its own yet."""
+def recipe_of(job: Job, *, provisional: bool = False, saved: Mapping[str, Any] | None = None) -> Recipe:
+    """Return the recipe that the job names, or else the one that its flags describe.
+
+    A `provisional` recipe has no real tokenizer, since Megatron may not have built its own yet. `saved` is the
+    fingerprint of the checkpoint that the job resumes, as `saved_fingerprint` returns it.
+    """
     if job.mmdata_recipe:
         return Recipe.load(job.mmdata_recipe)
     if job.image_seq_length and job.total_seq_length:
