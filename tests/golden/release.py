@@ -1,141 +1,134 @@
-"""The recipes whose rows, states and index files are pinned, and how they are observed.
+"""The rows, states and index files that each release gave for its cases, and the script that records them.
 
-Run as a script, with the first release (5cb1382) on PYTHONPATH, it writes release.json, release.npz and release.tar.gz.
-They must never be written by later code. It uses the public API alone, so that it runs on any version.
+A release's files must never be written by later code. To record them, put a clean checkout of that release and this
+`tests` folder on PYTHONPATH, and run `python -m golden.release COMMIT` from another folder.
 """
 
-import hashlib
+import functools
 import json
 import os
+import subprocess
+import sys
 import tarfile
 import tempfile
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 import megatron_mmdata as mm
 
 HERE = Path(__file__).parent
-FIELDS = ("input_ids", "labels", "loss_mask", "position_ids", "cu_seqlens", "cu_seqlens_padded", "attention_mask")
-STARTS = (0, 40, 1000)
-SAVED_AT = 40
 FILE_TIME = 1_700_000_000
-
-IMAGE = {"size": 8, "tokens": 3}
-BUCKETS = {"buckets": [[6, 6], {"size": [4, 8], "tokens": 2}, [8, 4]], "tokens": 3, "bucket_run": 2}
-AUGMENT = {"augment": "golden_user_code:jitter"}
-TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}\n{% endfor %}"
-LOSSY = 0.06
-"""Of normalised pixels: four levels of 255, by which decoders may differ."""
+NOT_STORED = (".pyc", ".lock", ".files", ".shards")
+"""The last two list a large source for the ranks of one job, by absolute paths."""
+RESUMED = "resumed"
+"""This stands in place of a start, for the rows that follow the stored state."""
 
 
-class Case(NamedTuple):
-    settings: dict
-    tolerance: float = 1e-5
-    """For media of floats. All else is exact."""
-    split: str = "train"
-    starts: tuple = STARTS
+@dataclass(frozen=True)
+class Release:
+    commit: str
+    archive: Path
+    """The archive holds the data, and each case's index folder. The pins and the floats lie beside it."""
+    stretches: int | None = None
+    """Float media is stored whole, or else as the first value and the mean of each of so many stretches."""
+
+    def file(self, suffix):
+        return HERE / (self.archive.name.partition(".")[0] + suffix)
+
+    @functools.cached_property
+    def pins(self):
+        return json.loads(self.file(".json").read_text())
+
+    @functools.cached_property
+    def floats(self):
+        with np.load(self.file(".npz")) as stored:
+            return dict(stored)
+
+    def thinned(self, values):
+        if self.stretches is None or len(values) <= 2 * self.stretches:
+            return values
+        parts = np.array_split(values, self.stretches)
+        return np.array([(part[0], part.mean(dtype=np.float64)) for part in parts], np.float32).flatten()
 
 
-CASES = {
-    "tars": Case({"sources": ["texts.tar"]}),
-    "pictures": Case({"sources": ["pictures", "zipped.tgz"], "image": IMAGE}),
-    "padded pictures": Case({"sources": ["pictures"], "image": IMAGE | {"resize": "pad"}, "layout": "bshd"}),
-    "jpegs": Case({"sources": ["photos.tar"], "image": IMAGE | {"resize": "stretch"}}, LOSSY),
-    "clip": Case({"sources": ["pictures"], "image": {"processor": "./clip", "tokens": 4}}),
-    "native resolution": Case({"sources": ["pictures"], "image": {"processor": "./qwen"}}),
-    "buckets": Case({"sources": ["pictures", "texts.tar"], "image": BUCKETS}, starts=(*STARTS, 8, 16, 24)),
-    "augmentation": Case({"sources": ["pictures"], "image": IMAGE | AUGMENT, "seed": 5}),
-    "held out pictures": Case(
-        {"sources": ["pictures"], "image": IMAGE | AUGMENT, "split": {"valid": 0.3, "test": 0.1}}, split="valid"
-    ),
-    "video by count": Case({"sources": ["movies.tar"], "image": IMAGE, "video": {"frames": 3}}, LOSSY),
-    "video by rate": Case(
-        {"sources": ["movies.tar"], "image": {"processor": "./qwen"}, "video": {"fps": 3, "max_frames": 4}}, LOSSY
-    ),
-    "audio": Case({"sources": ["sounds.tar"], "audio": {"mels": 8, "max_seconds": 0.2, "pool": 2}}, 1e-3),
-    "chats": Case({"sources": ["chats.jsonl"], "chat_template": TEMPLATE, "seq_length": 128}),
-    "chats with pictures": Case(
-        {"sources": ["loose/chats.jsonl"], "chat_template": TEMPLATE, "seq_length": 192, "image": IMAGE | AUGMENT}
-    ),
-    "bin": Case({"sources": ["corpus.bin"], "tokenizer": {"vocab_size": 1000, "pad_id": 1}, "packing": "concat"}),
-    "map": Case({"sources": [{"path": "web", "map": "golden_user_code:shout"}]}),
-    "phases": Case(
-        {
-            "sources": [
-                {"path": "web", "weight": 2},
-                {"path": "notes.jsonl", "weight": 1},
-                {"path": "pictures", "weight": 0},
-            ],
-            "image": BUCKETS,
-            "exclude": [f"web/0.parquet:{number}" for number in range(10)],
-            "phases": [
-                {"from_row": 4, "weights": {"pictures": 3}},
-                {"from_row": 44, "weights": {"web": 0}, "exclude": [f"pictures/0.tar:{n:03}" for n in range(10)]},
-            ],
-        }
-    ),
-    "row counts": Case({"sources": ["synthetic:codon"], "tokenizer": "codon", "seq_length": 256}, starts=(40, 60_000)),
-    "gpt2": Case({"sources": ["web", "notes.jsonl"], "tokenizer": "openai-community/gpt2"}),
-    "bert": Case(
-        {"sources": ["web"], "tokenizer": "google-bert/bert-base-uncased", "objective": "mlm", "mlm": {"random": 0.2}}
-    ),
-    "smollm chats": Case(
-        {"sources": ["chats.jsonl"], "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", "seq_length": 128}
-    ),
-}
+FIRST = Release("5cb1382", HERE / "release.tar.gz")
+SECOND = Release("2cef7ee", HERE / "second_release.tar.xz", stretches=37)
 
 
-def recipe_of(name, data, index):
-    settings = {"seq_length": 64, "tokenizer": "bytes", "index_dir": str(index), **CASES[name].settings}
-    return mm.Recipe.from_dict(settings, folder=data)
+def check_that_the_code_is(commit):
+    checkout = Path(mm.__file__).parent
+    found = subprocess.check_output(["git", "describe", "--always", "--dirty", "--abbrev=7"], cwd=checkout, text=True)
+    if found.strip() != commit:
+        sys.exit(f"{checkout} is at {found.strip()}. Put a clean checkout of {commit} first on PYTHONPATH.")
 
 
-def loader_of(name, recipe, **options):
-    return mm.Loader(recipe, split=CASES[name].split, micro_batch_size=2, workers=0, **options)
+def set_times(folder):
+    """Gives all files one time, since a file's time is part of the name of its index."""
+    for path in folder.rglob("*"):
+        os.utime(path, (FILE_TIME, FILE_TIME))
 
 
-def observe(loader):
-    """Of the next four batches: a digest of each tensor, with the values of float media set apart."""
-    digests, floats = {}, {}
-    with loader:
-        for batch in islice(loader, 4):
-            tensors = {field: getattr(batch, field) for field in FIELDS} | batch.media
-            arrays = {name: tensor.numpy() for name, tensor in tensors.items() if tensor is not None}
-            for name, array in (arrays | {"rows": np.array([*batch.rows, batch.max_seqlen, batch.tokens])}).items():
-                digest = digests.setdefault(name, hashlib.sha256())
-                digest.update(f"{array.dtype} {array.shape}".encode())
-                if name in batch.media and array.dtype.kind == "f":
-                    floats[name] = np.append(floats.get(name, np.empty(0, np.float32)), array)
-                else:
-                    digest.update(array.tobytes())
-    return {name: digest.hexdigest()[:12] for name, digest in digests.items()}, floats
+def pack(folder, path):
+    with tarfile.open(path, f"w:{path.suffix[1:]}", format=tarfile.USTAR_FORMAT) as archive:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and file.suffix not in NOT_STORED:
+                archive.add(file, file.relative_to(folder))
 
 
-def record(folder):
-    from make_data import make_data
+def write_entries(path, entries):
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    make_data(data := folder / "data")
-    for path in data.rglob("*"):
-        os.utime(path, (FILE_TIME, FILE_TIME))  # it is part of an index file's name
-    found, all_floats = {}, {}
-    for name, case in CASES.items():
-        recipe, rows = recipe_of(name, data, folder / "index" / name), {}
+
+def record_case(case, data, index):
+    """Returns the case's state, and what was observed after it and from each start."""
+    loader = case.open(case.recipe(data, index), consumed=case.saved_at)
+    for _ in range(case.saved_after):
+        next(loader)
+    state = loader.state_dict()
+    with tempfile.TemporaryDirectory() as scratch:
+        # Reading on would complete an index that is meant to be stored incomplete.
+        recipe = case.recipe(data, scratch if case.on_demand else index)
+        if case.on_demand:
+            loader.close()
+            loader = case.open(recipe, state=state)
+        observed = {RESUMED: case.observe(loader)}
         for start in case.starts:
-            rows[start], floats = observe(loader_of(name, recipe, consumed=start))
-            all_floats |= {f"{name}, {start}, {field}": values for field, values in floats.items()}
-        found[name] = {"rows": rows, "state": loader_of(name, recipe, consumed=SAVED_AT).state_dict()}
-    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in found.items())
-    (HERE / "release.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    np.savez_compressed(HERE / "release.npz", **all_floats)
-    with tarfile.open(HERE / "release.tar.gz", "w:gz", format=tarfile.USTAR_FORMAT) as archive:
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and path.suffix not in (".pyc", ".lock"):
-                archive.add(path, path.relative_to(folder))
+            observed[start] = case.observe(case.open(recipe, consumed=start))
+    return state, observed
+
+
+def record(release, cases, make_data, folder):
+    check_that_the_code_is(release.commit)
+    make_data(folder / "data")
+    set_times(folder)
+    pins, all_floats = {}, {}
+    for name, case in cases.items():
+        state, observed = record_case(case, folder / "data", folder / "index" / name)
+        pins[name] = {"rows": {start: digests for start, (digests, _) in observed.items()}, "state": state}
+        for start, (_, floats) in observed.items():
+            for field, values in floats.items():
+                all_floats[f"{name}, {start}, {field}"] = release.thinned(values)
+    write_entries(release.file(".json"), pins)
+    np.savez_compressed(release.file(".npz"), **all_floats)
+    pack(folder, release.archive)
+
+
+def main(commit):
+    with tempfile.TemporaryDirectory() as scratch:
+        if commit == FIRST.commit:
+            from golden.first_cases import CASES
+            from golden.make_data import make_data
+
+            record(FIRST, CASES, make_data, Path(scratch))
+        else:
+            from golden.second_cases import CASES
+            from golden.second_data import make_second_data
+
+            record(SECOND, CASES, make_second_data, Path(scratch))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        record(Path(scratch))
+    main(*sys.argv[1:])

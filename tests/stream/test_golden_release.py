@@ -1,10 +1,13 @@
-"""What the first release wrote still opens, and gives the same rows. See golden/release.py."""
+"""What each release wrote still opens, and gives the same rows. See golden/release.py."""
 
-import json
+import dataclasses
+import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
-from golden.release import CASES, HERE, SAVED_AT, loader_of, observe, recipe_of
+from golden import first_cases, second_cases
+from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
@@ -12,43 +15,66 @@ from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.index.file import map_sections
 from megatron_mmdata.reports.detokenize import detokenizer_of
 
-GOLDEN = json.loads((HERE / "release.json").read_text())
-CHATS = ("chats", "chats with pictures", "smollm chats")
+CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
+FIRST_CHATS = ("chats", "chats with pictures", "smollm chats")
 RELABELLED = ("chats", "smollm chats")
-"""The white space at the start of an answer had no label."""
+"""In the first release, the white space at the start of these cases' answers had no label."""
+
+KEYS_SINCE_THE_LAST_RELEASE: set[str] = set()
+"""No release has these keys yet, so none can pin them. The next release's cases must use them all."""
+NOT_KEYS = {"folder", "sources.groups", "image.buckets.frames"}
+"""These are attributes that no recipe can set."""
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return unpack(HERE / "release.tar.gz", tmp_path_factory.mktemp("release"))
+@dataclasses.dataclass
+class Pinned:
+    """One case of one release, with the folder into which that release's archive was unpacked."""
 
+    release: Release
+    name: str
+    folder: Path
 
-@pytest.fixture(params=CASES)
-def name(request):
-    if CASES[request.param].settings.keys() & {"video", "audio"}:
-        pytest.importorskip("av")
-    return request.param
+    @property
+    def case(self):
+        return CASES[self.release][self.name]
 
+    @property
+    def state(self):
+        return self.release.pins[self.name]["state"]
 
-def assert_rows(name, start, loader):
-    digests, floats = observe(loader)
-    expected = GOLDEN[name]["rows"][str(start)]
-    if name in RELABELLED:
-        expected = {field: digest for field, digest in expected.items() if field not in ("labels", "loss_mask")}
-    assert {field: digests.get(field) for field in expected} == expected, f"from row {start}"
-    with np.load(HERE / "release.npz") as stored:
+    @property
+    def stored_index(self):
+        return self.folder / "index" / self.name
+
+    @property
+    def new_index(self):
+        return self.folder / "new index" / self.name
+
+    @property
+    def is_relabelled(self):
+        return self.release is FIRST and self.name in RELABELLED
+
+    def recipe(self, index):
+        return self.case.recipe(self.folder / "data", index)
+
+    def assert_rows(self, start, loader):
+        digests, floats = self.case.observe(loader)
+        expected = self.release.pins[self.name]["rows"][str(start)]
+        if self.is_relabelled:
+            expected = {field: digest for field, digest in expected.items() if field not in ("labels", "loss_mask")}
+        assert {field: digests.get(field) for field in expected} == expected, f"from {start}"
         for field in expected:
-            if (key := f"{name}, {start}, {field}") in stored:
-                np.testing.assert_allclose(floats[field], stored[key], 0, CASES[name].tolerance, err_msg=key)
+            key = f"{self.name}, {start}, {field}"
+            if key in self.release.floats:
+                found = self.release.thinned(floats[field])
+                np.testing.assert_allclose(found, self.release.floats[key], 0, self.case.tolerance, err_msg=key)
 
-
-def assert_stream(name, recipe):
-    resumed = loader_of(name, recipe, state=GOLDEN[name]["state"])  # while it is held, the others share its tokenizer
-    if name not in RELABELLED:
-        assert_kept(GOLDEN[name]["state"], resumed.state_dict())
-    assert_rows(name, SAVED_AT, resumed)
-    for start in CASES[name].starts:
-        assert_rows(name, start, loader_of(name, recipe, consumed=start))
+    def assert_resumes(self, recipe):
+        loader = self.case.open(recipe, state=self.state)
+        if not self.is_relabelled:
+            assert_kept(self.state, loader.state_dict())
+        # The first release pinned the rows after its states as those of a start at the same row.
+        self.assert_rows(self.case.saved_at if self.release is FIRST else RESUMED, loader)
 
 
 def assert_kept(stored, now, where="state"):
@@ -56,37 +82,112 @@ def assert_kept(stored, now, where="state"):
     if isinstance(stored, dict):
         for key, value in stored.items():
             assert key in now, f"{where} has lost {key!r}"
-            assert_kept(value, now[key], f"{where}[{key!r}]")
+            if key != "tokenizers_major":  # a new index is made by whichever version is installed
+                assert_kept(value, now[key], f"{where}[{key!r}]")
     else:
         assert now == stored, where
 
 
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {release: unpack(release.archive, tmp_path_factory.mktemp(release.commit)) for release in CASES}
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(
+            (release, name), id=f"{release.commit} {name}", marks=[pytest.mark.processor] * case.needs_processor
+        )
+        for release, cases in CASES.items()
+        for name, case in cases.items()
+    ]
+)
+def pinned(request, folders):
+    release, name = request.param
+    pinned = Pinned(release, name, folders[release])
+    if pinned.case.needs_processor:
+        pytest.importorskip("torchvision")
+    if pinned.case.needs_processor or pinned.case.settings.keys() & {"video", "audio"}:
+        pytest.importorskip("av")
+    return pinned
+
+
 def stored_files(folder):
-    files = (path for path in folder.iterdir() if path.suffix in (".index", ".rows"))
+    files = (path for path in folder.iterdir() if path.suffix in (".index", ".rows", ".filter"))
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
-def test_its_index_files_are_used_as_they_are(name, release, caplog):
-    before = stored_files(index := release / "index" / name)
-    assert_stream(name, recipe_of(name, release / "data", index))
-    after = stored_files(index)
+def index_files(stored):
+    return {name for name in stored if name.endswith(".index")}
+
+
+def test_a_state_resumes_on_the_index_files_as_they_are(pinned, caplog):
+    before = stored_files(pinned.stored_index)
+    pinned.assert_resumes(pinned.recipe(pinned.stored_index))
+    after = stored_files(pinned.stored_index)
     assert before and before.items() <= after.items()
-    assert (after != before) == (name in CHATS)  # only a new index can show whether a correction touches a chat
-    assert ("The ids go on as before, with new labels in: chats.jsonl" in caplog.text) == (name in RELABELLED)
+    # Only a new index can show whether a correction touches a chat.
+    may_be_corrected = pinned.release is FIRST and pinned.name in FIRST_CHATS
+    assert (index_files(after) != index_files(before)) == (may_be_corrected or pinned.case.on_demand)
+    assert ("The ids go on as before, with new labels in: chats.jsonl" in caplog.text) == pinned.is_relabelled
 
 
-def test_a_new_index_gives_its_rows_and_takes_its_state(name, release, tmp_path):
-    recipe = recipe_of(name, release / "data", tmp_path / "index")
-    if name not in RELABELLED:
-        return assert_stream(name, recipe)
-    with pytest.raises(mm.RecipeError, match=r"(?s)have since been corrected.*pass `consumed="):
-        loader_of(name, recipe, state=GOLDEN[name]["state"])
-    assert_rows(name, SAVED_AT, loader_of(name, recipe, consumed=SAVED_AT))
+def test_a_state_resumes_on_a_new_index(pinned):
+    recipe = pinned.recipe(pinned.new_index)
+    if pinned.is_relabelled:
+        with pytest.raises(mm.RecipeError, match=r"(?s)have since been corrected.*pass `consumed="):
+            pinned.case.open(recipe, state=pinned.state)
+    else:
+        pinned.assert_resumes(recipe)
+
+
+def test_a_bare_count_gives_the_rows(pinned):
+    recipe = pinned.recipe(pinned.new_index)
+    for start in pinned.case.starts:
+        pinned.assert_rows(start, pinned.case.open(recipe, consumed=start))
+
+
+def test_a_state_resumes_without_the_files_of_a_retired_source(tmp_path):
+    pinned = Pinned(SECOND, "groups and a retired source", unpack(SECOND.archive, tmp_path))
+    (tmp_path / "data" / "retired.jsonl").unlink()
+    pinned.assert_resumes(pinned.recipe(pinned.new_index))
+
+
+def keys_of(section, prefix=""):
+    """Yields the dotted name of each key of a section of the recipe, and of the sections in it."""
+    for name, annotation in typing.get_type_hints(section).items():
+        if not name.startswith("_") and name != "as_json":  # that is how a mapping of free keywords is held
+            yield prefix + name
+            for kind in (annotation, *typing.get_args(annotation)):
+                if dataclasses.is_dataclass(kind):
+                    yield from keys_of(kind, f"{prefix}{name}.")
+
+
+def keys_in(settings, prefix=""):
+    """Yields the dotted name of each key that has a value. A group's members count as sources."""
+    if isinstance(settings, list):
+        for item in settings:
+            yield from keys_in(item, prefix)
+    elif isinstance(settings, dict):
+        for key, value in settings.items():
+            if value is not None:
+                name = f"{prefix}{key}".replace("sources.sources", "sources")
+                yield name
+                yield from keys_in(value, f"{name}.")
+
+
+def test_every_key_of_a_release_has_a_case():
+    used = {key for cases in CASES.values() for case in cases.values() for key in keys_in(case.settings)}
+    used.add("index_dir")  # every case is given one
+    unused = set(keys_of(mm.Recipe)) - NOT_KEYS - used
+    assert unused == KEYS_SINCE_THE_LAST_RELEASE, "List each new key in KEYS_SINCE_THE_LAST_RELEASE."
 
 
 @pytest.mark.parametrize("name", RELABELLED)
-def test_only_white_space_has_gained_labels(name, release):
-    stream = mm.Stream(recipe_of(name, release / "data", index := release / "index" / name))
+def test_only_white_space_has_gained_labels(name, folders):
+    pinned = Pinned(FIRST, name, folders[FIRST])
+    index = pinned.stored_index
+    stream = mm.Stream(pinned.recipe(index))
     [[shard]] = stream.shards.values()
     [earlier] = set(index.glob("*.index")) - {shard.index}
     now, then = shard.arrays()["tokens"], map_sections(earlier)["tokens"]
