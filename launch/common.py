@@ -1,14 +1,13 @@
 """What the pretrain scripts here share. They need megatron-core 0.19 or later."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import megatron.training
 import torch
 from megatron.core.enums import ModelType
-from megatron.training import argument_utils, arguments, global_vars
+from megatron.training import argument_utils, arguments, global_vars, initialize
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 import megatron_mmdata as mm
@@ -16,13 +15,7 @@ import megatron_mmdata as mm
 
 def parse_args(add_own: Callable[[argparse.ArgumentParser], None] | None = None) -> argparse.Namespace:
     def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        is_dynamic = {"--dynamic-context-parallel", "--hybrid-context-parallel"} & set(
-            sys.argv
-        )  # these insist on single
-        mm.add_arguments(parser).set_defaults(
-            mmdata_style="batch", dataloader_type="single" if is_dynamic else "external"
-        )
-        parser.set_defaults(create_attention_mask_in_dataloader=False)
+        mm.add_arguments(parser).set_defaults(mmdata_style="batch", create_attention_mask_in_dataloader=False)
         if add_own:
             add_own(parser)
         return parser
@@ -65,11 +58,14 @@ def pretrain(
     args: argparse.Namespace, model: Any, forward_step: Callable[..., Any], model_provider: Any = None
 ) -> None:
     """`model` is a model config of Megatron's. With a `model_provider`, that builds the model in its place."""
-    takes_run_config = hasattr(global_vars, "set_run_config")  # 0.21
+    has_run_config = hasattr(global_vars, "set_run_config")  # from 0.20 on
     settings = argument_utils.pretrain_cfg_container_from_args(
-        args, None if model_provider and not takes_run_config else model
+        args, None if model_provider and not has_run_config else model
     )
-    if takes_run_config:
+    if has_run_config:
         global_vars.set_run_config(settings)
+        if "initialize_runtime_services" not in vars(initialize):  # 0.20 leaves the tokenizer and timers to the script
+            global_vars.initialize_runtime_services(args, training=True)
+            argument_utils.resolve_tokenizer_vocab_size(settings, args.padded_vocab_size)
     provider = mm.resolve_provider(args)
     megatron.training.pretrain(settings, provider, ModelType.encoder_or_decoder, forward_step, model_provider)

@@ -12,6 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+TESTED_MEGATRON = ("0.16.1", "0.19.0", "0.20.1", "0.21.0")
+"""The versions of megatron-core on which CI runs."""
+
 
 class Row(NamedTuple):
     """One row of the table."""
@@ -42,12 +45,47 @@ class Patch(enum.Enum):
         "0.19 to 0.21",
         "A script passes its own dataset provider, and has no flag for another.",
     )
+    PER_TOKEN_LOSS_IN_CONFIGS = Row(
+        "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+        "0.19 to 0.21",
+        "A script that writes out its model's configuration, as MIMO's does, ignores `--calculate-per-token-loss`.",
+    )
 
     # Megatron's trainer.
     START_FROM_A_WHEEL = Row(
         "megatron.core.datasets.utils:compile_helpers",
         "0.16 to 0.21",
         "The trainer starts by running `make`, and a wheel has no Makefile.",
+    )
+    CHECK_EACH_STEP = Row(
+        "megatron.core.num_microbatches_calculator:update_num_microbatches",
+        "0.19 to 0.21",
+        "The trainer passes its count of samples here before each step, wherever its version keeps that count.",
+    )
+    NOTE_A_SAVE = Row(
+        "megatron.training.checkpointing:save_checkpoint",
+        "0.19 to 0.21",
+        "The trainer does not tell a dataset when it saves a checkpoint.",
+    )
+    RECORD_IN_CHECKPOINT = Row(
+        "megatron.training.checkpointing:get_checkpoint_tracker_filename",
+        "0.19 to 0.21",
+        "A save calls this with its folder just before it announces the checkpoint, when our record must be there.",
+    )
+    COUNT_TOKENS = Row(
+        "megatron.core.pipeline_parallel.schedules:forward_step_calc_loss",
+        "0.19 to 0.21",
+        "The scripts round the sum of the tokens' weights down, and BERT's gives the per-token loss no count at all.",
+    )
+    DIVIDE_BY_WEIGHTS = Row(
+        "megatron.core.distributed.finalize_model_grads:finalize_model_grads",
+        "0.19 to 0.21",
+        "The schedules add up a step's tokens as integers.",
+    )
+    READ_PADDING_FIRST = Row(
+        "megatron.core.pipeline_parallel.schedules:forward_step",
+        "0.19 to 0.21",
+        "The scripts and MimoModel pass no `padding_mask` on, so the MoE router's losses would count padding.",
     )
     LOG_STATISTICS = Row(
         "megatron.training.training:training_log",
@@ -125,7 +163,12 @@ class Patch(enum.Enum):
     BRIDGE_RUN = Row(
         "megatron.bridge.training.pretrain:_pretrain",
         "Bridge 0.8",
-        "Bridge tells a dataset neither the progress of the run nor its forward step.",
+        "A dataset cannot register callbacks, and is not told the forward step.",
+    )
+    BRIDGE_RECORD = Row(
+        "megatron.bridge.training.state:TrainState.load_state_dict",
+        "Bridge 0.8",
+        "A checkpoint's train state holds the record of the stream, and Bridge reads only its own keys.",
     )
     BRIDGE_STATISTICS = Row(
         "megatron.bridge.training.utils.train_utils:training_log",
@@ -146,7 +189,7 @@ class Patch(enum.Enum):
     DRY_RUN_FLAGS = Row(
         "megatron.training.arguments:parse_args",
         "0.19 to 0.21",
-        "A dry run replaces the flags that choose a kernel or a device.",
+        "A run with no CUDA or no Transformer Engine replaces the flags that choose a kernel or a device.",
     )
 
     @functools.cached_property
@@ -226,6 +269,11 @@ def trainer_args() -> Any:
 def trainer_config() -> Any:
     """Returns the trainer's run configuration, or None. From 0.20 on it reads many settings from this copy."""
     return _trainer_global("get_run_config")
+
+
+def trainer_state() -> Any:
+    """Returns the trainer's TrainState, which exists from 0.20 on, or None."""
+    return _trainer_global("get_train_state")
 
 
 def trainer_tokenizer() -> Any:

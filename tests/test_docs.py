@@ -13,12 +13,12 @@ import torch
 import yaml
 from media_support import flat, write_tar
 from support import ROOT, write_bin, write_parquet
+from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.config import media, recipe
 from megatron_mmdata.formats.records import ShardFile
-from megatron_mmdata.plugin.history import record
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -111,7 +111,7 @@ def test_the_commands_run(folder, page, capsys):
         if line.split()[1] == "demo":  # test_demo.py runs it
             continue
         if "--checkpoint" in line:
-            record("checkpoints", [], 0, mm.Stream(mm.Recipe.load("recipe.yaml")).fingerprint)
+            start_run("recipe.yaml", "checkpoints")
         run_command(line, capsys)
 
 

@@ -19,7 +19,7 @@ needs_trainer = pytest.mark.skipif(
 TINY = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --hidden-dropout 0 --attention-dropout 0
 --init-method-std 0.2 --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --lr 0.01 --log-interval 1
 --eval-interval 100 --eval-iters 1""".split()  # noqa: SIM905
-GPT = [*TINY, "--position-embedding-type", "rope", "--calculate-per-token-loss"]
+GPT = [*TINY, "--position-embedding-type", "rope"]
 ON_ANY_TP = ["--vocab-size", "512"]  # Megatron pads a smaller one by tp, and the padding takes part in the softmax
 OURS = ["--dataset-provider", "megatron_mmdata:provider"]
 
@@ -46,6 +46,13 @@ def flags_for(folder, keys=None, **flags):
     usual["dataloader_inter_document_masking"] = settings.get("layout", "thd") == "thd"
     vars(args).update(usual | flags)
     return args
+
+
+def start_run(recipe, folder, consumed=0, **flags):
+    """Starts a job of a loop of one's own, which leaves its record in `folder`. Returns its dataset."""
+    usual = {"mmdata_recipe": str(recipe), "mmdata_style": "batch", "mmdata_allow_changed_stream": True}
+    args = argparse.Namespace(**usual, **flags, save=str(folder), load=str(folder), consumed_train_samples=consumed)
+    return mm.provider((1000, 0, 0), args=args)[0]
 
 
 def losses_in(output):

@@ -4,16 +4,20 @@ What they do with `padding_mask` and three-axis positions depends on their setti
 `get_batch` cannot know. So their `forward` is wrapped, and the inputs are fitted to the model as they arrive.
 """
 
+import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ..batch.slicing import cp_slots
 from ..compat import Patch, wrap, wrap_if_imported
 from ..errors import RecipeError
+
+_padding: torch.Tensor | None = None
 
 
 def prepare_models() -> None:
@@ -21,18 +25,58 @@ def prepare_models() -> None:
     wrap_if_imported(Patch.FIT_MODEL_INPUTS, _fit_inputs)
 
 
+@contextlib.contextmanager
+def padding_for_models(padding: torch.Tensor) -> Iterator[None]:
+    """Gives `padding` to any language model that is called without a mask. It has whole rows, as [rows, length]."""
+    global _padding
+    prepare_models()
+    _padding = padding
+    try:
+        yield
+    finally:
+        _padding = None
+
+
 def _fit_inputs(forward: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     inputs = call.arguments
     model = inputs["self"]
+    if _padding is not None and inputs.get("padding_mask") is None:
+        inputs["padding_mask"] = _slice_like_inputs(model, inputs, _padding)
     if inputs.get("padding_mask") is not None:
-        inputs["padding_mask"] = _padding_mask_for(model, inputs["padding_mask"])
+        inputs["padding_mask"] = _padding_mask_for(model, inputs["padding_mask"], inputs.get("decoder_input"))
     if model.position_embedding_type == "mrope" and inputs.get("packed_seq_params"):
         inputs["position_ids"] = _packed_positions_for(model, inputs["position_ids"])
     return forward(*call.args, **call.kwargs)
 
 
-def _padding_mask_for(model: Any, mask: torch.Tensor) -> torch.Tensor | None:
-    """Only the MoE router reads it."""
+def _slice_like_inputs(model: Any, inputs: dict[str, Any], padding: torch.Tensor) -> torch.Tensor:
+    """Returns the padding of whole rows in the shape that the model's tokens have on this cp rank."""
+    config = model.config
+    hidden = _hidden_states(model, inputs.get("decoder_input"))
+    if hidden is None:
+        (height, width), device = inputs["input_ids"].shape, inputs["input_ids"].device
+    else:
+        height, device = hidden.shape[1], hidden.device
+        width = len(hidden) * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    cp_size = config.context_parallel_size
+    # LLaVAModel chooses the rows' length itself, and pads them on the right.
+    extra = height * width * cp_size // len(padding) - padding.shape[1]
+    padding = torch.nn.functional.pad(padding.to(device, non_blocking=True), (0, extra), value=True).view(height, -1)
+    if cp_size == 1:
+        return padding
+    params, starts = inputs.get("packed_seq_params"), None
+    if params is not None and params.qkv_format == "thd":
+        starts = params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
+    return padding.index_select(1, cp_slots(starts, width * cp_size, model.pg_collection.cp.rank(), cp_size, device))
+
+
+def _hidden_states(model: Any, decoder_input: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns the [slots, rows, hidden] that the model's layers start from, or None if it embeds its tokens itself."""
+    return decoder_input if model.pre_process else model.decoder.input_tensor
+
+
+def _padding_mask_for(model: Any, mask: torch.Tensor, decoder_input: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns the mask as this model's MoE router needs it, or None if the model cannot use one."""
     config = model.config
     if not config.num_moe_experts:
         return None
@@ -46,8 +90,9 @@ def _padding_mask_for(model: Any, mask: torch.Tensor) -> torch.Tensor | None:
     if getattr(model, "mtp_process", False) and config.context_parallel_size > 1 and not _mtp_gathers_the_mask():
         _warn_of_padding("MTP under both sequence and context parallelism")
         return None
-    scatters_it = model.pre_process and hasattr(model, "_preprocess")  # GPTModel, on the first stage alone
-    if scatters_it or (model.decoder.input_tensor is not None and len(model.decoder.input_tensor) == mask.shape[1]):
+    hidden = _hidden_states(model, decoder_input)
+    scatters_it = hidden is None and hasattr(model, "_preprocess")  # GPTModel does, along with its embeddings
+    if scatters_it or (hidden is not None and len(hidden) == mask.shape[1]):
         return mask
     return mask.chunk(config.tensor_model_parallel_size, 1)[model.pg_collection.tp.rank()].contiguous()
 

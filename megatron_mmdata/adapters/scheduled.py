@@ -1,5 +1,6 @@
 """`get_batch` under Megatron's schedulers, which pack each step's documents anew, and may choose a cp size for each."""
 
+import inspect
 from typing import Any
 
 from ..batch.packed_seq import packed_seq_params
@@ -37,9 +38,10 @@ def _packed_anew(data_iterator: Any, args: Any, model: Any) -> dict[str, Any]:
     else:
         model = get_attr_wrapped_model(model, "vp_stage", return_model_obj=True)
         config, groups, stage, has_mtp = model.config, model.pg_collection, model.vp_stage, model.mtp_process
-    *values, params, padding = get_batch_on_this_rank_for_sequence_packing(
-        data_iterator, stages, has_mtp, stage, config.dynamic_context_parallel, groups, config
-    )
+    options = {"vpp_size": stages, "mtp_on_this_rank": has_mtp, "vp_stage": stage, "pg_collection": groups}
+    if "dynamic_cp" in inspect.signature(get_batch_on_this_rank_for_sequence_packing).parameters:  # from 0.21 on
+        options["dynamic_cp"] = config.dynamic_context_parallel
+    *values, params, padding = get_batch_on_this_rank_for_sequence_packing(data_iterator, config=config, **options)
     # As for our own causal batches, a document's padding passes for part of it, so that any attention backend works.
     params.cu_seqlens_q = params.cu_seqlens_kv = params.cu_seqlens_q_padded
     params.pad_between_seqs = False

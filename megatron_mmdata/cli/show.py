@@ -5,13 +5,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..config.recipe import Recipe
 from ..errors import MMDataError, RecipeError
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps, sizes_of
-from ..plugin.history import FILE, Start, read_history, read_starts, stream_at
+from ..plugin.checkpoint import FILE, read_record
+from ..plugin.record import Fingerprint, JobStart, Record
 from ..reports import Report
 from ..reports.pictures import pictures_of
 from ..reports.ranks import ranks_of, rows_of_step
@@ -60,15 +60,15 @@ def report(options: Namespace) -> Report:
     return found
 
 
-def _starts(options: Namespace) -> list[Start]:
+def _starts(options: Namespace) -> list[JobStart]:
     if options.dp:
         size = options.micro_batch_size or 1
         steps = Steps(0, sizes_of(options.global_batch_size, options.dp * size, 0))
-        return [Start(0, Dealing(steps=steps, dp_size=options.dp, micro_batch_size=size), None)]
-    return read_starts(_run_folder(options.checkpoint)) if options.checkpoint and options.split == "train" else []
+        return [JobStart(0, Dealing(steps=steps, dp_size=options.dp, micro_batch_size=size), None)]
+    return list(_record_in(options.checkpoint).jobs) if options.checkpoint and options.split == "train" else []
 
 
-def _rows(options: Namespace, starts: list[Start]) -> range:
+def _rows(options: Namespace, starts: list[JobStart]) -> range:
     if not options.step:
         return range(options.row or 0, (options.row or 0) + (options.count or 1))
     size = options.global_batch_size
@@ -83,10 +83,14 @@ def _rows(options: Namespace, starts: list[Start]) -> range:
     return range((options.step - 1) * size, options.step * size)
 
 
-def _run_folder(folder: str) -> Path:
-    """The history lies beside the folders of the single iterations."""
-    is_inner = Path(folder).name.startswith("iter_") and not Path(folder, FILE).exists()
-    return Path(folder).parent if is_inner else Path(folder)
+def _record_in(folder: str) -> Record:
+    """Returns the record of a run's folder, or of one checkpoint in it."""
+    record = read_record(Path(folder))
+    if record is None and Path(folder).name.startswith("iter_"):
+        record = read_record(Path(folder).parent)
+    if record is None:
+        raise RecipeError(f"{folder} has no {FILE}. Give `--checkpoint` the run's `--save` folder, or use `--align`.")
+    return record
 
 
 def _open(options: Namespace, rows: range) -> tuple[Stream, Report]:
@@ -106,19 +110,18 @@ def _open(options: Namespace, rows: range) -> tuple[Stream, Report]:
     return stream, shape | {"align": stream.align, "align_from": origin, "warning": changes}
 
 
-def _saved_streams(folder: str, rows: range | None) -> list[Any]:
-    """The fingerprints of the streams that the run took `rows` from; with no rows, of its latest."""
-    if not (history := read_history(_run_folder(folder))):
-        raise RecipeError(f"{folder} has no {FILE}. Give `--checkpoint` the run's `--save` folder, or use `--align`.")
+def _saved_streams(folder: str, rows: range | None) -> list[Fingerprint]:
+    """Returns the fingerprints of the streams that the run took `rows` from or, with no rows, of its latest."""
+    record = _record_in(folder)
     if rows is None:
-        return [history[-1]["fingerprint"]]
-    if stream_at(history, rows.start) is None:
+        return [record.streams[-1].fingerprint]
+    first = record.stream_at(rows.start)
+    if first is None:
         raise RecipeError(
             f"{FILE} in {folder} begins after row {rows.start:,}. Give `--checkpoint` the earlier run's folder, "
             "or use `--align`."
         )
-    starts = [rows.start, *(state["consumed"] for state in history if state["consumed"] in rows)]
-    return [stream_at(history, row) for row in starts]
+    return [first, *(start.fingerprint for start in record.streams if start.consumed in rows[1:])]
 
 
 def lines(report: Report) -> Iterator[Line]:

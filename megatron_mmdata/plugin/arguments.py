@@ -50,7 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         help="Pad each document to a multiple of N slots, so that the run can resume at any cp up to N/2.",
     )
     group.add_argument(
-        "--mmdata-workers", type=int, default=2, metavar="N", help="Threads that read ahead, with external loading."
+        "--mmdata-workers",
+        type=int,
+        metavar="N",
+        help="Threads that read ahead, with external loading. By default their number follows this rank's cores.",
     )
     group.add_argument(
         "--mmdata-broadcast",
@@ -60,7 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group.add_argument(
         "--mmdata-allow-changed-stream",
         action="store_true",
-        help="Resume even if the recipe or the data has changed since the checkpoint.",
+        help="Resume even if the recipe or the data has changed since the checkpoint, or it has no record of them.",
+    )
+    group.add_argument(
+        "--mmdata-mean-loss",
+        action="store_true",
+        help="Keep Megatron's mean over each micro-batch, under which a token counts for more where there are few.",
     )
     group.add_argument(
         "--mmdata-no-balance",

@@ -191,6 +191,11 @@ def _stock_script(job: Job, recipe: Recipe) -> Iterator[str]:
 
 
 def _gpt(job: Job, recipe: Recipe) -> Iterator[str]:
+    if job.overlap_moe_expert_parallel_comm and recipe.layout == "bshd" and recipe.settled_packing != "concat":
+        yield (
+            "With `--overlap-moe-expert-parallel-comm`, Megatron's script takes no padding mask, so the MoE router's "
+            "losses would count padding. Remove it, or use `packing: concat`."
+        )
     if recipe.layout == "bshd":
         if given := _first_set(job, "sft", "dataloader_inter_document_masking"):
             yield f"{given} expects packed rows, and the recipe has `layout: bshd`. Remove it, or use `layout: thd`."
@@ -212,7 +217,7 @@ def _gpt(job: Job, recipe: Recipe) -> Iterator[str]:
     if job.overlap_moe_expert_parallel_comm:
         yield (
             "With `--overlap-moe-expert-parallel-comm`, Megatron's script drops `cu_seqlens`, so documents would "
-            f"attend to each other. Remove it, or use `layout: bshd`. {OWN_SCRIPT}"
+            f"attend to each other. Remove it, or use `layout: bshd` and `packing: concat`. {OWN_SCRIPT}"
         )
     if recipe.objective == "mlm" and _has_gaps(job, recipe):
         yield f"These rows cannot tell a bidirectional model of a document's padding. Use `align: 1`. {OWN_SCRIPT}"
@@ -250,14 +255,9 @@ def _has_gaps(job: Job, recipe: Recipe) -> bool:
 def _doubts(args: Namespace, job: Job, recipe: Recipe) -> Iterator[str]:
     style = style_of(job, recipe)
     unpacked = recipe.settled_packing == "none"
-    if (job.context_parallel_size > 1 or unpacked) and style != "bert" and job.calculate_per_token_loss is False:
-        yield (
-            "These micro-batches hold unequal numbers of trained tokens. Pass `--calculate-per-token-loss`, or tokens "
-            "weigh unequally and the loss depends on the parallel layout."
-        )
-    if job.dataloader_type == "external" and getattr(args, "num_workers", 2) != 2:
+    if job.dataloader_type == "external" and getattr(args, "num_workers", 2) not in (2, job.mmdata_workers):
         yield "`--num-workers` has no effect with `--dataloader-type external`. Use `--mmdata-workers`."
-    if job.dataloader_type != "external" and job.mmdata_workers != Job.mmdata_workers:
+    if job.dataloader_type != "external" and job.mmdata_workers not in (None, getattr(args, "num_workers", None)):
         yield "`--mmdata-workers` has an effect only with `--dataloader-type external`. Use `--num-workers`."
     if job.tokenizer_type == "SFTTokenizer":
         yield "The prompt format of `--tokenizer-type SFTTokenizer` is not used. The recipe's `chat_template` decides."
@@ -265,16 +265,6 @@ def _doubts(args: Namespace, job: Job, recipe: Recipe) -> Iterator[str]:
         has_mask = style == "gpt" and job.create_attention_mask_in_dataloader
         if not (has_mask and job.transformer_impl in (None, "local")):  # causal kernels read no mask
             yield "`--reset-attention-mask` does not keep the documents of these rows apart. Use `layout: thd`."
-    if (
-        job.num_experts
-        and (style not in ("batch", "bridge") or recipe.has_media)
-        and not job.scheduler
-        and (unpacked or _has_gaps(job, recipe))
-    ):
-        yield (
-            "Megatron's scripts and MimoModel take no padding mask, so the MoE router's losses count padding. "
-            "`packing: best_fit` with `align: 1` leaves almost none."
-        )
     split_rows = job.sequence_parallel or job.context_parallel_size > 1 or recipe.pad == "tight"
     joined = recipe.layout == "thd" and job.micro_batch_size > 1
     if job.num_experts and "seq_aux_loss" in job.moe_router_load_balancing_type and joined and split_rows:

@@ -58,7 +58,7 @@ class BatchIterator:
         if batch is None:  # further behind than any of Megatron's schedules: go on alone
             self._restart(self.save_state())
             return next(self)
-        if self._change is not None and self._consumed() + self._shared.stride > self._change:
+        if self._change is not None and self.consumed() + self._shared.stride > self._change:
             raise RecipeError(
                 f"`seq_length` changes at row {self._change:,}. Stop there, and resume with the new length."
             )
@@ -66,16 +66,17 @@ class BatchIterator:
         return self._stock(batch) if self._stock else batch
 
     def save_state(self) -> dict[str, Any]:
-        return self.loader.state_at(self._consumed())
+        return self.loader.state_at(self.consumed())
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
         self.loader.stream.check_resume(
             saved_fingerprint(state), end_of_step(state), "Undo the change, or restore no state."
         )
-        if state["consumed"] != self._consumed() or state.get(REST) != self.save_state().get(REST):
+        if state["consumed"] != self.consumed() or state.get(REST) != self.save_state().get(REST):
             self._restart(state)
 
-    def _consumed(self) -> int:
+    def consumed(self) -> int:
+        """Returns the rows that all dp ranks have taken."""
         return self._shared.start + self._taken * self._shared.stride
 
     def _restart(self, state: Mapping[str, Any]) -> None:
@@ -92,5 +93,5 @@ class PassIterator(BatchIterator):
         left = len(self) - self._taken % len(self)
         return itertools.islice(iter(self.__next__, None), left)
 
-    def _consumed(self) -> int:
-        return super()._consumed() % (len(self) * self._shared.stride)
+    def consumed(self) -> int:
+        return super().consumed() % (len(self) * self._shared.stride)

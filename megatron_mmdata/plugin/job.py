@@ -24,9 +24,10 @@ class Job:
     mmdata_style: str = "auto"
     mmdata_image_input: str | None = None
     mmdata_align: int | None = None
-    mmdata_workers: int = 2
+    mmdata_workers: int | None = None
     mmdata_broadcast: str | None = None
     mmdata_allow_changed_stream: bool = False
+    mmdata_mean_loss: bool = False
     mmdata_no_balance: bool = False
     mmdata_media_cost: float | None = None
 
@@ -90,6 +91,11 @@ class Job:
     # The run
     save: str | None = None
     load: str | None = None
+    finetune: bool = False
+    ckpt_step: int | None = None
+    override_ckpt_iteration: int | None = None
+    non_persistent_ckpt_type: str | None = None
+    non_persistent_global_ckpt_dir: str | None = None
     skip_train: bool = False
     train_iters: int | None = None
     train_samples: int | None = None

@@ -20,11 +20,13 @@ from .balance import dealing_of, described
 from .checks import check_encoder_use, check_flags, check_loss_inputs, style_of
 from .dataset import RowDataset
 from .flag_recipe import recipe_of
-from .history import FILE, Start, check_that_ranks_agree, extend, read_history, record, record_start, stream_at
 from .iterator import BatchIterator, PassIterator, SharedLoader
 from .job import Job
 from .lengths import check_length, next_change, rows_of_run
+from .loss import check_loss
 from .megatron import let_full_validation_run, model_vocab_size
+from .record import Fingerprint, Record
+from .resume import Tracker, check_that_ranks_agree
 from .schedulers import ScheduledRows, settle_align
 from .stock_rows import Convert, StockRows
 from .validation import open_sets
@@ -34,11 +36,12 @@ log = logging.getLogger("megatron_mmdata")
 
 
 class Progress(NamedTuple):
-    """As restored from a checkpoint."""
+    """How far a run has come, as restored from its checkpoint."""
 
     iteration: int
     consumed: Mapping[str, int]
-    """By split."""
+    """The rows of each split."""
+    record: Record | None = None
 
 
 class JobData:
@@ -59,13 +62,15 @@ class JobData:
         what the forward step reads, if that is none of Megatron's scripts."""
         self.args, self.stages = args, set[int | None]()
         self.job = job = Job.from_args(args)
-        self.recipe = recipe_of(job)
+        self._resumed = progress.record if progress.consumed["train"] else None
+        self._saved = self._resumed.stream_at(progress.consumed["train"] - 1) if self._resumed else None
+        self.recipe = recipe_of(job, saved=self._saved)
         self.topology = self._reading = replace(
             topology, sequence_parallel=job.sequence_parallel, token_multiple=job.token_multiple
         )
         check_flags(args, self.recipe, self.topology)
         style = style_of(job, self.recipe)
-        self._stock: Convert | None = None if style == "batch" else convert or StockRows(style, job)
+        self._stock: Convert | None = None if style == "batch" else convert or StockRows(style, job, self.recipe)
         # A model with media may slice for itself, and `get_batch` does it for one that does not.
         self._whole_rows = style != "batch" or self.recipe.has_media
         self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage
@@ -86,10 +91,16 @@ class JobData:
         check_length(job, self.recipe, *done, rows)
         self.dealing = None
         if rows and not job.skip_train:
-            self.dealing = dealing_of(job, model or vars(args), self.topology, style, *done, rows)
-        self._streams = self._open_streams(under_trainer)
+            self.dealing = dealing_of(job, model or vars(args), self.topology, *done, rows)
+        self._streams = self._open_streams()
+        self.tracker = None
+        """This follows the training stream, unless the job does not train."""
+        if "train" in self._streams and not job.skip_train:
+            self.tracker = self._start_training(self._streams["train"][0], under_trainer)
+        for stream in self._streams.get("valid", ()):
+            stream.plan.prepare()
         if under_trainer and self.dealing and self.topology.dp_size > 1 and launcher.rank() == 0:
-            print(f"megatron-mmdata: {described(job, style)}", flush=True)
+            print(f"megatron-mmdata: {described(job)}", flush=True)
         self._loaders: dict[Stream, SharedLoader] = {}
 
     def data(self, split: str) -> Any:
@@ -103,6 +114,10 @@ class JobData:
                     self._opener(split, stream), self._lag(), consumed=self._consumed[split]
                 )
             data: Any = (PassIterator if stream.once else BatchIterator)(self._loaders[stream], self._stock)
+            # Other ranks and virtual stages may not read at all: that is for the script to decide.
+            reads_always = self.topology.tp_rank == self.topology.cp_rank == self.topology.pp_rank == 0
+            if split == "train" and self.tracker and reads_always and len(self.stages) <= 1:
+                self.tracker.next_row = data.consumed
         else:
             stream.plan.check_micro_batches(self._consumed[split], self.job.rows_in_micro_batch(split))
             data = RowDataset(
@@ -118,11 +133,9 @@ class JobData:
             data.run = self  # keeps this alive for the next virtual stage
         return data
 
-    def _open_streams(self, under_trainer: bool) -> dict[str, list[Stream]]:
-        job, recipe, consumed = self.job, self.recipe, self._consumed["train"]
-        history = read_history(job.load) if consumed else []
-        saved = stream_at(history, consumed - 1)
-        align = self._settle_align(saved)
+    def _open_streams(self) -> dict[str, list[Stream]]:
+        job, recipe = self.job, self.recipe
+        align = self._settle_align(self._saved)
         streams = {
             split: self._open(split, align, once=count is None)
             for split, count in self._counts.items()
@@ -138,29 +151,21 @@ class JobData:
             )
         for stream in opened:
             check_media(job, style_of(job, recipe), stream)
-        if "train" in streams and not job.skip_train:
-            [train] = streams["train"]
-            if train.modalities:
-                check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.known()))
-            if saved and not job.mmdata_allow_changed_stream:
-                train.check_resume(
-                    saved, consumed, "Undo the change, or pass `--mmdata-allow-changed-stream` to go on."
-                )
-            train.check_start(consumed)
-            train.fingerprint_at(consumed)  # any indexing up to that row comes now, while no rank is in a collective
-            _check_end(train, self._counts["train"])
-            if under_trainer:
-                check_that_ranks_agree(train, consumed)
-            if consumed and not saved and job.load and launcher.rank() == 0:
-                log.warning("megatron-mmdata: %s has no %s, so this resume is unchecked.", job.load, FILE)
-            if job.save and launcher.rank() == 0:
-                record(job.save, history, consumed, train.fingerprint)
-                if self.dealing:
-                    record_start(job.save, job.load, Start(self._iteration, self.dealing, job.scheduler))
-                train.watch(functools.partial(extend, job.save))
-        for stream in streams.get("valid", ()):
-            stream.plan.prepare()
         return streams
+
+    def _start_training(self, train: Stream, under_trainer: bool) -> Tracker:
+        """Checks that the job can train on this stream from its first row, and records its start."""
+        job, consumed = self.job, self._consumed["train"]
+        if train.modalities:
+            check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.known()))
+        check_loss(job, train, may_keep_mean=self._resumed is not None and not self._resumed.per_token_loss)
+        tracker = Tracker(job, train, self._resumed, self._iteration, consumed, self.dealing)
+        _check_end(train, self._counts["train"])
+        if under_trainer:
+            check_that_ranks_agree(train, consumed)
+        if job.save and launcher.rank() == 0:
+            tracker.write_run_record(keep_current=not under_trainer)
+        return tracker
 
     def _open(self, split: str, align: int, once: bool) -> list[Stream]:
         job, recipe = self.job, self.recipe
@@ -172,7 +177,7 @@ class JobData:
             return open_sets(job, recipe, lambda name: opened(source=name))
         return [opened()]
 
-    def _settle_align(self, saved: dict[str, Any] | None) -> int:
+    def _settle_align(self, saved: Fingerprint | None) -> int:
         kept = saved["settings"]["align"] if saved else None
         if kept and self.job.mmdata_allow_changed_stream and kept % self.topology.cp_chunks:
             kept = None
@@ -200,7 +205,7 @@ class JobData:
             **dealt,
             micro_batch_size=self.job.rows_in_micro_batch(split),
             topology=self._reading,
-            workers=job.mmdata_workers,
+            workers=launcher.default_workers() if job.mmdata_workers is None else job.mmdata_workers,
             device="cuda" if torch.cuda.is_available() and not job.scheduler else "cpu",
             whole_rows=self._whole_rows,
             broadcast="pp" if job.mmdata_broadcast == "pp" else bool(job.mmdata_broadcast),

@@ -4,15 +4,19 @@ import contextlib
 import copy
 import importlib
 import inspect
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..compat import Patch, replace, trainer_config, trainer_tokenizer, wrap
+from ..compat import TESTED_MEGATRON, Patch, replace, trainer_config, trainer_state, trainer_tokenizer, wrap
 from ..errors import RecipeError
+from ..runtime import launcher
 from .job import Job
+
+log = logging.getLogger("megatron_mmdata")
 
 
 def training() -> Any:
@@ -95,18 +99,40 @@ def _by_set(evaluate: Callable[..., Any], call: inspect.BoundArguments) -> Any:
 
 
 def consumed_samples(args: Namespace, split: str) -> int:
-    """Restored from the checkpoint before the provider is called."""
-    return _restored(args, f"consumed_{split}_samples")
+    """Returns the trainer's count of a split's samples. It is restored before the provider is called."""
+    return int(getattr(_progress(args), f"consumed_{split}_samples", 0) or 0)
 
 
 def iteration(args: Namespace) -> int:
-    return _restored(args, "iteration")
+    return int(getattr(_progress(args), "iteration", 0) or 0)
 
 
-def _restored(args: Namespace, name: str) -> int:
-    get_state = getattr(sys.modules.get("megatron.training"), "get_train_state", None)
-    state = get_state() if get_state else None
-    return int(getattr(state or args, name, 0) or 0)
+def _progress(args: Namespace) -> Any:
+    """Returns the object into which the trainer restores its counts.
+
+    0.20 has a train state already, but restores only `args`. So the train state counts only where `args` has none.
+    """
+    return args if hasattr(args, "consumed_train_samples") else trainer_state() or args
+
+
+def flags_in_checkpoint(args: Namespace) -> Namespace | None:
+    """Returns the flags that Megatron has stored in the checkpoint that it will load, if it finds them."""
+    from megatron.training.checkpointing import load_args_from_checkpoint
+
+    loaded = load_args_from_checkpoint(copy.copy(args))  # which overwrites some of the flags that it is given
+    return loaded[1] if isinstance(loaded, tuple) else None
+
+
+def warn_if_untested() -> None:
+    from megatron.core import __version__ as version
+
+    if version.partition("+")[0] not in TESTED_MEGATRON and launcher.rank() == 0:
+        log.warning(
+            "megatron-mmdata: megatron-core %s has not been tested with this package, which is tested with %s. Each "
+            "step's row is checked against the trainer's count, but try a short run and a resume first.",
+            version,
+            ", ".join(TESTED_MEGATRON),
+        )
 
 
 def batch_sizes(job: Job, consumed: int, steps: int, rows: int) -> dict[int, int]:

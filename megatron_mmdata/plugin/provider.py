@@ -1,5 +1,6 @@
 """The function that Megatron calls for its train, valid and test data."""
 
+import functools
 import inspect
 import weakref
 from argparse import Namespace
@@ -9,9 +10,12 @@ from typing import Any
 from ..adapters.get_batch import current_topology
 from ..compat import Patch, wrap
 from ..config.sections import SPLITS
+from .checkpoint import as_path, find_record, read_record, resumed_iteration
 from .checks import style_of
 from .hybrid_cp import let_hybrid_cp_train
+from .job import Job
 from .job_data import JobData, Progress
+from .loss import count_tokens_exactly
 from .megatron import (
     consumed_samples,
     iteration,
@@ -19,8 +23,11 @@ from .megatron import (
     let_virtual_stages_validate,
     skip_iterations_on_every_rank,
     training,
+    warn_if_untested,
 )
+from .padding import give_models_the_padding, needs_padding_mask
 from .reporting import Reporter
+from .resume import follow_trainer
 
 
 def provider(
@@ -35,28 +42,19 @@ def provider(
 
     `args` stands in for Megatron's parsed flags, for a training loop that does not use `megatron.training`.
     """
-    global _latest, _reporter
+    global _latest
     under_trainer, args = args is None, args or training().get_args()
     run = _latest() if _latest else None
     if run is None or vp_stage is None or vp_stage in run.stages or run.args is not args:
-        progress = Progress(iteration(args), {split: consumed_samples(args, split) for split in SPLITS})
+        if under_trainer:
+            warn_if_untested()
+        progress = _progress_of(args, under_trainer)
         run = JobData(args, train_val_test_num_samples, progress, current_topology(), under_trainer=under_trainer)
         _latest = weakref.ref(run)
     run.stages.add(vp_stage)
     train, valid, test = (run.data(split) for split in SPLITS)
     if under_trainer and len(run.stages) == 1:
-        job = run.job
-        if style_of(job, run.recipe) == "mimo":
-            let_mimo_train()
-        if job.hybrid_context_parallel:
-            let_hybrid_cp_train()
-        if job.iterations_to_skip and (job.mmdata_style == "batch" or job.scheduler):
-            skip_iterations_on_every_rank()
-        if job.full_validation and vp_stage is not None:
-            let_virtual_stages_validate()
-        if train is not None and (job.tensorboard_dir or job.wandb_project):
-            _reporter = Reporter(job, run.topology, train, run.dealing)
-            wrap(Patch.LOG_STATISTICS, _then_report)
+        _prepare_trainer(run, train, has_virtual_stages=vp_stage is not None)
     if run.job.scheduler and run.topology.tp_rank:  # it insists that they have no iterator
         return None, [None] * len(valid) if isinstance(valid, list) else None, None
     return train, valid, test
@@ -65,6 +63,42 @@ def provider(
 # Every rank builds its data, so that all of them share the indexing and none waits in a collective meanwhile.
 provider.is_distributed = True  # type: ignore[attr-defined]
 train_valid_test_datasets_provider = provider
+
+
+def _progress_of(args: Namespace, under_trainer: bool) -> Progress:
+    job, done = Job.from_args(args), iteration(args)
+    consumed = {split: consumed_samples(args, split) for split in SPLITS}
+    record = None
+    if consumed["train"] and job.load:
+        record = find_record(job, resumed_iteration(job) if job.override_ckpt_iteration is not None else done)
+        if record is None and not under_trainer:
+            record = read_record(as_path(job.load))
+    return Progress(done, consumed, record)
+
+
+def _prepare_trainer(run: JobData, train: Any, *, has_virtual_stages: bool) -> None:
+    """Applies the patches that this job needs."""
+    global _reporter
+    job, style = run.job, style_of(run.job, run.recipe)
+    if run.tracker:
+        follow_trainer(run.tracker, functools.partial(consumed_samples, run.args, "train"))
+    if job.calculate_per_token_loss:
+        count_tokens_exactly(run.recipe, style)
+    every_rank_reads = style == "batch" or bool(job.scheduler)
+    if needs_padding_mask(job, run.recipe, style):
+        give_models_the_padding()
+        every_rank_reads = True
+    if job.iterations_to_skip and every_rank_reads:
+        skip_iterations_on_every_rank()
+    if style == "mimo":
+        let_mimo_train()
+    if job.hybrid_context_parallel:
+        let_hybrid_cp_train()
+    if job.full_validation and has_virtual_stages:
+        let_virtual_stages_validate()
+    if train is not None and (job.tensorboard_dir or job.wandb_project):
+        _reporter = Reporter(job, run.topology, train, run.dealing)
+        wrap(Patch.LOG_STATISTICS, _then_report)
 
 
 def _then_report(training_log: Callable[..., Any], call: inspect.BoundArguments) -> Any:

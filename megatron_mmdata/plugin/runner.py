@@ -3,7 +3,7 @@
 import inspect
 import runpy
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +13,14 @@ from ..encode.table import load_tokenizer
 from ..runtime import launcher
 from ..stream.splits import sources_in
 from .arguments import add_arguments, resolve_provider
+from .checkpoint import find_record, resumed_iteration
 from .checks import shapes_vary_between_stages, style_of
 from .flag_recipe import recipe_of
 from .job import Job
-from .megatron import training
+from .loss import loss_flags, use_per_token_loss_in_every_config
+from .megatron import flags_in_checkpoint, training
 from .provider import provider
+from .record import Record
 
 NULL = "NullTokenizer"
 
@@ -69,30 +72,72 @@ def _tokenizer_flags(job: Job) -> dict[str, object]:
     return flags
 
 
+def _loader_flags(args: Namespace) -> dict[str, object]:
+    """Returns the loader type and the number of workers, where the command line leaves them open."""
+    job = Job.from_args(args)
+    is_single_required = job.has_dynamic_cp  # Megatron asserts it
+    flags: dict[str, object] = {}
+    if args.dataloader_type is None:
+        flags["dataloader_type"] = "single" if is_single_required else "external"
+    given = [count for count in (job.mmdata_workers, args.num_workers) if count is not None]
+    workers = given[0] if given else launcher.default_workers()
+    return flags | {name: workers for name in ("mmdata_workers", "num_workers") if getattr(args, name) is None}
+
+
+def _had_per_token_loss(args: Namespace, record: Record | None) -> bool | None:
+    """Returns whether the run that this job resumes had the per-token loss, or None if it resumes none."""
+    if record and record.per_token_loss is not None:
+        return record.per_token_loss
+    stored = flags_in_checkpoint(args) if resumed_iteration(Job.from_args(args)) else None
+    return getattr(stored, "calculate_per_token_loss", None)
+
+
 def _with_our_flags(parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
-    theirs = call.arguments.get("extra_args_provider") or (lambda parser: parser)
-    call.arguments["extra_args_provider"] = lambda parser: add_arguments(theirs(parser))
+    add_their_arguments = call.arguments.get("extra_args_provider") or (lambda parser: parser)
+
+    def add_all_arguments(parser: ArgumentParser) -> ArgumentParser:
+        parser = add_arguments(add_their_arguments(parser))
+        # Only None tells a flag that was left out from one that was given its usual value.
+        parser.set_defaults(mmdata_usual_num_workers=parser.get_default("num_workers"), num_workers=None)
+        return parser
+
+    call.arguments["extra_args_provider"] = add_all_arguments
     return parse_args(*call.args, **call.kwargs)
 
 
 def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     args = call.args[0]
     if resolve_provider(args, default=validate_args) is not provider:
+        if args.num_workers is None:
+            args.num_workers = args.mmdata_usual_num_workers
         return validate_args(*call.args, **call.kwargs)
-    needed = _tokenizer_flags(Job.from_args(args))
-    vars(args).update(needed)
+
+    changed: dict[str, object] = {}
+
+    def change(flags: dict[str, object]) -> None:
+        new = {name: value for name, value in flags.items() if getattr(args, name, None) != value}
+        vars(args).update(new)
+        changed.update(new)
+
+    change(_tokenizer_flags(Job.from_args(args)))
     for name, value in call.arguments.get("defaults", {}).items():  # as it is about to: the recipe may need them
         if getattr(args, name, None) is None:
             setattr(args, name, value)
-    needed |= needed_flags(args, recipe_of(Job.from_args(args), provisional=True))
-    needed.pop("eval_iters", None)  # validation may yet give `--split` a default
-    vars(args).update(needed)
+    change(_loader_flags(args))
+    job = Job.from_args(args)
+    if not (job.calculate_per_token_loss or job.mmdata_mean_loss):
+        change(loss_flags(job, _had_per_token_loss(args, find_record(job, resumed_iteration(job)))))
+    if args.calculate_per_token_loss:
+        use_per_token_loss_in_every_config()
+
+    before = needed_flags(args, recipe_of(Job.from_args(args), provisional=True))
+    before.pop("eval_iters", None)  # validation may yet give `--split` a default
+    change(before)
     validated = validate_args(*call.args, **call.kwargs)
     # Once more, since validation also resets `variable_seq_lengths`.
-    needed |= needed_flags(args, recipe_of(Job.from_args(args), provisional=True))
-    vars(args).update(needed)
-    if needed and launcher.rank() == 0:
-        listing = ", ".join(f"{name}={value}" for name, value in needed.items())
+    change(needed_flags(args, recipe_of(Job.from_args(args), provisional=True)))
+    if changed and launcher.rank() == 0:
+        listing = ", ".join(f"{name}={value}" for name, value in changed.items())
         print(f"megatron-mmdata: set {listing}, as these rows need", flush=True)
     return validated
 

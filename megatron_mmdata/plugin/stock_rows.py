@@ -8,8 +8,10 @@ import torch
 from ..adapters.mimo import NAMES, modality_inputs
 from ..batch.batch import Batch
 from ..batch.fields import FIELDS, ITEM, NO_LABEL, OF_PROCESSOR
+from ..config.recipe import Recipe
 from .job import Job
-from .vision_scripts import MIMO_IDS, MIMO_KINDS
+from .padding import PADDING_KEY, needs_padding_mask, padding_of
+from .vision_scripts import MIMO_IDS, MIMO_KINDS, picture_embeddings
 
 Rows = dict[str, Any]
 Convert = Callable[[Batch], Any]
@@ -21,7 +23,7 @@ OURS_ALONE = ("image_grid_hw", "video_timestamp")
 class StockRows:
     """Turns a Batch of whole rows into tensors with one entry for each row, as a DataLoader stacks them."""
 
-    def __init__(self, style: str, job: Job) -> None:
+    def __init__(self, style: str, job: Job, recipe: Recipe) -> None:
         self._convert: Convert = getattr(self, f"_{style}")
         self._model = job.model_provider if job.model_provider in MIMO_KINDS else None
         usual = "images.clip_encoder.pixel_values" if self._model else NAMES["pixel_values"]
@@ -29,10 +31,16 @@ class StockRows:
         self._names |= {"seq_lengths": "audios.whisper_encoder.seq_lengths"}
         self._square_mask = job.create_attention_mask_in_dataloader
         self._mask_documents = job.reset_attention_mask
+        self._eod_id = getattr(recipe, "eod_id", None)
         self._dtype, self._has_experts = job.params_dtype, bool(job.num_experts)
+        self._adds_padding = needs_padding_mask(job, recipe, style)
+        self._picture_embeddings = picture_embeddings(job)
 
     def __call__(self, batch: Batch) -> Any:
-        return self._convert(batch)
+        rows = self._convert(batch)
+        if self._adds_padding and PADDING_KEY not in rows:
+            rows[PADDING_KEY] = padding_of(batch)
+        return rows
 
     def _gpt(self, batch: Batch) -> Rows:
         count = len(batch.rows)
@@ -47,7 +55,7 @@ class StockRows:
             # never reaches a document's padding anyway.
             rows["cu_seqlens"], rows["max_seqlen"] = _boundaries_by_row(batch.cu_seqlens_padded, *rows["tokens"].shape)
         elif self._square_mask:
-            rows["attention_mask"] = self._hidden(rows["position_ids"])
+            rows["attention_mask"] = self._hidden(batch)
         return rows
 
     def _bridge(self, batch: Batch) -> list[Rows]:
@@ -72,11 +80,19 @@ class StockRows:
             }
         return [rows]
 
-    def _hidden(self, positions: torch.Tensor) -> torch.Tensor:
-        """[rows, 1, query, key], true where attention is forbidden."""
-        slots = torch.arange(positions.shape[1], device=positions.device)
-        first = slots - positions if self._mask_documents else torch.zeros_like(positions)
-        return ((slots > slots[:, None]) | (slots < first[:, :, None]))[:, None]
+    def _hidden(self, batch: Batch) -> torch.Tensor:
+        """Returns the mask of [rows, 1, query, key], which is true where attention is forbidden."""
+        rows, length = batch.input_ids.shape
+        slots = torch.arange(length, device=batch.input_ids.device)
+        hidden = (slots > slots[:, None]).repeat(rows, 1, 1)
+        if self._mask_documents:
+            if self._eod_id is None:
+                documents = batch.document_index
+            else:  # as in GPTDataset, a document ends with each token that has this id
+                is_end = (batch.input_ids == self._eod_id).long()
+                documents = is_end.cumsum(1) - is_end
+            hidden |= documents[:, :, None] != documents[:, None, :]
+        return hidden[:, None]
 
     def _mimo(self, batch: Batch) -> Rows:
         rows = {name: getattr(batch, name) for name in ("input_ids", "labels", "loss_mask", "position_ids")}
@@ -124,13 +140,18 @@ class StockRows:
             )  # the script counts on a picture beside the text
 
         tokens = joined(batch.input_ids.view(count, -1).masked_fill(numbers >= 0, DEFAULT_IMAGE_TOKEN_INDEX), 0)
-        return {
+        rows = {
             "tokens": tokens,
             "labels": joined(batch.labels, NO_LABEL),
             "loss_mask": joined(batch.loss_mask, 0),
             "position_ids": torch.arange(tokens.shape[1], device=tokens.device).repeat(count, 1),
             "image": pictures,
         }
+        if self._adds_padding:  # as the language model will see it, with each picture's embeddings in place of its id
+            pictures_in_row = (tokens == DEFAULT_IMAGE_TOKEN_INDEX).sum(1)
+            lengths = (~padding_of(batch) & ~is_spare).sum(1) + pictures_in_row * (self._picture_embeddings - 1)
+            rows[PADDING_KEY] = torch.arange(int(lengths.max()), device=tokens.device) >= lengths[:, None]
+        return rows
 
     def _bert(self, batch: Batch) -> Rows:
         assert batch.attention_mask is not None

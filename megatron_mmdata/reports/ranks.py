@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..plugin.history import Start
+from ..plugin.record import JobStart
 from ..stream.stream import Stream
 from . import Report
 
 
-def rows_of_step(starts: Sequence[Start], step: int) -> range | None:
+def rows_of_step(starts: Sequence[JobStart], step: int) -> range | None:
     """`step` counts from 1. None if it is before the first start."""
     start = next((each for each in reversed(starts) if each.iteration < step), None)
     return start and start.dealing.steps[step - 1 - start.iteration]
 
 
-def ranks_of(stream: Stream, starts: Sequence[Start], rows: range) -> Iterator[Report]:
+def ranks_of(stream: Stream, starts: Sequence[JobStart], rows: range) -> Iterator[Report]:
     """For each row. Its rank is None where Megatron's scheduler dealt the documents."""
     places: dict[int, int] = {}
     for row in rows:

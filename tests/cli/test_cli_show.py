@@ -15,10 +15,10 @@ import pytest
 from cli_support import HOSTILE, command
 from media_support import IMAGE, TEMPLATE, captioned, flat, movie, noise, saved, tone, write_tar
 from support import numbered, random_lengths, segments, take, write_parquet
+from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.plugin.history import record
 
 mmdata = pytest.fixture(command)
 IDS = {"vocab_size": 2**20}
@@ -159,8 +159,7 @@ def test_a_checkpoint_gives_align_and_tells_of_changes(mmdata, tmp_path):
         )
 
     for consumed, align in ((2, 4), (10, 8)):
-        stream = mm.Stream(mm.Recipe.load(mmdata.recipe(path, tokenizer=IDS)), align=align)
-        record("run", [], consumed, stream.fingerprint)
+        start_run(mmdata.recipe(path, tokenizer=IDS), "run", consumed, mmdata_align=align)
     for step, align, folder in ((5, 4, "run"), (6, 8, "run/iter_0000100")):
         report = show(step, "--checkpoint", folder)
         assert (report["align"], report["align_from"], report["warning"]) == (align, "checkpoint", None)

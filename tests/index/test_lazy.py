@@ -1,6 +1,5 @@
 """A source of many shards is indexed just ahead of training, and gives the rows of a complete index."""
 
-import functools
 import json
 import os
 import pickle
@@ -13,12 +12,12 @@ from dataclasses import replace
 import psutil
 import pytest
 from support import assert_same, recipe_for, take, write_parquet
+from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.index import ahead, helper, scan
 from megatron_mmdata.plan import blocks, windows
-from megatron_mmdata.plugin import history
 
 SHARDS = 160
 
@@ -284,12 +283,11 @@ def test_stored_row_counts_serve_a_partial_index_and_no_changed_block(recipe, pa
 
 
 def test_megatrons_history_grows_in_whichever_process_reads(tmp_path, recipe):
-    stream, folder = on_demand(recipe), str(tmp_path / "run")
-    history.record(folder, [], 0, stream.fingerprint)
-    stream.watch(functools.partial(history.extend, folder))
-    pickle.loads(pickle.dumps(stream))[300]
-    history.record(folder, [], 300, stream.fingerprint)
-    [start] = history.read_history(folder)
+    settings = {"seq_length": recipe.seq_length, "tokenizer": "bytes", "sources": "data", "index_dir": "new"}
+    (tmp_path / "r.yaml").write_text(json.dumps(settings))
+    dataset = start_run(tmp_path / "r.yaml", tmp_path / "run")
+    pickle.loads(pickle.dumps(dataset))[300]
+    [start] = json.loads((tmp_path / "run" / "mmdata_stream.json").read_text())["starts"]
     assert sum(bool(digest) for _, digest in start["fingerprint"]["sources"]["data"]["shards"]) == 96
 
 

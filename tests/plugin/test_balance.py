@@ -13,10 +13,10 @@ from trainer_support import flags_for, needs_trainer
 
 import megatron_mmdata as mm
 from megatron_mmdata.plan.model_shape import multiplications
-from megatron_mmdata.plugin.history import read_starts
+from megatron_mmdata.plugin.checkpoint import read_record
 from megatron_mmdata.reports.ranks import ranks_of
 
-pytestmark = pytest.mark.megatron
+pytestmark = pytest.mark.every_megatron
 SHAPE = {"hidden_size": 4, "num_layers": 2, "num_attention_heads": 1}
 OURS = {"mmdata_style": "batch", "global_batch_size": 16, "calculate_per_token_loss": True, **SHAPE}
 
@@ -48,7 +48,7 @@ def micro_batches(provided, args, count):
     ("flags", "moved"),
     [
         ({}, "rows"),
-        ({"calculate_per_token_loss": False}, "micro-batches"),
+        ({"calculate_per_token_loss": False, "mmdata_mean_loss": True}, "micro-batches"),
         ({"num_experts": 2, "moe_router_load_balancing_type": "aux_loss"}, "micro-batches"),
         ({"mtp_num_layers": 1}, "micro-batches"),
         ({"num_experts": 2, "moe_router_load_balancing_type": ["global_aux_loss"]}, "nothing"),
@@ -61,7 +61,7 @@ def test_as_much_moves_as_leaves_the_gradient_the_same(tmp_path, provided, kind,
     found, plain = micro_batches(provided, args, 8), [(row, row + 1) for row in range(6, 38, 2)]
     assert sorted(sum(found[:8], ())) == list(range(6, 22)) and sorted(sum(found, ())) == list(range(6, 38))
     assert ("nothing" if found == plain else "micro-batches" if sorted(found) == plain else "rows") == moved
-    if starts := read_starts(tmp_path):
+    if starts := read_record(tmp_path).jobs:
         shown = ranks_of(mm.Stream(mm.Recipe.load(args.mmdata_recipe)), starts, range(6, 38))
         for row, place in enumerate(shown, 6):
             assert row in found[8 * (place["step"] - 1) + 2 * place["micro_batch"] + place["dp_rank"]]

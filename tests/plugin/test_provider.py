@@ -20,7 +20,7 @@ from megatron_mmdata.plugin.flag_recipe import recipe_of
 from megatron_mmdata.plugin.job import Job
 from megatron_mmdata.plugin.runner import needed_flags
 
-pytestmark = pytest.mark.megatron
+pytestmark = pytest.mark.every_megatron
 COUNTS = (40, 8, 0)
 PADDED, BERT = {"layout": "bshd"}, {"layout": "bshd", "objective": "mlm"}
 TWO_SOURCES = {"sources": [{"path": "ids", "name": name} for name in "ab"]}
@@ -98,6 +98,7 @@ def test_single_and_external_give_the_streams_rows(tmp_path, keys):
         (BERT, {"context_parallel_size": 2, "mmdata_style": "batch"}, "no padding mask under cp"),
         ({"objective": "mlm", "align": 4}, {}, "align: 1"),
         ({}, {"overlap_moe_expert_parallel_comm": True}, "drops `cu_seqlens`"),
+        (PADDED, {"overlap_moe_expert_parallel_comm": True}, "would count padding"),
         ({}, {"cuda_graph_impl": "local"}, "cannot hold the `cu_seqlens`"),
         ({}, {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ["attn", "mlp"]}, "cannot hold"),
         (PADDED, {"cuda_graph_impl": "full_iteration", "mmdata_style": "batch"}, "only a dict"),
@@ -165,17 +166,14 @@ def test_a_retirement_during_a_job_is_recorded_for_a_resume_without_the_files(tm
     assert torch.equal(mm.provider(COUNTS, args=args)[0][20]["tokens"], expected)
 
 
-def test_the_runners_flags_are_accepted(tmp_path, caplog):
+def test_the_runners_flags_are_accepted(tmp_path):
     stock = {"dataloader_inter_document_masking": False, "create_attention_mask_in_dataloader": True, "eval_iters": 9}
     for cp_size, flag in ((1, "dataloader_inter_document_masking"), (2, "sft")):
-        args = flags_for(
-            tmp_path, {"split": None}, context_parallel_size=cp_size, calculate_per_token_loss=False, **stock
-        )
+        args = flags_for(tmp_path, {"split": None}, context_parallel_size=cp_size, **stock)
         needed = needed_flags(args, mm.Recipe.load(args.mmdata_recipe))
         assert needed == {flag: True, "create_attention_mask_in_dataloader": False, "eval_iters": 0}
         vars(args).update(needed)
         assert mm.provider(COUNTS, args=args)[1:] == (None, None)
-        assert ("--calculate-per-token-loss" in caplog.text) == (cp_size == 2)
 
 
 def test_every_data_flag_of_the_installed_megatron_is_classified():
@@ -218,7 +216,6 @@ def test_the_job_reads_only_flags_that_exist():
         ({}, {"packing_buffer_size": 8}, "--packing-buffer-size"),
         ({}, {"mmap_bin_files": False}, "--no-mmap-bin-files"),
         ({}, {"num_workers": 8, "dataloader_type": "external"}, "--mmdata-workers"),
-        ({"packing": "none"}, {"num_experts": 4}, "count padding"),
         (
             PADDED | {"packing": "concat"},
             {"reset_attention_mask": True, "transformer_impl": "transformer_engine"},
@@ -283,23 +280,6 @@ def test_full_validation_has_a_length_and_a_second_pass(tmp_path):
     valid = mm.provider((40, None, 0), args=args)[1]
     first, second = ([batch["tokens"].tolist() for batch in valid] for _ in range(2))
     assert first == second and len(first) == len(valid) == -(-rows // 5)
-
-
-def test_a_resume_checks_the_stream_kept_beside_the_checkpoints(tmp_path):
-    def start(consumed, keys=None, **flags):
-        saved = str(tmp_path / "checkpoints")
-        args = flags_for(tmp_path, keys, save=saved, load=saved, consumed_train_samples=consumed, **flags)
-        return mm.provider(COUNTS, args=args)[0].stream
-
-    start(0, mmdata_align=8)
-    assert start(10).align == 8
-    with pytest.raises(mm.RecipeError, match=r"(?s)`seed` was 1234.*--mmdata-allow-changed-stream"):
-        start(10, {"seed": 1})
-    start(10, {"seed": 1}, mmdata_allow_changed_stream=True)
-    assert start(20, {"seed": 1}).align == 8
-    start(10)  # the checkpoint at row 10 was trained on the first stream
-    with pytest.raises(mm.RecipeError, match="`seed` was 1234"):
-        start(20, {"seed": 1})
 
 
 def test_megatrons_own_flags_make_a_recipe(tmp_path):

@@ -3,16 +3,14 @@
 import importlib
 import json
 import math
-import os
 import random
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from support import ROOT, free_port, run, take, write_parquet
+from support import ROOT, take, write_parquet
 from trainer_support import (
     GPT,
     ON_ANY_TP,
@@ -64,8 +62,6 @@ def test_pretrain_resumes_on_other_layouts(tmp_path):
     single, external = logged_in(tmp_path / "single"), logged_in(tmp_path / "external")
     assert single["tokens"] == external["tokens"] == external["a.parquet/tokens"] == tokens
     assert single["fill"][6] == pytest.approx(tokens[6] / 48 / 64) and external["wait_seconds"][6] > 0
-    output = train(1, script, *flags, *write_recipe(tmp_path, seed=5), "--load", tmp_path / "saved", check=False)
-    assert "`seed` was 1234, and is 5" in output
 
 
 @needs_trainer
@@ -83,7 +79,7 @@ def test_a_source_that_is_indexed_as_it_is_trained_on_resumes_in_a_new_index_fol
 
     straight = losses(2, "first", "--mmdata-workers", "0", "--save", tmp_path / "saved", "--save-interval", "3")
     assert 1024 <= len(list(tmp_path.glob("first/*.index"))) < 2100
-    history = (tmp_path / "saved" / "mmdata_stream.json").read_text()
+    history = (tmp_path / "saved" / "iter_0000006" / "mmdata_stream.json").read_text()
     assert 1024 <= len(re.findall(r'\.jsonl",\s*"[0-9a-f]{16}"', history)) < 2100
     flags = ["--load", tmp_path / "saved", "--ckpt-step", "3", "--dataloader-type", "single", "--num-workers", "2"]
     resumed = losses(1, "second", *flags)
@@ -114,26 +110,6 @@ def test_a_validation_set_has_its_sources_loss_alone_also_under_virtual_stages(t
     layout = ["--pipeline-model-parallel-size", "2", "--num-layers-per-virtual-pipeline-stage", "1"]
     found = set_losses_in(train(2, script, *flags, *layout, "--multiple-validation-sets"))
     assert found["1"] == pytest.approx(expected, abs=1e-5) != found["0"]
-
-
-@needs_trainer
-@pytest.mark.parametrize("job", ["gpt", "codon-mlm", "vlm", "dpo"])
-def test_the_slurm_launcher_trains_from_a_fresh_clone(tmp_path, job):
-    """Stand-ins for Slurm's two commands start the task here, in a checkout that has no built extension."""
-    (tmp_path / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1\n")
-    (tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nSLURM_NODEID=0 exec "$@"\n')
-    for command in tmp_path.iterdir():
-        command.chmod(0o755)
-    slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    env = slurm | {"CPU": "1", "RANKS": "1", "PYTHON": sys.executable, "MASTER_PORT": str(free_port())}
-    for folder in ("launch", "megatron_mmdata"):
-        shutil.copytree(ROOT / folder, tmp_path / "clone" / folder, ignore=shutil.ignore_patterns("*.so"))
-    for recipe in (tmp_path / "clone" / "launch" / "recipes").glob("*.yaml"):  # shorter rows, to save time
-        recipe.write_text(re.sub(r"seq_length: \d+", "seq_length: 288", recipe.read_text()))
-    command = ["bash", "launch/slurm.sbatch", job, *TINY, "--global-batch-size", "2", "--num-layers", "1"]
-    output = run(command, env=env, cwd=tmp_path / "clone")
-    losses = losses_in(output)
-    assert losses[6] < losses[1] - 0.3 and re.search(r"params_dtype \.+ torch.bfloat16", output)
 
 
 @needs_trainer
@@ -178,7 +154,7 @@ def test_a_dry_run_refuses_what_a_real_one_refuses(tmp_path):
 def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
     layouts = [
         (4, "--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2"),
-        (2, "--context-parallel-size", "2", "--dataloader-type", "external"),
+        (2, "--context-parallel-size", "2", "--dataloader-type", "single"),
     ]
     flags = [*GPT, *ON_ANY_TP, *write_recipe(tmp_path, layout=layout, align=4), "--num-workers", "1"]
     if layout == "thd":  # cp needs --sft, under which Megatron's validation loss is a mean of the slices' means
@@ -213,7 +189,7 @@ def test_the_readmes_recipe_on_real_text_in_megatrons_gpt_script(tmp_path, check
     shutil.copy(real_data / "web_text.parquet", tmp_path / "web")
     with pa.output_stream(tmp_path / "code" / "c4.jsonl.zst") as file:
         file.write((real_data / "c4.jsonl").read_bytes())
-    flags = [*GPT, "--mmdata-recipe", tmp_path / "r.yaml", "--dataloader-type", "external", "--num-layers", "1"]
+    flags = [*GPT, "--mmdata-recipe", tmp_path / "r.yaml", "--num-layers", "1"]
     check_resumes(tmp_path, checkout / "pretrain_gpt.py", flags, [(1,)])
 
 

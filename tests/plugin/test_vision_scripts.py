@@ -22,7 +22,7 @@ def get_vicuna_language_model_config(hidden_size=32):
     sizes = {name: getattr(args, name) for name in ("tensor_model_parallel_size", "context_parallel_size")}
     plain = {"hidden_dropout": 0, "attention_dropout": 0, "use_cpu_initialization": True, "init_method_std": 0.2}
     sizes |= {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 4}
-    return TransformerConfig(calculate_per_token_loss=True, **sizes, **plain)
+    return TransformerConfig(**sizes, **plain)
 
 get_llava_projection_config = get_vicuna_language_model_config
 get_vicuna_language_layer_spec = get_gpt_layer_local_spec
@@ -80,7 +80,6 @@ def test_megatrons_mimo_script_gives_the_same_loss_packed_and_padded(tmp_path, c
         *TINY,
         "--model-provider",
         "llava_avlm",
-        "--calculate-per-token-loss",
         "--train-iters",
         "3",
         "--lr",

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import megatron_mmdata as mm
 from megatron_mmdata.loader import broadcast
-from megatron_mmdata.plugin.history import check_that_ranks_agree
+from megatron_mmdata.plugin.resume import check_that_ranks_agree
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()

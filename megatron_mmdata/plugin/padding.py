@@ -1,0 +1,67 @@
+"""Keeps padding out of the MoE router's losses in scripts that pass no `padding_mask` to their model.
+
+Megatron's scripts read a micro-batch on tp rank 0 alone, on some pipeline stages only, and drop the keys that they do
+not know. Every rank has our iterator, though. So each takes the micro-batch before the script's forward step begins,
+and the language model is given its mask when the script calls it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..adapters.language_models import padding_for_models
+from ..batch.batch import Batch
+from ..compat import Patch, wrap
+from ..config.recipe import Recipe
+from .job import Job
+
+PADDING_KEY = "padding_mask"
+
+
+def needs_padding_mask(job: Job, recipe: Recipe, style: str) -> bool:
+    """Returns whether the job has MoE layers that would otherwise be told nothing of its rows' padding."""
+    if not job.num_experts or job.scheduler:  # a scheduler makes a mask of its own
+        return False
+    if style == "batch":
+        return recipe.has_media  # `get_batch` gives the mask to any model but MimoModel
+    return style in ("gpt", "mimo", "llava")
+
+
+def padding_of(batch: Batch) -> torch.Tensor:
+    """Returns [rows, length], true on the padding of a Batch of whole rows."""
+    is_token = batch.token_mask if batch.layout == "thd" else batch.attention_mask
+    assert is_token is not None
+    is_joined = batch.layout == "thd" and batch.pad == "tight"  # its rows differ in length
+    return ~is_token.view(1 if is_joined else len(batch.rows), -1)
+
+
+def give_models_the_padding() -> None:
+    wrap(Patch.READ_PADDING_FIRST, _forward_with_padding)
+
+
+def _forward_with_padding(forward_step: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    iterator = call.arguments["data_iterator"]
+    micro_batch = next(iterator)
+    if isinstance(micro_batch, Batch):
+        padding = padding_of(micro_batch)
+    else:
+        micro_batch = dict(micro_batch)  # a rerun reads the same object again
+        padding = micro_batch.pop(PADDING_KEY)
+    call.arguments["data_iterator"] = _StartingWith(micro_batch, iterator)
+    with padding_for_models(padding):
+        return forward_step(*call.args, **call.kwargs)
+
+
+class _StartingWith:
+    """An iterator that gives back a micro-batch that was taken early, and then goes on with the rest."""
+
+    def __init__(self, first: Any, rest: Iterator[Any]) -> None:
+        self._first, self._rest = [first], rest
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._first.pop() if self._first else next(self._rest)

@@ -1,0 +1,169 @@
+"""Keeps a job and its stream in step: it checks a resume, checks each step's row, and records each checkpoint."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from ..compat import Patch, wrap
+from ..errors import DataError, MMDataError, RecipeError
+from ..keys import digest_of
+from ..plan.dealer import Dealing
+from ..runtime import launcher
+from ..stream.stream import Stream
+from . import checkpoint
+from .job import Job
+from .record import Fingerprint, JobStart, Record
+
+SWITCH = "`--mmdata-allow-changed-stream`"
+
+
+class Tracker:
+    """Follows one job's training stream, from the row at which the job started."""
+
+    def __init__(
+        self, job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int, dealing: Dealing | None
+    ) -> None:
+        """Raises unless `stream` goes on from the `resumed` record at row `consumed`."""
+        if consumed and job.load and not job.mmdata_allow_changed_stream:
+            _check_resume(job, stream, resumed, iteration, consumed)
+        stream.check_start(consumed)
+        stream.fingerprint_at(consumed)  # any indexing up to that row comes now, while no rank is in a collective
+
+        self.job, self._stream, self._first_row, self._dealing = job, stream, consumed, dealing
+        record = replace(resumed or Record(), per_token_loss=job.calculate_per_token_loss, consumed=None)
+        self._record = record.with_job(JobStart(iteration, dealing, job.scheduler)) if dealing else record
+        self._is_first_step = True
+        self.next_row: Callable[[], int] | None = None
+        """This gives the row at which the job's iterator stands, on the ranks that read every micro-batch."""
+
+    def record_at(self, consumed: int) -> Record:
+        """Returns the record for a checkpoint that has consumed so many rows. It needs no other rank."""
+        record = self._record.with_stream(self._first_row, self._stream.fingerprint_at(consumed))
+        return replace(record, consumed=consumed)
+
+    def write_run_record(self, *, keep_current: bool) -> None:
+        """Writes the job's record into `--save`. With `keep_current`, it is written again as shards are indexed."""
+        write = functools.partial(_write_run_record, self.job, self._record, self._first_row)
+        write(self._stream.fingerprint)
+        if keep_current:
+            self._stream.watch(write)
+
+    def check_step(self, trainers_row: int) -> None:
+        """Raises unless the trainer's count of consumed samples, at the start of a step, is the stream's next row."""
+        if self._is_first_step:
+            our_row = self._first_row
+        elif self.next_row:
+            our_row = self.next_row()
+        elif self._dealing:  # Megatron's own sampler chooses the rows, but we have dealt them in steps
+            our_row = self._dealing.steps.around(max(trainers_row, self._first_row)).start
+        else:
+            return
+        self._is_first_step = False
+        if our_row != trainers_row:
+            raise MMDataError(
+                f"The trainer counts {trainers_row:,} consumed samples, but the stream is at row {our_row:,}, so rows "
+                "would repeat or be lost. Take one micro-batch in each forward step, and count its rows as the "
+                "samples. If the script does so, use a megatron-core that we have tested, and please report this one."
+            )
+
+
+def _check_resume(job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int) -> None:
+    saved = resumed.stream_at(consumed - 1) if resumed else None
+    if not resumed or not saved:
+        raise RecipeError(
+            f"The checkpoint of iteration {iteration} in {job.load} has no record of its stream ({checkpoint.FILE}), "
+            f"so nothing shows that this job would go on with the same data. Restore that file, or pass {SWITCH} to "
+            f"go on from row {consumed:,} unchecked."
+        )
+    if resumed.consumed not in (None, consumed) and job.override_ckpt_iteration is None:
+        raise RecipeError(
+            f"The checkpoint of iteration {iteration} in {job.load} was saved at row {resumed.consumed:,}, but the "
+            f"trainer resumes at row {consumed:,}. Restore the checkpoint's own {checkpoint.FILE}, or pass {SWITCH}."
+        )
+    stream.check_resume(saved, consumed, f"Undo the change, or pass {SWITCH} to go on.")
+
+
+def _write_run_record(job: Job, record: Record, first_row: int, fingerprint: Fingerprint) -> None:
+    checkpoint.write_run_record(job, record.with_stream(first_row, fingerprint))
+
+
+def check_that_ranks_agree(stream: Stream, consumed: int) -> None:
+    """Raises if this rank has another stream than the others, as when nodes have different copies of the data.
+
+    The job's store takes the place of a collective, in which the first rank to finish indexing would time out.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    store = dist.distributed_c10d._get_default_store()
+    start = store.add(f"mmdata/starts/{dist.get_rank()}", 1)
+    views: dict[str, Any] = {
+        "reached": stream.fingerprint_at(consumed, stream.shards),
+        "on disk": sorted(stream.shards),
+    }
+    # Ranks may have come to the index at different times. Until it is whole, shards are compared by their sizes.
+    if any(shards.missing for shards in stream.shards.values()):
+        views["sizes"] = [shards.sizes for shards in stream.shards.values()]
+    else:
+        views["whole"] = stream.fingerprint
+    for name, view in views.items():
+        digest = digest_of(view)
+        if store.compare_set(f"mmdata/{name}/{start}", "", digest).decode() != digest:
+            raise DataError(
+                f"Rank {dist.get_rank()} has another stream than the first rank to start. Give every node the same "
+                "recipe, data and version of `tokenizers`, or one `index_dir` that all of them share."
+            )
+
+
+class _TrainerHooks:
+    """Calls the running job's Tracker from Megatron's trainer."""
+
+    tracker: Tracker
+    consumed_samples: Callable[[], int]
+    _saving: inspect.BoundArguments | None = None
+
+    def check_step(self, update_num_microbatches: Callable[..., None], call: inspect.BoundArguments) -> None:
+        # The trainer passes `consistency_check=False` once, at the top of each step.
+        if call.arguments.get("consistency_check") is False:
+            self.tracker.check_step(call.arguments["consumed_samples"])
+        update_num_microbatches(*call.args, **call.kwargs)
+
+    def save(self, save_checkpoint: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+        job = self.tracker.job
+        if launcher.rank() == 0 and job.save and not call.arguments.get("non_persistent_ckpt"):
+            # If another branch of the run has saved this iteration, its record must not outlive its weights.
+            folder = checkpoint.iteration_folder(checkpoint.as_path(job.save), call.arguments["iteration"])
+            (folder / checkpoint.FILE).unlink(missing_ok=True)
+        self._saving = call
+        try:
+            return save_checkpoint(*call.args, **call.kwargs)
+        finally:
+            self._saving = None
+
+    def write_record(self, get_tracker_filename: Callable[..., str], call: inspect.BoundArguments) -> str:
+        """Writes the record when the first rank is about to announce the checkpoint that it is saving."""
+        if self._saving:
+            job, saved = self.tracker.job, self._saving.arguments
+            record = self.tracker.record_at(self.consumed_samples())
+            if saved.get("non_persistent_ckpt") and job.non_persistent_ckpt_type == "local":
+                checkpoint.write_local_record(job, saved["iteration"], record)
+            else:
+                run_folder = checkpoint.as_path(call.arguments["checkpoints_path"])
+                checkpoint.write_record(checkpoint.iteration_folder(run_folder, saved["iteration"]), record)
+            if job.save:
+                checkpoint.write_run_record(job, replace(record, consumed=None))
+        return get_tracker_filename(*call.args, **call.kwargs)
+
+
+_hooks = _TrainerHooks()
+
+
+def follow_trainer(tracker: Tracker, consumed_samples: Callable[[], int]) -> None:
+    """Has Megatron's trainer check each step against `tracker`, and put its record into each checkpoint."""
+    _hooks.tracker, _hooks.consumed_samples = tracker, consumed_samples
+    wrap(Patch.CHECK_EACH_STEP, _hooks.check_step)
+    wrap(Patch.NOTE_A_SAVE, _hooks.save)
+    wrap(Patch.RECORD_IN_CHECKPOINT, _hooks.write_record)
