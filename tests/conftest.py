@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,34 @@ def real_data():
     if not os.environ.get("MMDATA_REAL_DATA"):
         pytest.skip("MMDATA_REAL_DATA, the folder of real files, is not set")
     return Path(os.environ["MMDATA_REAL_DATA"]).absolute()
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The scripts alone, so that they run on the installed megatron-core."""
+    if not os.environ.get("MEGATRON_LM"):
+        pytest.skip("MEGATRON_LM, a Megatron-LM checkout of the installed version, is not set")
+    source = Path(os.environ["MEGATRON_LM"])
+    (tmp_path / "scripts").mkdir()
+    for script in [*source.glob("*.py"), *source.glob("examples/bert/pretrain_bert.py")]:
+        shutil.copy(script, tmp_path / "scripts")
+    shutil.copytree(source / "examples/mimo", tmp_path / "scripts/examples/mimo", copy_function=shutil.copyfile)
+    return tmp_path / "scripts"
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    from slurm_support import running_cluster
+
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(slurm_cluster):
+    """An idle Slurm cluster of two nodes. Jobs that the test leaves behind are cancelled."""
+    yield slurm_cluster
+    slurm_cluster.cancel_all_jobs()
 
 
 @pytest.fixture
