@@ -78,9 +78,12 @@ def folder(files, monkeypatch):
     return files
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=[pytest.mark.processor] * ("processors" in page)) for page in pages_with("yaml")]
-)
+def marked_for_its_recipes(page):
+    needs_torchvision = any("processor" in yaml.safe_load(block) for block in blocks(page, "yaml"))
+    return pytest.param(page, marks=[pytest.mark.processor] if needs_torchvision else [])
+
+
+@pytest.mark.parametrize("page", [marked_for_its_recipes(page) for page in pages_with("yaml")])
 def test_the_recipes_give_rows(folder, page):
     for block in blocks(page, "yaml"):
         missing = {key: value for key, value in BASE.items() if key not in yaml.safe_load(block)}

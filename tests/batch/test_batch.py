@@ -133,9 +133,8 @@ def test_transformer_engine_is_told_of_padding(tmp_path, monkeypatch, with_engin
         )
 
 
-@pytest.mark.parametrize("simd", ["baseline", "avx2"])
+@pytest.mark.parametrize("simd", [simd for simd in ("baseline", "avx2") if simd != _native.simd])
 def test_every_instruction_set_gives_the_golden_stream(simd):
-    if simd == _native.simd:
-        pytest.skip("test_golden.py itself runs on it")
+    """test_golden.py itself runs on the best that this machine has."""
     output = run([sys.executable, "-m", "pytest", "-q", TESTS / "stream" / "test_golden.py"], env={"MMDATA_SIMD": simd})
     assert "passed" in output

@@ -143,7 +143,7 @@ def test_show_counts_the_sentinels_apart(data, mmdata):
     assert "13 tokens and the sentinels of FIM, 15 trained" in mmdata("show", recipe, "--row", 0)
 
 
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 def test_fim_gives_the_arrangements_of_megatrons_dataset_about_as_often(tmp_path):
     dataset = pytest.importorskip("megatron.training.datasets.fim_dataset").GPTFIMDataset
     letters = SimpleNamespace(ids_to_text=lambda ids, **_: bytes(ids.tolist()).decode(), text_to_ids=str.encode)

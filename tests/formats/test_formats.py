@@ -111,7 +111,7 @@ def test_a_caption_that_cannot_be_decoded_is_a_bad_sample(tmp_path, caption):
         texts_of(recipe_for(path, max_bad=0))
 
 
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
 def test_megatrons_pairs_are_read_in_place(tmp_path, dtype):
     from megatron.core.datasets.indexed_dataset import IndexedDataset

@@ -59,6 +59,7 @@ def test_qwens_patches(tmp_path):
     assert batch.media["mrope_position_ids"][:, 0, 15:17].tolist() == [[1, 4], [1, 4], [3, 4]]
 
 
+@pytest.mark.processor
 def test_qwens_video_processor_agrees(tmp_path, real_data):
     pytest.importorskip("torchvision", reason="the video processors of Transformers need torchvision")
     processor = pytest.importorskip("transformers").Qwen2VLVideoProcessor()
