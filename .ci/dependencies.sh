@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# .ci/dependencies.sh [newest] [floors]
+# .ci/dependencies.sh newest|floors [more for pytest]
 # Installs the committed project with no extras, outside the checkout, and follows the README there on real text.
 #   newest   the newest of every dependency but torch, which is $PYTHON's
 #   floors   the lowest version of each that pyproject.toml allows, torch too, on $OLDEST_PYTHON
@@ -9,6 +9,12 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
 MMDATA_REAL_DATA=$(cd "${MMDATA_REAL_DATA:?set it to the folder of real files}" && pwd)
 export MMDATA_REAL_DATA MMDATA_CUDA=off GLOO_SOCKET_IFNAME=lo TRANSFORMERS_VERBOSITY=error
+install=${1:-}
+pytest_options=("${@:2}")
+if [[ $install != newest && $install != floors ]]; then
+  echo "'$install' is neither newest nor floors" >&2
+  exit 2
+fi
 unset PYTHONPATH MMDATA_INDEX_DIR
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -54,17 +60,11 @@ print("Python", platform.python_version(), *sorted(f"{each.name}=={each.version}
   (cd "$1/job" && ../bin/python "$scratch/source/.ci/first_run.py" check && ../bin/mmdata demo --steps 4 | tail -n 1)
 }
 
+# These are named by file, since most other files import packages that such an install lacks.
 run_tests() {
   local name files=()
   for name in golden_release tokenizers chats vocab_files "${@:2}"; do files+=(source/tests/*/"test_$name.py"); done
-  "$1/bin/pytest" --quiet "${files[@]}"
+  "$1/bin/pytest" --quiet "${pytest_options[@]}" "${files[@]}"
 }
 
-for install in "$@"; do
-  echo "== $install, after $SECONDS s"
-  case $install in
-    newest | floors) "$install" ;;
-    *) echo "$install is neither newest nor floors" >&2 && exit 2 ;;
-  esac
-done
-echo "== done, after $SECONDS s"
+"$install"
