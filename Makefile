@@ -11,7 +11,7 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 BUILT_FROM := pyproject.toml setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint test-gpu test-install fuzz bench bench-gpu clean
+.PHONY: demo test lint test-gpu test-install image test-image fuzz bench bench-gpu clean
 
 demo: $(RUNNABLE)
 	$(BIN)/mmdata demo
@@ -34,7 +34,16 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest -m gpu tests/batch/test_gpu.py $(ARGS)
 
 test-install: $(INSTALLED)
-	PYTHON=$(BIN)/python bash .ci/installs.sh $(or $(ARGS),docker wheel sdist git)
+	PYTHON=$(BIN)/python bash .ci/installs.sh $(or $(ARGS),wheel sdist git)
+
+# With no BASE_IMAGE, the base is the one that the Dockerfile names.
+BASE_IMAGE ?=
+IMAGE ?= megatron-mmdata
+image:
+	buildah bud $(if $(BASE_IMAGE),--build-arg BASE_IMAGE='$(BASE_IMAGE)') $(ARGS) --file docker/Dockerfile --tag '$(IMAGE)' .
+
+test-image: $(INSTALLED)
+	PYTHON=$(BIN)/python bash .ci/image.sh
 
 fuzz: $(INSTALLED)
 	PYTHON=$(BIN)/python tests/fuzz/run.sh $(or $(ARGS),600 tar image idx fasta)

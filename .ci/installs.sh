@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# .ci/installs.sh [docker] [wheel] [sdist] [git]
+# .ci/installs.sh [wheel] [sdist] [git]
 # Installs the committed project outside the checkout in each of these ways, and runs it there.
 # Each environment borrows the dependencies of $PYTHON's, so torch is not downloaded again.
 set -euo pipefail
@@ -17,7 +17,6 @@ for way in "$@"; do
   packages "$python" > "$(packages "$way/bin/python")/borrowed.pth"
   install=("$way/bin/pip" install --quiet --force-reinstall --no-deps --no-cache-dir)
   case $way in
-    docker) PYTHON=$scratch/docker/bin/python bash source/docker/install.sh | tail -n 1 && continue ;;
     wheel) "$python" -m build --wheel --outdir dist source > log && "${install[@]}" dist/*.whl ;;
     sdist) "$python" -m build --sdist --outdir dist source > log && "${install[@]}" dist/*.tar.gz ;;
     git) "${install[@]}" "git+file://$scratch/source" ;;
