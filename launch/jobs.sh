@@ -16,7 +16,7 @@ set_job() {
   JOB+=(
     --num-layers 12 --hidden-size 768 --num-attention-heads 12
     --position-embedding-type rope --max-position-embeddings 131072
-    --micro-batch-size 1 --global-batch-size 64 --calculate-per-token-loss
+    --micro-batch-size 1 --global-batch-size 64
     --train-iters 1000 --lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.01
     --log-interval 10 --eval-interval 250 --eval-iters 2 --bf16
   )

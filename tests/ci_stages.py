@@ -10,8 +10,7 @@ is right. A skip for a feature that Megatron lacks names only the versions that 
 import sys
 from pathlib import Path
 
-MEGATRON_STAGES = {"megatron-0.16", "megatron-0.19", "megatron-0.20", "megatron-0.21"}
-STAGES = MEGATRON_STAGES | {"newest", "floors"}
+STAGES = {"megatron-0.16", "megatron-0.19", "megatron-0.20", "megatron-0.21", "newest", "floors"}
 
 # The start of a skip's reason, and the stages that expect it.
 EXPECTED_SKIPS = {
@@ -19,13 +18,14 @@ EXPECTED_SKIPS = {
     "this megatron-core has no megatron.training": {"megatron-0.16"},
     "could not import 'megatron.training": {"megatron-0.16"},
     "this Megatron's Mamba layers derive them by themselves": {"megatron-0.16"},
-    "needs megatron-core 0.21": {"megatron-0.16"},
+    "needs megatron-core 0.21": {"megatron-0.16", "megatron-0.19"},
+    "this megatron-core has no packing scheduler": {"megatron-0.19"},
     "this Megatron counts from a built configuration": {"megatron-0.21"},
     # The packages of the environment.
-    "could not import 'torchvision'": {"megatron-0.16"},
+    "could not import 'torchvision'": {"megatron-0.16"},  # a whole file, before its marker can be seen
     "TRANSFORMER_ENGINE, a folder": {"megatron-0.16"},
-    "MMDATA_OTHER_TOKENIZERS, a folder": {"megatron-0.16"},
-    "could not import 'transformers'": {"newest", "floors"},
+    "MMDATA_OTHER_TOKENIZERS, a folder": {"megatron-0.16", "floors"},
+    "could not import 'transformers'": {"floors"},
     "transformers needs tokenizers 0.2x": {"newest"},
     "the answer comes from tokenizers 0.2x": {"newest"},
 }

@@ -31,7 +31,7 @@ def test_megatrons_gpt_script_saves_on_two_nodes_and_resumes_on_one(tmp_path, ch
 
     work = tmp_path / "my run; $$ 'one'"
     command = [ROOT / "launch/slurm.sbatch", "../scripts/pretrain_gpt.py", *TINY, *write_recipe(work)]
-    command += ["--position-embedding-type", "rope", "--num-layers", "1", "--calculate-per-token-loss"]
+    command += ["--position-embedding-type", "rope", "--num-layers", "1"]
     saving = ["--save", "check points", "--save-interval", "3"]
     log = train(slurm, "--nodes=2", *command, *saving, cwd=work, env=env)
     assert re.search(r"data_parallel_size \.+ 2", log) and re.search(r"params_dtype \.+ torch.float32", log)
