@@ -13,6 +13,11 @@ from ..errors import MMDataError, RecipeError
 from .batch import Batch
 
 SWITCH = "MMDATA_CUDA_KERNELS"
+ROUNDING = 1e-5
+"""This allows for the last bits of a float32. One grey level of a normalised pixel is 1 / 255 or more."""
+FEATURE_TOLERANCE = 5e-3
+"""Log-mel features get this much more. A float32 FFT errs by up to 1e-6 of the largest amplitude, and the features go
+down to 1e-4 of it. That is 2% of the power there, or 2.2e-3 after log10 and the division by 4, on each device."""
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -45,14 +50,30 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def check_against_host(built: Batch, expected: Batch) -> None:
-    """A kernel that is wrong on some GPU or driver must not train for a week. It waits for the device."""
-    on_device, on_host = vars(built) | built.media, vars(expected) | expected.media
-    for name, value in on_host.items():
-        if isinstance(value, torch.Tensor) and not torch.equal(on_device[name].cpu(), value):
+    """Raises if a batch that was built on a GPU differs from the host's. It waits for the device.
+
+    A kernel that is wrong on some GPU or driver must not train for a week.
+    """
+    on_device = vars(built) | built.media
+    for name, value in (vars(expected) | expected.media).items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if name in expected.media and value.is_floating_point():
+            agrees = _is_close(on_device[name].cpu(), value, FEATURE_TOLERANCE if name == "input_features" else 0.0)
+        else:
+            agrees = torch.equal(on_device[name].cpu(), value)
+        if not agrees:
             raise MMDataError(
                 f"The CUDA kernels on {on_device[name].device} give another `{name}` than the host, for the rows "
                 f"{built.rows}. Set {SWITCH}=0 to build batches on the host, and please report the GPU and the driver."
             )
+
+
+def _is_close(built: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """Compares floats that torch has computed, which need not be rounded in the same way on two devices."""
+    if built.shape != expected.shape or built.dtype != expected.dtype:
+        return False
+    return torch.allclose(built, expected, rtol=ROUNDING, atol=ROUNDING + tolerance, equal_nan=True)
 
 
 def queue_of(device: torch.device) -> tuple[int, int]:

@@ -58,11 +58,7 @@ class Sounds(Modality):
     def finish(self, joined: Tensors) -> Tensors:
         waves = joined["input_features"]
         window, filters = _transform(self._settings.sample_rate, self._settings.mels, waves.device)
-        features = waves.new_empty(0, len(filters), self._frames)
-        if len(waves):
-            power = torch.stft(waves, WINDOW, HOP, window=window, return_complex=True)[..., :-1].abs() ** 2
-            levels = (filters @ power).clamp_(min=1e-10).log10_()
-            features = (torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+        features = _log_mel(waves, window, filters) if len(waves) else waves.new_empty(0, len(filters), self._frames)
         real = torch.arange(self._frames, device=waves.device) < joined["audio_feature_lengths"][:, None]
         return joined | {"input_features": features, "audio_attention_mask": real}
 
@@ -105,6 +101,18 @@ def count_samples(blob: Blob, rate: int) -> int:
     return count
 
 
+def _log_mel(waves: torch.Tensor, window: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+    """Returns [sounds, mels, frames] in float32, whatever precision the caller has chosen for its model."""
+    spectrum = torch.stft(waves, WINDOW, HOP, window=window, return_complex=True)[..., :-1]
+    power = spectrum.abs().square_()
+    # Autocast and TF32 would both round a float32 product. They leave float64 alone, and the switch for TF32
+    # belongs to the whole process, so it cannot be turned off here while another thread trains.
+    energies = (filters @ power.double()).float()
+    levels = energies.clamp_(min=1e-10).log10_()
+    floor = levels.amax((1, 2), keepdim=True) - 8
+    return (torch.maximum(levels, floor) + 4) / 4
+
+
 @functools.lru_cache(maxsize=8)
 def _transform(rate: int, mels: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The window, and triangles of equal area on Slaney's scale: linear up to 1 kHz, then logarithmic."""
@@ -114,4 +122,5 @@ def _transform(rate: int, mels: int, device: torch.device) -> tuple[torch.Tensor
     hertz = np.linspace(0, rate / 2, WINDOW // 2 + 1)
     rising, falling = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2]), (edges[2:] - hertz) / (edges[2:] - edges[1:-1])
     filters = np.minimum(rising, falling).clip(0) * 2 / (edges[2:] - edges[:-2])
-    return torch.hann_window(WINDOW, device=device), torch.tensor(filters, dtype=torch.float32, device=device)
+    window = torch.hann_window(WINDOW, dtype=torch.float32, device="cpu")  # so that every device has the same bits
+    return window.to(device), torch.from_numpy(filters).to(device)

@@ -1,5 +1,6 @@
 """What can be known of the CUDA kernels with no GPU."""
 
+import dataclasses
 import importlib
 import os
 import re
@@ -119,3 +120,27 @@ def test_the_first_micro_batch_on_a_device_is_held_against_the_hosts(tmp_path, m
     failing = pytest.raises(mm.MMDataError, match=r"another `labels`.*MMDATA_CUDA_KERNELS=0")
     with failing if broken else nullcontext():
         assert_same(take(stream, 1)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "is_refused"),
+    [
+        ("input_features", 1e-3, False),  # another FFT
+        ("input_features", 0.02, True),  # a product in bf16
+        ("input_features", float("nan"), True),
+        ("pixel_values", 2e-7, False),  # the last bit
+        ("pixel_values", 1 / 255, True),  # one grey level
+        ("image_token_index", 1, True),
+        ("loss_mask", 2e-7, True),  # our kernels make this float
+    ],
+)
+def test_only_floats_that_torch_computes_may_differ_from_the_hosts(tmp_path, name, error, is_refused):
+    [text] = take(ids_recipe(tmp_path, numbered([5, 9, 16])), 1)
+    media = {"input_features": torch.ones(9), "pixel_values": torch.ones(9), "image_token_index": torch.arange(9)}
+    on_host = dataclasses.replace(text, media=media)
+    on_device = dataclasses.replace(
+        text, loss_mask=text.loss_mask.clone(), media={key: value.clone() for key, value in media.items()}
+    )
+    (vars(on_device) | on_device.media)[name].view(-1)[0] += error
+    with pytest.raises(mm.MMDataError, match=f"another `{name}`") if is_refused else nullcontext():
+        kernels.check_against_host(on_device, on_host)
