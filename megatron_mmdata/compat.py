@@ -1,9 +1,11 @@
 """The table of everything that this package changes in other people's code, and the functions that apply it.
 
 No other module assigns to Megatron, Megatron-Bridge or Transformers. A patch is applied only when a run needs it, by
-the module whose job it serves: search for its name to find the code.
+the module whose job it serves: search for its name to find the code. In a dry run, plugin/cpu/ also sends
+torch's own calls for CUDA to the CPU.
 """
 
+import contextlib
 import enum
 import functools
 import importlib
@@ -185,11 +187,83 @@ class Patch(enum.Enum):
         "In packed rows, sliding layers give each document the first one's pictures, so text sees its future.",
     )
 
-    # Dry runs.
+    # Dry runs, and a GPU that has no Transformer Engine.
     DRY_RUN_FLAGS = Row(
         "megatron.training.arguments:parse_args",
         "0.19 to 0.21",
         "A run with no CUDA or no Transformer Engine replaces the flags that choose a kernel or a device.",
+    )
+    CPU_GET_RANDOM_STATE = Row(
+        "megatron.core.tensor_parallel.random:_get_cuda_rng_state",
+        "0.16 to 0.21",
+        "The tracker of random states reads CUDA's generators directly.",
+    )
+    CPU_SET_RANDOM_STATE = Row(
+        "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
+        "0.16 to 0.21",
+        "The tracker of random states writes CUDA's generators directly.",
+    )
+    CPU_ROTARY_DEVICE = Row(
+        "megatron.core.models.common.embeddings.rotary_pos_embedding:torch",
+        "0.21",
+        "The cache of rotary embeddings names a CUDA device.",
+    )
+    CPU_START = Row(
+        "megatron.training.initialize:torch",
+        "0.19 to 0.21",
+        "The trainer refuses to start unless it sees a GPU.",
+    )
+    ENGINE_ATTENTION = Row(
+        "megatron.core.models.backends:DotProductAttention",
+        "0.16 to 0.21",
+        "Megatron's own attention takes neither packed rows nor cp.",
+    )
+    ENGINE_CP_INDICES = Row(
+        """megatron.core.utils:tex
+        megatron.core.datasets.data_schedule:tex
+        megatron.core.models.mimo.partition.utils:tex""",
+        "0.16 to 0.21",
+        "Packed rows are sliced for cp by a function of Transformer Engine.",
+    )
+    ENGINE_FOR_SCHEDULERS = Row(
+        "megatron.core.transformer.transformer_config:is_te_min_version",
+        "0.20 to 0.21",
+        "A packing scheduler asks for a version of Transformer Engine, though it needs only attention.",
+    )
+    ENGINE_FOR_MIMO = Row(
+        "megatron.core.models.mimo.partition.utils:_HAVE_TEX",
+        "0.19 to 0.20",
+        "MimoModel slices packed rows for cp only if it has imported Transformer Engine.",
+    )
+    ENGINE_VERSION_FOR_MIMO = Row(
+        "megatron.core.models.mimo.partition.utils:is_te_min_version",
+        "0.19 to 0.20",
+        "MimoModel also asks for its version.",
+    )
+    ENGINE_ROUTER_PRODUCT = Row(
+        "megatron.core.transformer.moe.moe_utils:te_general_gemm",
+        "0.16",
+        "The router reads this name, which is undefined without Transformer Engine.",
+    )
+    ENGINE_MTP_LAYERS = Row(
+        "megatron.core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
+        "0.20 to 0.21",
+        "Each MTP layer is compared with classes that exist only beside Transformer Engine.",
+    )
+    ENGINE_NORM = Row(
+        "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__",
+        "0.16 to 0.21",
+        "Megatron's own norm refuses sequence parallelism.",
+    )
+    ENGINE_VISION_NORM = Row(
+        "megatron.core.models.vision.clip_vit_model:CLIPViTModel.__init__.__defaults__",
+        "0.16 to 0.21",
+        "Without Transformer Engine, the vision model falls back on a norm that it cannot build.",
+    )
+    ENGINE_BERT_SPEC = Row(
+        "megatron.core.models.bert.bert_layer_specs:bert_layer_with_transformer_engine_spec",
+        "0.19 to 0.21",
+        "`pretrain_bert.py` imports this spec even when it uses the local one.",
     )
 
     @functools.cached_property
@@ -242,6 +316,13 @@ def replace(patch: Patch, value: Any) -> None:
     """Puts `value` in the place of each of the patch's targets."""
     for target in patch.targets:
         setattr(target.owner(), target.name, value)
+
+
+def replace_where_present(patch: Patch, value: Any) -> None:
+    """Does what `replace` does, but passes over the modules that this version of Megatron lacks."""
+    for target in patch.targets:
+        with contextlib.suppress(ModuleNotFoundError):
+            setattr(target.owner(), target.name, value)
 
 
 def _install(target: Target, wrapper: Wrapper) -> None:

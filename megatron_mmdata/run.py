@@ -24,10 +24,12 @@ def main() -> None:
     sys.path.insert(0, os.path.dirname(os.path.abspath(options.script)))  # as `python SCRIPT` does
 
     try:
-        if options.cpu:
-            from .plugin.cpu.trainer import stand_in_for_trainer
+        from .plugin.cpu.trainer import stand_in_for_missing_engine, stand_in_for_trainer
 
+        if options.cpu:
             stand_in_for_trainer(options.gpu)
+        else:
+            stand_in_for_missing_engine(options.gpu)
         from .plugin.runner import run_script
 
         run_script(options.script, options.flags)

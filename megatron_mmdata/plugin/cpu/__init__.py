@@ -1,4 +1,5 @@
-"""Stand-ins that let real Megatron run on a CPU, for the demo and for dry runs. Nothing else turns them on.
+"""Stand-ins that let real Megatron run where CUDA or Transformer Engine is missing.
 
-They replace only what needs a GPU, and they refuse what the real thing refuses.
+cuda.py stands in for CUDA, in the demo and in dry runs. engine.py stands in for Transformer Engine, in those and on a
+GPU that lacks it. Neither needs the other. They replace only what is missing, and refuse what the real thing refuses.
 """

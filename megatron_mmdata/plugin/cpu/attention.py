@@ -1,5 +1,6 @@
 """Transformer Engine's attention in plain torch. It reads masks and `cu_seqlens` as that does, right or wrong."""
 
+import contextlib
 import warnings
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
@@ -8,9 +9,22 @@ import torch
 import torch.distributed.nn.functional as collectives
 from megatron.core import parallel_state
 from megatron.core.transformer import utils
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...errors import RecipeError
 from .backends import GPUS, usable_backends
+
+ENGINE_ONLY: dict[str, object] = {
+    "softmax_type": "vanilla",
+    "attn_logit_softcapping": None,
+    "attention_cp_layout": "zigzag",
+    "qk_clip": False,
+    "layernorm_zero_centered_gamma": False,
+    "fp8": None,
+    "fp4": None,
+}
+"""The stand-ins compute as if each of these settings of a TransformerConfig had this value."""
 
 
 class _Sequences(NamedTuple):
@@ -27,6 +41,8 @@ class Attention(torch.nn.Module):
 
     def __init__(self, config: Any, layer_number: int, attn_mask_type: Any, *_: Any, **options: Any) -> None:
         super().__init__()
+        if torch.cuda.is_available():  # a dry run only checks the data, but this model may be meant to be kept
+            _refuse_another_model(config)
         self.config, self._mask_type, self._scale = config, attn_mask_type, options.get("softmax_scale")
         windowed = utils.is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
         self._window = config.window_size if windowed else (-1, -1)
@@ -69,7 +85,9 @@ class Attention(torch.nn.Module):
                 allowed = allowed & ~attention_mask
             q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query[own], key[start:end], value[start:end]))
             dropout = self.config.attention_dropout if self.training else 0.0
-            output = scaled_dot_product_attention(q, k, v, allowed, dropout, scale=self._scale, enable_gqa=True)
+            # On a GPU, cuDNN would build a new kernel for each length of document.
+            with sdpa_kernel(SDPBackend.MATH) if query.is_cuda else contextlib.nullcontext():
+                output = scaled_dot_product_attention(q, k, v, allowed, dropout, scale=self._scale, enable_gqa=True)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1 if packed else 2)
 
@@ -87,6 +105,16 @@ class Attention(torch.nn.Module):
         _require(bool(usable), f"the {self.gpu} has no backend for {batch} with `--attention-backend {asked}`")
         if dtype == torch.float32 and "unfused" not in usable:  # only a warning, so that losses can be compared exactly
             warnings.warn("On a GPU, attention over these rows needs `--bf16` or `--fp16`.", stacklevel=1)
+
+
+def _refuse_another_model(config: Any) -> None:
+    for name, plain in ENGINE_ONLY.items():
+        value = getattr(config, name, plain)
+        if value != plain:
+            raise RecipeError(
+                f"The model has `{name}={value}`, which the stand-ins for Transformer Engine do not compute. "
+                "Install Transformer Engine, or remove that setting."
+            )
 
 
 def _require(condition: bool, message: str) -> None:
@@ -141,4 +169,4 @@ def thd_get_partitioned_indices(cu_seqlens: torch.Tensor, total: int, cp_size: i
         cu_seqlens.dim() == 1 and cu_seqlens.dtype == torch.int32, "`cu_seqlens` must be int32, with one dimension"
     )
     _require(int(cu_seqlens[-1]) == total, f"`cu_seqlens` covers {int(cu_seqlens[-1])} of {total} slots")
-    return cp_slots(cu_seqlens.tolist(), cp_rank, cp_size)
+    return cp_slots(cu_seqlens.tolist(), cp_rank, cp_size).to(cu_seqlens.device)

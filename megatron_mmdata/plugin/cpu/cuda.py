@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ...compat import Patch, replace
+
 CPU = torch.device("cpu")
 FACTORIES = (
     "tensor",
@@ -55,12 +57,6 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def replace_in(module_name: str, **values: Any) -> None:
-    """Each Megatron version has some of these modules."""
-    with contextlib.suppress(ModuleNotFoundError):
-        vars(importlib.import_module(module_name)).update(values)
-
-
 @functools.cache
 def stand_in_for_cuda() -> None:
     """Enough for Megatron-Core's models and schedules. Call it before anything has used CUDA."""
@@ -88,12 +84,9 @@ def stand_in_for_cuda() -> None:
     torch.distributed.barrier = lambda *arguments, device_ids=None, **options: barrier(*arguments, **options)
     torch.Tensor.to = _on_cpu(torch.Tensor.to)  # type: ignore[method-assign]
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self  # type: ignore[method-assign, assignment]
-    replace_in(
-        "megatron.core.tensor_parallel.random",
-        _get_cuda_rng_state=torch.cuda.get_rng_state,
-        _set_cuda_rng_state=torch.cuda.set_rng_state,
-    )
-    replace_in("megatron.core.models.common.embeddings.rotary_pos_embedding", torch=Overlay(torch, device=returns(CPU)))
+    replace(Patch.CPU_GET_RANDOM_STATE, torch.cuda.get_rng_state)
+    replace(Patch.CPU_SET_RANDOM_STATE, torch.cuda.set_rng_state)
+    replace(Patch.CPU_ROTARY_DEVICE, Overlay(torch, device=returns(CPU)))
 
 
 class Overlay:

@@ -4,29 +4,25 @@ from typing import Any
 
 import torch
 from megatron.core.models.vision.clip_vit_model import CLIPViTModel
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.utils import is_te_min_version
 
+from ...compat import Patch, replace, replace_where_present
 from . import attention
-from .cuda import replace_in
 
 
 def stand_in_for_transformer_engine(gpu: str = "h100") -> None:
+    """Lets the local layers take packed rows, cp and sequence parallelism, on a CPU or on a GPU."""
     attention.Attention.gpu = gpu
-    replace_in("megatron.core.models.backends", DotProductAttention=attention.Attention)
-    replace_in("megatron.core.utils", tex=attention)
-    replace_in("megatron.core.datasets.data_schedule", tex=attention)
-    replace_in("megatron.core.transformer.transformer_config", is_te_min_version=_has_packing)
-    replace_in(
-        "megatron.core.models.mimo.partition.utils", tex=attention, _HAVE_TEX=True, is_te_min_version=lambda _: True
-    )
-    replace_in("megatron.core.transformer.moe.moe_utils", te_general_gemm=None)  # 0.16 leaves the name undefined
-    # 0.21 asks this of every MTP layer, of classes that only exist beside Transformer Engine.
-    replace_in("megatron.core.transformer.multi_token_prediction", is_inference_column_parallel_linear=lambda _: False)
-    WrappedTorchNorm.__new__ = Norm.__new__
-    # Without Transformer Engine, this falls back on a norm that it cannot build.
-    vit = CLIPViTModel.__init__
-    vit.__defaults__ = tuple(Norm if each is torch.nn.LayerNorm else each for each in vit.__defaults__)
+    replace(Patch.ENGINE_ATTENTION, attention.Attention)
+    replace_where_present(Patch.ENGINE_CP_INDICES, attention)
+    replace(Patch.ENGINE_FOR_SCHEDULERS, _has_packing)
+    replace_where_present(Patch.ENGINE_FOR_MIMO, True)
+    replace_where_present(Patch.ENGINE_VERSION_FOR_MIMO, lambda _: True)
+    replace(Patch.ENGINE_ROUTER_PRODUCT, None)
+    replace(Patch.ENGINE_MTP_LAYERS, lambda _: False)
+    replace(Patch.ENGINE_NORM, Norm.__new__)
+    defaults = CLIPViTModel.__init__.__defaults__
+    replace(Patch.ENGINE_VISION_NORM, tuple(Norm if each is torch.nn.LayerNorm else each for each in defaults))
 
 
 def _has_packing(version: str, *arguments: Any, **options: Any) -> bool:
@@ -38,7 +34,10 @@ class Norm:
     """Megatron's own refuses sequence parallelism, for which the weights need only be marked."""
 
     def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
-        norm = (torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm)(hidden_size, eps)
+        is_rms = config.normalization == "RMSNorm"
+        norm = torch.nn.RMSNorm(hidden_size, eps) if is_rms else torch.nn.LayerNorm(hidden_size, eps)
+        if is_rms:
+            vars(norm.weight)["is_rmsnorm_weight"] = True  # Megatron's optimizer chooses their weight decay by this
         for parameter in norm.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
         return norm

@@ -1,6 +1,7 @@
-"""What `megatron.training.pretrain` needs besides, for a dry run with the flags of a real one."""
+"""Runs `megatron.training.pretrain` with the flags of a real run, where CUDA or Transformer Engine is missing."""
 
 import functools
+import importlib.util
 import inspect
 import os
 import types
@@ -9,24 +10,40 @@ from typing import Any
 
 import torch
 
-from ...compat import Patch, wrap
+from ...compat import Patch, replace, wrap
+from ...runtime import launcher
 from ..megatron import training
 from .backends import GPUS
-from .cuda import Overlay, replace_in, returns, stand_in_for_cuda
+from .cuda import Overlay, returns, stand_in_for_cuda
 
-NO_GPU = {
+WITHOUT_ENGINE: dict[str, object] = {
     "transformer_impl": "local",
-    "distributed_backend": "gloo",
-    "use_cpu_initialization": True,
     "no_persist_layer_norm": True,
     "gradient_accumulation_fusion": False,
     "apply_rope_fusion": False,
     "masked_softmax_fusion": False,
 }
-"""The flags that choose a kernel or a device. None of them changes what a model reads."""
+"""These flags choose kernels of Transformer Engine or Apex. None of them changes what a model reads."""
+WITHOUT_CUDA: dict[str, object] = {"distributed_backend": "gloo", "use_cpu_initialization": True}
+SLOW_ATTENTION = (
+    "Transformer Engine is not installed, so attention and norms run in plain torch. That is many times as slow, and "
+    "its memory grows with the square of a document's length. Install Transformer Engine for real training."
+)
 
 
 def stand_in_for_trainer(gpu: str) -> None:
+    """Prepares a dry run, which has neither CUDA nor Transformer Engine. `gpu` is the kind whose limits it keeps to."""
+    _stand_in_for_device(gpu)
+    _stand_in_for_engine(gpu, is_dry_run=True)
+
+
+def stand_in_for_missing_engine(gpu: str) -> None:
+    """Lets packed rows train on a GPU that has no Transformer Engine. An installed one is used, even if it fails."""
+    if not importlib.util.find_spec("transformer_engine") and torch.cuda.is_available():
+        _stand_in_for_engine(gpu, is_dry_run=False)
+
+
+def _stand_in_for_device(gpu: str) -> None:
     stand_in_for_cuda()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     torch.distributed.init_process_group("gloo")  # Megatron's own start would choose a GPU
@@ -46,18 +63,30 @@ def stand_in_for_trainer(gpu: str) -> None:
     )
     # Only the start-up is told that there is a GPU: everything else should take its CPU path.
     cuda = types.SimpleNamespace(**vars(torch.cuda) | {"is_available": returns(True), "device_count": returns(1)})
-    replace_in("megatron.training.initialize", torch=Overlay(torch, cuda=cuda))
-    replace_in("megatron.core.models.bert.bert_layer_specs", bert_layer_with_transformer_engine_spec=None)
-    wrap(Patch.DRY_RUN_FLAGS, functools.partial(_without_gpu, gpu))
+    replace(Patch.CPU_START, Overlay(torch, cuda=cuda))
 
 
-def _without_gpu(gpu: str, parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _stand_in_for_engine(gpu: str, *, is_dry_run: bool) -> None:
+    training()
+    replace(Patch.ENGINE_BERT_SPEC, None)
+    wrap(Patch.DRY_RUN_FLAGS, functools.partial(_parse_with_stand_ins, gpu, is_dry_run))
+
+
+def _parse_with_stand_ins(
+    gpu: str, is_dry_run: bool, parse_args: Callable[..., Any], call: inspect.BoundArguments
+) -> Any:
     args = parse_args(*call.args, **call.kwargs)
     # A run that asks for Megatron's own attention gets it, and with it the refusal of packed rows and cp.
-    if args.transformer_impl != "local":
+    wants_engine = args.transformer_impl != "local"
+    if not wants_engine and not is_dry_run:
+        return args
+    if wants_engine:
         from .engine import stand_in_for_transformer_engine
 
         stand_in_for_transformer_engine(gpu)
-    args.mmdata_real_flags = {name: getattr(args, name) for name in NO_GPU}
-    vars(args).update(NO_GPU)
+    if not is_dry_run and launcher.rank() == 0:
+        print(f"megatron-mmdata: {SLOW_ATTENTION}", flush=True)
+    flags = WITHOUT_ENGINE | WITHOUT_CUDA if is_dry_run else WITHOUT_ENGINE
+    args.mmdata_real_flags = {name: getattr(args, name) for name in flags}
+    vars(args).update(flags)
     return args
