@@ -1,6 +1,7 @@
 """The CUDA kernels, and `next(loader)` to a ready device batch, beside plain torch operations and beside the host.
 
-With no GPU it checks the torch twin on the CPU, and gives the compiler's report on the kernels and no speed.
+This is the stage `timing` of `make gpu-check`. With no GPU it goes through the same races briefly on the CPU, whose
+times mean nothing, and gives the compiler's report on the kernels.
 """
 
 import itertools
@@ -34,27 +35,39 @@ CALLS = 20
 Work = Callable[[], Any]
 
 
+def synchronise(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def pinned(value: Any, device: torch.device) -> Any:
+    """Returns a tensor or a Batch in the memory from which `device` copies fastest."""
+    return value.pin_memory() if device.type == "cuda" else value
+
+
 def seconds(rivals: Mapping[str, Work], device: torch.device) -> dict[str, float]:
-    """Of one call by the clock, until the device has done it."""
+    """Returns each rival's time for one call, by the clock, until the device has done it."""
 
     def step(work: Work) -> int:
         for _ in range(CALLS):
             work()
-        torch.cuda.synchronize(device)
+        synchronise(device)
         return CALLS
 
     steps = {name: lambda work=work: step(work) for name, work in rivals.items()}
-    return {name: 1 / rate for name, rate in rates(steps, seconds=0.3, clock=time.perf_counter).items()}
+    rounds, length = (5, 0.3) if device.type == "cuda" else (1, 0.01)
+    return {name: 1 / rate for name, rate in rates(steps, rounds, length, clock=time.perf_counter).items()}
 
 
 def traced(work: Work, device: torch.device) -> Counter[str]:
     """What the profiler sees in CALLS calls."""
-    kinds = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-    torch.cuda.synchronize(device)
+    kinds = [torch.profiler.ProfilerActivity.CPU]
+    if device.type == "cuda":
+        kinds.append(torch.profiler.ProfilerActivity.CUDA)
+    synchronise(device)
     with torch.profiler.profile(activities=kinds) as profile:
         for _ in range(CALLS):
             work()
-        torch.cuda.synchronize(device)
+        synchronise(device)
     seen: Counter[str] = Counter()
     for event in profile.events():
         if event.device_type == torch.autograd.DeviceType.CUDA:
@@ -77,33 +90,34 @@ def race(work: str, rivals: Mapping[str, Work], device: torch.device) -> Counter
         compare(work, "s", taken[ours], peer, taken[peer])
     kinds = ["µs on the GPU", "launches", "copies", "synchronisations"]
     rows = [[name, f"{taken[name] * 1e6:.1f}", *(f"{calls[name][kind]:.4g}" for kind in kinds)] for name in rivals]
-    table(f"One call: {work} ({torch.cuda.get_device_name(device)})", ["", "µs by the clock", *kinds], rows)
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "a rehearsal on the CPU"
+    table(f"One call: {work} ({where})", ["", "µs by the clock", *kinds], rows)
     return calls[ours]
 
 
-def race_micro_batches(name: str, stream: mm.Stream, device: torch.device) -> None:
+def race_micro_batches(name: str, stream: mm.Stream, device: torch.device) -> Counter[str]:
+    """Returns what the profiler sees of one `next(loader)`."""
     builder, twin = stream.builder(mm.Topology()), Twin(stream, device)
     work = f"{name}, {ROWS * stream.recipe.seq_length:,} slots"
     gathered = stream.reader.read(builder, range(ROWS))
     compact = gathered._replace(words=gathered.words.to(device))
     kernels = {"kernels": lambda: builder.expand(compact, device=device), "torch": lambda: twin.expand(compact)}
-    race(f"{work}, expanded on the GPU", kernels, device)
+    race(f"{work}, expanded on the device", kernels, device)
 
     def by_torch() -> Iterator[dict[str, torch.Tensor]]:
         for first in itertools.count(0, ROWS):
             compact = stream.reader.read(builder, range(first, first + ROWS))
-            yield twin.expand(compact._replace(words=compact.words.pin_memory().to(device, non_blocking=True)))
+            yield twin.expand(compact._replace(words=pinned(compact.words, device).to(device, non_blocking=True)))
 
     # With no threads, as the twin has none, each does all its work in the time that is taken.
     ours, host = (mm.Loader(stream, micro_batch_size=ROWS, workers=0, device=where) for where in (device, "cpu"))
     with ours, host:
-        loaders = {"Loader": ours, "torch": by_torch(), "host, then copied": (b.pin_memory().to(device) for b in host)}
+        copied = (pinned(batch, device).to(device) for batch in host)
+        loaders = {"Loader": ours, "torch": by_torch(), "host, then copied": copied}
         for _ in range(3):
             assert_same(vars(next(ours)), next(loaders["host, then copied"]))
         steps = {name: loader.__next__ for name, loader in loaders.items()}
-        call = race(f"{work}, to a ready device batch", steps, device)
-    assert call["launches"], "the profiler saw no kernel, so nothing was counted"
-    assert call["launches"] <= 2 and call["copies"] <= 1 and not call["synchronisations"], call
+        return race(f"{work}, to a ready device batch", steps, device)
 
 
 def race_operations(stream: mm.Stream, device: torch.device) -> None:
@@ -152,12 +166,15 @@ def main() -> None:
         assert_twin_agrees(stream, ROWS, device)
     print(f"The torch twin gives the Loader's batches on {device}.")
 
+    if device.type == "cuda" and (obstacle := _native.cuda_obstacle(device.index)):
+        raise SystemExit(f"The kernels cannot run here: {obstacle}. Build again with MMDATA_CUDA=on.")
+    calls = [race_micro_batches(name, stream, device) for name, stream in streams.items()]
+    race_operations(streams["codon MLM"], device)
+
     if device.type == "cuda":
-        if obstacle := _native.cuda_obstacle(device.index):
-            raise SystemExit(f"The kernels cannot run here: {obstacle}. Build again with MMDATA_CUDA=on.")
-        for name, stream in streams.items():
-            race_micro_batches(name, stream, device)
-        race_operations(streams["codon MLM"], device)
+        for call in calls:  # only now, so that a wrong count costs none of the figures
+            assert call["launches"], "the profiler saw no kernel, so nothing was counted"
+            assert call["launches"] <= 2 and call["copies"] <= 1 and not call["synchronisations"], call
     elif nvcc := shutil.which(f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc") or shutil.which("nvcc"):
         rows = compiler_report(nvcc)
         header = ["kernel", "architecture", "registers", "stack bytes", "spill stores", "spill loads"]
