@@ -136,6 +136,9 @@ class Window:
         """For each row, the five fields of plan/cost.py's `Work`. `reach` is the keys in a sliding window."""
 
     def segment_count(self, first: int, count: int) -> int: ...
+    def successor(self, row: int) -> int | None:
+        """Return the document (`shard << 32 | number`) that follows a row, if the row ends where a document does."""
+
     def tokens(self, rows: int) -> int:
         """In its first rows."""
 
@@ -156,8 +159,9 @@ class Block:
         fim: Fim | None = None,
         rest: Rest | None = None,
         key: int = 0,
+        documents: Sequence[tuple[int, int]] = (),
     ) -> None:
-        """`key` draws crops, and one of several siblings."""
+        """`key` draws crops, and one of several siblings. `documents` limits each shard to a range of its own."""
 
     def __len__(self) -> int: ...
     def window(
@@ -200,8 +204,17 @@ class Masking:
 
 class Layout:
     def __init__(
-        self, seq_length: int, align: int, multiple: int, flat: bool, tight: bool, id_limit: int, closers: Sequence[int]
-    ) -> None: ...
+        self,
+        seq_length: int,
+        align: int,
+        multiple: int,
+        flat: bool,
+        tight: bool,
+        id_limit: int,
+        closers: Sequence[int],
+        links_documents: bool = False,
+    ) -> None:
+        """`links_documents` makes the first token of the next document the label of each document's last token."""
 
 def gather(
     layout: Layout, ranges: Sequence[tuple[Window, int, int]], fillers: int
@@ -226,6 +239,12 @@ class SegmentTable:
     def number_placeholders(self, stretches: Sequence[tuple[int, int, int]], id: int) -> NDArray[np.int32]:
         """For each slot: its number among those with `id` in a stretch (document, first, length), or -1."""
 
+    def positions_after(self, id: int, width: int) -> NDArray[np.int32]:
+        """Return each slot's position, which starts at 0 in each row and after each token with this id."""
+
+    def mask_loss_after(self, id: int) -> None:
+        """Take the label from each token that has this id."""
+
     def mask_loss(self, document: int, replacement: int | None = None) -> None:
         """Leaves it no label. With a `replacement`, that is all its ids."""
 
@@ -233,7 +252,13 @@ class Expander:
     """`words` and `out` are addresses. The outputs are those of batch.fields.BUILT, by name."""
 
     def __init__(
-        self, objective: Objective, masking: Masking | None, pad_id: int, cp_rank: int, cp_size: int
+        self,
+        objective: Objective,
+        masking: Masking | None,
+        pad_id: int,
+        cp_rank: int,
+        cp_size: int,
+        positions_by_row: bool = False,
     ) -> None: ...
     def on_device(
         self,

@@ -9,11 +9,15 @@
 
 namespace mmdata {
 
+// As a span's `next`, this says that the label of its last token is the first token of the following span. It is looked
+// up only on expanding, so it follows whatever a document stage has done to that token.
+inline constexpr uint32_t kFollowingSpan = 0xffffffffu;
+
 struct Span {
   int32_t length;     // what attention sees
   int32_t slots;      // the length with its padding
   int32_t offset;     // of its first token; negative for the segment that covers unused slots
-  uint32_t next;      // the token after its last one, or kUntrained
+  uint32_t next;      // the token after its last one, kUntrained or kFollowingSpan
   uint32_t position;  // of its first token in the document
   uint32_t key_low, key_high;
 
@@ -38,6 +42,7 @@ struct Expansion {
   int32_t cp_rank, cp_size;
   int32_t pad_id;
   Objective objective;
+  bool positions_by_row;  // under bshd, they count from the start of the row and not of the span
 
   int32_t *cu_seqlens, *cu_seqlens_padded;
   // The rest have slots / cp_size entries.

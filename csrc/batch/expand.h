@@ -50,12 +50,13 @@ void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const u
 
 inline float loss_of(int32_t label) { return float(int32_t(~uint32_t(label) >> 31)); }
 
-// Writes the slots [begin, end) of `span` to the outputs from `out` on.
-inline void write_slots(const Expansion& job, const Masking& masking, const Span span, int32_t begin, int32_t end,
-                        int64_t out) {
+// Writes the slots [begin, end) of `span` to the outputs from `out` on. The span starts at slot `start`.
+inline void write_slots(const Expansion& job, const Masking& masking, const Span span, int32_t start, int32_t begin,
+                        int32_t end, int64_t out) {
+  const int64_t first_position = begin + (job.positions_by_row ? start % job.width : 0);
   const int32_t size = end - begin, real = std::clamp(span.token_count() - begin, 0, size);
   int64_t* positions = job.position_ids + out;
-  for (int32_t i = job.input_ids ? real : 0; i < size; ++i) positions[i] = begin + i;
+  for (int32_t i = job.input_ids ? real : 0; i < size; ++i) positions[i] = first_position + i;
   std::fill_n(job.token_mask + out, real, true);
   std::fill_n(job.token_mask + out + real, size - real, false);
   if (!job.input_ids) return;
@@ -73,24 +74,25 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
     for (int32_t at = 0; at < real; at += piece)
       mask_piece(masking, span.key(), span.position + begin + at, tokens + at, std::min(piece, real - at), ids + at,
                  labels + at, [=](int i, int32_t label) {
-                   positions[at + i] = int64_t(begin + at) + i, loss[at + i] = loss_of(label);
+                   positions[at + i] = first_position + at + i, loss[at + i] = loss_of(label);
                  });
     return;
   }
   const auto write = [=](int i, uint32_t target) {
-    positions[i] = int64_t(begin) + i, ids[i] = int32_t(tokens[i] & kIdBits);
+    positions[i] = first_position + i, ids[i] = int32_t(tokens[i] & kIdBits);
     labels[i] = label_of(target), loss[i] = loss_of(int32_t(target));
   };
   const bool given = job.objective == Objective::given;
   const uint32_t* targets = given ? job.given_labels + span.offset + begin : tokens + 1;
-  const int32_t within = given || begin + real < span.length ? real : real - 1;
+  const bool has_last_target = given || begin + real < span.length || span.next == kFollowingSpan;
+  const int32_t within = has_last_target ? real : real - 1;
   in_blocks(within, [=](int i) { write(i, targets[i]); });
   if (within < real) write(within, span.next);
 }
 
 // Writes the part of a span, which starts at slot `start`, that falls to this cp rank.
 inline void write_span(const Expansion& job, const Masking& masking, const Span& span, int32_t start) {
-  if (job.cp_size == 1) return write_slots(job, masking, span, 0, span.slots, start);
+  if (job.cp_size == 1) return write_slots(job, masking, span, start, 0, span.slots, start);
   // What is cut into 2 * cp chunks: the row under bshd, the segment under thd.
   const int32_t whole_start = job.width ? start - start % job.width : start;
   const int32_t chunk = (job.width ? job.width : span.slots) / (2 * job.cp_size);
@@ -98,7 +100,7 @@ inline void write_span(const Expansion& job, const Masking& masking, const Span&
     const int32_t chunk_start = whole_start + chunk * (half ? 2 * job.cp_size - 1 - job.cp_rank : job.cp_rank);
     const int32_t begin = std::max(chunk_start, start), end = std::min(chunk_start + chunk, start + span.slots);
     const int64_t out = whole_start / job.cp_size + half * chunk + (begin - chunk_start);
-    if (begin < end) write_slots(job, masking, span, begin - start, end - start, out);
+    if (begin < end) write_slots(job, masking, span, start, begin - start, end - start, out);
   }
 }
 

@@ -21,6 +21,7 @@ struct Layout {
   bool tight;
   uint32_t id_limit;             // above every id of the vocabulary
   std::vector<uint32_t> closers;  // the special ids, sorted: truncation keeps one that ends a document
+  bool links_documents;           // a document's last token has the first token of the next as its label
 };
 
 // Consecutive rows of a window: the window, the first row and how many.
@@ -57,7 +58,8 @@ class Gather {
     }
     each_row(ranges, [&](const Window& window, const Segment* begin, const Segment* end) {
       const int64_t row_end = slots + row_slots;
-      for (; begin != end; ++begin) add_segment(window, *begin);
+      for (const Segment* segment = begin; segment != end; ++segment) add_segment(window, *segment);
+      if (layout.links_documents) row_ends_.push_back({&window, origins_.size() - 1});
       if (!joined) fill_to(row_end);
     });
     if (joined)
@@ -86,6 +88,7 @@ class Gather {
         if (!sound) invalid.push_back(uint32_t(i));
       }
     });
+    if (layout_.links_documents) link_documents(reading);
     if (reading.met_fault()) use_files(reading);
     std::memcpy(buffer, spans.data(), spans.size() * sizeof(Span));
   }
@@ -112,9 +115,45 @@ class Gather {
     }
   };
 
+  // The last segment of a row.
+  struct RowEnd {
+    const Window* window;
+    size_t origin;
+  };
+
+  static void use_files(const MappedFile::Reading& reading, const Shard& shard) {
+    reading.use(shard.index_file.get());
+    reading.use(shard.token_file.get());
+  }
+
   void use_files(const MappedFile::Reading& reading) const {
-    for (const Origin& origin : origins_)
-      reading.use(origin.shard->index_file.get()), reading.use(origin.shard->token_file.get());
+    for (const Origin& origin : origins_) use_files(reading, *origin.shard);
+    for (const Shard* shard : shards_of_successors_) use_files(reading, *shard);
+  }
+
+  // Gives the last token of each document a label: the next token of its row or, at the end of the row, the first
+  // token of a document in a later row.
+  void link_documents(const MappedFile::Reading& reading) {
+    auto row_end = row_ends_.begin();
+    for (size_t i = 0; i < origins_.size(); ++i) {
+      const Origin& origin = origins_[i];
+      const Segment& segment = *origin.segment;
+      const Window* window = i == row_end->origin ? (row_end++)->window : nullptr;
+      if (!segment.ends_document(*origin.shard)) continue;
+      spans[origin.span].next = window ? first_token_of(*window, window->successor(&segment), reading) : kFollowingSpan;
+    }
+  }
+
+  // An id outside the vocabulary is no label. It is reported with the row that holds its document.
+  uint32_t first_token_of(const Window& window, const Segment& segment, const MappedFile::Reading& reading) {
+    const Shard& shard = window.block->shard(segment.shard);
+    shards_of_successors_.push_back(&shard);
+    use_files(reading, shard);
+    if (shard.length(segment.document) == 0) return kUntrained;  // the index has been damaged since it was packed
+    uint64_t stored = 0;
+    const char* first = static_cast<const char*>(shard.tokens) + shard.offsets[segment.document] * shard.token_bytes;
+    std::memcpy(&stored, first, shard.token_bytes);  // tokens are little-endian
+    return stored < layout_.id_limit ? uint32_t(stored) : kUntrained;
   }
 
   template <class Visit>
@@ -180,6 +219,7 @@ class Gather {
       if (is_special(last)) to[segment.length - 1] = last;
     }
     largest = std::max({largest, span.next & kIdBits, to[0] & kIdBits});
+    if (span.next == kFollowingSpan) span.next = kUntrained;  // it was a stored id of -1
     if (sentinels) rearrange(origin, length, to - sentinels, span);
     return largest < layout_.id_limit;
   }
@@ -200,6 +240,8 @@ class Gather {
 
   const Layout& layout_;
   std::vector<Origin> origins_;
+  std::vector<RowEnd> row_ends_;
+  std::vector<const Shard*> shards_of_successors_;
 };
 
 }  // namespace mmdata

@@ -34,6 +34,31 @@ class SegmentTable {
     masked.next = kUntrained;
   }
 
+  // Takes the label from each token that has this id.
+  void mask_loss_after(uint32_t id) {
+    for (size_t document = 0; document < documents_.size(); ++document) {
+      Span& own = span(document);
+      uint32_t* stored = tokens(document);
+      for (int32_t i = 1; i < own.length; ++i) stored[i] |= (stored[i - 1] & kIdBits) == id ? kUntrained : 0;
+      if ((stored[own.length - 1] & kIdBits) == id) own.next = kUntrained;
+    }
+  }
+
+  // Gives each slot its position, which starts at 0 in each row of `width` slots and after each token with this id.
+  void positions_after(uint32_t id, int32_t width, int32_t* positions) const {
+    int32_t position = 0;
+    for (size_t number = 0; number < ends_.size(); ++number) {
+      const Span& own = spans_[number];
+      const int64_t start = ends_[number] - own.slots;
+      if (start % width == 0) position = 0;
+      for (int32_t i = 0; i < own.slots; ++i) {
+        positions[start + i] = position;
+        const bool is_end = i < own.token_count() && (tokens_[own.offset + i] & kIdBits) == id;
+        position = is_end ? 0 : position + 1;
+      }
+    }
+  }
+
   Span& span(size_t document) const { return spans_[documents_.at(document)]; }
   uint32_t* tokens(size_t document) const { return tokens_ + span(document).offset; }
 

@@ -45,9 +45,9 @@ void make_masking(Masking* self, std::array<uint32_t, 3> thresholds, int32_t mas
 }
 
 void make_layout(Layout* self, uint32_t seq_length, uint32_t align, uint32_t multiple, bool flat, bool tight,
-                 uint32_t id_limit, std::vector<uint32_t> closers) {
+                 uint32_t id_limit, std::vector<uint32_t> closers, bool links_documents) {
   if (!align || !multiple) throw std::invalid_argument("align and multiple must be positive");
-  new (self) Layout{seq_length, align, multiple, flat, tight, id_limit, std::move(closers)};
+  new (self) Layout{seq_length, align, multiple, flat, tight, id_limit, std::move(closers), links_documents};
 }
 
 nb::tuple gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers) {
@@ -72,6 +72,7 @@ struct Expander {
   Objective objective;
   Masking masking;
   int32_t pad_id, cp_rank, cp_size;
+  bool positions_by_row;
 
   // `output(pointer, name, shape)` gives each its memory, or leaves it null.
   template <class Output>
@@ -79,6 +80,7 @@ struct Expander {
     const uint32_t* tokens = at<uint32_t>(words) + int64_t(sizes.segments) * kSpanWords;
     Expansion job{at<Span>(words), tokens,  tokens + sizes.tokens, sizes.segments, sizes.slots,
                   sizes.width,     cp_rank, cp_size,               pad_id,         objective};
+    job.positions_by_row = positions_by_row && sizes.width > 0;
     const size_t boundaries = sizes.segments + 1, height = sizes.width ? sizes.slots / sizes.width : 1;
     const std::initializer_list<size_t> per_segment{boundaries}, per_token{height, sizes.slots / height / cp_size};
     output(job.cu_seqlens, "cu_seqlens", per_segment);
@@ -118,9 +120,9 @@ struct Expander {
 };
 
 void make_expander(Expander* self, Objective objective, const Masking* masking, int32_t pad_id, int32_t cp_rank,
-                   int32_t cp_size) {
+                   int32_t cp_size, bool positions_by_row) {
   if (cp_rank < 0 || cp_rank >= cp_size) throw std::invalid_argument("there is no such cp rank");
-  new (self) Expander{objective, masking ? *masking : Masking{}, pad_id, cp_rank, cp_size};
+  new (self) Expander{objective, masking ? *masking : Masking{}, pad_id, cp_rank, cp_size, positions_by_row};
 }
 
 void running_sum(uintptr_t lengths, bool wide, int64_t count, uintptr_t sums, Queue queue) {
@@ -153,9 +155,10 @@ void bind_batch(nb::module_& module) {
       .def("__init__", make_masking, "thresholds"_a, "mask_id"_a, "unknown_id"_a, "vocab_size"_a, "special_ids"_a);
   nb::class_<Layout>(module, "Layout")
       .def("__init__", make_layout, "seq_length"_a, "align"_a, "multiple"_a, "flat"_a, "tight"_a, "id_limit"_a,
-           "closers"_a);
+           "closers"_a, "links_documents"_a = false);
   nb::class_<Expander>(module, "Expander")
-      .def("__init__", make_expander, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp_rank"_a, "cp_size"_a)
+      .def("__init__", make_expander, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp_rank"_a, "cp_size"_a,
+           "positions_by_row"_a = false)
       .def("on_device", &Expander::on_device, "words"_a, "segments"_a, "tokens"_a, "slots"_a, "width"_a, "out"_a,
            "queue"_a.none())
       .def("on_host", &Expander::on_host, "words"_a, "segments"_a, "tokens"_a, "slots"_a, "width"_a, "has_tokens"_a);
@@ -181,6 +184,16 @@ void bind_batch(nb::module_& module) {
             return numbers;
           },
           "stretches"_a, "id"_a)
+      .def(
+          "positions_after",
+          [](const SegmentTable& table, uint32_t id, int32_t width) {
+            if (width <= 0) throw std::invalid_argument("width must be positive");
+            auto positions = pooled<int32_t>({size_t(table.ends().back())});
+            table.positions_after(id, width, positions.data());
+            return positions;
+          },
+          "id"_a, "width"_a)
+      .def("mask_loss_after", &SegmentTable::mask_loss_after, "id"_a)
       .def("mask_loss", &SegmentTable::mask_loss, "document"_a, "replacement"_a = nb::none());
 
   module.attr("SPAN_WORDS") = kSpanWords;

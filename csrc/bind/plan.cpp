@@ -66,12 +66,14 @@ void make_fim(Fim* self, uint64_t rate, uint64_t spm, uint32_t prefix, uint32_t 
 }
 
 void make_block(Block* self, std::vector<Shard> shards, std::pair<uint64_t, uint64_t> split, uint32_t seq_length,
-                Overlong overlong, bool mlm, std::optional<Fim> fim, const Rest* rest, uint64_t key) {
+                Overlong overlong, bool mlm, std::optional<Fim> fim, const Rest* rest, uint64_t key,
+                std::vector<DocumentRange> documents) {
   require(seq_length > (fim ? Fim::kSentinels : 0) && seq_length <= INT32_MAX, "seq_length is out of range");
+  require(documents.empty() || documents.size() == shards.size(), "there must be a range for each shard");
   require(!fim || !mlm, "fill-in-the-middle is causal");
   nb::gil_scoped_release released;
-  new (self) Block(std::move(shards), {split.first, split.second}, {seq_length, overlong, mlm, fim, key},
-                   rest ? *rest : Rest{});
+  new (self) Block(std::move(shards), {split.first, split.second, std::move(documents)},
+                   {seq_length, overlong, mlm, fim, key}, rest ? *rest : Rest{});
 }
 
 Window shuffled_window(std::shared_ptr<Block> block, uint64_t first, uint32_t count, Packing packing, uint32_t align,
@@ -130,6 +132,15 @@ Array<int64_t> deal(In<int64_t> costs, size_t hands) {
 uint32_t segment_count(const Window& window, uint32_t first, uint32_t count) {
   const auto [begin, end] = window.bounds(first, count);
   return end - begin;
+}
+
+std::optional<uint64_t> successor_of(const Window& window, uint32_t row) {
+  const Segment& last = window.rows.segments[window.bounds(row, 1).second - 1];
+  std::optional<uint64_t> found;
+  window.block->reading_lengths([&] {
+    if (last.ends_document(window.block->shard(last.shard))) found = window.number_of(window.successor(&last));
+  });
+  return found;
 }
 
 uint64_t tokens_of(const Window& window, uint32_t rows) {
@@ -197,11 +208,12 @@ void bind_plan(nb::module_& module) {
       .def("flags", flags_of, "first"_a, "count"_a)
       .def("work", work_in, "first"_a, "count"_a, "align"_a, "reach"_a)
       .def("segment_count", segment_count, "first"_a, "count"_a)
+      .def("successor", successor_of, "row"_a)
       .def("tokens", tokens_of, "rows"_a)
       .def("find", find, "documents"_a.noconvert(), "first"_a, "count"_a);
   nb::class_<Block>(module, "Block")
       .def("__init__", make_block, "shards"_a, "split"_a, "seq_length"_a, "overlong"_a, "mlm"_a,
-           "fim"_a = nb::none(), "rest"_a = nb::none(), "key"_a = 0)
+           "fim"_a = nb::none(), "rest"_a = nb::none(), "key"_a = 0, "documents"_a = std::vector<DocumentRange>())
       .def("__len__", &Block::size)
       .def("window", shuffled_window, "first"_a, "count"_a, "packing"_a, "align"_a, "key"_a, "mask_key"_a,
            "most_documents"_a = nb::none())

@@ -85,7 +85,7 @@ __device__ inline void write_slot(const Expansion& job, const Masking& masking, 
   }
   const Span span = job.spans[which];
   const bool real = position < span.token_count();
-  job.position_ids[out] = position;
+  job.position_ids[out] = job.positions_by_row ? job.cu_seqlens_padded[which] % job.width + position : position;
   job.token_mask[out] = real;
   if (!job.input_ids) return;
 
@@ -94,8 +94,9 @@ __device__ inline void write_slot(const Expansion& job, const Masking& masking, 
     const int32_t at = span.offset + position;
     const uint32_t token = job.tokens[at];
     id = token & kIdBits;
+    const bool next_is_stored = position + 1 < span.length || span.next == kFollowingSpan;
     if (job.objective == Objective::causal)
-      label = label_of(position + 1 < span.length ? job.tokens[at + 1] : span.next);
+      label = label_of(next_is_stored ? job.tokens[at + 1] : span.next);
     else if (job.objective == Objective::given)
       label = label_of(job.given_labels[at]);
     else

@@ -13,11 +13,20 @@
 
 namespace mmdata {
 
-// Each record has a fixed 32-bit draw. A split is the documents whose draw lies in [low, high).
+// The first of some consecutive documents of a shard, and the one after them.
+using DocumentRange = std::pair<uint32_t, uint32_t>;
+
+// Each record has a fixed 32-bit draw. A split is the documents whose draw lies in [low, high), and which lie in
+// their shard's range.
 struct SplitRange {
   uint64_t low, high;
+  std::vector<DocumentRange> documents;  // one for each shard of the block, or none for all documents
 
-  bool holds(const Shard& shard, uint32_t document) const {
+  DocumentRange documents_of(size_t shard) const {
+    return documents.empty() ? DocumentRange{0, UINT32_MAX} : documents.at(shard);
+  }
+
+  bool holds_draw(const Shard& shard, uint32_t document) const {
     if (high - low == uint64_t(1) << 32) return true;
     const uint32_t drawn = shard.siblings == Siblings::chunks ? document : shard.record(document);
     const uint64_t value = derive(shard.split_key, drawn) >> 32;
@@ -37,6 +46,7 @@ class Block {
       : shards_(std::move(shards)), cutter_(cutter), begun_(std::move(rest.begun)) {
     reading_lengths([&] {
       for (const Shard& shard : shards_) {
+        const DocumentRange range = split.documents_of(firsts_.size());
         const uint64_t first = firsts_.emplace_back(documents_);
         documents_ += shard.documents;
         if (!begun_.empty() && begun_.size() < documents_) throw DamagedIndex(shard.path);
@@ -47,7 +57,8 @@ class Block {
             drawn = cutter.drawn_sibling(shard, document);
           // A chosen document stands for its pair.
           const bool stands = one_of ? document == drawn : !shard.paired() || shard.is_chosen(document);
-          const bool counts = stands && split.holds(shard, document) && (begun_.empty() || !begun_[first + document]);
+          const bool in_split = range.first <= document && document < range.second && split.holds_draw(shard, document);
+          const bool counts = stands && in_split && (begun_.empty() || !begun_[first + document]);
           parts_.add_document(counts ? cutter.count(shard, document) : 0);
         }
       }
@@ -180,6 +191,17 @@ struct Window {
   std::pair<uint32_t, uint32_t> bounds(uint32_t row, uint32_t count) const {
     if (size_t(row) + count > rows.size()) throw std::out_of_range("the window has no such row");
     return {rows.starts[row], rows.starts[row + count]};
+  }
+
+  // The segment whose document follows a row: the next that begins a document, after the row's `last` segment. The
+  // search goes round the window, and gives `last` itself if there is no other.
+  const Segment& successor(const Segment* last) const {
+    const size_t count = rows.segments.size(), own = last - rows.segments.data();
+    for (size_t step = 1; step < count; ++step) {
+      const Segment& segment = rows.segments[(own + step) % count];
+      if (segment.start == 0) return segment;
+    }
+    return *last;
   }
 
   uint64_t number_of(const Segment& segment) const { return block->shard(segment.shard).number_of(segment.document); }

@@ -90,6 +90,7 @@ struct Segment {
 
   uint32_t sentinels() const { return flags & kFim ? Fim::kSentinels : 0; }
   uint32_t tokens() const { return length - sentinels(); }
+  bool ends_document(const Shard& own) const { return int64_t(start) + tokens() == own.length(document); }
 };
 
 enum class Overlong { split, truncate, drop, crop };

@@ -44,11 +44,19 @@ class Builder:
             tight=spec.pad == "tight",
             id_limit=max([vocabulary.size, *(modality.token_id + 1 for modality in modalities)]),
             closers=vocabulary.special_ids,
+            links_documents=spec.links_documents,
         )
         self._cp_rank, self._cp_size = (0, 1) if whole_rows else (topology.cp_rank, topology.cp_size)
         masking = masking_of(spec.mlm, vocabulary) if spec.objective == "mlm" else None
         self._expander, self._labelled_expander = (
-            _native.Expander(_native.Objective[objective], masking, vocabulary.pad_id, self._cp_rank, self._cp_size)
+            _native.Expander(
+                _native.Objective[objective],
+                masking,
+                vocabulary.pad_id,
+                self._cp_rank,
+                self._cp_size,
+                positions_by_row=spec.positions_by_row,
+            )
             for objective in (spec.objective, "given")
         )
         self._constants: dict[str, Any] = {"layout": spec.layout, "objective": spec.objective, "pad": spec.pad}
@@ -136,5 +144,8 @@ class Builder:
                     value = value.index_select(-1, slots_of(batch))
                 if field.mask:
                     batch.media[field.mask] = value != field.padding
-            batch.media[name] = value
+            if name in BUILT:  # a stage has worked it out in the builder's place
+                getattr(batch, name).copy_(value)
+            else:
+                batch.media[name] = value
         return batch

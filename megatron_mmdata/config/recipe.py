@@ -46,6 +46,10 @@ def _align(value: Any, key: str) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else integer(1, MAX_SEQ_LENGTH)(value, key)
 
 
+def _not_a_switch(value: Any, key: str) -> None:
+    raise refuse(key, value, "Use true or false.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Settings):
     """Make one with `load` or `from_dict`. docs/recipes.md describes the keys."""
@@ -64,6 +68,9 @@ class Recipe(Settings):
     align: int | str = setting(_align, "auto")
     overlong: str = setting(choice("auto", "split", "truncate", "crop", "drop"), "auto")
     max_documents: int | None = setting(integer(1), None)
+    reset_position_ids: bool = setting(switch_or(_not_a_switch), True)
+    eod_mask_loss: bool = setting(switch_or(_not_a_switch), True)
+    eod_id: int | None = setting(integer(0), None)
     weights_in: str = setting(choice("rows", "tokens"), "rows")
     split: Split = setting(section(Split), Split())
     phases: tuple[Phase, ...] = setting(several(section(Phase), may_be_empty=True), ())
@@ -119,6 +126,24 @@ class Recipe(Settings):
         self._check_phases()
         self._check_weights()
         self._check_causal_keys()
+        self._check_document_boundaries()
+
+    def _check_document_boundaries(self) -> None:
+        changed = {
+            "reset_position_ids": not self.reset_position_ids,
+            "eod_mask_loss": not self.eod_mask_loss,
+            "eod_id": self.eod_id is not None,
+        }
+        for key, is_changed in changed.items():
+            if is_changed and (self.objective != "causal" or self.has_media):
+                raise RecipeError(
+                    f"`{key}` is only for `objective: causal` with no media. Remove it."
+                )
+        if not self.reset_position_ids and self.layout == "thd":
+            raise RecipeError(
+                "`reset_position_ids` is false, but under `layout: thd` each document is a sequence of its own. "
+                "Remove the key, or use `layout: bshd`."
+            )
 
     def _check_weights(self) -> None:
         lineages = [[each.name for each in source.lineage()] for source in self.sources]
@@ -195,6 +220,11 @@ class Recipe(Settings):
     @property
     def has_media(self) -> bool:
         return bool(self.processor or self.image or self.video or self.audio)
+
+    @property
+    def links_documents(self) -> bool:
+        """Whether a document's last token is trained to predict the next document's first, unless it is `eod_id`."""
+        return not self.eod_mask_loss or self.eod_id is not None
 
     @property
     def buckets(self) -> tuple[Bucket, ...]:
@@ -301,6 +331,8 @@ class Recipe(Settings):
             pad=self.pad,
             objective=self.objective,
             mlm=self.mlm,
+            positions_by_row=not self.reset_position_ids,
+            links_documents=self.links_documents,
         )
 
 

@@ -1,8 +1,9 @@
 """The sections of a recipe, but for those of media."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ..errors import RecipeError, shown
@@ -60,11 +61,14 @@ class Mlm(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Split(Settings):
-    """The shares of documents that are held out."""
+    """The shares of documents that are held out, and what decides which those are."""
 
     _prefix = "split."
     valid: float = setting(real(0, 1), 0.0)
     test: float = setting(real(0, 1), 0.0)
+    train: float | None = setting(real(0, 1), None)
+    """The rest, unless it is given. Its last bit can decide which way Megatron rounds the end of a range."""
+    by: str = setting(choice("position", "range"), "position")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,9 +76,39 @@ class Split(Settings):
             raise RecipeError(
                 f"`split.valid` ({self.valid}) and `split.test` ({self.test}) exceed 1 together. Lower one."
             )
+        if self.train is not None and abs(self.train + self.valid + self.test - 1) > 1e-9:
+            raise refuse("split.train", self.train, "Remove it, or make the three shares add up to 1.")
 
-    def range_of(self, split: str) -> tuple[int, int]:
-        """Which of the documents' 32-bit draws fall in a split. Valid and test grow from opposite ends."""
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.valid or self.test)
+
+    @property
+    def train_share(self) -> float:
+        if self.train is not None:
+            return self.train
+        # In decimals, so that `valid: 0.07` leaves the same 0.93 as `--split 93,7`.
+        return max(0.0, float(1 - Decimal(str(self.valid)) - Decimal(str(self.test))))
+
+    def without(self, splits: Collection[str]) -> "Split":
+        """Return a copy in which these splits have no share, and training has the rest."""
+        if not splits:
+            return self
+        valid = 0.0 if "valid" in splits else self.valid
+        test = 0.0 if "test" in splits else self.test
+        return Split(valid=valid, test=test, by=self.by)
+
+    def bounds_of(self, split: str) -> tuple[float, float]:
+        """Return where a split begins and ends under `by: range`, as shares of a source that are summed as Megatron
+        sums them."""
+        train_end = self.train_share
+        valid_end = train_end + self.valid
+        bounds = {"train": (0.0, train_end), "valid": (train_end, valid_end), "test": (valid_end, 1.0)}
+        return bounds[split]
+
+    def draws_of(self, split: str) -> tuple[int, int]:
+        """Return the range of the documents' 32-bit draws that falls in a split. Valid and test grow from opposite
+        ends."""
         low = round(self.valid * 2**32)
         high = max(low, 2**32 - round(self.test * 2**32))
         return {"valid": (0, low), "train": (low, high), "test": (high, 2**32)}[split]

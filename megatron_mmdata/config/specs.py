@@ -77,3 +77,7 @@ class BatchSpec:
     pad: str
     objective: str
     mlm: Mlm
+    positions_by_row: bool = False
+    """Whether positions run on through a row."""
+    links_documents: bool = False
+    """Whether the label of a document's last token is the next document's first."""

@@ -1,6 +1,6 @@
 """What a source's paths hold: its shards with their splits, and the files that were passed over."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.sections import Split
@@ -29,7 +29,7 @@ class Contents:
 
     def shares(self, asked: Split) -> Split:
         """What is held out of the other files, of what the recipe asks for."""
-        return Split() if self.is_divided else replace(asked, **dict.fromkeys(self.own_splits(), 0.0))
+        return Split() if self.is_divided else asked.without(self.own_splits())
 
     def has_split(self, split: str, asked: Split) -> bool:
         has_others = any(shard.split in (None, "train") for shard in self.shards)

@@ -1,6 +1,8 @@
 """Megatron's .bin/.idx pairs. A local .bin is used where it lies."""
 
+import bisect
 import os
+import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -9,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from ..storage.files import open_file, read_file, status_of
+from ..storage.files import open_file, read_file, read_range, status_of
 from ..storage.urls import is_url
 from . import zeros
 from .records import ChooseColumns, InPlace, Records, ShardFile
@@ -17,6 +19,35 @@ from .records import ChooseColumns, InPlace, Records, ShardFile
 SAMPLE_BYTES = 1 << 16
 PROBES = 64
 """Of SAMPLE_BYTES each, in which a .bin is searched for zeros. `mmdata check` reads it all."""
+IDX_HEADER = struct.Struct("<18xQQ")
+"""The header of an .idx ends with the numbers of its sequences and of its documents' boundaries."""
+SEQUENCE_BYTES = 12
+BOUNDARY = struct.Struct("<q")
+
+
+class Sequences:
+    """Tells which document of a .bin holds a sequence. It reads only a few words of the .idx, which may be remote."""
+
+    def __init__(self, shard: ShardFile) -> None:
+        self._path = shard.companions[0][1]
+        self.count, self._boundaries = self._read(IDX_HEADER, 0)
+
+    def document_of(self, sequence: int) -> int:
+        last = self._boundaries - 1
+        if sequence >= (unended := self._first_sequence(last)):  # each of these is a document of its own
+            return last + sequence - unended
+        return bisect.bisect_right(range(last), sequence, key=self._first_sequence) - 1
+
+    def _first_sequence(self, document: int) -> int:
+        return self._read(BOUNDARY, IDX_HEADER.size + SEQUENCE_BYTES * self.count + BOUNDARY.size * document)[0]
+
+    def _read(self, layout: struct.Struct, offset: int) -> tuple[int, ...]:
+        return layout.unpack(read_range(self._path, offset, layout.size, None, self._path))
+
+
+def has_idx(shard: ShardFile) -> bool:
+    """Return whether the shard is the .bin of such a pair."""
+    return any(path.lower().partition("?")[0].endswith(".idx") for _, path in shard.companions)
 
 
 def read(shard: ShardFile, choose: ChooseColumns) -> Iterator[Records]:

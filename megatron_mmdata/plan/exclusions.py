@@ -31,3 +31,14 @@ class Exclusions:
                 places += [before + place for offset, place, document in hits if starts[document] <= row + offset]
             before += window.segment_count(first, count)
         return places
+
+    def before_excluded(self, located: Sequence[Located]) -> list[int]:
+        """Return the places of the documents that end a row, and whose successor in another row is excluded."""
+        places, before = [], 0
+        for source, row, (window, first, count) in located:
+            for offset in range(count):
+                before += window.segment_count(first + offset, 1)
+                successor = window.successor(first + offset)
+                if successor is not None and self.holds(source, successor, row + offset):
+                    places.append(before - 1)
+        return places

@@ -14,6 +14,23 @@ from .blocks import Block, Blocks, limits
 # This shapes the stream, and must never change.
 WINDOW_SEGMENTS = 8192
 
+ALL_DRAWS = (0, 2**32)
+
+DocumentRange = tuple[int, int]
+"""The first of some consecutive documents of a shard, and the one after them."""
+
+
+class Selection(NamedTuple):
+    """Says which documents of a source belong to a split. The default is all of them."""
+
+    draws: tuple[int, int] = ALL_DRAWS
+    """The range that a document's 32-bit draw must lie in."""
+    ranges: tuple[DocumentRange, ...] = ()
+    """The range that a document must lie in, for each shard of the source or for none."""
+
+    def ranges_of(self, block: Block) -> list[DocumentRange]:
+        return [self.ranges[number] for number in block] if self.ranges else []
+
 
 class FimRule(NamedTuple):
     rate: int
@@ -34,8 +51,7 @@ class Rules:
     packing: str
     overlong: str
     mlm: bool
-    split: tuple[int, int]
-    """The range of the documents' 32-bit draws that belongs to the split."""
+    split: Selection
     key: int
     reshuffle: bool
     """Whether each epoch has an order and masks of its own."""
@@ -50,14 +66,15 @@ class Rules:
 
     def stored(self) -> dict[str, Any]:
         """The names of the files of row counts depend on these keys. Every rule must be among them."""
-        later = {"most_documents": self.most_documents, "fim": self.fim, "one_of": self.one_of}
+        later: dict[str, Any] = {"most_documents": self.most_documents, "fim": self.fim, "one_of": self.one_of}
+        later["ranges"] = self.split.ranges
         return {key: value for key, value in later.items() if value} | {
             "seq_length": self.seq_length,
             "align": self.align,
             "packing": self.packing,
             "overlong": self.overlong,
             "mlm": self.mlm,
-            "split": self.split,
+            "split": self.split.draws,
             "key": self.key,
             "reshuffle": self.reshuffle,
         }
@@ -112,7 +129,8 @@ class Windows:
             fim = _native.Fim(*rules.fim, derive(derive(rules.key, 3), epoch)) if rules.fim else None
             rest = origin.earlier.pack(origin.place).rest(origin.rows) if origin and is_rest else None
             key = derive(derive(rules.key, 4), epoch)
-            return _native.Block(shards, rules.split, rules.seq_length, overlong, rules.mlm, fim, rest, key)
+            draws, ranges = rules.split.draws, rules.split.ranges_of(block)
+            return _native.Block(shards, draws, rules.seq_length, overlong, rules.mlm, fim, rest, key, ranges)
 
         def block_at(epoch: int, block: int) -> _native.Block:
             is_drawn = rules.lengths_vary or rules.overlong == "crop"

@@ -20,8 +20,9 @@ from ..index.file import Arrays
 from ..index.shard import Shard
 from ..index.synthetic import is_synthetic
 from ..index.truncation import Fit, limits, may_be_too_long, too_long
+from ..plan.windows import Selection
 from ..runtime.progress import Progress
-from ..stream.splits import ALL_DRAWS, draws_of
+from ..stream.splits import selection_of
 from ..stream.stats import progress_of
 from ..stream.stream import Stream
 from ..stream.subsets import overlong_of
@@ -96,15 +97,20 @@ def _split(stream: Stream, source: Source) -> Report:
     plans = [subset.plan for subset in stream.plan.subsets if subset.source == source.name]
     rows = sum(plan.epoch_rows() for plan in plans)
     tokens = sum(plan.progress(plan.epoch_rows())[1] for plan in plans)
-    if (draws := draws_of(recipe.plan_spec(stream.split, stream.align), stream.catalog, source)) == ALL_DRAWS:
+    selection = selection_of(recipe.plan_spec(stream.split, stream.align), stream.catalog, shards)
+    if selection == Selection():
         documents = totals_of(shards)["documents"]
-    else:  # truncated, each document or pair is one segment
-        blocks = (_native.Block([shard.open()], draws, 1, _native.Overlong.truncate, False) for shard in shards)
-        documents = sum(
-            len(block) * (2 if shard.summary.paired else 1) for shard, block in zip(shards, blocks, strict=True)
-        )
+    else:
+        documents = sum(_count_selected(shard, selection) for shard in shards)
     fill = tokens / (rows * recipe.seq_length) if rows else None
     return {"documents": documents, "rows": rows, "tokens": tokens, "fill": fill}
+
+
+def _count_selected(shard: Shard, selection: Selection) -> int:
+    ranges = selection.ranges_of((shard.number,))
+    # Once it is truncated, each document or pair is one segment.
+    block = _native.Block([shard.open()], selection.draws, 1, _native.Overlong.truncate, False, documents=ranges)
+    return len(block) * (2 if shard.summary.paired else 1)
 
 
 class _Tally:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .corrections import CORRECTED, is_from_before
-from .fingerprint import DRAWS, LATER_SETTINGS
+from .fingerprint import DRAWS
 
 MOST_SHOWN = 12
 OTHER_DOCUMENTS = "gives other documents"
@@ -44,8 +44,8 @@ def changes_between(
 
 
 def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], consumed: int) -> Iterator[str]:
-    for key, value in (LATER_SETTINGS | now["settings"]).items():
-        if (before := (LATER_SETTINGS | saved["settings"]).get(key, value)) != value:
+    for key, value in now["settings"].items():
+        if (before := saved["settings"].get(key, value)) != value:
             yield (OTHER_VOCABULARY if key == "tokenizer" else f"`{key}` was {before}, and is {value}")
     lengths = [{row: length for row, length in each.get("seq_lengths", ()) if row < consumed} for each in (saved, now)]
     for row in sorted(lengths[0].keys() | lengths[1].keys()):

@@ -19,13 +19,12 @@ from ..keys import digest_of
 from ..plan.plan import Plan
 from ..plan.shares import Blend, Blends, stated_shares, stored_groups
 from .fim import fim_rule
+from .migrations import migrated
 from .subsets import overlong_of
 
 VERSION = 1
 PARTS = {"version", "settings", "sources", "phases", "exclude"}
 DRAWS = ("reverse_complement", "transform")
-LATER_SETTINGS = {"weights_in": "rows", "max_documents": None}
-"""With their defaults, at which a fingerprint leaves them out."""
 
 
 def fingerprint_of(
@@ -51,7 +50,15 @@ def fingerprint_of(
         "align": spec.align,
         "split.valid": recipe.split.valid,
         "split.test": recipe.split.test,
+        "split.by": recipe.split.by,
+        "weights_in": recipe.weights_in,
+        "max_documents": recipe.max_documents,
+        "reset_position_ids": recipe.reset_position_ids,
+        "eod_mask_loss": recipe.eod_mask_loss,
+        "eod_id": recipe.eod_id,
     }
+    if recipe.split.by == "range":
+        settings["split.train"] = recipe.split.train_share
     if recipe.objective == "mlm":
         mlm = recipe.mlm
         settings |= {"mlm.probability": mlm.probability, "mlm.mask": mlm.mask, "mlm.random": mlm.random}
@@ -61,7 +68,6 @@ def fingerprint_of(
             for key, value in (modality.index_settings | modality.decode_settings).items()
         }
     settings["image.bucket_run"] = recipe.bucket_run
-    settings |= {key: value for key, usual in LATER_SETTINGS.items() if (value := getattr(recipe, key)) != usual}
     phases = [{"from_row": row, **_weights_in(blend)} for row, blend in blends]
     described = {
         source.name: _described(spec, catalog, sources[source.name], (only or {}).get(source.name))
@@ -135,11 +141,11 @@ def _library_of(shards: list[Shard]) -> dict[str, int]:
     return {"tokenizers_major": major} if major else {}
 
 
-def saved_fingerprint(state: Any) -> Any:
-    """The fingerprint in a saved state, if this version can read it."""
+def saved_fingerprint(state: Any) -> dict[str, Any]:
+    """Return the fingerprint of a saved state in today's form, or raise if this version cannot read it."""
     saved = state.get("fingerprint") if isinstance(state, Mapping) and "consumed" in state else None
     if isinstance(saved, Mapping) and saved.get("version", VERSION) != VERSION:
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
     if not isinstance(saved, Mapping) or not saved.keys() >= PARTS:
         raise RecipeError("The saved state is not a loader's. Pass what `Loader.state_dict()` returned.")
-    return saved
+    return migrated(saved)

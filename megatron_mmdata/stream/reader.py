@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..batch.builder import Builder
 from ..batch.compact import Compact
+from ..config.recipe import Recipe
+from ..encode.tokenizer import UNTRAINED
 from ..errors import DataError
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
@@ -16,6 +18,7 @@ from ..storage.ranges import Range
 from .bad_samples import BadSamples
 from .documents import Documents, Segment, Stage, segments_of
 from .draws import DrawsStage
+from .eod import EodStage
 from .loss_inputs import LossInputsStage
 from .media import MediaStage
 from .remote import remote_ranges
@@ -31,6 +34,7 @@ class Reader:
         shards: Mapping[str, Shards],
         plan: Plan,
         exclusions: Exclusions | None,
+        recipe: Recipe,
         *,
         is_training: bool,
     ) -> None:
@@ -49,6 +53,10 @@ class Reader:
         self._stages: list[Stage] = []
         if exclusions:
             self._stages.append(self._mask_excluded)
+        if exclusions and recipe.links_documents:
+            self._stages.append(self._unlink_excluded)
+        if recipe.eod_id is not None:
+            self._stages.append(EodStage(recipe.eod_id, recipe))
         if (loss_inputs := LossInputsStage(shards)).is_needed:
             self._stages.append(loss_inputs)
         if catalog.modalities:
@@ -105,6 +113,11 @@ class Reader:
     def _mask_excluded(self, documents: Documents) -> None:
         for place in self.exclusions.among(documents.located) if self.exclusions else ():
             documents.table.mask_loss(place)
+
+    def _unlink_excluded(self, documents: Documents) -> None:
+        """Keep the first token of an excluded document from being the last label of another row."""
+        for place in self.exclusions.before_excluded(documents.located) if self.exclusions else ():
+            documents.table.set_next(place, UNTRAINED)
 
     def _mask_invalid(self, documents: Documents) -> None:
         """Only tokens that are used in place have not been checked before."""

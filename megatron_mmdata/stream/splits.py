@@ -14,11 +14,11 @@ from ..index.catalog import Catalog
 from ..index.scan import list_source
 from ..index.shards import FileShards, Shards
 from ..index.synthetic import is_synthetic
+from ..plan.windows import Selection
 from ..storage.urls import file_name, is_url
+from .ranges import document_ranges
 
 log = logging.getLogger("megatron_mmdata")
-
-ALL_DRAWS = (0, 2**32)
 
 
 def sources_in(recipe: Recipe, split: str, contents_of: Callable[[Source], Contents] | None = None) -> list[Source]:
@@ -37,12 +37,16 @@ def sources_in(recipe: Recipe, split: str, contents_of: Callable[[Source], Conte
     return list(filter(is_in_split, recipe.sources))
 
 
-def draws_of(spec: PlanSpec, catalog: Catalog, source: Source) -> tuple[int, int]:
-    """Which of a source's documents, by their draws, are in the split."""
+def selection_of(spec: PlanSpec, catalog: Catalog, shards: Shards) -> Selection:
+    """Return which of a source's documents are in the split."""
+    source = shards.source
     contents = Contents() if is_synthetic(source) else catalog.contents(source)
-    if source.split or spec.split in contents.own_splits():
-        return ALL_DRAWS
-    return contents.shares(spec.held_out).range_of(spec.split)
+    shares = contents.shares(spec.held_out)
+    if source.split or spec.split in contents.own_splits() or (spec.split == "train" and not shares.holds_out):
+        return Selection()
+    if shares.by == "range":
+        return Selection(ranges=document_ranges(shards, shares.bounds_of(spec.split), spec.objective))
+    return Selection(draws=shares.draws_of(spec.split))
 
 
 def report_splits(asked: Split, catalog: Catalog, shards: Shards, excludes: bool) -> None:
@@ -50,11 +54,11 @@ def report_splits(asked: Split, catalog: Catalog, shards: Shards, excludes: bool
         return
     source, files = shards.source, zip((entry.shard for entry in shards.entries), shards.names, strict=True)
     shares = Split() if source.split else catalog.contents(source).shares(asked)
-    if not source.split and shares != asked:
-        overruled = " and ".join(f"`split.{key}`" for key in ("valid", "test") if vars(shares)[key] != vars(asked)[key])
+    overruled = " and ".join(f"`split.{key}`" for key in ("valid", "test") if vars(shares)[key] != vars(asked)[key])
+    if not source.split and overruled:
         log.warning("Source %r: its folder has splits of its own, in place of %s.", source.name, overruled)
     repeated = next((file for file, name in files if not file.name and name != file_name(file.path)), None)
-    if repeated and (excludes or shares != Split()):
+    if repeated and (excludes or (shares.holds_out and shares.by == "position")):
         log.warning(
             "Source %r has several files of one name, such as %s. If files are added, held-out documents can move "
             "into training, and `exclude` can name others. For a new run, give the source `shard_names: path`.",

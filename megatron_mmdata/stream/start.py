@@ -24,6 +24,11 @@ def why_whole(source: Source, spec: PlanSpec, blends: Stated | None) -> str:
         return "one pass needs to know its length."
     if spec.buckets:
         return "the share of each bucket goes by all its pictures."
+    if spec.held_out.by == "range" and spec.held_out.holds_out and not source.split:
+        return (
+            "`--split` and `split: {by: range}` hold out the last of all its documents. A recipe with "
+            "`split: {by: position}` starts after the first block."
+        )
     if spec.split == "train" and (source.max_epochs or 1) < 1:
         return "a `max_epochs` below 1 is a share of all its documents."
     if any(len(shares) > 1 and shares.get(source.name, 0) is None for shares in blends.values()):

@@ -31,6 +31,7 @@ from .exclusions import excluded_names, find_exclusions
 from .fim import fim_rule
 from .fingerprint import fingerprint_of, with_retired
 from .frames import report_frames
+from .migrations import migrated
 from .reader import Reader
 from .sources import open_sources
 from .splits import report_splits
@@ -103,7 +104,7 @@ class Stream:
             self.plan.retired(1)  # any counting of epochs comes now
         exclusions, excluded = find_exclusions(recipe, split, self.shards)
         self.reader = Reader(
-            self.catalog, self.shards, self.plan, exclusions if excluded else None, is_training=split == "train"
+            self.catalog, self.shards, self.plan, exclusions if excluded else None, recipe, is_training=split == "train"
         )
         self._builder = self.builder(Topology())
         self._recalled: dict[str, Any] = {"sources": {}, "retired": {}}
@@ -195,6 +196,7 @@ class Stream:
 
     def _compared(self, saved: Mapping[str, Any], consumed: int, may_carry_over: bool) -> tuple[list[str], list[str]]:
         """The changes, and the sources with new labels. What needs no more of the index is compared first."""
+        saved = migrated(saved)
         self._recall(saved)
         for _ in index_for_resume(saved, self.shards, functools.partial(self.fingerprint_at, consumed)):
             now, then, relabelled = self.fingerprint, saved, list[str]()

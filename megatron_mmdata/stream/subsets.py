@@ -22,7 +22,7 @@ from ..plan.subset import Subset
 from ..plan.windows import Rules, Windows
 from ..runtime import launcher
 from .fim import fim_rule
-from .splits import draws_of
+from .splits import selection_of
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -107,6 +107,7 @@ def _subsets_of(
         )
         log.warning(message, source.name, longest)
     shards.checks.append(_check_of_later_shards(spec, known, fit))
+    selection = selection_of(spec, catalog, shards)
 
     def subset(bucket: int | None) -> Subset:
         rules = Rules(
@@ -115,7 +116,7 @@ def _subsets_of(
             packing=spec.packing,
             overlong=fit.overlong,
             mlm=spec.objective == "mlm",
-            split=draws_of(spec, catalog, source),
+            split=selection,
             key=key_of_source(spec, source.name, bucket),
             reshuffle=spec.split == "train",
             most_documents=spec.max_documents,

@@ -57,9 +57,11 @@ std::vector<Slot> plain_expand(const Expansion& job) {
     const Span& span = job.spans[s];
     for (int i = 0; i < span.slots; ++i) {
       Slot slot = {job.pad_id, -100, i, span.offset >= 0 && i < span.length};
+      if (job.positions_by_row) slot.position = whole.size() % job.width;
       if (slot.real) {
         const uint32_t token = job.tokens[span.offset + i];
         uint32_t target = i + 1 < span.length ? job.tokens[span.offset + i + 1] : span.next;
+        if (target == kFollowingSpan) target = job.tokens[job.spans[s + 1].offset];
         if (job.objective == Objective::given) target = job.given_labels[span.offset + i];
         slot.id = token % kUntrained;
         if (job.objective != Objective::mlm)
@@ -82,7 +84,8 @@ std::vector<Slot> plain_expand(const Expansion& job) {
 
 uint32_t random_token() { return between(0, 49) | (between(0, 9) ? 0 : kUntrained); }
 
-void check_expand(Objective objective, bool flat, int cp_size, int rows, int longest, bool with_tokens) {
+void check_expand(Objective objective, bool flat, int cp_size, int rows, int longest, bool with_tokens,
+                  bool positions_by_row = false) {
   const int width = 12 * between(1, 20), align = flat && cp_size > 1 ? 2 * cp_size : 1;
   std::vector<Span> spans;
   std::vector<uint32_t> tokens, given;
@@ -97,12 +100,15 @@ void check_expand(Objective objective, bool flat, int cp_size, int rows, int lon
                        uint32_t(rng()), uint32_t(rng())});
       for (int i = 0; i < length; ++i) tokens.push_back(random_token()), given.push_back(random_token());
     }
+  for (size_t s = 1; s < spans.size(); ++s)
+    if (spans[s - 1].offset >= 0 && spans[s].offset >= 0 && between(0, 1)) spans[s - 1].next = kFollowingSpan;
   spans.shrink_to_fit(), tokens.shrink_to_fit(), given.shrink_to_fit();  // so that one word too far is caught
 
   Expansion job = {};
   job.spans = spans.data(), job.tokens = tokens.data(), job.given_labels = given.data();
   job.span_count = spans.size(), job.slots = rows * width, job.width = flat ? 0 : width;
   job.cp_rank = between(0, cp_size - 1), job.cp_size = cp_size, job.pad_id = 3, job.objective = objective;
+  job.positions_by_row = positions_by_row;
   const std::vector<Slot> expected = plain_expand(job);
 
   for (const bool on_gpu : {true, false}) {
@@ -162,5 +168,7 @@ int main() {
       for (const int cp_size : {1, 2, 3}) check_expand(objective, flat, cp_size, between(1, 9), 150, true);
   check_expand(Objective::mlm, true, 1, 300, 2, true);  // more segments than one tile of the scan
   check_expand(Objective::causal, false, 2, 4, 50, false);
+  for (const int cp_size : {1, 3}) check_expand(Objective::causal, false, cp_size, 5, 50, true, true);
+  check_expand(Objective::causal, false, 2, 4, 50, false, true);
   std::puts("all equal");
 }
