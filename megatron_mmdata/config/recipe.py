@@ -136,9 +136,7 @@ class Recipe(Settings):
         }
         for key, is_changed in changed.items():
             if is_changed and (self.objective != "causal" or self.has_media):
-                raise RecipeError(
-                    f"`{key}` is only for `objective: causal` with no media. Remove it."
-                )
+                raise RecipeError(f"`{key}` is only for `objective: causal` with no media. Remove it.")
         if not self.reset_position_ids and self.layout == "thd":
             raise RecipeError(
                 "`reset_position_ids` is false, but under `layout: thd` each document is a sequence of its own. "

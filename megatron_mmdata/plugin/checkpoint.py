@@ -15,6 +15,7 @@ from typing import Any
 from ..errors import DataError, RecipeError
 from ..storage.claim import publish
 from ..storage.urls import is_url
+from ..stream.migrations import migrate_record
 from .job import Job
 from .record import Record
 
@@ -165,7 +166,7 @@ def _from_version_1(stored: dict[str, Any], run_folder: Path) -> dict[str, Any]:
     jobs = []
     with contextlib.suppress(DataError):  # no resume needs the second file
         jobs = (_read_json(run_folder / STEPS_FILE_OF_VERSION_1) or {}).get("starts", [])
-    return {"version": 1, "consumed": None, "per_token_loss": None, "starts": stored["starts"], "jobs": jobs}
+    return migrate_record(stored, jobs)
 
 
 def _give_checkpoints_their_own(job: Job, shared: Record) -> None:

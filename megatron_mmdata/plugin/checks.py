@@ -13,7 +13,7 @@ from ..index.shard import Shard
 from ..runtime import launcher
 from ..stream.splits import sources_in
 from . import schedulers
-from .data_flags import ignored_flags, refused_flags
+from .data_flags import contradicted_flags, ignored_flags, refused_flags
 from .job import Job, dashed
 from .validation import set_names
 
@@ -38,12 +38,14 @@ def shapes_vary_between_stages(job: Job, recipe: Recipe) -> bool:
     return job.pipeline_model_parallel_size > 1 and (joined or recipe.pad == "tight") and not job.scheduler
 
 
-def check_flags(args: Namespace, recipe: Recipe, topology: Topology) -> None:
+def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resumed: bool = False) -> None:
     """One error names all that would hang or train wrongly, and one warning all that is ignored or doubtful."""
     job = Job.from_args(args)
     script = {"batch": _own_script, "bridge": _bridge}.get(style_of(job, recipe), _stock_script)
     checks = (_data_order, _validation, _shapes, schedulers.faults if job.scheduler else script)
-    if faults := [*refused_flags(args), *(fault for check in checks for fault in check(job, recipe))]:
+    faults = [*refused_flags(args), *contradicted_flags(args, recipe, is_resumed=is_resumed)]
+    faults += [fault for check in checks for fault in check(job, recipe)]
+    if faults:
         raise RecipeError("These flags would hang or train wrongly:\n  " + "\n  ".join(faults))
     doubts = [*ignored_flags(args, recipe), *_doubts(args, job, recipe), *schedulers.doubts(job, topology)]
     if launcher.rank() == 0 and doubts:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..config.recipe import Recipe
+from .job import dashed
 
 GROUPS = re.compile(r"data|tokenizer|validation|^sft$", re.IGNORECASE)
 """The titles of the parser's groups that hold such flags."""
@@ -30,9 +31,8 @@ HONOURED = {
     # By us. checks.py refuses the values that do not suit the recipe.
     *("seq_length", "encoder_seq_length", "dataloader_type", "num_workers", "phase_transition_iterations", "sft"),
     *("dataloader_inter_document_masking", "create_attention_mask_in_dataloader", "reset_attention_mask"),
+    *("reset_position_ids", "eod_mask_loss"),
     *("full_validation", "multiple_validation_sets", "validation_set_names"),
-    # Always: positions restart in each document, no document predicts the next, and padding is known by its place.
-    *("reset_position_ids", "eod_mask_loss", "allow_ambiguous_pad_tokens"),
 }
 
 
@@ -47,6 +47,7 @@ def _warn(default: Any, remedy: str, flag: str | None = None) -> Rule:
 _NO_CACHE = "It is for the index of `GPTDataset`, which is not built."
 _SIZE_ONLY = "Megatron's tokenizer only sizes the model. Text is tokenized as the tokenizer's own files say."
 _NO_FRAGMENTS = "Fill-in-the-middle takes a whole document. Remove it, and make each fragment a record of its own."
+_NO_PAD = "Every id in the data is trained on, and padding is known by its place."
 _MOCK = "For made-up data, use `--mock-data` or the source `synthetic:text`."
 
 RULES = {
@@ -81,8 +82,9 @@ RULES = {
     "tokenizer_hf_no_use_fast": _warn(False, _SIZE_ONLY),
     "use_gigatoken": _warn(False, _SIZE_ONLY),
     "tokenizer_hf_no_include_special_tokens": _warn(False, "A recipe's `bos` and `eos` say what text gets."),
-    "null_tokenizer_eod_id": _warn(None, "Documents end where the data's records end."),
-    "null_tokenizer_pad_id": _warn(-1, "An id in the data is trained on. Padding has the recipe's `tokenizer.pad_id`."),
+    "null_tokenizer_eod_id": _in_recipe("eod_id"),
+    "null_tokenizer_pad_id": _warn(-1, _NO_PAD),
+    "allow_ambiguous_pad_tokens": _warn(False, _NO_PAD),
     "sft_tokenizer_prompt_format": _warn("nemotron-h-aligned", "Chats are rendered by the recipe's `chat_template`."),
     "sft_mock_dataset_config_json": _warn(None, _MOCK),
     "varlen_mock_dataset_config_json": _warn(None, _MOCK),
@@ -116,9 +118,39 @@ def refused_flags(args: argparse.Namespace) -> Iterator[str]:
             yield f"{_flag(name, rule)} cannot be honoured. {rule.remedy}"
 
 
+def contradicted_flags(args: argparse.Namespace, recipe: Recipe, *, is_resumed: bool) -> Iterator[str]:
+    """Yield a message for each flag that asks the model to learn something else than these rows would teach it."""
+    if getattr(args, "mmdata_recipe", None):
+        for name in ("reset_position_ids", "eod_mask_loss"):
+            if getattr(args, name, False) and not getattr(recipe, name):
+                yield f"{dashed(name)} is given, but the recipe has `{name}: false`. Remove one."
+    elif not is_resumed:  # a run that has started goes on with its rows, and is warned
+        yield from _beyond_the_flags_recipe(args, recipe)
+
+
+def _beyond_the_flags_recipe(args: argparse.Namespace, recipe: Recipe) -> Iterator[str]:
+    """Yield a message for each flag that changes the samples of Megatron's own dataset in a way that ours cannot."""
+    given = dict(_given(args))
+    for name in ("null_tokenizer_pad_id", "allow_ambiguous_pad_tokens"):
+        if name in given and recipe.objective == "causal":
+            yield (
+                f"{dashed(name)} leaves pad ids in the data out of the loss, but here every id is trained on. Remove "
+                "the flag, and any padding from the data."
+            )
+    if "short_seq_prob" in given and args.short_seq_prob > 0 and recipe.objective == "mlm":
+        yield "`--short-seq-prob` shortens documents at random, but here they stay whole. Remove it."
+    if getattr(args, "sft", False) and getattr(args, "tokenizer_type", None) == "SFTTokenizer":
+        yield (
+            "`--tokenizer-type SFTTokenizer` renders and labels chats by its prompt format, which is not used here. "
+            "Pass `--tokenizer-type HuggingFaceTokenizer` to train on the assistant's turns in the tokenizer's own "
+            "template, or write `chat_template` and `train_on` in a recipe."
+        )
+
+
 def ignored_flags(args: argparse.Namespace, recipe: Recipe) -> Iterator[str]:
     has_recipe = bool(getattr(args, "mmdata_recipe", None))
-    agreeing = {"tokenizer_model": recipe.tokenizer, "mask_prob": recipe.mlm.probability}
+    agreeing: dict[str, object] = {"tokenizer_model": recipe.tokenizer, "mask_prob": recipe.mlm.probability}
+    agreeing["null_tokenizer_eod_id"] = recipe.eod_id
     for name, rule in _given(args):
         overruled = rule.verdict == "warn beside a recipe" and has_recipe and getattr(args, name) != agreeing.get(name)
         if overruled or rule.verdict == "warn":

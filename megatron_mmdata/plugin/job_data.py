@@ -68,7 +68,7 @@ class JobData:
         self.topology = self._reading = replace(
             topology, sequence_parallel=job.sequence_parallel, token_multiple=job.token_multiple
         )
-        check_flags(args, self.recipe, self.topology)
+        check_flags(args, self.recipe, self.topology, is_resumed=self._saved is not None)
         style = style_of(job, self.recipe)
         self._stock: Convert | None = None if style == "batch" else convert or StockRows(style, job, self.recipe)
         # A model with media may slice for itself, and `get_batch` does it for one that does not.

@@ -58,7 +58,7 @@ def _rows_are_alike(stream: Stream) -> bool:
     recipe = stream.recipe
     is_plain = all(shard.summary.plain for shards in stream.shards.values() for shard in shards.known())
     is_full = recipe.objective == "causal" and recipe.settled_packing == "concat" and stream.align == 1
-    is_unmasked = not getattr(recipe, "eod_mask_loss", True) and not stream.reader.exclusions
+    is_unmasked = not recipe.eod_mask_loss and not stream.reader.exclusions
     return is_plain and is_full and is_unmasked and not _has_weights(recipe)
 
 

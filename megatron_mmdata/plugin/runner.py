@@ -125,17 +125,19 @@ def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArg
             setattr(args, name, value)
     change(_loader_flags(args))
     job = Job.from_args(args)
+    record = find_record(job, resumed_iteration(job))
+    saved = record.streams[-1].fingerprint if record and record.streams else None
     if not (job.calculate_per_token_loss or job.mmdata_mean_loss):
-        change(loss_flags(job, _had_per_token_loss(args, find_record(job, resumed_iteration(job)))))
+        change(loss_flags(job, _had_per_token_loss(args, record)))
     if args.calculate_per_token_loss:
         use_per_token_loss_in_every_config()
 
-    before = needed_flags(args, recipe_of(Job.from_args(args), provisional=True))
+    before = needed_flags(args, recipe_of(Job.from_args(args), provisional=True, saved=saved))
     before.pop("eval_iters", None)  # validation may yet give `--split` a default
     change(before)
     validated = validate_args(*call.args, **call.kwargs)
     # Once more, since validation also resets `variable_seq_lengths`.
-    change(needed_flags(args, recipe_of(Job.from_args(args), provisional=True)))
+    change(needed_flags(args, recipe_of(Job.from_args(args), provisional=True, saved=saved)))
     if changed and launcher.rank() == 0:
         listing = ", ".join(f"{name}={value}" for name, value in changed.items())
         print(f"megatron-mmdata: set {listing}, as these rows need", flush=True)

@@ -31,7 +31,7 @@ class StockRows:
         self._names |= {"seq_lengths": "audios.whisper_encoder.seq_lengths"}
         self._square_mask = job.create_attention_mask_in_dataloader
         self._mask_documents = job.reset_attention_mask
-        self._eod_id = getattr(recipe, "eod_id", None)
+        self._eod_id = recipe.eod_id
         self._dtype, self._has_experts = job.params_dtype, bool(job.num_experts)
         self._adds_padding = needs_padding_mask(job, recipe, style)
         self._picture_embeddings = picture_embeddings(job)

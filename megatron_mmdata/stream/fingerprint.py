@@ -19,7 +19,7 @@ from ..keys import digest_of
 from ..plan.plan import Plan
 from ..plan.shares import Blend, Blends, stated_shares, stored_groups
 from .fim import fim_rule
-from .migrations import migrated
+from .migrations import migrate_fingerprint
 from .subsets import overlong_of
 
 VERSION = 1
@@ -148,4 +148,4 @@ def saved_fingerprint(state: Any) -> dict[str, Any]:
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
     if not isinstance(saved, Mapping) or not saved.keys() >= PARTS:
         raise RecipeError("The saved state is not a loader's. Pass what `Loader.state_dict()` returned.")
-    return migrated(saved)
+    return migrate_fingerprint(saved)

@@ -1,6 +1,6 @@
-"""Turns the fingerprint of an older saved state into today's form, by filling in the values that applied then."""
+"""Turns what an earlier release has saved into today's form, by filling in the values that applied then."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 SETTINGS_BEFORE_RECORDED = {
@@ -15,6 +15,12 @@ SETTINGS_BEFORE_RECORDED = {
 they are when a default changes."""
 
 
-def migrated(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+def migrate_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of the fingerprint in today's form. A fingerprint that has that form is returned unchanged."""
     return {**fingerprint, "settings": SETTINGS_BEFORE_RECORDED | fingerprint["settings"]}
+
+
+def migrate_record(stored: Mapping[str, Any], jobs: Sequence[Any]) -> dict[str, Any]:
+    """Return a run's record of version 1 in today's form. That version kept its `jobs` in a second file, and recorded
+    neither a checkpoint's row nor the kind of loss."""
+    return {"version": 1, "consumed": None, "per_token_loss": None, "starts": stored["starts"], "jobs": jobs}

@@ -31,7 +31,7 @@ from .exclusions import excluded_names, find_exclusions
 from .fim import fim_rule
 from .fingerprint import fingerprint_of, with_retired
 from .frames import report_frames
-from .migrations import migrated
+from .migrations import migrate_fingerprint
 from .reader import Reader
 from .sources import open_sources
 from .splits import report_splits
@@ -196,7 +196,7 @@ class Stream:
 
     def _compared(self, saved: Mapping[str, Any], consumed: int, may_carry_over: bool) -> tuple[list[str], list[str]]:
         """The changes, and the sources with new labels. What needs no more of the index is compared first."""
-        saved = migrated(saved)
+        saved = migrate_fingerprint(saved)
         self._recall(saved)
         for _ in index_for_resume(saved, self.shards, functools.partial(self.fingerprint_at, consumed)):
             now, then, relabelled = self.fingerprint, saved, list[str]()

@@ -20,7 +20,7 @@ FIRST_CHATS = ("chats", "chats with pictures", "smollm chats")
 RELABELLED = ("chats", "smollm chats")
 """In the first release, the white space at the start of these cases' answers had no label."""
 
-KEYS_SINCE_THE_LAST_RELEASE: set[str] = set()
+KEYS_SINCE_THE_LAST_RELEASE = {"split.by", "split.train", "reset_position_ids", "eod_mask_loss", "eod_id"}
 """No release has these keys yet, so none can pin them. The next release's cases must use them all."""
 NOT_KEYS = {"folder", "sources.groups", "image.buckets.frames"}
 """These are attributes that no recipe can set."""
