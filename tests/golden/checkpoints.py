@@ -8,6 +8,7 @@ megatron-core 0.19 and this `tests` folder on PYTHONPATH, and run this from anot
 
 import contextlib
 import hashlib
+import io
 import json
 import shutil
 import sys
@@ -24,6 +25,7 @@ from support import unpack
 from trainer_support import losses_in, train
 
 import megatron_mmdata as mm
+from megatron_mmdata.cli.main import main
 
 ARCHIVE = HERE / "checkpoints.tar.xz"
 PINS = HERE / "checkpoints.json"
@@ -56,6 +58,8 @@ RESUMES = {
     "chats after the change of stream": Job("chats", RESHUFFLED_CHATS),
     "data flags": Job("flags", DATA_FLAGS),
 }
+SHOWN = ("chats.yaml --step 2", "reshuffled.yaml --step 2", "reshuffled.yaml --step 3")
+"""The second asks about a step that was trained on another stream."""
 
 
 def run_job(job, folder, script, *more_flags):
@@ -65,7 +69,19 @@ def run_job(job, folder, script, *more_flags):
 
 
 def resume(name, folder, script):
-    return run_job(RESUMES[name], unpack(ARCHIVE, folder), script, "--save-interval", "100")
+    return run_job(RESUMES[name], folder, script, "--save-interval", "100")
+
+
+def shown_step(arguments):
+    """Returns what `mmdata show` says of a step of the run `chats`, which is in the current folder."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        main(["show", *arguments.split(), "--checkpoint", "saved", "--json"])
+    shown = json.loads(output.getvalue())
+    rows = [
+        [row["row"], row["dp_rank"], row["micro_batch"], [document["id"] for document in row["documents"]]]
+        for row in shown["rows"]
+    ]
+    return {"warns": bool(shown["warning"]), "ranks_from": shown["ranks_from"], "rows": rows}
 
 
 def provided_rows(dataloader_type):
@@ -133,9 +149,11 @@ def record(megatron_lm, scratch):
     for job in SAVING_JOBS:
         run_job(job, runs, script, "--save-interval", "2", "--exit-interval", "2")
     pack(runs, ARCHIVE)
-    pins = {name: resume(name, scratch / name, script) for name in RESUMES}
+    pins = {name: resume(name, unpack(ARCHIVE, scratch / name), script) for name in RESUMES}
     with contextlib.chdir(runs / "flags"):
         pins |= {kind: provided_rows(kind) for kind in ("single", "external")}
+    with contextlib.chdir(runs / "chats"):
+        pins |= {arguments: shown_step(arguments) for arguments in SHOWN}
     write_entries(PINS, pins)
 
 
