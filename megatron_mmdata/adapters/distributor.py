@@ -9,14 +9,13 @@ from typing import Any
 import torch
 
 from .. import _native
-from ..config.topology import Topology
+from ..config.topology import Topology, current_topology
 from ..errors import DataError, RecipeError, check_count, shown
 from ..formats.listing import expand_braces
 from ..formats.manifests import wdinfo_shards
 from ..formats.records import Blob, ShardFile
 from ..formats.table import read_records
 from ..keys import key_of
-from .get_batch import current_topology
 
 Shards = str | os.PathLike[str] | Sequence[Any]
 

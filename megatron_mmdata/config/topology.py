@@ -2,11 +2,13 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import RecipeError, check_count
+from ..runtime import launcher
 from .recipe import Recipe, nearest_multiples
 from .specs import BatchSpec
 
@@ -141,3 +143,36 @@ class Topology:
                     f"multiple of {multiple}. Use `seq_length` {nearest_multiples(length, multiple)}."
                 )
         return align
+
+
+def megatron_is_initialised() -> bool:
+    """Return whether Megatron's `parallel_state` is set up. This never imports Megatron."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    return state is not None and state.model_parallel_is_initialized()
+
+
+def current_topology(pad: str = "fixed") -> Topology:
+    """Return the topology for a caller that was given none: Megatron's, or else that of the only process.
+
+    In any other job, a guess would give dp ranks the same rows or tp ranks different ones, so this refuses.
+    `pad` is the recipe's key.
+    """
+    if megatron_is_initialised():
+        topology = Topology.from_megatron()
+        # `parallel_state` does not know of sequence parallelism. Tight rows are padded as it needs, which costs a
+        # model without it only a few unused slots. Fixed rows are the same with or without it.
+        return replace(topology, sequence_parallel=pad == "tight" and topology.tp_size > 1)
+
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        ranks = distributed.get_world_size()
+    else:
+        ranks = launcher.world_size()
+    if ranks > 1:
+        raise RecipeError(
+            f"This job has {ranks} ranks, but there is no `topology` and Megatron is not initialised, so this rank's "
+            f"share of the data is unknown. Pass `topology=mm.Topology(dp_rank=rank, dp_size={ranks})` if all ranks "
+            "are data-parallel, or call Megatron's `initialize_model_parallel` first. With `topology=mm.Topology()`, "
+            "this rank reads everything."
+        )
+    return Topology()

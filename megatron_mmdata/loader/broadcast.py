@@ -86,10 +86,18 @@ def _sizes(message: Message | None) -> torch.Tensor:
     return torch.tensor([len(message[0]), message[1]] if message else [0, 0])
 
 
+def device_of(group: Any) -> torch.device:
+    """Return the device whose tensors a process group can send: the host if it can, or else the current GPU."""
+    # After a bare `init_process_group()`, `get_backend` says only "undefined". This gives "cuda:nccl" or "cpu:gloo".
+    device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in device_types:
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def _broadcast(message: Message | None, group: Any) -> Message:
-    backend = str(dist.get_backend(group))
-    on_gpu = "nccl" in backend and "gloo" not in backend
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = device_of(group)
+    on_gpu = device.type == "cuda"
     source = dist.get_global_rank(group, 0)
     sizes = _sizes(message).to(device, non_blocking=on_gpu)
     dist.broadcast(sizes, source, group)

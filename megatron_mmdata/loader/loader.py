@@ -11,16 +11,17 @@ from ..batch.batch import Batch
 from ..batch.compact import Compact
 from ..batch.kernels import resolve_device
 from ..config.recipe import Recipe
-from ..config.topology import Topology
+from ..config.topology import Topology, current_topology
 from ..errors import MMDataError, RecipeError, check_count, shown
 from ..plan.cost import Cost, RowCost
 from ..plan.steps import Sizes
+from ..runtime import launcher
 from ..stream.stats import stats_of
 from ..stream.stream import Stream
 from .batcher import Batcher
 from .broadcast import Channel
 from .prefetch import Prefetcher
-from .start import REST, dealing_of, open_stream, sampler_of
+from .start import REST, dealing_of, open_stream, pad_of, sampler_of
 
 TASK_SLOTS = 1 << 19
 MOST_PER_TASK = 16
@@ -31,8 +32,10 @@ class Loader:
 
     The k-th holds the rows from `consumed + (k * dp_size + dp_rank) * micro_batch_size` on.
     `consumed` counts the rows of all ranks; `state`, from `state_dict`, gives it and checks the stream as well.
-    `workers` threads read ahead; with 0 the caller's thread does the work. Remote media is fetched ahead by threads
-    of its own. A Stream that is already open may take the recipe's place, and then gives `split` and `once`.
+    The default `topology` is Megatron's. A job of several ranks without Megatron must pass one.
+    `workers` threads read ahead, by default as many as suit this rank's cores. With 0 the caller's thread does the
+    work. Remote media is fetched ahead by threads of its own.
+    A Stream that is already open may take the recipe's place, and then gives `split` and `once`.
     `source` names a source or a group, and gives its held-out rows alone.
 
     With `global_batch_size`, each step's rows are dealt to the dp ranks by `cost`, so that none waits long for
@@ -54,7 +57,7 @@ class Loader:
         consumed: int = 0,
         state: Mapping[str, Any] | None = None,
         once: bool = False,
-        workers: int = 2,
+        workers: int | None = None,
         device: torch.device | str = "cpu",
         whole_rows: bool = False,
         broadcast: bool | str = False,
@@ -64,13 +67,15 @@ class Loader:
         cost: Cost | RowCost | None = None,
         whole_micro_batches: bool = False,
     ) -> None:
-        self.topology = topology = topology or Topology()
+        if topology is None:
+            topology = current_topology(pad_of(recipe))
+        self.topology = topology
         self.micro_batch_size = check_count("micro_batch_size", micro_batch_size, 1)
         self.device = resolve_device(device)
         self.waited = 0.0
         """Seconds spent in `next`."""
         consumed = check_count("consumed", consumed, 0)
-        workers = check_count("workers", workers, 0)
+        workers = launcher.default_workers() if workers is None else check_count("workers", workers, 0)
         if broadcast not in (False, True, "pp"):
             raise RecipeError(f"`broadcast` is {shown(broadcast)}. Use True (across tp and cp), 'pp' or False.")
         if global_batch_size is None and (cost is not None or whole_micro_batches):

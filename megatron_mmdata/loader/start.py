@@ -17,6 +17,13 @@ REST = "rest_of_step"
 """The key of a state from within a dealt step."""
 
 
+def pad_of(recipe: Recipe | Stream) -> str:
+    """Return the recipe's `pad`. An argument of another type is left for the Stream to refuse."""
+    if isinstance(recipe, Stream):
+        return recipe.recipe.pad
+    return recipe.pad if isinstance(recipe, Recipe) else "fixed"
+
+
 def open_stream(
     recipe: Recipe | Stream,
     split: str,
@@ -68,13 +75,25 @@ def sampler_of(
             f"The state is from within a step. Its last {len(begun)} rows cannot go to {topology.dp_size} ranks in "
             f"micro-batches of {micro_batch_size}. Resume with the earlier sizes, or from a state between two steps."
         )
-    for first in range(0, len(begun), micro_batch_size) if stream.plan.has_buckets else ():
-        if len({row // stream.recipe.bucket_run for row in begun[first : first + micro_batch_size]}) > 1:
+    if begun and stream.plan.has_buckets:
+        _check_buckets(stream, begun, micro_batch_size)
+    return Sampler(start, topology.dp_rank, topology.dp_size, micro_batch_size, begun=begun)
+
+
+def _check_buckets(stream: Stream, rows: list[int], micro_batch_size: int) -> None:
+    """Refuse if a micro-batch of `rows` would mix buckets. A deal may well join rows from several runs of one."""
+    span = range(min(rows), max(rows) + 1)
+    bucket_of_row = {}
+    for places, bucket, _ in stream.plan.survey(span):
+        if bucket not in (None, -1):  # rows without media go with any bucket
+            bucket_of_row.update({span[place]: bucket for place in places.tolist()})
+    for first in range(0, len(rows), micro_batch_size):
+        buckets = {bucket_of_row[row] for row in rows[first : first + micro_batch_size] if row in bucket_of_row}
+        if len(buckets) > 1:
             raise RecipeError(
                 f"The state is from within a step, and micro-batches of {micro_batch_size} of its last rows would mix "
                 "buckets. Resume with the earlier `micro_batch_size`, or from a state between two steps."
             )
-    return Sampler(start, topology.dp_rank, topology.dp_size, micro_batch_size, begun=begun)
 
 
 def dealing_of(

@@ -52,7 +52,7 @@ def workers_for(trials: Sequence[Report], rows_per_second: float) -> Report:
 
 
 def _trial(stream: Stream, row: int, size: int, workers: int, seconds: float) -> tuple[Report, int]:
-    with Loader(stream, micro_batch_size=size, consumed=row, workers=workers) as loader:
+    with Loader(stream, micro_batch_size=size, topology=Topology(), consumed=row, workers=workers) as loader:
         for _ in range(2 * workers + 1):  # what the threads make while they start would flatter them
             next(loader)
         began, batches, tokens = time.perf_counter(), 0, 0

@@ -70,3 +70,19 @@ def test_packed_slices_equal_megatrons_own(tmp_path, cp_size):
     for rank, slots in enumerate(theirs.rank_order_indices.view(cp_size, -1)):
         [ours] = take(recipe, 1, micro_batch_size=5, topology=mm.Topology(cp_rank=rank, cp_size=cp_size))
         assert ours.labels.tolist() == whole.labels[:, slots].tolist()
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_a_launched_job_must_say_its_layout(tmp_path, monkeypatch, variable):
+    recipe = ids_recipe(tmp_path, numbered([16] * 3))
+    monkeypatch.setenv(variable, "1")
+    assert [batch.rows for batch in take(recipe, 2, topology=None)] == [(0,), (1,)]
+    monkeypatch.setenv(variable, "2")
+    with pytest.raises(mm.RecipeError, match=r"Topology\(dp_rank=rank, dp_size=2\)"):
+        mm.Loader(recipe)
+    assert [batch.rows for batch in take(recipe, 2, topology=mm.Topology())] == [(0,), (1,)]
+
+
+def test_a_batch_script_of_slurm_is_one_reader(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")  # which the allocation has, but only `srun` starts
+    assert take(ids_recipe(tmp_path, numbered([16] * 3)), 1, topology=None)[0].rows == (0,)

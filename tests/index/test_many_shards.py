@@ -7,12 +7,18 @@ import os
 import time
 
 import pytest
-from support import recipe_for, texts_of
+from support import one_pass, recipe_for, segments
 
 import megatron_mmdata as mm
 from megatron_mmdata.runtime import launcher
 
 TEXTS = [f"shard {number:02}" for number in range(70)]
+
+
+def texts_of(recipe):
+    """One rank of the job reads all the texts."""
+    batches = one_pass(recipe, topology=mm.Topology())
+    return sorted(bytes(ids[:-1]).decode() for batch in batches for ids in segments(batch, pad=257))
 
 
 @pytest.fixture

@@ -3,10 +3,11 @@
 import json
 import random
 from argparse import Namespace
+from itertools import islice
 
 import numpy as np
 import pytest
-from media_support import IMAGE_ID, captioned, image_recipe, write_tar
+from media_support import IMAGE_ID, captioned, flat, image_recipe, write_tar
 from support import assert_same, ids_recipe, ids_settings, numbered, random_lengths, segments, take, write_bin
 
 import megatron_mmdata as mm
@@ -167,6 +168,46 @@ def test_buckets_hold(tmp_path, run):
     assert sorted(rows_in(dealt)) == list(range(64)) != rows_in(dealt)
     shapes = [{batch.media["pixel_values"].shape for batch in ranks} for ranks in dealt]
     assert set.union(*shapes) == {(2, 3, 8, 8), (2, 3, 4, 16)} and (run == 2 or max(map(len, shapes)) == 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_state_from_any_batch_of_a_step_with_buckets_resumes(tmp_path, seed):
+    rng = random.Random(seed)
+    # The first is a step of 256 rows on 8 ranks, which joins rows from many runs of one bucket.
+    dp, size, per_rank = (
+        (8, 2, 16) if seed == 0 else (rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 4]), rng.randint(2, 6))
+    )
+    members = []
+    for number in range(rng.randint(60, 90)):
+        picture = flat(number, rng.choice([(30, 31), (90, 20), (20, 90)]))
+        members += [(f"{number}.png", picture), (f"{number}.txt", "x" * rng.randint(1, 50))]
+    shapes = [[8, 8], {"size": [4, 16], "tokens": 5}, [16, 4]][: 2 + seed % 2]
+    buckets = {"buckets": shapes, "bucket_run": 16 if seed == 0 else dp * size * rng.choice([1, 2, 4])}
+    keys = {"packing": "none", "pad": "tight", "layout": rng.choice(["thd", "bshd"])}
+    recipe = image_recipe(write_tar(tmp_path / "a.tar", members), buckets, **keys)
+    stream = mm.Stream(recipe, once=seed % 3 == 2)
+    options = {"micro_batch_size": size, "global_batch_size": dp * size * per_rank, "workers": 0}
+    options |= {"topology": mm.Topology(dp_rank=rng.randrange(dp), dp_size=dp), "whole_micro_batches": seed == 7}
+
+    expected = [batch.rows for batch in take(stream, 2 * per_rank + 1, **options)]
+    state = None
+    for taken in range(len(expected)):  # each Loader saves again within the step that it has resumed
+        with mm.Loader(stream, state=state, **options) as loader:
+            assert next(loader).rows == expected[taken]
+            state = json.loads(json.dumps(loader.state_dict()))
+            assert [batch.rows for batch in islice(loader, 2)][: len(expected) - taken - 1] == expected[taken + 1 :][:2]
+
+
+def test_larger_micro_batches_that_would_mix_buckets_are_refused(tmp_path):
+    path = write_tar(tmp_path / "a.tar", captioned(range(20), (30, 31)) + captioned(range(95, 115), (90, 20)))
+    recipe = image_recipe(path, {"buckets": [[8, 8], [4, 16]], "bucket_run": 2}, packing="none")
+    shapes = [batch.media["pixel_values"].shape for batch in take(recipe, 8)]
+    other = next(row for row in range(8) if shapes[row] != shapes[0])
+    with mm.Loader(recipe, consumed=8, workers=0) as loader:
+        state = loader.state_dict() | {"consumed": 6}
+    assert take(recipe, 1, state=state | {"rest_of_step": [1, 0]}, micro_batch_size=2)[0].rows == (1, 0)
+    with pytest.raises(mm.RecipeError, match="would mix buckets"):
+        take(recipe, 1, state=state | {"rest_of_step": [0, other]}, micro_batch_size=2)
 
 
 def test_pairs_hold(tmp_path):

@@ -26,6 +26,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     dist.barrier()
     impatient = dist.new_group(timeout=timedelta(seconds=5))
-    batch = next(loader(recipe))
+    batch = next(loader(recipe, topology=mm.Topology()))
     dist.barrier(impatient)
     torch.save(batch, FOLDER / f"{dist.get_rank()}.pt")
