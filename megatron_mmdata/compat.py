@@ -186,6 +186,11 @@ class Patch(enum.Enum):
         "Transformers 5.27",
         "In packed rows, sliding layers give each document the first one's pictures, so text sees its future.",
     )
+    HF_MODEL_CALL = Row(
+        "transformers.modeling_utils:PreTrainedModel.__call__",
+        "Transformers 5",
+        "`get_batch` is not given the model, whose layers may mix packed documents and whose loss may drop weights.",
+    )
 
     # Dry runs, and a GPU that has no Transformer Engine.
     DRY_RUN_FLAGS = Row(

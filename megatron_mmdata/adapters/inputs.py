@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,39 @@ Fields = dict[str, Any]
 ALIASES = {name: field.aliases for name, field in FIELDS.items() if field.aliases}
 ALIASES["max_seqlen"] = ("max_length", "max_length_q")
 OURS = {*FIELDS, *ALIASES, *(name for others in ALIASES.values() for name in others)}
+UNLISTED = {"token_mask", "segment_starts", "layout", "rows", "cp_rank", "cp_size"}
+UNLISTED |= {"fields", "_documents", "_fillers", "_pairs"}
+"""The fields of a Batch that a Collator's result has no key for."""
 OF_MEDIA = re.compile("pixel|image|video|audio|feature|patch|grid|aspect_ratio|spatial|cross_attention")
 """What Transformers' processors call their tensors."""
+
+
+class Collated(dict[str, Any]):
+    """A Collator's result. Its keys are for a model, and its attributes tell `get_batch` what a Batch would."""
+
+    padded_for_cp: int | None = None
+    unlisted: Mapping[str, Any] = MappingProxyType({})
+    """These defaults are for a copy that a library makes from the keys alone, as `type(batch)(mapping)`."""
+
+    @classmethod
+    def of(cls, batch: Batch, cp_size: int) -> "Collated":
+        names = ("input_ids", "labels", "loss_mask", "position_ids", "objective")
+        collated = cls((name, getattr(batch, name)) for name in names)
+        if batch.objective == "causal":
+            collated["shift_labels"] = batch.labels  # or Transformers would shift them again
+        if batch.layout == "bshd":
+            collated["attention_mask"] = batch.attention_mask
+        else:
+            collated["cu_seq_lens"] = batch.cu_seqlens
+            collated["cu_seq_lens_padded"] = batch.cu_seqlens_padded
+            collated["max_length"] = batch.max_seqlen
+            collated["pad_between_seqs"] = batch.pad_between_seqs
+        if batch._pairs is not None:
+            collated["pairs"] = batch.pairs
+            collated["document_index"] = batch.document_index
+        collated.padded_for_cp = cp_size
+        collated.unlisted = {name: value for name, value in _of_batch(batch).items() if name in UNLISTED}
+        return collated
 
 
 def fields_of(batch: Any) -> Fields:
@@ -49,7 +81,7 @@ def fields_of(batch: Any) -> Fields:
         fields["loss_mask"] = (fields["labels"] >= 0).float()
     if "cu_seqlens" in fields:
         _complete_packing(fields)
-    return fields
+    return {**batch.unlisted, **fields} if isinstance(batch, Collated) else fields
 
 
 def _of_batch(batch: Batch) -> Fields:

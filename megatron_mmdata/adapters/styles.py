@@ -1,16 +1,14 @@
 """What each kind of model takes. A new style is one function and one line in STYLES."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from ..batch.fields import FIELDS, NO_LABEL, OF_PROCESSOR
 from ..batch.packed_seq import packed_seq_params
 from ..config.topology import Topology
 from ..errors import RecipeError
-from .gemma import prepare_gemma
+from .hf import hf_inputs
 from .inputs import Fields, default_positions, length_of
 from .language_models import prepare_models
 from .mimo import modality_inputs, packing_arguments
@@ -24,7 +22,6 @@ class Target(NamedTuple):
     dtype: torch.dtype | None
 
 
-HF_INPUTS = [name for name, field in FIELDS.items() if field.hf]
 POSITIONS = ("whole_mrope_position_ids", "mrope_position_ids", "position_ids")
 
 
@@ -86,40 +83,7 @@ def _attention_mask(fields: Fields, topology: Topology) -> torch.Tensor | None:
 
 def hf(fields: Fields, target: Target) -> dict[str, Any]:
     """The arguments of a Transformers model."""
-    inputs = {name: fields[name] for name in HF_INPUTS if name in fields}
-    inputs |= {name.removeprefix(OF_PROCESSOR): fields[name] for name in fields.get("_processed", ())}
-    if "cu_seqlens" in fields:
-        prepare_gemma()
-        starts, longest = fields["cu_seqlens_padded"], fields["max_seqlen"]  # flash attention knows no gaps
-        if fields.get("objective") == "mlm" and fields["pad_between_seqs"]:
-            warnings.warn("A bidirectional model will attend to the padding of `align`. Use `align: 1`.", stacklevel=3)
-        inputs["cu_seq_lens"] = inputs["cu_seq_lens_q"] = starts
-        inputs["cu_seq_lens_k"] = fields.get("cu_seq_lens_k", starts)
-        inputs["max_length_q"], inputs["max_length_k"] = longest, fields.get("max_length_k", longest)
-        if "position_ids" not in inputs:  # without flash attention, these alone keep the sequences apart
-            inputs["position_ids"] = default_positions(fields)
-    if fields.get("objective") == "causal":  # from our Loader or Collator
-        inputs["use_cache"] = False  # with a cache, Transformers lets packed documents attend to each other
-        if "shift_labels" not in fields and fields["labels"] is not None:
-            inputs["labels"], inputs["shift_labels"] = _unshifted(fields), fields["labels"]
-    if "rows" in fields and "audio_attention_mask" in fields:
-        inputs["feature_attention_mask"] = fields["audio_attention_mask"].int()
-    if "rows" in fields:  # from a Batch, whose media may be none: a vision tower cannot take that
-        inputs = {name: value for name, value in inputs.items() if not isinstance(value, torch.Tensor) or len(value)}
-    if "mrope_position_ids" in fields:  # with the plain positions first, they keep packed documents apart
-        inputs["position_ids"] = torch.cat([fields["position_ids"][None], fields["mrope_position_ids"]])
-        if "image_mask" in fields and "mm_token_type_ids" not in fields:
-            inputs["mm_token_type_ids"] = fields["image_mask"].int() + 2 * fields.get("video_mask", 0)
-    return inputs
-
-
-def _unshifted(fields: Fields) -> torch.Tensor:
-    """Labels as Transformers has them: a token's own id, if the slot before it is trained to predict it."""
-    ids, positions = fields["input_ids"], fields["position_ids"]
-    labels = torch.full_like(ids, NO_LABEL)
-    predicted = (fields["labels"][:, :-1] == ids[:, 1:]) & (positions[:, 1:] > 0)
-    labels[:, 1:] = torch.where(predicted, ids[:, 1:], NO_LABEL)
-    return labels
+    return hf_inputs(fields)
 
 
 STYLES: dict[str, Callable[[Fields, Target], dict[str, Any]]] = {"megatron": megatron, "mimo": mimo, "hf": hf}

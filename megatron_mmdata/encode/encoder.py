@@ -87,11 +87,11 @@ class Encoder:
         with _faults_of(shard):
             for records in self._records(shard, choose, part):
                 if isinstance(records.data, Samples) and not self._map:
-                    fields = fields or self._fields_in_rows(shard, records.data[:GUESS_FROM_ROWS])
+                    fields = fields or self.fields_in_rows(shard, records.data[:GUESS_FROM_ROWS])
                 elif isinstance(records.data, Lines) and not self._map:
-                    fields = fields or self._fields_in_rows(shard, records.data)
+                    fields = fields or self.fields_in_rows(shard, records.data)
                 rows = None if fields else self._rows(records.data)
-                fields = fields or self._fields_in_rows(shard, rows or ())
+                fields = fields or self.fields_in_rows(shard, rows or ())
                 yield Unencoded(records, fields, rows)
 
     def encode(self, shard: ShardFile, batch: Unencoded) -> Documents:
@@ -231,13 +231,14 @@ class Encoder:
                 data: Any = records.data
                 starts = range(0, len(data), GUESS_FROM_ROWS)
                 rows = (row for start in starts for row in self._rows(data[start : start + GUESS_FROM_ROWS]))
-                if fields := self._fields_in_rows(shard, rows):
+                if fields := self.fields_in_rows(shard, rows):
                     return fields, False
         except _Found as found:
             return found.fields, True
         return None, False
 
-    def _fields_in_rows(self, shard: ShardFile, rows: Iterable[Any]) -> Fields | None:
+    def fields_in_rows(self, shard: ShardFile, rows: Iterable[Any]) -> Fields | None:
+        """Return the fields that the first usable rows have, or None if no row is usable."""
         usable = list(itertools.islice((row for row in rows if isinstance(row, Mapping)), GUESS_FROM_ROWS))
         return self._fields(shard, kinds_in_rows(usable), lambda _: usable) if usable else None
 

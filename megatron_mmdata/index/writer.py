@@ -62,7 +62,7 @@ class Writer:
 
     def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
         summary, count = self._summary, len(documents.lengths)
-        lengths, records, media = _split_at_breaks(documents)
+        lengths, records, media = split_at_breaks(documents)
         self._add_lengths(lengths)
         if documents.in_place is not None:
             self._dtype, summary.in_place = documents.tokens.dtype, True
@@ -300,7 +300,7 @@ def _lines_moved(text: NDArray[np.uint8], ends: NDArray[np.int64], lines: int) -
     return text, offsets[1:]
 
 
-def _split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], Media]:
+def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], Media]:
     """Each sequence of a record becomes a document. Gives their lengths, their records, and their media."""
     lengths, media, records = documents.lengths, documents.media, np.arange(len(documents.lengths))
     breaks = np.array([each for each in documents.breaks if each[1] < lengths[each[0]]], np.int64)

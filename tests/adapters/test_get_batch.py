@@ -40,7 +40,7 @@ def test_a_batch_is_sliced_exactly_once(tmp_path, layout):
         get(sliced, topology=cp(0))
 
 
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 @pytest.mark.parametrize("objective", ["causal", "mlm"])
 def test_mambas_segments_are_those_that_megatron_derives(tmp_path, objective):
     from megatron.core.packed_seq_params import PackedSeqParams

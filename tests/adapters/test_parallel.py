@@ -47,7 +47,7 @@ def test_every_layout_gives_the_loss_of_one_rank(tmp_path):
 
 
 @pytest.mark.launch
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 def test_moe_mtp_and_mrope_read_their_inputs_rightly_in_every_layout(tmp_path):
     rng = random.Random(0)
     write_parquet(tmp_path / "a.parquet", ["".join(rng.choices("abcdefgh ", k=rng.randint(2, 30))) for _ in range(99)])
@@ -77,7 +77,7 @@ def test_a_readers_error_and_end_reach_its_group(tmp_path):
 
 
 @pytest.mark.launch
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 def test_mimo_gives_the_loss_of_each_sample_alone_in_every_layout(tmp_path):
     write_tar(tmp_path / "a.tar", captioned(range(0, 256, 7)))
     write_parquet(tmp_path / "b.parquet", ["text only", "and more of it"])

@@ -1,7 +1,12 @@
-"""Four ranks: what a reader's error and its end of data do to its group, and what a broadcast carries."""
+"""Four ranks: what a reader's error and its end of data do to its group, what a broadcast carries, and what
+happens with no topology."""
 
+import os
 import sys
+from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +18,7 @@ import megatron_mmdata as mm
 from megatron_mmdata.loader import broadcast
 from megatron_mmdata.plugin.resume import check_that_ranks_agree
 
-dist.init_process_group("gloo")
+dist.init_process_group()  # after which `get_backend` does not name the backend
 rank = dist.get_rank()
 recipe = ids_recipe(Path(sys.argv[1], str(rank)), numbered([16] * 3))
 
@@ -49,6 +54,26 @@ assert inputs["input_ids"].tolist() == [[[0, 1, 6, 7]], [[2, 3, 4, 5]]][topology
 assert inputs["pixel_values"].dtype == torch.bfloat16 and loss_inputs["loss_mask"].sum() == 3 + topology.cp_rank
 with pytest.raises(StopIteration):
     mm.get_batch(theirs if rank == 0 else None, **options)
+
+# Without Megatron, nothing says which of the ranks are data-parallel.
+ways_in = [
+    lambda: mm.Loader(recipe),
+    lambda: mm.Collator("bytes"),
+    lambda: mm.ShardDistributor("a.tar"),
+    lambda: mm.get_batch(None, "hf", {"input_ids": ids, "labels": ids}),
+    lambda: mm.get_batch(None, "hf", broadcast=True),
+    lambda: mm.provider([8, 0, 0], args=Namespace()),
+]
+with mock.patch.dict(os.environ, WORLD_SIZE="1"):  # the process group alone must tell
+    for way_in in ways_in:
+        with pytest.raises(mm.RecipeError, match=r"has 4 ranks.*dp_size=4"):
+            way_in()
+assert take(recipe, 1, topology=mm.Topology())[0].rows == (0,)
+topology, padded = mm.Topology(dp_rank=rank, dp_size=4), replace(recipe, layout="bshd")
+with mm.Loader(padded, topology=topology, workers=0) as loader:  # our own batches were made for this rank
+    assert torch.equal(mm.get_batch(loader, "hf")[0]["input_ids"], mm.Stream(padded)[rank].input_ids)
+collated = mm.Collator("bytes", layout="bshd", topology=topology)([[5, 6]])
+assert mm.get_batch(None, "hf", collated)[0]["input_ids"].tolist() == [[5, 6]]
 
 # A middle stage is sent no tokens.
 recipe = ids_recipe(Path(sys.argv[1], f"long {rank}"), numbered([4096]), seq_length=4096)

@@ -127,6 +127,19 @@ def check_against_megatron(topology, recipe):
         assert torch.equal(ours.labels, theirs["labels"])
 
 
+def check_default_topology(topology, recipe):
+    """Every way in takes Megatron's layout, and pads tight rows enough for sequence parallelism."""
+    [found], [expected] = take(recipe, 1, topology=None), take(recipe, 1, topology=topology)
+    assert found.rows == (state.get_data_parallel_rank(),)
+    if recipe.pad == "fixed" or topology.sequence_parallel:
+        assert_same(found, expected)
+    if recipe.pad == "tight":
+        assert found.input_ids.shape[1] % topology.tp_size == 0
+        assert mm.Collator("bytes")(["ab"])["input_ids"].shape[1] % (topology.tp_size * topology.cp_size) == 0
+    assert mm.ShardDistributor("a.tar").topology.dp_rank == state.get_data_parallel_rank()
+    assert take(recipe, 1, topology=mm.Topology())[0].rows == (0,)
+
+
 def check_broadcast(topology, recipe):
     options = {"topology": topology, "micro_batch_size": MICRO, "workers": 1}
     for mode in (True, "pp"):
@@ -151,11 +164,12 @@ def main():
             for loader in loaders:
                 loader.close()
             if len(chunks) == 1:
-                held_out = mm.Loader(recipe, "valid", once=True, topology=topology)
+                held_out = mm.Loader(recipe, "valid", once=True)
                 losses[f"{name} valid"] = mean_loss(chunks, [held_out], len(held_out))
             if layout == "one":
                 losses[f"{name} by document"] = loss_document_by_document(chunks[0], recipe)
             check_against_megatron(topology, recipe)
+            check_default_topology(topology, recipe)
             check_broadcast(topology, recipe)
         if dist.get_rank() == 0:
             (FOLDER / f"{layout}.json").write_text(json.dumps(losses))
