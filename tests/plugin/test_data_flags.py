@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import X, documents_of, ids_recipe, numbered, one_pass, random_lengths, take, texts_of, zigzag
+from trainer_support import OURS, TINY, losses_in, train
 
 import megatron_mmdata as mm
 from megatron_mmdata.plan import blocks
@@ -112,8 +113,8 @@ def test_every_cut_is_rounded_as_megatron_rounds_it():
     for _ in range(300):
         text = ",".join(str(rng.randint(1, 99) / rng.choice([1, 10, 100])) for _ in SPLITS)
         split = recipe_from(data_path=["a"], split=text).split
-        train, valid, _ = theirs.convert_split_vector_to_split_matrix(theirs.parse_and_normalize_split(text))
-        assert (split.bounds_of("train"), split.bounds_of("valid")) == (train, valid), text
+        trained, valid, _ = theirs.convert_split_vector_to_split_matrix(theirs.parse_and_normalize_split(text))
+        assert (split.bounds_of("train"), split.bounds_of("valid")) == (trained, valid), text
 
 
 @pytest.mark.parametrize(("split", "parted"), [("50,50", 0), ("53,47", 1)])
@@ -121,11 +122,11 @@ def test_split_counts_sequences_and_holds_out_a_parted_document_whole(tmp_path, 
     sequences = numbered([2] * 40)
     documents = [sequences[first : first + 4] for first in range(0, 24, 4)] + [[each] for each in sequences[24:]]
     data_path = [write_sequences(tmp_path / "sentences", documents)]
-    train, valid, _ = map(sequences_in, gpt_datasets(tokenizer, data_path, split))
-    kept = len(train) - parted
+    trained, valid, _ = map(sequences_in, gpt_datasets(tokenizer, data_path, split))
+    kept = len(trained) - parted
     recipe = recipe_from(data_path=data_path, split=split)
-    assert ids_in(recipe, "train") == list(itertools.chain(*train[:kept]))
-    assert ids_in(recipe, "valid") == list(itertools.chain(*train[kept:], *valid))
+    assert ids_in(recipe, "train") == list(itertools.chain(*trained[:kept]))
+    assert ids_in(recipe, "valid") == list(itertools.chain(*trained[kept:], *valid))
 
 
 def test_a_range_runs_through_all_files_of_raw_text(tmp_path, tokenizer, monkeypatch, capsys):
@@ -357,3 +358,19 @@ def test_a_switch_that_contradicts_the_recipe_stops_the_start(tmp_path, name):
 def test_keys_that_cannot_hold_are_refused(keys, message):
     with pytest.raises(mm.RecipeError, match=message):
         mm.Recipe.from_dict({"seq_length": 8, "tokenizer": "bytes", "sources": "a", **keys})
+
+
+@pytest.mark.launch
+def test_the_gpt_script_has_the_same_validation_loss_on_gpt_dataset(tmp_path, checkout):
+    """Each document fills a row and starts with the same id, so no order of the documents changes the rows."""
+    rng = random.Random(0)
+    documents = [[1, *rng.choices(range(2, 63), k=SEQ_LENGTH - 1)] for _ in range(1000)]
+    for document in documents:
+        document[rng.randint(3, 12)] = document[-1] = 63
+    documents[969:999] = [documents[969]] * 30  # the valid split of the default `--split`
+    flags = [*TINY, "--num-layers", "1", "--train-iters", "1", "--lr", "0", "--seq-length", SEQ_LENGTH]
+    flags += ["--max-position-embeddings", SEQ_LENGTH, "--tokenizer-type", "NullTokenizer", "--vocab-size", "64"]
+    flags += ["--data-path", write_sequences(tmp_path / "web", [[each] for each in documents])]
+    flags += ["--reset-position-ids", "--reset-attention-mask", "--eod-mask-loss"]
+    theirs, ours = (losses_in(train(1, checkout / "pretrain_gpt.py", *flags, *more)) for more in ([], OURS))
+    assert ours["valid"] == pytest.approx(theirs["valid"], abs=1e-5)
