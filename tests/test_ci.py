@@ -81,7 +81,12 @@ def run_ci(folder, *stages, failing="", check=True):
     """Runs the script with stages that only print, and returns its output and its summary."""
     (folder / ".ci").mkdir(exist_ok=True)
     shutil.copy(ROOT / ".ci/run", folder / ".ci")
-    stand_in = 'do_stage() { echo "began $1"; [[ $1 != "$FAILING" ]]; echo "ended $1"; }'
+    stand_in = """do_stage() {
+        echo "began $1" >&2
+        if [[ $1 == lint ]]; then sleep 1; fi
+        test "$1" != "$FAILING"
+        echo "ended $1"
+    }"""
     command = ["bash", "-c", f'source .ci/run; {stand_in}; main "$@"', "test", *stages]
     output = run(command, cwd=folder, env={"FAILING": failing}, check=check)
     return output, dict(re.findall(r"(?m)^(\S+) +(\w+) after +\d+ s", output.partition("== Summary")[2]))
@@ -90,6 +95,7 @@ def run_ci(folder, *stages, failing="", check=True):
 def test_stages_run_alone_or_all_together(tmp_path):
     output, summary = run_ci(tmp_path, "lint")
     assert summary == {"lint": "passed"} and re.findall("ended (.*)", output) == ["lint"]
+    assert int(re.search(r"lint +passed after +(\d+) s", output)[1]) >= 1
     output, summary = run_ci(tmp_path)
     assert summary.keys() >= ci_stages.STAGES and re.findall("ended (.*)", output) == list(summary)
     script = (ROOT / ".ci/run").read_text()
