@@ -128,7 +128,8 @@ def time_attention(layer: Layer, lengths: list[int], window: int | None, device:
     if device.type == "cuda":
         return seconds_for(lambda: packed_attention(qkv, starts, max(lengths), window), qkv)
     # On the meta device, torch still checks the arguments of the real call.
-    packed_attention([tensor.to("meta") for tensor in qkv], starts.to("meta"), max(lengths), window)
+    shapes = [torch.empty_like(tensor, device="meta", requires_grad=True) for tensor in qkv]
+    torch.autograd.grad(packed_attention(shapes, starts.to("meta"), max(lengths), window).sum(), shapes)
     return seconds_for(lambda: attention_by_document(qkv, lengths), qkv)
 
 

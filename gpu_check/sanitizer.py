@@ -1,4 +1,4 @@
-"""The stage `sanitizer`: runs the kernels' tests under compute-sanitizer, once that has found a planted fault."""
+"""The stage `sanitizer`: runs the kernels' tests under compute-sanitizer, and sees that it finds a planted fault."""
 
 import os
 import shutil
@@ -61,33 +61,34 @@ def run_python(prefix: list[str], *arguments: str) -> tuple[int, str]:
     return process.returncode, "".join(lines)
 
 
-def check_that_it_finds_faults(memcheck: list[str]) -> None:
+def finds_planted_fault(memcheck: list[str]) -> bool:
     _, output = run_python(memcheck, "-c", PLANTED_FAULT)
     if "Device not supported" in output:
         leave_incomplete("compute-sanitizer refuses this device, as it does in some sandboxes. Nothing was checked.")
-    if "Invalid __global__ read" not in output:
-        sys.exit("compute-sanitizer did not report a planted read out of bounds, so its silence would prove nothing.")
-    print("compute-sanitizer finds a planted read out of bounds in our kernel.")
+    return "Invalid __global__ read" in output
 
 
 def main() -> None:
+    failures = []
     if is_rehearsal():
         print("compute-sanitizer needs a GPU, so each tool's tests run without it.")
         prefixes: dict[str, list[str]] = {tool: [] for tool in TOOL_OPTIONS}
     else:
         program = find_sanitizer()
         prefixes = {tool: [program, "--tool", tool, *COMMON_OPTIONS, *own] for tool, own in TOOL_OPTIONS.items()}
-        check_that_it_finds_faults(prefixes["memcheck"])
+        if finds_planted_fault(prefixes["memcheck"]):
+            print("compute-sanitizer finds a planted read out of bounds in our kernel.")
+        else:
+            failures.append("compute-sanitizer did not report a planted read, so its silence proves nothing.")
 
-    failed = []
     for tool, prefix in prefixes.items():
         status, output = run_python(prefix, "-m", "pytest", *TESTS, "-k", SELECTIONS[tool])
         summaries = [line.strip("= ") for line in output.splitlines() if " passed" in line or " SUMMARY" in line]
         print(f"{tool}: {'; '.join(summaries)}")
         if status:
-            failed.append(tool)
-    if failed:
-        sys.exit(f"The tests under {' and '.join(failed)} have failed.")
+            failures.append(f"The tests under {tool} have failed.")
+    if failures:
+        sys.exit(" ".join(failures))
 
 
 if __name__ == "__main__":

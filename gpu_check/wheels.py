@@ -12,7 +12,7 @@ from . import ROOT
 REQUIREMENTS = ROOT / "gpu_check" / "requirements.txt"
 ON_THE_MACHINE = (
     *("torch", "filelock", "fsspec", "jinja2", "numpy", "packaging", "pillow", "pip", "psutil", "pyarrow", "pytest"),
-    *("pyyaml", "huggingface-hub", "tokenizers", "tqdm", "urllib3", "xxhash"),
+    *("pyyaml", "huggingface-hub", "tokenizers", "tqdm", "urllib3", "xxhash", "torchvision", "transformers"),
 )
 """The check expects these usual packages there."""
 MAX_GLIBC_MINOR = 28

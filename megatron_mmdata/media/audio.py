@@ -104,7 +104,7 @@ def count_samples(blob: Blob, rate: int) -> int:
 def _log_mel(waves: torch.Tensor, window: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
     """Returns [sounds, mels, frames] in float32, whatever precision the caller has chosen for its model."""
     spectrum = torch.stft(waves, WINDOW, HOP, window=window, return_complex=True)[..., :-1]
-    power = spectrum.abs().square_()
+    power = spectrum.real.square() + spectrum.imag.square()  # on a GPU, a complex `abs` is compiled at its first use
     # Autocast and TF32 would both round a float32 product. They leave float64 alone, and the switch for TF32
     # belongs to the whole process, so it cannot be turned off here while another thread trains.
     energies = (filters @ power.double()).float()

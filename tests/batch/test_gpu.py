@@ -115,6 +115,16 @@ def test_text_that_is_cut_equals_the_hosts(keys, cp_size):
         assert_same(on_device, on_host)
 
 
+@pytest.mark.parametrize(("reset_position_ids", "eod_mask_loss"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("cp_size", [1, 2])
+def test_megatrons_positions_and_end_labels_equal_the_hosts(reset_position_ids, eod_mask_loss, cp_size):
+    keys = {"reset_position_ids": reset_position_ids, "eod_mask_loss": eod_mask_loss}
+    recipe = codons(objective="causal", layout="bshd", packing="concat", seq_length=2048, **keys)
+    for on_device, on_host in both(recipe, micro_batch_size=5, topology=last_cp_rank(cp_size)):
+        assert len(on_host.documents) > 10  # so documents end inside the rows
+        assert_same(on_device, on_host)
+
+
 def test_a_middle_pipeline_stage_equals_the_hosts():
     topology = mm.Topology(cp_size=2, pp_rank=1, pp_size=3)
     for on_device, on_host in both(codons(), micro_batch_size=5, topology=topology, stage_only=True):
@@ -179,6 +189,15 @@ def test_patches_and_three_axis_positions_equal_the_hosts(tmp_path, cp_size):
     recipe = recipe_for(pictures_in(tmp_path), image=image, seq_length=128, max_bad=0)
     for on_device, on_host in both(recipe, topology=last_cp_rank(cp_size)):
         assert len(on_host.media["image_grid_thw"]) and "mrope_position_ids" in on_host.media
+        assert_same(on_device, on_host)
+
+
+def test_a_processors_pictures_equal_the_hosts(tmp_path):
+    pytest.importorskip("torchvision")
+    pytest.importorskip("transformers").CLIPImageProcessor(size=28, crop_size=28).save_pretrained(tmp_path / "clip")
+    recipe = recipe_for(pictures_in(tmp_path), processor=str(tmp_path / "clip"), image={"tokens": 4}, max_bad=0)
+    for on_device, on_host in both(recipe, micro_batch_size=2):
+        assert on_host.media["pixel_values"].shape[1:] == (3, 28, 28)
         assert_same(on_device, on_host)
 
 
