@@ -11,7 +11,7 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 BUILT_FROM := pyproject.toml setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint test-gpu test-install image test-image fuzz bench bench-gpu clean
+.PHONY: demo test lint gpu-check gpu-wheels test-gpu test-install image test-image fuzz bench bench-gpu clean
 
 demo: $(RUNNABLE)
 	$(BIN)/mmdata demo
@@ -26,12 +26,25 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing, so it needs no network. It uses the virtual environment if there is one, else $(PYTHON).
+# docs/gpu-check.md describes these. Only gpu-wheels needs a network, and none changes an environment.
+# They use the virtual environment if there is one, else $(PYTHON).
 GPU_PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+WHEELS ?= .wheels
+OUT ?= build/gpu-check
+GPU_CHECK = $(GPU_PYTHON) -m gpu_check --wheels '$(WHEELS)' --out '$(OUT)'
+
+gpu-check:
+	$(GPU_CHECK) $(ARGS)
+
+gpu-wheels:
+	$(GPU_PYTHON) -m gpu_check.wheels '$(WHEELS)' $(ARGS)
+
+test-gpu: export PYTEST_ADDOPTS = $(ARGS)
 test-gpu:
-	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	MMDATA_CUDA=on $(GPU_PYTHON) setup.py --quiet build_ext --inplace
-	$(GPU_PYTHON) -m pytest -m gpu tests/batch/test_gpu.py $(ARGS)
+	$(GPU_CHECK) build kernels
+
+bench-gpu:
+	$(GPU_CHECK) build timing cost $(if $(shell command -v nvidia-smi),,--rehearse)
 
 test-install: $(INSTALLED)
 	PYTHON=$(BIN)/python bash .ci/installs.sh $(or $(ARGS),wheel sdist git)
@@ -51,11 +64,6 @@ fuzz: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[bench]' $(PINS)
 	$(BIN)/python benchmarks/run.py $(ARGS)
-
-# Like test-gpu, it installs nothing. With no GPU it reports the kernels' registers and spills.
-bench-gpu:
-	MMDATA_CUDA=on $(GPU_PYTHON) setup.py --quiet build_ext --inplace
-	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info megatron_mmdata/*.so

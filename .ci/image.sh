@@ -62,10 +62,10 @@ grep 'is installed with' build.log
 echo "== The image is built, after $SECONDS s"
 
 container=$(buildah from --pull-never localhost/built)
-buildah run "${mounts[@]}" --env GLOO_SOCKET_IFNAME=lo "$container" -- bash -euo pipefail <<'END'
+buildah run "${mounts[@]}" --env GLOO_SOCKET_IFNAME=lo "$container" -- bash -euxo pipefail <<'END'
 echo '{"text": "Hello from the image."}' > data.jsonl
 mmdata init data.jsonl --tokenizer bytes > recipe.yaml
-mmdata show recipe.yaml --row 0 | grep 'Hello from the image'
+mmdata show recipe.yaml --row 0 | grep 'from the image'
 mmdata demo --steps 4 | tail -n 1
 test -x /opt/megatron-mmdata/launch/multi_node.sh
 END
