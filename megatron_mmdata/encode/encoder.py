@@ -175,6 +175,8 @@ class Encoder:
         later = {key: value for key in LATER_KEYS if (value := getattr(source, key)) not in (None, ())}
         later |= {"map_args": dict(source.map_args)} if source.map_args else {}
         media = {modality.name: modality.index_settings for modality in self._media}
+        if spec.video and spec.video.frame_rate and "video" in media:  # it decides how long a list of frames is
+            media["video"] = {"frame_rate": spec.video.frame_rate} | media["video"]
         in_text = any(map(self._text_may_have, self._placeholders.values()))
         return digest(media, later | chat_settings(spec)), digest(media if in_text else {}, later)
 

@@ -207,6 +207,17 @@ def test_a_cosmos_folder_comes_through_the_distributor(cosmos):
         mm.ShardDistributor([7])
 
 
+def test_another_frame_rate_makes_another_index(tmp_path):
+    for number in range(8):
+        (tmp_path / f"{number}.png").write_bytes(flat(number))
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a", "video": [f"{number}.png" for number in range(8)]}))
+    for frame_rate, frames in ((4, 4), (2, 8)):
+        video = {"size": 4, "tokens": 2, "fps": 2, "frame_rate": frame_rate}
+        settings = {"seq_length": 32, "tokenizer": "bytes", "sources": ["a.jsonl"], "video": video}
+        [batch] = take(mm.Recipe.from_dict(settings, folder=tmp_path), 1, once=True)
+        assert batch.media["video_mask"].sum() == 2 * frames
+
+
 def test_a_list_of_frames_is_a_video_and_all_its_frames_get_one_augmentation(tmp_path):
     for number in range(8):
         (tmp_path / f"{number}.png").write_bytes(flat(2 * number))

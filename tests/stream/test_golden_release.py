@@ -128,7 +128,9 @@ def test_a_state_resumes_on_the_index_files_as_they_are(pinned, caplog):
     assert before and before.items() <= after.items()
     # Only a new index can show whether a correction touches a chat.
     may_be_corrected = pinned.release is FIRST and pinned.name in FIRST_CHATS
-    assert (index_files(after) != index_files(before)) == (may_be_corrected or pinned.case.on_demand)
+    # The release left `frame_rate` out of an index's name, so its file may have been made with another rate.
+    has_frame_rate = pinned.name == "lists of frames"
+    assert (index_files(after) != index_files(before)) == (may_be_corrected or has_frame_rate or pinned.case.on_demand)
     assert ("The ids go on as before, with new labels in: chats.jsonl" in caplog.text) == pinned.is_relabelled
 
 
