@@ -16,6 +16,8 @@ from .hf_loss import WeightedLabels, check_weights_applied, has_weights, weighte
 from .inputs import Fields, default_positions, length_of
 
 HF_INPUTS = [name for name, field in FIELDS.items() if field.hf]
+COUNTS_FROM_ZERO = "_mmdata_counts_from_zero"
+"""The attribute that marks the `position_ids` of our MLM batches."""
 VISIBLE_PADDING = "align_padding"
 """The input that is true on padding which the boundaries do not hide from a bidirectional model."""
 
@@ -27,7 +29,6 @@ def hf_inputs(fields: Fields) -> dict[str, Any]:
     objective = fields.get("objective")
     if "cu_seqlens" in fields:
         prepare_gemma()
-        _watch_model_calls()
         inputs |= _packing(fields)
     if objective == "causal" or (objective is None and "cu_seqlens" in fields):
         inputs["use_cache"] = False  # with a cache, Transformers lets packed documents attend to each other
@@ -35,8 +36,9 @@ def hf_inputs(fields: Fields) -> dict[str, Any]:
         if objective == "causal":
             inputs["labels"], inputs["shift_labels"] = _unshifted(fields), fields["labels"]
         if has_weights(fields["labels"], fields["loss_mask"]):
-            _watch_model_calls()
             inputs |= weighted_labels(inputs, fields["loss_mask"])
+    if objective == "mlm" and "position_ids" in inputs:
+        vars(inputs["position_ids"])[COUNTS_FROM_ZERO] = True
     if "rows" in fields and "audio_attention_mask" in fields:
         inputs["feature_attention_mask"] = fields["audio_attention_mask"].int()
     if "rows" in fields:  # from a Batch, whose media may be none: a vision tower cannot take that
@@ -45,6 +47,8 @@ def hf_inputs(fields: Fields) -> dict[str, Any]:
         inputs["position_ids"] = torch.cat([inputs["position_ids"][None], fields["mrope_position_ids"]])
         if "image_mask" in fields and "mm_token_type_ids" not in fields:
             inputs["mm_token_type_ids"] = fields["image_mask"].int() + 2 * fields.get("video_mask", 0)
+    if "cu_seqlens" in fields or objective == "mlm" or isinstance(inputs.get("labels"), WeightedLabels):
+        _watch_model_calls()
     return inputs
 
 
@@ -105,7 +109,16 @@ def _call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
         )
     if hf_packing.BOUNDARIES in kwargs and not hf_packing.is_prepared(model):
         hf_packing.prepare(model, kwargs)
+    if getattr(kwargs.get("position_ids"), COUNTS_FROM_ZERO, False) and (first := _first_position(model)):
+        kwargs["position_ids"] = kwargs["position_ids"] + first
     output = torch.nn.Module.__call__(model, *args, **kwargs)
     if isinstance(labels := kwargs.get("labels"), WeightedLabels):
         check_weights_applied(model, labels, output)
     return output
+
+
+def _first_position(model: Any) -> int:
+    """Return the position of a text's first token. RoBERTa and ESM-1b keep the lowest positions for padding."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1

@@ -63,7 +63,8 @@ class WeightedLabels(torch.Tensor):
 
 
 def _weighted_cross_entropy(logits: torch.Tensor, labels: WeightedLabels, options: dict[str, Any]) -> torch.Tensor:
-    losses = cross_entropy(logits, labels, **(options | {"reduction": "none"}))
+    unreduced: dict[str, Any] = options | {"reduction": "none"}
+    losses = cross_entropy(logits, labels, **unreduced)
     weights = labels.weights.of_slots.to(losses.device)[labels.slots.clamp(min=0)]  # padding has the slot -100
     weights = weights * (labels != options["ignore_index"])
     labels.weights.were_applied = True

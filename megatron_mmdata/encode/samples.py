@@ -1,5 +1,7 @@
 """Reads samples that are already in memory, as the Collator gets them, with the Encoder that reads files."""
 
+import array
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -93,8 +95,12 @@ class SampleEncoder:
 
 
 def _as_stored(value: Any) -> Any:
-    """Return a tensor or an array as a file's reader would give it: a number, a list, or a NumPy array of numbers."""
+    """Return a field's value in a form that the Encoder reads: a tensor becomes a number, a list or a NumPy array."""
+    if isinstance(value, list) and value and type(value[0]) is int:
+        # Unlike a list, an array is known for ids without a look at each item.
+        with contextlib.suppress(TypeError, OverflowError):
+            return np.asarray(array.array("q", value))
     if not hasattr(value, "__array__"):
         return value
-    array = np.asarray(value)
-    return array if array.ndim == 1 and array.dtype.kind in "biuf" else array.tolist()
+    values = np.asarray(value)
+    return values if values.ndim == 1 and values.dtype.kind in "biuf" else values.tolist()

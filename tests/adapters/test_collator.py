@@ -101,6 +101,8 @@ def random_record(shape, rng):
         "numbered pack": {"input_ids": ids, "attention_mask": [1 + flag for flag in flags]},
         "bridge pack": {"input_ids": ids, "seq_start_id": [0, cut], "loss_mask": flags},
         "completion": {"prompt": words(), "completion": words()},
+        "completion of ids": {"prompt": ids[:cut], "completion": ids[cut:]},
+        "pair of ids": {"prompt_ids": ids[:2], "chosen_ids": [3, *ids[2:cut]], "rejected_ids": [4, *ids[cut:]]},
         "named fields": {"q": words(), "a": words()},
         "kto": {"prompt": words(), "completion": words(), "label": rng.random() < 0.7},
         "alpaca": {"instruction": words(), "input": words(), "output": words()},
@@ -113,6 +115,7 @@ def random_record(shape, rng):
 
 SHAPES = ["text", "ids", "labels", "completion mask", "named mask", "padded", "pack", "numbered pack", "bridge pack"]
 SHAPES += ["completion", "named fields", "kto", "alpaca", "chat", "sharegpt", "segments", "pair"]
+SHAPES += ["completion of ids", "pair of ids"]
 SOURCES = {"named mask": {"mask": "mine"}, "named fields": {"prompt": "q", "completion": "a", "prompt_format": "chat"}}
 
 
@@ -134,7 +137,7 @@ def test_a_record_gives_what_the_loader_gives(tmp_path, shape):
         records = [random_record(shape, rng) for _ in range(20)]
         source = SOURCES.get(shape, {}) | {"loss_weight": rng.choice([None, "w", 2])}
         keys = {"chat_template": TEMPLATE, "seq_length": rng.choice([32, 128]), "train_on": rng.choice([None, "last"])}
-        keys |= {"layout": "thd", "align": 4} if trial % 2 or shape == "pair" else {"layout": "bshd"}
+        keys |= {"layout": "thd", "align": 4} if trial % 2 or "pair" in shape else {"layout": "bshd"}
         if trial == 0 and shape in SHAPES[:9]:  # every token that may be a label is one, and none is replaced
             keys |= {"objective": "mlm", "mlm": {"probability": 1, "mask": 0, "random": 0}}
         else:

@@ -135,7 +135,7 @@ def test_a_mixer_is_not_given_a_slice_of_a_document():
         tiny("lfm2")(**inputs)
 
 
-@pytest.mark.parametrize("kind", ["bert", "esm"])
+@pytest.mark.parametrize("kind", ["bert", "esm", "roberta"])
 def test_a_bidirectional_model_does_not_see_the_padding_of_align(kind):
     keys = {"position_embedding_type": "rotary"} if kind == "esm" else {}
     model, documents = tiny(kind, transformers.AutoModelForMaskedLM, **keys).eval(), documents_of([5, 8, 1, 7])
@@ -143,6 +143,8 @@ def test_a_bidirectional_model_does_not_see_the_padding_of_align(kind):
     inputs = hf_inputs(mm.Collator(IDS, align=4, **options)(documents))
     assert inputs["cu_seq_lens_q"].tolist() == [0, 5, 8, 16, 17, 20, 27, 28]
     expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in documents])
+    assert_close(model(**inputs).logits[inputs["input_ids"] > 0], expected)
+    inputs = hf_inputs(mm.Collator(IDS, layout="bshd", **options)(documents))
     assert_close(model(**inputs).logits[inputs["input_ids"] > 0], expected)
 
     topology = mm.Topology(cp_size=2)
