@@ -4,10 +4,11 @@ import argparse
 import importlib.util
 import random
 import re
+import shutil
 
 import pytest
 import yaml
-from support import ids_settings, numbered, random_lengths, torchrun, write_parquet
+from support import ROOT, ids_settings, numbered, random_lengths, torchrun, write_parquet
 
 import megatron_mmdata as mm
 
@@ -53,6 +54,15 @@ def start_run(recipe, folder, consumed=0, **flags):
     usual = {"mmdata_recipe": str(recipe), "mmdata_style": "batch", "mmdata_allow_changed_stream": True}
     args = argparse.Namespace(**usual, **flags, save=str(folder), load=str(folder), consumed_train_samples=consumed)
     return mm.provider((1000, 0, 0), args=args)[0]
+
+
+def edited_script(folder, old, new):
+    """A copy of our GPT script with one change."""
+    shutil.copy(ROOT / "launch" / "common.py", folder)
+    text = (ROOT / "launch" / "pretrain_gpt.py").read_text()
+    assert old in text
+    (folder / "edited.py").write_text(text.replace(old, new))
+    return folder / "edited.py"
 
 
 def losses_in(output):

@@ -51,23 +51,16 @@ def _fit_inputs(forward: Callable[..., Any], call: inspect.BoundArguments) -> An
 
 def _slice_like_inputs(model: Any, inputs: dict[str, Any], padding: torch.Tensor) -> torch.Tensor:
     """Returns the padding of whole rows in the shape that the model's tokens have on this cp rank."""
-    config = model.config
     hidden = _hidden_states(model, inputs.get("decoder_input"))
-    if hidden is None:
-        (height, width), device = inputs["input_ids"].shape, inputs["input_ids"].device
-    else:
-        height, device = hidden.shape[1], hidden.device
-        width = len(hidden) * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
-    cp_size = config.context_parallel_size
-    # LLaVAModel chooses the rows' length itself, and pads them on the right.
-    extra = height * width * cp_size // len(padding) - padding.shape[1]
-    padding = torch.nn.functional.pad(padding.to(device, non_blocking=True), (0, extra), value=True).view(height, -1)
+    height = len(inputs["input_ids"]) if hidden is None else hidden.shape[1]  # 1 if the rows are packed
+    device = (inputs["input_ids"] if hidden is None else hidden).device
+    padding, cp_size = padding.to(device, non_blocking=True).view(height, -1), model.config.context_parallel_size
     if cp_size == 1:
         return padding
     params, starts = inputs.get("packed_seq_params"), None
     if params is not None and params.qkv_format == "thd":
         starts = params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
-    return padding.index_select(1, cp_slots(starts, width * cp_size, model.pg_collection.cp.rank(), cp_size, device))
+    return padding.index_select(1, cp_slots(starts, padding.shape[1], model.pg_collection.cp.rank(), cp_size, device))
 
 
 def _hidden_states(model: Any, decoder_input: torch.Tensor | None) -> torch.Tensor | None:

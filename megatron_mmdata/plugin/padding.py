@@ -26,7 +26,7 @@ def needs_padding_mask(job: Job, recipe: Recipe, style: str) -> bool:
         return False
     if style == "batch":
         return recipe.has_media  # `get_batch` gives the mask to any model but MimoModel
-    return style in ("gpt", "mimo", "llava")
+    return style in ("gpt", "mimo")  # the scripts for BERT and LLaVA cannot build MoE layers
 
 
 def padding_of(batch: Batch) -> torch.Tensor:

@@ -28,6 +28,8 @@ class Tracker:
         self, job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int, dealing: Dealing | None
     ) -> None:
         """Raises unless `stream` goes on from the `resumed` record at row `consumed`."""
+        if job.save:
+            checkpoint.as_path(job.save)  # every rank refuses a URL that the first could not write to
         if consumed and job.load and not job.mmdata_allow_changed_stream:
             _check_resume(job, stream, resumed, iteration, consumed)
         stream.check_start(consumed)

@@ -11,7 +11,7 @@ from ..batch.fields import FIELDS, ITEM, NO_LABEL, OF_PROCESSOR
 from ..config.recipe import Recipe
 from .job import Job
 from .padding import PADDING_KEY, needs_padding_mask, padding_of
-from .vision_scripts import MIMO_IDS, MIMO_KINDS, picture_embeddings
+from .vision_scripts import MIMO_IDS, MIMO_KINDS
 
 Rows = dict[str, Any]
 Convert = Callable[[Batch], Any]
@@ -34,11 +34,10 @@ class StockRows:
         self._eod_id = recipe.eod_id
         self._dtype, self._has_experts = job.params_dtype, bool(job.num_experts)
         self._adds_padding = needs_padding_mask(job, recipe, style)
-        self._picture_embeddings = picture_embeddings(job)
 
     def __call__(self, batch: Batch) -> Any:
         rows = self._convert(batch)
-        if self._adds_padding and PADDING_KEY not in rows:
+        if self._adds_padding:
             rows[PADDING_KEY] = padding_of(batch)
         return rows
 
@@ -140,18 +139,13 @@ class StockRows:
             )  # the script counts on a picture beside the text
 
         tokens = joined(batch.input_ids.view(count, -1).masked_fill(numbers >= 0, DEFAULT_IMAGE_TOKEN_INDEX), 0)
-        rows = {
+        return {
             "tokens": tokens,
             "labels": joined(batch.labels, NO_LABEL),
             "loss_mask": joined(batch.loss_mask, 0),
             "position_ids": torch.arange(tokens.shape[1], device=tokens.device).repeat(count, 1),
             "image": pictures,
         }
-        if self._adds_padding:  # as the language model will see it, with each picture's embeddings in place of its id
-            pictures_in_row = (tokens == DEFAULT_IMAGE_TOKEN_INDEX).sum(1)
-            lengths = (~padding_of(batch) & ~is_spare).sum(1) + pictures_in_row * (self._picture_embeddings - 1)
-            rows[PADDING_KEY] = torch.arange(int(lengths.max()), device=tokens.device) >= lengths[:, None]
-        return rows
 
     def _bert(self, batch: Batch) -> Rows:
         assert batch.attention_mask is not None

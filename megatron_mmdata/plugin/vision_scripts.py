@@ -24,11 +24,6 @@ def check_media(job: Job, style: str, stream: Stream) -> None:
             raise RecipeError(f"{job.script} cannot train on this recipe:\n  " + "\n  ".join(faults))
 
 
-def picture_embeddings(job: Job) -> int:
-    """Returns the number of embeddings that the model of pretrain_vlm.py makes of a picture."""
-    return (job.img_h // job.patch_dim) * (job.img_w // job.patch_dim) + (not job.disable_vision_class_token)
-
-
 def _fixed_size(modality: Any) -> tuple[int, int] | None:
     buckets: Any = () if modality.processing else modality.geometry.buckets
     return buckets[0].size if len(buckets) == 1 else None
@@ -59,7 +54,7 @@ def _llava(job: Job, stream: Stream) -> Iterator[str]:
     if any(each.media < each.documents for each in summaries):
         yield "It cannot broadcast a micro-batch with no picture, and some documents have none. Leave those out."
     if any(each.media > each.documents + each.breaks for each in summaries):
-        embeddings = picture_embeddings(job)
+        embeddings = (job.img_h // job.patch_dim) * (job.img_w // job.patch_dim) + (not job.disable_vision_class_token)
         if images.geometry.buckets[0].tokens < embeddings:
             yield f"It would cut the text after several pictures. Write `image.tokens: {embeddings}`, as its model has."
         if job.context_parallel_size > 1 or job.sequence_parallel:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from media_support import flat
 from support import ROOT, TESTS, X, write_parquet
 from torch.nn.functional import cross_entropy, gelu, layer_norm, linear, scaled_dot_product_attention
-from trainer_support import TINY, flags_for, losses_in, needs_trainer, train, write_recipe
+from trainer_support import TINY, edited_script, flags_for, losses_in, needs_trainer, train, write_recipe
 
 import megatron_mmdata as mm
 
@@ -133,6 +134,32 @@ def test_megatrons_bert_script_has_the_gradient_of_one_large_micro_batch(tmp_pat
     script = checkout / "pretrain_bert.py"
     expected = first_step(tmp_path, 1, script, *flags, "--micro-batch-size", "4", "--mmdata-mean-loss")[1]
     torch.testing.assert_close(first_step(tmp_path, 2, script, *flags)[1], expected, atol=1e-5, rtol=1e-4)
+
+
+@needs_trainer
+@pytest.mark.launch
+@pytest.mark.megatron
+def test_a_loss_function_that_gives_no_count_is_refused(tmp_path):
+    """Megatron would leave its gradients undivided."""
+    script = edited_script(tmp_path, 'partial(token_loss, inputs["loss_mask"])', "lambda losses: (losses.mean(), {})")
+    assert "needs a sum and a count" in train(1, script, *ONE_STEP, *write_recipe(tmp_path), check=False)
+
+
+@needs_trainer
+@pytest.mark.launch
+@pytest.mark.megatron
+def test_the_pad_id_changes_no_gradient_of_a_mimo_model_with_experts(tmp_path):
+    (tmp_path / "a.png").write_bytes(flat(9))
+    write_parquet(tmp_path / "seen.parquet", input_ids=DOCUMENTS, image=["a.png"] * 4)
+    keys = {"sources": "seen.parquet", "split": None, "image": {"size": 28, "tokens": 4, "token_id": 120}}
+
+    def with_pad_id(pad_id):
+        recipe = write_recipe(tmp_path, **keys, tokenizer={"vocab_size": 128, "pad_id": pad_id})
+        return first_step(tmp_path, 1, ROOT / "launch/pretrain_vlm.py", *EXPERTS, *recipe)
+
+    one, other = with_pad_id(0), with_pad_id(101)
+    assert any("router" in name and gradient.any() for name, gradient in one[1].items())
+    torch.testing.assert_close(one[1], other[1], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.every_megatron

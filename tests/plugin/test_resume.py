@@ -6,21 +6,13 @@ import shutil
 
 import pytest
 from support import ROOT
-from trainer_support import TINY, flags_for, losses_in, needs_trainer, train, write_recipe
+from trainer_support import TINY, edited_script, flags_for, losses_in, needs_trainer, train, write_recipe
 
 import megatron_mmdata as mm
 
 SCRIPT = ROOT / "launch" / "pretrain_gpt.py"
 FLAGS = [*TINY, "--num-layers", "1", "--lr-decay-style", "constant"]
 SWITCH = "`--mmdata-allow-changed-stream`"
-
-
-def edited_script(folder, old, new):
-    shutil.copy(ROOT / "launch" / "common.py", folder)
-    text = SCRIPT.read_text()
-    assert old in text
-    (folder / "edited.py").write_text(text.replace(old, new))
-    return folder / "edited.py"
 
 
 @needs_trainer

@@ -20,9 +20,11 @@ def seeded_set_up(*arguments, **options):
 
 def saving_train_step(forward_step, data, chunks, optimizer, *arguments, **options):
     [model], step = unwrap_model(chunks), optimizer.step
-    layers = (getattr(model, "decoder", None) or model.encoder).layers
 
     def whole_models_name(name):
+        layers = model.decoder.layers if name.startswith("decoder.") else None
+        if not layers:
+            return name
         return re.sub(r"(?<=layers\.)\d+", lambda number: str(layers[int(number[0])].layer_number - 1), name, count=1)
 
     def save_and_step():
