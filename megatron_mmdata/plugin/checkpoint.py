@@ -82,9 +82,9 @@ def resumed_iteration(job: Job) -> int:
     """Returns the iteration of the checkpoint that Megatron will choose to resume, or 0 if it will start afresh."""
     if not job.load or job.finetune:
         return 0
-    persistent = job.ckpt_step or _tracked_iteration(as_path(job.load))
+    persistent = job.ckpt_step or tracked_iteration(as_path(job.load))
     non_persistent = _non_persistent_folder(job, job.load)
-    return max(persistent, _tracked_iteration(non_persistent) if non_persistent else 0)
+    return max(persistent, tracked_iteration(non_persistent) if non_persistent else 0)
 
 
 def find_record(job: Job, iteration: int) -> Record | None:
@@ -98,7 +98,7 @@ def find_record(job: Job, iteration: int) -> Record | None:
     if non_persistent and job.non_persistent_ckpt_type == "local":
         if record := read_record(iteration_folder(non_persistent, iteration)):
             return record
-    elif non_persistent and _tracked_iteration(non_persistent) == iteration:
+    elif non_persistent and tracked_iteration(non_persistent) == iteration:
         run_folder = non_persistent
     return read_record(iteration_folder(run_folder, iteration)) or shared
 
@@ -112,7 +112,7 @@ def _non_persistent_folder(job: Job, run_folder: str) -> Path | None:
     return None
 
 
-def _tracked_iteration(folder: Path) -> int:
+def tracked_iteration(folder: Path) -> int:
     """Returns the iteration that Megatron's tracker file names. A release checkpoint counts as 0, as it does there."""
     tracker = folder / TRACKER
     text = tracker.read_text().strip() if tracker.exists() else ""

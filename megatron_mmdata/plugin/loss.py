@@ -69,12 +69,15 @@ def _has_weights(recipe: Recipe) -> bool:
 class _TokenCounter:
     """Completes the count of tokens that a script's loss function gives to the per-token loss."""
 
+    is_on = False
     is_bert = False
     is_weighted = False
     _fractions: torch.Tensor | float = 0.0
     """The sum, over this step's micro-batches, of what the script has rounded off their weights."""
 
     def calculate_loss(self, forward_step_calc_loss: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+        if not self.is_on:
+            return forward_step_calc_loss(*call.args, **call.kwargs)
         if not call.arguments["config"].calculate_per_token_loss:
             raise RecipeError(
                 "`--calculate-per-token-loss` is given, but the model's configuration does not have it. Set "
@@ -129,8 +132,14 @@ _counter = _TokenCounter()
 def count_tokens_exactly(recipe: Recipe, style: str) -> None:
     """Has the trainer's per-token loss divide each step's gradients by the exact sum of its tokens' weights."""
     _counter.is_bert, _counter.is_weighted = style == "bert", _has_weights(recipe)
+    _counter.is_on = True
     wrap(Patch.COUNT_TOKENS, _counter.calculate_loss)
     wrap(Patch.DIVIDE_BY_WEIGHTS, _counter.finalize_gradients)
+
+
+def stop_counting_tokens() -> None:
+    """Undoes `count_tokens_exactly`, since the process may go on to a run with another loss."""
+    _counter.is_on = _counter.is_weighted = False
 
 
 def use_per_token_loss_in_every_config() -> None:

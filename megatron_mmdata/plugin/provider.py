@@ -7,9 +7,9 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..adapters.get_batch import current_topology
 from ..compat import Patch, wrap
 from ..config.sections import SPLITS
+from ..config.topology import Topology, current_topology
 from .checkpoint import as_path, find_record, read_record, resumed_iteration
 from .checks import style_of
 from .hybrid_cp import let_hybrid_cp_train
@@ -35,12 +35,13 @@ def provider(
     vp_stage: int | None = None,
     *,
     args: Namespace | None = None,
+    topology: Topology | None = None,
     **_: Any,
 ) -> tuple[Any, Any, Any]:
-    """Datasets or, with `--dataloader-type external`, iterators. A split that is not needed is None, and several
-    validation sets are a list.
+    """Returns the train, valid and test datasets or, with `--dataloader-type external`, iterators.
 
-    `args` stands in for Megatron's parsed flags, for a training loop that does not use `megatron.training`.
+    A split that is not needed is None, and several validation sets are a list. A training loop that does not use
+    `megatron.training` gives its flags as `args`, and a `topology` unless Megatron's `parallel_state` has it.
     """
     global _latest
     under_trainer, args = args is None, args or training().get_args()
@@ -49,7 +50,8 @@ def provider(
         if under_trainer:
             warn_if_untested()
         progress = _progress_of(args, under_trainer)
-        run = JobData(args, train_val_test_num_samples, progress, current_topology(), under_trainer=under_trainer)
+        topology = topology or current_topology()
+        run = JobData(args, train_val_test_num_samples, progress, topology, under_trainer=under_trainer)
         _latest = weakref.ref(run)
     run.stages.add(vp_stage)
     train, valid, test = (run.data(split) for split in SPLITS)

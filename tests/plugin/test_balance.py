@@ -21,16 +21,11 @@ SHAPE = {"hidden_size": 4, "num_layers": 2, "num_attention_heads": 1}
 OURS = {"mmdata_style": "batch", "global_batch_size": 16, "calculate_per_token_loss": True, **SHAPE}
 
 
-@pytest.fixture
-def provided(monkeypatch):
-    def on_rank(args, counts=(64, 0, 0), **place):
-        monkeypatch.setattr(sys.modules[mm.provider.__module__], "current_topology", lambda: mm.Topology(**place))
-        return mm.provider(counts, args=args)
-
-    return on_rank
+def provided(args, counts=(64, 0, 0), **place):
+    return mm.provider(counts, args=args, topology=mm.Topology(**place))
 
 
-def micro_batches(provided, args, count):
+def micro_batches(args, count):
     """Their rows on two ranks, in turn. Megatron's own sampler reads a dataset."""
     found = []
     for rank in range(2):
@@ -56,9 +51,9 @@ def micro_batches(provided, args, count):
         ({"rampup_batch_size": [4, 4, 99]}, "nothing"),  # with no calculator, its steps are not known
     ],
 )
-def test_as_much_moves_as_leaves_the_gradient_the_same(tmp_path, provided, kind, flags, moved):
+def test_as_much_moves_as_leaves_the_gradient_the_same(tmp_path, kind, flags, moved):
     args = flags_for(tmp_path, **OURS | flags, dataloader_type=kind, consumed_train_samples=6, save=str(tmp_path))
-    found, plain = micro_batches(provided, args, 8), [(row, row + 1) for row in range(6, 38, 2)]
+    found, plain = micro_batches(args, 8), [(row, row + 1) for row in range(6, 38, 2)]
     assert sorted(sum(found[:8], ())) == list(range(6, 22)) and sorted(sum(found, ())) == list(range(6, 38))
     assert ("nothing" if found == plain else "micro-batches" if sorted(found) == plain else "rows") == moved
     if starts := read_record(tmp_path).jobs:
@@ -68,7 +63,7 @@ def test_as_much_moves_as_leaves_the_gradient_the_same(tmp_path, provided, kind,
     assert bool(starts) == ("rampup_batch_size" not in flags)
 
 
-def test_steps_are_those_of_megatrons_calculator(tmp_path, provided):
+def test_steps_are_those_of_megatrons_calculator(tmp_path):
     module = pytest.importorskip("megatron.core.num_microbatches_calculator")
     init, sizes = module.init_num_microbatches_calculator, {"micro_batch_size": 2, "data_parallel_size": 2}
     if "step_batch_size_schedule" in inspect.signature(init).parameters:
@@ -76,7 +71,7 @@ def test_steps_are_those_of_megatrons_calculator(tmp_path, provided):
     else:
         init(rank=1, rampup_batch_size=[8, 4, 30], global_batch_size=16, **sizes)
     try:
-        rows, end = sum(micro_batches(provided, flags_for(tmp_path, **OURS, dataloader_type="external"), 16), ()), 0
+        rows, end = sum(micro_batches(flags_for(tmp_path, **OURS, dataloader_type="external"), 16), ()), 0
         while end < 48:
             module.update_num_microbatches(end)
             first, end = end, end + module.get_current_global_batch_size()
@@ -90,7 +85,7 @@ def test_steps_are_those_of_megatrons_calculator(tmp_path, provided):
         module.destroy_num_microbatches_calculator()
 
 
-def test_an_iterators_state_from_within_a_step(tmp_path, provided):
+def test_an_iterators_state_from_within_a_step(tmp_path):
     args = flags_for(tmp_path, **OURS, dataloader_type="external")
     data, again = (provided(args, dp_size=2)[0] for _ in range(2))
     next(data)
@@ -120,7 +115,7 @@ def test_the_cost_is_megatrons_count_of_flops(monkeypatch, flags):
 
 
 @pytest.mark.parametrize("kind", ["single", "external"])
-def test_a_scheduler_gets_each_document_padded_for_all_ranks(tmp_path, provided, kind):
+def test_a_scheduler_gets_each_document_padded_for_all_ranks(tmp_path, kind):
     args = flags_for(tmp_path, dynamic_context_parallel=True, dataloader_type=kind, full_validation=True)
     assert provided(args, dp_size=2, tp_rank=1, tp_size=2) == (None, None, None)
     train, valid, _ = provided(args, (64, None, 0), dp_size=4)
