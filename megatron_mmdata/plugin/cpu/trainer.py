@@ -25,10 +25,6 @@ WITHOUT_ENGINE: dict[str, object] = {
 }
 """These flags choose kernels of Transformer Engine or Apex. None of them changes what a model reads."""
 WITHOUT_CUDA: dict[str, object] = {"distributed_backend": "gloo", "use_cpu_initialization": True}
-SLOW_ATTENTION = (
-    "Transformer Engine is not installed, so attention and norms run in plain torch. That is many times as slow, and "
-    "its memory grows with the square of a document's length. Install Transformer Engine for real training."
-)
 
 
 def stand_in_for_trainer(gpu: str) -> None:
@@ -84,9 +80,20 @@ def _parse_with_stand_ins(
         from .engine import stand_in_for_transformer_engine
 
         stand_in_for_transformer_engine(gpu)
-    if not is_dry_run and launcher.rank() == 0:
-        print(f"megatron-mmdata: {SLOW_ATTENTION}", flush=True)
+    if not is_dry_run:
+        _say_that_it_is_slow()
     flags = WITHOUT_ENGINE | WITHOUT_CUDA if is_dry_run else WITHOUT_ENGINE
     args.mmdata_real_flags = {name: getattr(args, name) for name in flags}
     vars(args).update(flags)
     return args
+
+
+@functools.cache  # some versions parse their flags twice
+def _say_that_it_is_slow() -> None:
+    if launcher.rank() == 0:
+        print(
+            "megatron-mmdata: Transformer Engine is not installed, so attention and norms run in plain torch. That is "
+            "slow, and its memory grows with the square of a document's length. Install Transformer Engine for real "
+            "training.",
+            flush=True,
+        )
