@@ -167,15 +167,15 @@ class Patch(enum.Enum):
         "Bridge 0.8",
         "A dataset cannot register callbacks, and is not told the forward step.",
     )
-    BRIDGE_RECORD = Row(
-        "megatron.bridge.training.state:TrainState.load_state_dict",
+    BRIDGE_NOTE_A_SAVE = Row(
+        "megatron.bridge.training.checkpointing:save_checkpoint",
         "Bridge 0.8",
-        "A checkpoint's train state holds the record of the stream, and Bridge reads only its own keys.",
+        "The callback `on_checkpoint_save` comes after the checkpoint is announced, and does not name its folder.",
     )
-    BRIDGE_STATISTICS = Row(
-        "megatron.bridge.training.utils.train_utils:training_log",
+    BRIDGE_RECORD_IN_CHECKPOINT = Row(
+        "megatron.bridge.training.checkpointing:get_checkpoint_tracker_filename",
         "Bridge 0.8",
-        "The stream's statistics go to Bridge's TensorBoard and W&B writers.",
+        "A save calls this with its folder before it announces the checkpoint, when our record must be there.",
     )
 
     # Transformers.

@@ -41,8 +41,12 @@ def shapes_vary_between_stages(job: Job, recipe: Recipe) -> bool:
 def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resumed: bool = False) -> None:
     """One error names all that would hang or train wrongly, and one warning all that is ignored or doubtful."""
     job = Job.from_args(args)
-    script = {"batch": _own_script, "bridge": _bridge}.get(style_of(job, recipe), _stock_script)
-    checks = (_data_order, _validation, _shapes, schedulers.faults if job.scheduler else script)
+    style = style_of(job, recipe)
+    checks = [_data_order, _validation, _shapes]
+    if job.scheduler:
+        checks.append(schedulers.faults)
+    elif style != "bridge":  # its forward steps are checked in bridge/steps.py
+        checks.append(_own_script if style == "batch" else _stock_script)
     faults = [*refused_flags(args), *contradicted_flags(args, recipe, is_resumed=is_resumed)]
     faults += [fault for check in checks for fault in check(job, recipe)]
     if faults:
@@ -162,17 +166,6 @@ def _own_script(job: Job, recipe: Recipe) -> Iterator[str]:
         for name in ("attention_cp_layout", "linear_cp_layout"):
             if getattr(job, name) != "zigzag":
                 yield f"{dashed(name)} is {getattr(job, name)}, but batches are sliced in zigzag. Remove it."
-
-
-def _bridge(job: Job, recipe: Recipe) -> Iterator[str]:
-    if recipe.objective != "causal":
-        yield "Bridge's forward steps are for causal models. Use `objective: causal`."
-    if recipe.layout == "bshd" and recipe.has_media and recipe.settled_packing != "none":
-        yield "Bridge keeps no documents apart under `layout: bshd`. Use `packing: none`, or `layout: thd`."
-    if job.script == "llava_step" or (recipe.has_media and job.script == "gpt_step"):
-        yield f"`{job.script}` would not give the model these rows' media as they are. Use `vlm_step.forward_step`."
-    if job.script == "qwen3_vl_step" and recipe.layout == "thd":
-        yield "`qwen3_vl_step` takes no packed rows. Use `vlm_step.forward_step`, or `layout: bshd`."
 
 
 def _stock_script(job: Job, recipe: Recipe) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Batches under the keys of Megatron's own scripts and Bridge's forward steps, which slice for cp themselves."""
+"""Batches under the keys of Megatron's own scripts, which slice for cp themselves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from ..adapters.mimo import NAMES, modality_inputs
 from ..batch.batch import Batch
-from ..batch.fields import FIELDS, ITEM, NO_LABEL, OF_PROCESSOR
+from ..batch.fields import NO_LABEL
 from ..config.recipe import Recipe
 from .job import Job
 from .padding import PADDING_KEY, needs_padding_mask, padding_of
@@ -16,8 +16,6 @@ from .vision_scripts import MIMO_IDS, MIMO_KINDS
 Rows = dict[str, Any]
 Convert = Callable[[Batch], Any]
 """Makes what a script reads."""
-OURS_ALONE = ("image_grid_hw", "video_timestamp")
-"""No model of Transformers' takes these."""
 
 
 class StockRows:
@@ -56,28 +54,6 @@ class StockRows:
         elif self._square_mask:
             rows["attention_mask"] = self._hidden(batch)
         return rows
-
-    def _bridge(self, batch: Batch) -> list[Rows]:
-        """A list of one micro-batch, which is not collated. Its packed rows are joined, as Bridge's own are."""
-        rows: Rows = {name: getattr(batch, name) for name in ("labels", "loss_mask", "position_ids")}
-        rows["input_ids" if batch.media else "tokens"] = batch.input_ids
-        if batch.layout == "thd":  # one sum alone, as for `_gpt`: Transformer Engine takes a second for a sign of gaps
-            longest = torch.tensor(batch.max_seqlen, dtype=torch.int32)
-            rows |= {"cu_seqlens_q": batch.cu_seqlens_padded, "max_seqlen_q": longest, "max_seqlen_kv": longest}
-            rows |= {"cu_seqlens_kv": batch.cu_seqlens_padded}
-        if self._has_experts:
-            is_token = batch.token_mask if batch.layout == "thd" else batch.attention_mask
-            assert is_token is not None
-            rows["padding_mask"] = ~is_token
-        if batch.media:
-            rows["visual_inputs"] = {
-                name.removeprefix(OF_PROCESSOR): value
-                for name, value in batch.media.items()
-                if (FIELDS.get(name, ITEM) is ITEM or name == "mm_token_type_ids")
-                and name not in OURS_ALONE
-                and len(value)
-            }
-        return [rows]
 
     def _hidden(self, batch: Batch) -> torch.Tensor:
         """Returns the mask of [rows, 1, query, key], which is true where attention is forbidden."""

@@ -14,10 +14,6 @@ MIMO_KINDS = {"llava_vlm": ("image", "video"), "video_llava_vlm": ("video",), "l
 
 
 def check_media(job: Job, style: str, stream: Stream) -> None:
-    if style == "bridge" and any(each.name == "audio" for each in stream.modalities):
-        raise RecipeError(
-            "The recipe has sound, and Bridge's steps for that read keys that these rows lack. Remove it."
-        )
     if style == "llava" or (style == "mimo" and job.model_provider in MIMO_KINDS):
         faults = list((_llava if style == "llava" else _mimo)(job, stream))
         if faults:

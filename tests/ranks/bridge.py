@@ -1,10 +1,12 @@
-"""Bridge's own `pretrain`, on a CPU, once for each run in a JSON file. Each gives settings by their dotted names."""
+"""Runs Bridge's own `pretrain` on a CPU, once for each run in a JSON file. A run gives settings by dotted names."""
 
 import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
+import logging
+import pkgutil
 import sys
 import types
 from pathlib import Path
@@ -19,6 +21,8 @@ from megatron_mmdata.plugin.cpu.trainer import stand_in_for_trainer
 stand_in_for_trainer("h100")
 from megatron.core import parallel_state  # noqa: E402
 from megatron.core.extensions import transformer_engine as extensions  # noqa: E402
+from megatron.core.msc_utils import MultiStorageClientFeature  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
 
 from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine  # noqa: E402
 
@@ -38,7 +42,7 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     NAMES = "transformer_engine transformer_engine_torch modelopt nvidia_resiliency_ext diffusers fla datasets peft"
 
     def find_spec(self, name, *_):
-        if name.partition(".")[0] in self.NAMES.split():
+        if name.partition(".")[0] in self.NAMES.split() or name.startswith("megatron.energon"):
             frame = sys._getframe(1)
             while frame.f_code.co_filename.startswith("<frozen"):
                 frame = frame.f_back
@@ -50,17 +54,27 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         module.__getattr__ = functools.partial(Anything.__getattr__, Anything)
 
 
+RUNS = json.loads(Path(sys.argv[1]).read_text())
+for name in ("utils.import_utils", "training.pretrain"):  # their expected tracebacks would hide an unexpected one
+    logging.getLogger(f"megatron.bridge.{name}").disabled = True
+
 # Bridge subclasses layers that Megatron-Core leaves undefined without Transformer Engine.
 undefined = [name for name, value in vars(extensions).items() if name[:2] == "TE" and not isinstance(value, type)]
 with mock.patch.multiple(extensions, **{name: Anything(name, (), {}) for name in undefined}):
     sys.meta_path.append(Absent())
+    from megatron.bridge.models.ernie import ernie55_step
     from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
     from megatron.bridge.training import config as c
     from megatron.bridge.training import eval as evaluation
     from megatron.bridge.training import gpt_step, initialize, vlm_step
     from megatron.bridge.training import train as training
+    from megatron.bridge.training.callbacks import Callback
     from megatron.bridge.training.pretrain import pretrain
     from megatron.bridge.training.utils.checkpoint_utils import read_train_state
+    from megatron.bridge.utils.instantiate_utils import instantiate
+
+    names = {run["step"] for run in RUNS.values() if "." in run.get("step", "")}
+    STEPS = {name: pkgutil.resolve_name(f"megatron.bridge.{':'.join(name.rsplit('.', 1))}") for name in names}
 
 for name in [name for name in sys.modules if isinstance(getattr(sys.modules[name], "__loader__", None), Absent)]:
     del sys.modules[name]
@@ -70,8 +84,18 @@ initialize._warmup_jit_function = initialize._bind_cuda_context_on_autograd_work
 for module in (training, evaluation):
     module.get_tensor_shapes_adjust_fn_for_distillation = cuda.returns(None)
 
+
+@functools.cache
+def group_of(ranks, new_group=torch.distributed.new_group):
+    return new_group(ranks)
+
+
+# Each run asks for dozens of groups, and gloo's threads spin for as long as a group lives. So the runs share theirs.
+torch.distributed.new_group = lambda ranks=None, *_, **__: group_of(ranks and tuple(sorted(ranks)))
+torch.distributed.destroy_process_group = cuda.returns(None)
+
 TINY = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "seq_length": 64, "vocab_size": 512}
-TINY |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.2, "calculate_per_token_loss": True}
+TINY |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.2}
 TINY |= {"transformer_layer_spec": local_layer_spec, "transformer_impl": "local", "use_cpu_initialization": True}
 TINY |= dict.fromkeys(("gradient_accumulation_fusion", "masked_softmax_fusion", "persist_layer_norm"), False)
 TINY |= {"apply_rope_fusion": False, "cross_entropy_loss_fusion": False, "pipeline_dtype": torch.float32}
@@ -88,10 +112,72 @@ def model_of(folder):
     return Qwen25VLModelProvider(**TINY, **ids, vision_config=theirs.vision_config, mrope_section=[2, 1, 1])
 
 
-def train(recipe, qwen=None, step=None, **settings):
+def calls_gpt_step(state, data_iterator, model):
+    return gpt_step.forward_step(state, data_iterator, model)
+
+
+def ignores_boundaries(data_iterator, model):
+    rows = next(data_iterator)
+    losses = model(rows["tokens"], rows["position_ids"], None, labels=rows["labels"])
+    return losses, functools.partial(gpt_step.masked_next_token_loss, rows["loss_mask"])
+
+
+def calls_ernie_step(state, data_iterator, model):
+    """Gives the model boundaries, but those of one document for each micro-batch."""
+    return ernie55_step.forward_step(state, data_iterator, model)
+
+
+def reads_twice(state, data_iterator, model):
+    next(data_iterator)
+    return gpt_step.forward_step(state, data_iterator, model)
+
+
+STEPS |= {step.__name__: step for step in (calls_gpt_step, reads_twice, ignores_boundaries, calls_ernie_step)}
+STEPS |= {"gpt": gpt_step.forward_step, "vlm": vlm_step.forward_step}
+STEPS |= {"partial_of_gpt_step": functools.partial(gpt_step.forward_step, return_schedule_plan=False)}
+
+
+class DropInput(Callback):
+    """Makes a model that ignores one of its inputs."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_start(self, context):
+        def drop(_, positional, named):
+            return positional, {name: value for name, value in named.items() if name != self.name}
+
+        context.model[0].register_forward_pre_hook(drop, with_kwargs=True)
+
+
+class CompareGradients(Callback):
+    """Prints how far the first step's gradients are from those of the weighted mean over the documents' tokens."""
+
+    def __init__(self, documents):
+        self.documents = documents
+
+    def on_train_start(self, context):
+        model = unwrap_model(context.model[0])
+        total = count = 0
+        for ids, weight in self.documents:
+            ids = torch.tensor([ids])
+            logits = model(ids[:, :-1], torch.arange(ids.shape[1] - 1)[None], None)
+            total += weight * torch.nn.functional.cross_entropy(logits[0], ids[0, 1:], reduction="sum")
+            count += weight * (ids.shape[1] - 1)
+        self.expected = torch.cat([each.flatten() for each in torch.autograd.grad(total / count, model.parameters())])
+
+    def on_train_step_end(self, context):
+        found = torch.cat([each.main_grad.flatten() for each in context.model[0].parameters()])
+        print(f"gradient error {(found - self.expected).norm() / self.expected.norm():.8f}")
+
+
+def train(recipe, qwen=None, step=None, drop=None, documents=None, saved_dataset=None, **settings):
+    is_remote = any(str(value).startswith("msc://") for value in settings.values())
+    MultiStorageClientFeature.enable() if is_remote else MultiStorageClientFeature.disable()
+    dataset = mm.bridge_dataset(recipe, num_workers=0, persistent_workers=False)
     config = c.ConfigContainer(
         model=model_of(qwen),
-        dataset=mm.bridge_dataset(recipe, num_workers=0, persistent_workers=False),
+        dataset=instantiate(saved_dataset | {"recipe": recipe}) if saved_dataset else dataset,
         train=c.TrainingConfig(train_iters=6, micro_batch_size=2, global_batch_size=8),
         validation=c.ValidationConfig(eval_iters=1, eval_interval=100),
         optimizer=c.OptimizerConfig(lr=0.01, min_lr=0.01, use_distributed_optimizer=False),
@@ -105,17 +191,19 @@ def train(recipe, qwen=None, step=None, **settings):
     for name, value in settings.items():
         section, key = name.split(".")
         setattr(getattr(config, section), key, value)
-    pretrain(config, {"gpt": gpt_step, "vlm": vlm_step}[step or ("vlm" if qwen else "gpt")].forward_step)
+    callbacks = [DropInput(drop)] if drop else [CompareGradients(documents)] if documents else None
+    forward_step = STEPS[step or ("vlm" if qwen else "gpt")]
+    pretrain(config, object.__new__(forward_step) if isinstance(forward_step, type) else forward_step, callbacks)
 
 
-for name, run in json.loads(Path(sys.argv[1]).read_text()).items():
+for name, run in RUNS.items():
     torch.distributed.barrier()
     print(f"\n=== {name}", flush=True) if torch.distributed.get_rank() == 0 else None
     torch.distributed.barrier()
     read_train_state.cache_clear()  # the run before has counted on in what it read
     try:
         train(**run)
-    except mm.RecipeError as error:
+    except mm.MMDataError as error:
         print(f"refused: {error}")
         parallel_state.destroy_model_parallel()
     sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""Megatron-Bridge. Only the modules within this one import it."""
+"""Connects a recipe to Megatron-Bridge. Only the modules within this one import Bridge."""
 
 import importlib.util
 import os
@@ -8,9 +8,10 @@ from ...errors import RecipeError, shown
 
 
 def bridge_dataset(recipe: str | os.PathLike[str], **options: Any) -> Any:
-    """The `dataset` of a Bridge configuration, for a recipe's file.
+    """Returns the `dataset` of a Bridge configuration, for a recipe's file.
 
-    The options are `align`, `balance`, `media_cost` and `allow_changed_stream`, and those of Bridge's DataLoader.
+    The options are `align`, `balance`, `media_cost`, `mean_loss`, `allow_changed_stream` and `trust_step`, and those of
+    Bridge's DataLoader.
     """
     if not isinstance(recipe, str | os.PathLike):
         raise RecipeError(f"Bridge saves its configuration, so give it a recipe's file, and not {shown(recipe)}.")

@@ -1,0 +1,183 @@
+"""Follows one call of Bridge's `pretrain`: it builds the datasets, checks each step and records each checkpoint."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from megatron.bridge.data.base import DatasetBuildContext
+from megatron.bridge.training.callbacks import Callback, CallbackContext, CallbackManager
+from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
+from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
+
+from ...compat import Patch, wrap
+from ...config.recipe import Recipe
+from ...config.sections import SPLITS
+from ...config.topology import Topology
+from ...errors import MMDataError
+from ...runtime import launcher
+from ..job_data import JobData, Progress
+from ..loss import count_tokens_exactly, stop_counting_tokens
+from ..megatron import warn_if_untested
+from ..reporting import Reporter
+from ..resume import Tracker
+from . import records
+from .flags import flags_of, has_scheduler, in_its_words, shape_of, transformer_of
+from .rows import Converter
+from .steps import ForwardStep
+from .watch import WatchedStep
+
+log = logging.getLogger("megatron_mmdata")
+
+
+class Run:
+    """Connects Bridge's state with the job's data."""
+
+    def __init__(self, state: Any, step: ForwardStep) -> None:
+        self.config = state.cfg
+        self.tracker: Tracker | None = None
+        self._state = state
+        self._step = step
+        self._converter = Converter(with_padding_mask=_router_takes_padding_mask(self.config))
+        self._reporter: Reporter | None = None
+
+    def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, Any, Any]:
+        config, done = self.config, self._state.train_state
+        consumed = {"train": done.consumed_train_samples, "valid": done.consumed_valid_samples, "test": 0}
+        topology = Topology.from_megatron(context.pg_collection)
+        topology = replace(topology, cp_size=math.lcm(topology.cp_size, config.dist.eval_context_parallel_size or 1))
+        flags = flags_of(config)
+        if consumed["train"] and not flags.calculate_per_token_loss:  # the run has had the mean, and keeps it
+            flags.mmdata_mean_loss = True
+        with in_its_words(config):  # before Bridge logs an error
+            record = records.find_record(config.checkpoint, done.step) if consumed["train"] else None
+            data = JobData(
+                flags,
+                (context.train_samples, context.valid_samples, context.test_samples),
+                Progress(done.step, consumed, record),
+                topology,
+                under_trainer=True,
+                model=shape_of(config),
+                convert=self._converter,
+            )
+            train, valid, test = map(data.data, SPLITS)
+        for dataset in filter(None, (train, valid, test)):
+            self._step.check_stream(dataset.stream)
+            if has_scheduler(config):
+                dataset.collate_fn = list
+        self.tracker = data.tracker
+        if train is not None and (config.logger.tensorboard_dir or config.logger.wandb_project):
+            self._reporter = Reporter(data.job, data.topology, train, data.dealing)
+        return train, valid, test
+
+    def begin_step(self) -> None:
+        self._converter.first_rows = ()
+        if self.tracker:
+            self.tracker.check_step(self._state.train_state.consumed_train_samples)
+
+    def end_step(self) -> None:
+        state, done = self._state, self._state.train_state  # Bridge has not yet counted the step that has ended
+        first = done.consumed_train_samples
+        end = first + get_current_running_global_batch_size()
+        strays = [row for row in self._converter.first_rows if not first <= row < end]
+        if strays and not self.config.dataset.trust_step:
+            raise MMDataError(
+                f"Bridge counts step {done.step + 1} as the rows {first:,} to {end - 1:,}, but it began with row "
+                f"{strays[0]:,}, so a resume would repeat or lose rows. Take one micro-batch in each forward step."
+            )
+        if self._reporter:
+            self._reporter.report(done.step + 1, end, state.tensorboard_logger, state.wandb_logger)
+
+
+_run: Run | None = None
+
+
+def current_run() -> Run | None:
+    return _run
+
+
+def pretrain_with_our_data(pretrain: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    """Checks the forward step before the model is built, adds our callbacks, and calls Bridge's `_pretrain`."""
+    global _run
+    state, given = call.arguments["state"], call.arguments["forward_step_func"]
+    config = state.cfg
+    warn_if_untested()
+    recipe = Recipe.load(config.dataset.recipe)
+    step = ForwardStep(given)
+    step.check_recipe(recipe, config)
+    if not config.dataset.trust_step:
+        bound = prepare_forward_step_func(given, state)
+        watched = WatchedStep(bound, step, packed=recipe.layout == "thd", scheduled=has_scheduler(config))
+        call.arguments["forward_step_func"] = watched
+
+    manager = call.arguments.get("callback_manager") or CallbackManager()
+    if _hooks.on_train_start not in manager.list_callbacks("on_train_start"):  # a restart comes with the same manager
+        manager.add(_hooks)
+    call.arguments["callback_manager"] = manager
+    wrap(Patch.BRIDGE_NOTE_A_SAVE, _hooks.save)
+    wrap(Patch.BRIDGE_RECORD_IN_CHECKPOINT, _hooks.write_record)
+
+    _run = Run(state, step)
+    if transformer_of(config).calculate_per_token_loss:
+        count_tokens_exactly(recipe, "bridge")
+    try:
+        with in_its_words(config):
+            return pretrain(*call.args, **call.kwargs)
+    finally:
+        _run = None
+        stop_counting_tokens()
+
+
+class _Hooks(Callback):
+    """Passes Bridge's events on to the current run. It does nothing during a run on other data."""
+
+    _saving: inspect.BoundArguments | None = None
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        if _run:  # Bridge does not announce the first step if that is among `iterations_to_skip`
+            _run.begin_step()
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        if _run:
+            _run.begin_step()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        if _run:
+            _run.end_step()
+
+    def save(self, save_checkpoint: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+        state = call.arguments["state"]
+        if not _run or state.cfg is not _run.config:
+            return save_checkpoint(*call.args, **call.kwargs)
+        if launcher.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
+            records.remove_record(state.cfg.checkpoint, state.train_state.step)
+        self._saving = call
+        try:
+            return save_checkpoint(*call.args, **call.kwargs)
+        finally:
+            self._saving = None
+
+    def write_record(self, get_tracker_filename: Callable[..., str], call: inspect.BoundArguments) -> str:
+        """Writes the record when the first rank is about to announce the checkpoint that it is saving."""
+        if self._saving and _run and _run.tracker:
+            saved, kind = self._saving.arguments, _run.config.checkpoint.non_persistent_ckpt_type
+            is_local = saved.get("non_persistent_ckpt") and kind == "local"
+            run_folder = None if is_local else call.arguments["checkpoints_path"]
+            records.write_record(_run.tracker, saved["state"].train_state, run_folder)
+        return get_tracker_filename(*call.args, **call.kwargs)
+
+
+_hooks = _Hooks()
+
+
+def _router_takes_padding_mask(config: Any) -> bool:
+    model = transformer_of(config)
+    if not model.num_moe_experts:
+        return False
+    if "quantile_balancing" in model.moe_router_load_balancing_type:
+        if launcher.rank() == 0:
+            log.warning("megatron-mmdata: Megatron's quantile balancing takes no padding mask, so it counts padding.")
+        return False
+    return True
