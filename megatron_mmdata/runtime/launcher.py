@@ -1,4 +1,4 @@
-"""What the launcher (torchrun or Slurm) says about this process. It steers work and logs, never the stream."""
+"""What the launcher (torchrun, Slurm or mpirun) says about this process. It steers work and logs, never the stream."""
 
 import math
 import os
@@ -12,19 +12,20 @@ _IMPORTED = time.time()
 
 
 def _number(*names: str, default: int) -> int:
+    """Return the first variable that is set. A launcher may run inside another, so callers name Slurm's last."""
     return next((int(value) for name in names if (value := os.environ.get(name, "")).isdigit()), default)
 
 
 def rank() -> int:
-    return _number("RANK", "SLURM_PROCID", default=0)
+    return _number("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", default=0)
 
 
 def local_rank() -> int:
-    return _number("LOCAL_RANK", "SLURM_LOCALID", default=0)
+    return _number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", default=0)
 
 
 def world_size() -> int:
-    return max(1, _number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", default=1))
+    return max(1, _number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", default=1))
 
 
 def cores() -> int:
@@ -32,8 +33,9 @@ def cores() -> int:
     own = _allowed_cores(os.getpid())
     allocated = _number("SLURM_CPUS_ON_NODE", default=os.cpu_count() or 1)
     slurm_tasks = math.ceil(_number("SLURM_STEP_NUM_TASKS", default=1) / _number("SLURM_STEP_NUM_NODES", default=1))
-    if slurm_tasks > 1:
-        share = allocated // slurm_tasks
+    tasks = _number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", default=slurm_tasks)
+    if tasks > 1:  # srun or mpirun has started each rank itself
+        share = allocated // tasks
     else:
         # torchrun can bind each rank to a part of its own cores, and it is those that the ranks divide.
         shared = own | _allowed_cores(os.getppid())

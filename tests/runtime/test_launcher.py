@@ -23,6 +23,7 @@ TASK_FOR_EACH_NODE = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLU
         pytest.param(TASK_FOR_EACH_RANK | TORCHRUN, 6, 112, 6, 5, id="srun with torchrun's variables"),
         pytest.param(TASK_FOR_EACH_NODE | TORCHRUN, 48, 48, 6, 5, id="srun binds torchrun"),
         pytest.param(TASK_FOR_EACH_NODE | TORCHRUN, 112, 112, 6, 5, id="srun does not bind torchrun"),
+        pytest.param({"OMPI_COMM_WORLD_LOCAL_SIZE": 8}, 56, 112, 14, 8, id="mpirun binds to sockets"),
     ],
 )
 def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_parent, cores, workers):
@@ -33,3 +34,17 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_pare
     monkeypatch.setattr(os, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(own if pid == os.getpid() else of_parent)))
     assert (launcher.cores(), launcher.default_workers()) == (cores, workers)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"),
+    ],
+)
+def test_each_launcher_gives_the_rank(monkeypatch, names):
+    monkeypatch.setattr(os, "environ", dict(zip(names, ("11", "3", "16"), strict=True)))
+    assert (launcher.rank(), launcher.local_rank(), launcher.world_size()) == (11, 3, 16)
