@@ -110,7 +110,8 @@ class Processor:
         given = {kind: [each.value for sample in own for each in sample] for kind, own in media.items()}
         if not self.marks:
             flat = {**options.pop(GROUPS["image"], {}), **options}
-            return Output(dict(self.parts["image"](given["image"], **flat)), [])
+            with _full_precision():
+                return Output(dict(self.parts["image"](given["image"], **flat)), [])
         if given["image"]:
             nested = [[each.value for each in sample] for sample in media["image"]]
             options["images"] = nested if self.nests else given["image"]
@@ -127,7 +128,8 @@ class Processor:
         if len(samples) > 1 and not heard.only:
             options["text_kwargs"] = {"padding": True}
         texts = [WORD + "".join(self.wrapped[each.kind] + WORD for each in sample) for sample in samples]
-        tensors = dict(self._listening(text=texts, **options))
+        with _full_precision():
+            tensors = dict(self._listening(text=texts, **options))
         pieces = [text.removeprefix(self.tokenizer.bos_token or "").split(WORD) for text in heard.texts]  # type: ignore[union-attr]
         if [len(each) - 2 for each in pieces] != list(map(len, samples)) or any(each[0] or each[-1] for each in pieces):
             found = re.sub(r"(.{5,}?)\1{2,}", r"\1...", heard.texts[0]).replace(WORD, "TEXT") if heard.texts else "ids"
@@ -140,9 +142,12 @@ class Processor:
         return Pattern(np.array(self._listener.ids(found[2]), np.uint32), found[1], found[3])
 
     def settings(self, kind: str) -> dict[str, Any]:
-        """All that its part for a kind of media is called with."""
-        own = self.inner._merge_kwargs(**self.options) if self.marks else self.options
-        return dict(self.parts[kind]._merge_and_standardize_kwargs(**own.get(GROUPS[kind], {})))
+        """Return all that its part for a kind of media is called with."""
+        part, options = self.parts[kind], self.options
+        if self.marks:  # Transformers 5.17 needs the first argument, which later became optional
+            options = self.inner._merge_kwargs(self.inner.valid_processor_kwargs, **options)
+        defaults = {name: getattr(part, name, None) for name in part.valid_kwargs.__annotations__}
+        return dict(part._standardize_kwargs(**defaults | options.get(GROUPS[kind], {})))
 
     def keywords(self, kind: str) -> set[str]:
         annotations = getattr(getattr(self.inner, "valid_processor_kwargs", None), "__annotations__", {})
@@ -186,6 +191,13 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(level)
+
+
+def _full_precision() -> contextlib.AbstractContextManager[Any]:
+    """A processor's torch code would follow the autocast of a trainer that reads in its own thread."""
+    import torch
+
+    return torch.autocast("cpu", enabled=False)
 
 
 def _for_pillow(medium: Medium) -> Medium:

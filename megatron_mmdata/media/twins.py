@@ -46,7 +46,7 @@ class Twin:
         resample = _native.Filter[FILTERS[int(settings["resample"])]]
         self._fitting = _native.Fitting(_native.Resize.pad, 0, resample, (0, 0, 0), _native.Like.torch)
         self._levels = [
-            (torch.tensor(settings[name]).expand(3) * (1 / settings["rescale_factor"])).tolist()
+            (torch.tensor(settings[name], dtype=torch.float32).expand(3) * (1 / settings["rescale_factor"])).tolist()
             for name in ("image_mean", "image_std")
         ]
         self.canvases = functools.lru_cache(1024)(self._canvases)
@@ -111,7 +111,8 @@ class Twin:
 
     def normalised(self, tiles: torch.Tensor, groups: list[int]) -> torch.Tensor:
         """`_native.normalise` for any device."""
-        centre, scale = torch.tensor(self._levels).to(tiles.device, non_blocking=True).view(2, 3, 1, 1)
+        levels = torch.tensor(self._levels, dtype=torch.float32)  # a script may have changed the default type
+        centre, scale = levels.to(tiles.device, non_blocking=True).view(2, 3, 1, 1)
         values = tiles.movedim(2, 1)[:, :, None].expand(-1, -1, self.repeats, -1).contiguous().float()
         values = values.sub_(centre).div_(scale)
         return torch.nn.utils.rnn.pad_sequence(list(values.split(groups)), True).flatten(0, 1) if groups else values

@@ -241,6 +241,24 @@ def test_the_native_twin_is_the_processor_at_any_size(family, tmp_path, name):
         assert [(pattern.ids == images.token_id).sum() for _, pattern in measured] == counts
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_audio"])
+def test_media_does_not_follow_the_trainers_precision(family, tmp_path, name):
+    item = ("audio", tone(16_000, 1)[0]) if name in OF_AUDIO else ("image", picture(0))
+    stream = mm.Stream(recipe_of(tmp_path, family(name)[0], [chat(item)]))
+    expected = stream[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(stream[0], expected)
+    if name in OF_PICTURES:
+        twin, tiles = stream.modalities[0].twin, torch.arange(255, dtype=torch.uint8).view(1, -1, 3)
+        normalised = twin.normalised(tiles, [])
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            assert torch.equal(twin.normalised(tiles, []), normalised)
+            assert torch.equal(type(twin)(stream.modalities[0].processor, False).normalised(tiles, []), normalised)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
 def test_the_released_smolvlm(tmp_path):
     import transformers
 
