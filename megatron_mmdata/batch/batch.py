@@ -79,8 +79,12 @@ class Batch:
         """[pairs, 2]: the places in `documents` of each chosen document and its rejected one."""
         return self.position_ids.new_empty((0, 2)) if self._pairs is None else self._pairs
 
+    def __copy__(self) -> "Batch":
+        """Leave the documents' names unbuilt, as Megatron copies every micro-batch for its reruns."""
+        return Batch(**vars(self))
+
     def __getstate__(self) -> dict[str, Any]:
-        """Another process may not have the stream that gives the names."""
+        """Build the documents' names, since another process may not have the stream that gives them."""
         return vars(self) | {"_documents": self.documents}
 
     def to(self, device: torch.device | str) -> "Batch":
@@ -111,14 +115,6 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, Mapping):
         return {name: map_tensors(item, change) for name, item in value.items()}
     return [map_tensors(item, change) for item in value] if isinstance(value, list) else value
-
-
-def in_one_storage(value: Any) -> Any:
-    """A copy whose tensors are views of one buffer."""
-    sizes: list[int] = []
-    map_tensors(value, lambda tensor: sizes.append(-(-tensor.nbytes // 64) * 64))
-    parts = iter(torch.empty(sum(sizes), dtype=torch.uint8).split(sizes))
-    return map_tensors(value, lambda t: next(parts)[: t.nbytes].view(t.dtype).view(t.shape).copy_(t))
 
 
 def to_device(value: Any, device: torch.device) -> Any:

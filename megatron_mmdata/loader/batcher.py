@@ -40,16 +40,27 @@ class Batcher:
     def for_stage(self, compact: Compact, pp_rank: int) -> Compact:
         return compact.for_stages(Stages.of(self._topology, pp_rank)) if self._stage_only and pp_rank else compact
 
+    def compact(self, rows: Sequence[int], fetch: Fetch | None = None) -> Compact:
+        """Return what this pipeline stage needs of the rows. A forked worker may call this, as it uses no GPU."""
+        return self.for_stage(self.read(rows, fetch), self._topology.pp_rank)
+
     def prepare(self, rows: Sequence[int], fetch: Fetch | None = None) -> Batch | Compact:
-        """The Batch on a CPU; for a GPU, its compact form in pinned memory."""
-        compact = self.for_stage(self.read(rows, fetch), self._topology.pp_rank)
+        """Return the Batch on a CPU or, for a GPU, its compact form in pinned memory."""
+        compact = self.compact(rows, fetch)
         if self._device == CPU:
             return self._builder.expand(compact)
         if self._device.type != "cuda":
             return compact
         with torch.cuda.device(self._device):  # or pinning would start a context on GPU 0
-            return Compact(**map_tensors(compact._asdict(), torch.Tensor.pin_memory))
+            return pinned(compact)
 
-    def finish(self, prepared: Batch | Compact) -> Batch:
-        """On a GPU this queues the copy and the kernels on the caller's stream."""
-        return prepared if isinstance(prepared, Batch) else self._builder.expand(prepared, self._device)
+    def finish(self, prepared: Batch | Compact, device: torch.device | None = None) -> Batch:
+        """Expand on `device`, or the Batcher's own. On a GPU, the copy and the kernels go on the caller's stream."""
+        if isinstance(prepared, Batch):
+            return prepared
+        return self._builder.expand(prepared, device or self._device)
+
+
+def pinned(compact: Compact) -> Compact:
+    """Return a copy from which a GPU can read without blocking the host."""
+    return Compact(**map_tensors(compact._asdict(), torch.Tensor.pin_memory))
