@@ -2,17 +2,15 @@
 
 import itertools
 import tempfile
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from corpus import VOCAB_SIZE, web_lengths, write_pair
-from measure import compare, rates
+from measure import compare, cpu_with_workers, rates
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
@@ -66,10 +64,6 @@ def check_agreement(prefix: Path, recipe: mm.Recipe, theirs: GPTDataset) -> None
     assert (ours[1:] == stored[1:]).all() and not seen[stored == 0].any() and seen.sum() == 2000 * LENGTH
 
 
-def cpu_with_workers() -> float:
-    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-
-
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -79,7 +73,7 @@ def main() -> None:
         recipe, theirs, ours = mm.Recipe.load(path), their_dataset(prefix), our_dataset(path)
         check_agreement(prefix, recipe, theirs)
 
-        loader = mm.Loader(recipe, micro_batch_size=ROWS)
+        loader = mm.Loader(recipe, micro_batch_size=ROWS, workers=2)
         work = {"loader": lambda: next(loader).tokens / 1e6}
         for (name, dataset), workers in itertools.product({"ours": ours, "theirs": theirs}.items(), (0, 2)):
             work[f"{name} {workers}"] = lambda it=batches_of(dataset, workers): next(it)["tokens"].numel() / 1e6  # noqa: B008

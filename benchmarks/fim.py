@@ -55,7 +55,7 @@ def main() -> None:
         )
         dataset = BlendedMegatronDatasetBuilder(GPTFIMDataset, [SAMPLES, 0, 0], lambda: True, config).build()[0]
         settings = {"seq_length": LENGTH, "tokenizer": "./tokenizer", "sources": [{"path": "web", "fim": True}]}
-        loader = mm.Loader(mm.Recipe.from_dict(settings, folder=folder), micro_batch_size=ROWS)
+        loader = mm.Loader(mm.Recipe.from_dict(settings, folder=folder), micro_batch_size=ROWS, workers=2)
         ours, theirs = (batch.input_ids for batch in loader), (batch["tokens"] for batch in batches_of(dataset, 0))
         [middle] = tokenizer.tokenize(TOKENS["middle"])
         counts = [sum(int((next(each) == middle).sum()) for _ in range(40)) for each in (ours, theirs)]

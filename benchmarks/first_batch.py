@@ -79,7 +79,7 @@ def loader(folder: Path, tokenizer: str, fast: bool) -> Result:
     def first_batch() -> Loader:
         settings = {"seq_length": 1024, "tokenizer": tokenizer, "image": {"size": 32, "tokens": 16}}
         recipe = Recipe.from_dict(settings | {"sources": str(folder), "index_dir": index_dir})
-        made = Loader(recipe, micro_batch_size=2)
+        made = Loader(recipe, micro_batch_size=2, workers=2)
         assert len(next(made).media["pixel_values"])
         return made
 

@@ -61,7 +61,7 @@ def recipe_of(sources: Sources, **settings: str) -> Recipe:
 
 
 def ours(sources: Sources, scratch: str) -> Batches:
-    with Loader(recipe_of(sources, index_dir=scratch), micro_batch_size=ROWS) as loader:
+    with Loader(recipe_of(sources, index_dir=scratch), micro_batch_size=ROWS, workers=2) as loader:
         yield from (batch.input_ids.numpy() for batch in loader)
 
 

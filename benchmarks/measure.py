@@ -36,6 +36,13 @@ def rates(
     return {name: statistics.median(values) for name, values in measured.items()}
 
 
+def cpu_with_workers() -> float:
+    """Return the CPU time of this process and of its living children, such as a DataLoader's workers."""
+    import psutil
+
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
 def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()

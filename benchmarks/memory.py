@@ -29,7 +29,7 @@ def soak(folder: str) -> None:
     sources = [{"path": "synthetic:text", "weight": 0.9}, {"path": "pictures.tar", "weight": 0.1}]
     settings = {"seq_length": 512, "tokenizer": "bytes", "sources": sources, "image": {"size": 16, "tokens": 4}}
     rows = []
-    with mm.Loader(mm.Recipe.from_dict(settings, folder=folder), micro_batch_size=2) as loader:
+    with mm.Loader(mm.Recipe.from_dict(settings, folder=folder), micro_batch_size=2, workers=2) as loader:
         for count in range(1, 100_001):
             next(loader)
             if count in (10_000, 25_000, 50_000, 100_000):

@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 BENCHMARKS = ["codon_mlm", "causal", "fim", "images", "processors", "first_batch", "first_epoch", "tokenizing", "chats"]
 BENCHMARKS += ["waiting", "start", "large_file", "trillions", "remote", "scale", "reads", "balance", "fill", "memory"]
-BENCHMARKS += ["two_ranks", "gpu"]
+BENCHMARKS += ["single", "two_ranks", "gpu"]
 PACKAGES = ["torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow", "webdataset"]
 PACKAGES += ["megatron-energon", "spdl", "nvidia-dali-cuda120", "zephon"]
 

@@ -53,7 +53,7 @@ def start(recipe: mm.Recipe, consumed: int, job_began: float) -> tuple[float, in
     sys.addaudithook(lambda event, arguments: event == "open" and note(arguments[0]))
     threading.Thread(target=watch, daemon=True).start()
     began = time.perf_counter()
-    with open_loader(recipe, micro_batch_size=ROWS, consumed=consumed, workers=0) as loader:
+    with open_loader(recipe, micro_batch_size=ROWS, consumed=consumed, workers=0, topology=mm.Topology()) as loader:
         next(loader)
         seconds, shards = time.perf_counter() - began, len(touched)
         for _ in range(5000):

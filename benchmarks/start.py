@@ -46,7 +46,7 @@ def write_shards(folder: Path, suffix: str, count: int, characters: int) -> None
 def first_batch(folder: Path) -> float:
     with tempfile.TemporaryDirectory() as index, contextlib.redirect_stderr(io.StringIO()):
         began = time.perf_counter()
-        with Loader(recipe_of({folder: 1}, index_dir=index), micro_batch_size=ROWS) as loader:
+        with Loader(recipe_of({folder: 1}, index_dir=index), micro_batch_size=ROWS, workers=2) as loader:
             assert next(loader).tokens
             seconds = time.perf_counter() - began
         assert len(list(Path(index).glob("*.index"))) < 40
@@ -88,7 +88,7 @@ def steps(folder: Path) -> tuple[list[float], list[float]]:
     with (
         tempfile.TemporaryDirectory() as index,
         contextlib.redirect_stderr(io.StringIO()),
-        Loader(recipe_of({folder: 1}, index_dir=index)) as loader,
+        Loader(recipe_of({folder: 1}, index_dir=index), workers=2) as loader,
     ):
         step(1)
         [helper] = psutil.Process().children()

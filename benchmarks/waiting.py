@@ -17,7 +17,7 @@ ROWS = 8
 
 def first_batch(recipe: mm.Recipe, consumed: int) -> float:
     began = time.perf_counter()
-    with mm.Loader(recipe, micro_batch_size=ROWS, consumed=consumed) as loader:
+    with mm.Loader(recipe, micro_batch_size=ROWS, consumed=consumed, workers=2) as loader:
         next(loader)
         return time.perf_counter() - began
 
@@ -33,7 +33,7 @@ def resume(recipe: mm.Recipe) -> None:
 
 def share_of_step(recipe: mm.Recipe, step: Callable[[float], None], seconds: float) -> list[str]:
     """The time in `next`, and all that a step is longer for the loader: its threads take turns at the GIL too."""
-    with mm.Loader(recipe, micro_batch_size=ROWS) as loader:
+    with mm.Loader(recipe, micro_batch_size=ROWS, workers=2) as loader:
         for _ in range(5):
             batch = next(loader)
             step(seconds)
