@@ -38,8 +38,6 @@ class Finisher:
         self.key, self._batcher, self._convert = key, batcher, convert
         self.gives_batches = convert is None
         self.gives_documents = isinstance(convert, ScheduledRows)
-        # The style `bridge` gives a list too.
-        self.gives_documents |= getattr(getattr(convert, "_convert", None), "__name__", "") == "_bridge"
 
     @classmethod
     def shared(cls, key: str, batcher: Batcher, convert: Convert | None) -> "Finisher":
@@ -85,7 +83,7 @@ class Pending(NamedTuple):
         if self.finisher.gives_documents:
             # A scheduler reads the length of each document, and on a GPU it would wait for each.
             return self.finish_on_host() if in_trainer else _WorkerDocuments(self)
-        if in_trainer and not _torch_lets_dicts_pin_themselves():
+        if in_trainer and not torch_lets_dicts_pin_themselves():
             return self.finish_on_host()
         return DeferredDict.of(self)
 
@@ -213,7 +211,7 @@ def _pinned_if_on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _torch_lets_dicts_pin_themselves() -> bool:
+def torch_lets_dicts_pin_themselves() -> bool:
     """Older versions ignore a dict's `pin_memory` method and read its values, which would expand it in their thread."""
 
     class Probe(dict[str, Any]):

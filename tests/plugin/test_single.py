@@ -121,8 +121,8 @@ def with_a_sum(rows):
 
 
 def test_a_torch_that_pins_a_dicts_values_gets_them_on_the_host(tmp_path, monkeypatch):
-    assert deferred._torch_lets_dicts_pin_themselves()
-    monkeypatch.setattr(deferred, "_torch_lets_dicts_pin_themselves", lambda: False)
+    assert deferred.torch_lets_dicts_pin_themselves()
+    monkeypatch.setattr(deferred, "torch_lets_dicts_pin_themselves", lambda: False)
     monkeypatch.setattr(deferred, "trainer_device", lambda: torch.device("meta"))
     dataset, expected = text(tmp_path)
     rows = next(iter(loaded(dataset)))

@@ -65,8 +65,6 @@ class Run:
             train, valid, test = map(data.data, SPLITS)
         for dataset in filter(None, (train, valid, test)):
             self._step.check_stream(dataset.stream)
-            if has_scheduler(config):
-                dataset.collate_fn = list
         self.tracker = data.tracker
         if train is not None and (config.logger.tensorboard_dir or config.logger.wandb_project):
             self._reporter = Reporter(data.job, data.topology, train, data.dealing)
