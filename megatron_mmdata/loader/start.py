@@ -39,9 +39,8 @@ def open_stream(
             raise RecipeError(f"`source` is {shown(source)}, but the Stream is open already. Give it to the Stream.")
         topology.settle_align(stream.recipe, stream.align)
     else:
-        align = (
-            topology.settle_align(recipe, saved and saved["settings"]["align"]) if isinstance(recipe, Recipe) else None
-        )
+        saved_align = saved["settings"]["align"] if saved else None
+        align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
         stream = Stream(recipe, split, align=align, once=once, source=source)
     if state and saved:
         remedy = "Undo the change or, to go on all the same, pass `consumed=state['consumed']` in place of `state`."
