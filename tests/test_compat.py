@@ -13,12 +13,14 @@ from megatron_mmdata.plugin.megatron import warn_if_untested
 pytestmark = pytest.mark.every_megatron
 
 LIST_OUR_CODE = """
-import inspect, json, runpy, sys
+import inspect, json, runpy, sys, torch
 
 sys.path.insert(0, LAUNCH)
 runpy.run_path(LAUNCH + "/pretrain_gpt.py", run_name="__main__")
 
 def is_ours(value):
+    if isinstance(value, torch.cuda.Stream):  # Megatron has made it itself, of the stand-in class
+        return False
     code = getattr(value, "__code__", None) if inspect.isfunction(value) else None
     origin = code.co_filename if code else value.__module__ if inspect.isclass(value) else type(value).__module__
     return "megatron_mmdata" in origin
