@@ -195,7 +195,6 @@ def deal(costs: NDArray[np.int64], hands: int) -> NDArray[np.int64]:
 class Objective(enum.Enum):
     causal = 0
     mlm = 1
-    given = 2
 
 class Masking:
     def __init__(
@@ -264,15 +263,12 @@ class Expander:
         self,
         words: int,
         segments: int,
-        tokens: int,
         slots: int,
         width: int,
         out: dict[str, int],
         queue: tuple[int, int],
     ) -> None: ...
-    def on_host(
-        self, words: int, segments: int, tokens: int, slots: int, width: int, has_tokens: bool
-    ) -> dict[str, Any]:
+    def on_host(self, words: int, segments: int, slots: int, width: int, has_tokens: bool) -> dict[str, Any]:
         """DLPack capsules."""
 
 def cuda_obstacle(device: int) -> str:

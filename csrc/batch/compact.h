@@ -28,14 +28,12 @@ inline constexpr int kSpanWords = sizeof(Span) / 4;
 
 MM_HOST_DEVICE int32_t label_of(uint32_t token) { return token & kUntrained ? kNoLabel : int32_t(token); }
 
-// `given`: a second array of tokens, as long as the first, holds the labels.
-enum class Objective : int32_t { causal, mlm, given };
+enum class Objective : int32_t { causal, mlm };
 
 // Everything that expanding needs. The pointers are all on the host or all on one device.
 struct Expansion {
   const Span* spans;
   const uint32_t* tokens;
-  const uint32_t* given_labels;
   int32_t span_count;
   int32_t slots;  // of the whole micro-batch
   int32_t width;  // of a row under bshd; 0 under thd

@@ -82,11 +82,9 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
     positions[i] = first_position + i, ids[i] = int32_t(tokens[i] & kIdBits);
     labels[i] = label_of(target), loss[i] = loss_of(int32_t(target));
   };
-  const bool given = job.objective == Objective::given;
-  const uint32_t* targets = given ? job.given_labels + span.offset + begin : tokens + 1;
-  const bool has_last_target = given || begin + real < span.length || span.next == kFollowingSpan;
+  const bool has_last_target = begin + real < span.length || span.next == kFollowingSpan;
   const int32_t within = has_last_target ? real : real - 1;
-  in_blocks(within, [=](int i) { write(i, targets[i]); });
+  in_blocks(within, [=](int i) { write(i, tokens[i + 1]); });
   if (within < real) write(within, span.next);
 }
 

@@ -18,7 +18,7 @@ namespace {
 using Queue = std::optional<std::pair<int, uintptr_t>>;
 
 struct Sizes {
-  int32_t segments, tokens, slots, width;
+  int32_t segments, slots, width;
 };
 
 template <class T>
@@ -78,8 +78,8 @@ struct Expander {
   template <class Output>
   Expansion job(uintptr_t words, Sizes sizes, bool has_tokens, Output output) const {
     const uint32_t* tokens = at<uint32_t>(words) + int64_t(sizes.segments) * kSpanWords;
-    Expansion job{at<Span>(words), tokens,  tokens + sizes.tokens, sizes.segments, sizes.slots,
-                  sizes.width,     cp_rank, cp_size,               pad_id,         objective};
+    Expansion job{at<Span>(words), tokens,  sizes.segments, sizes.slots, sizes.width,
+                  cp_rank,         cp_size, pad_id,         objective};
     job.positions_by_row = positions_by_row && sizes.width > 0;
     const size_t boundaries = sizes.segments + 1, height = sizes.width ? sizes.slots / sizes.width : 1;
     const std::initializer_list<size_t> per_segment{boundaries}, per_token{height, sizes.slots / height / cp_size};
@@ -96,24 +96,22 @@ struct Expander {
   }
 
   // In recycled memory.
-  nb::dict on_host(uintptr_t words, int32_t segments, int32_t tokens, int32_t slots, int32_t width,
-                   bool has_tokens) const {
+  nb::dict on_host(uintptr_t words, int32_t segments, int32_t slots, int32_t width, bool has_tokens) const {
     nb::dict arrays;
     const auto allocate = [&](auto*& pointer, const char* name, std::initializer_list<size_t> shape) {
       auto array = pooled<std::remove_reference_t<decltype(*pointer)>, ForTorch>(shape);
       pointer = array.data(), arrays[interned(name)] = array;
     };
-    const Expansion made = job(words, {segments, tokens, slots, width}, has_tokens, allocate);
+    const Expansion made = job(words, {segments, slots, width}, has_tokens, allocate);
     without_gil([&] { host::expand(made, masking); });
     return arrays;
   }
 
-  void on_device(uintptr_t words, int32_t segments, int32_t tokens, int32_t slots, int32_t width, nb::dict out,
-                 Queue queue) const {
+  void on_device(uintptr_t words, int32_t segments, int32_t slots, int32_t width, nb::dict out, Queue queue) const {
     const auto look_up = [&](auto*& pointer, const char* name, std::initializer_list<size_t>) {
       pointer = at<std::remove_reference_t<decltype(*pointer)>>(nb::cast<uintptr_t>(out[name]));
     };
-    const Expansion made = job(words, {segments, tokens, slots, width}, out.contains("input_ids"), look_up);
+    const Expansion made = job(words, {segments, slots, width}, out.contains("input_ids"), look_up);
     nb::gil_scoped_release released;
     queue ? device::expand({queue->first, queue->second}, made, masking) : host::expand(made, masking);
   }
@@ -149,8 +147,7 @@ void mask_ids(const Masking& masking, uint64_t key, uintptr_t ids, int64_t count
 void bind_batch(nb::module_& module) {
   nb::enum_<Objective>(module, "Objective")
       .value("causal", Objective::causal)
-      .value("mlm", Objective::mlm)
-      .value("given", Objective::given);
+      .value("mlm", Objective::mlm);
   nb::class_<Masking>(module, "Masking")
       .def("__init__", make_masking, "thresholds"_a, "mask_id"_a, "unknown_id"_a, "vocab_size"_a, "special_ids"_a);
   nb::class_<Layout>(module, "Layout")
@@ -159,9 +156,8 @@ void bind_batch(nb::module_& module) {
   nb::class_<Expander>(module, "Expander")
       .def("__init__", make_expander, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp_rank"_a, "cp_size"_a,
            "positions_by_row"_a = false)
-      .def("on_device", &Expander::on_device, "words"_a, "segments"_a, "tokens"_a, "slots"_a, "width"_a, "out"_a,
-           "queue"_a.none())
-      .def("on_host", &Expander::on_host, "words"_a, "segments"_a, "tokens"_a, "slots"_a, "width"_a, "has_tokens"_a);
+      .def("on_device", &Expander::on_device, "words"_a, "segments"_a, "slots"_a, "width"_a, "out"_a, "queue"_a.none())
+      .def("on_host", &Expander::on_host, "words"_a, "segments"_a, "slots"_a, "width"_a, "has_tokens"_a);
   nb::class_<SegmentTable>(module, "SegmentTable")
       .def("__init__", make_segment_table, "words"_a.noconvert(), "segments"_a, nb::keep_alive<1, 2>())
       .def("ends", &SegmentTable::ends)

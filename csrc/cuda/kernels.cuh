@@ -97,8 +97,6 @@ __device__ inline void write_slot(const Expansion& job, const Masking& masking, 
     const bool next_is_stored = position + 1 < span.length || span.next == kFollowingSpan;
     if (job.objective == Objective::causal)
       label = label_of(next_is_stored ? job.tokens[at + 1] : span.next);
-    else if (job.objective == Objective::given)
-      label = label_of(job.given_labels[at]);
     else
       label = mask_token(masking, span.key(), span.position + position, token, id);
   }

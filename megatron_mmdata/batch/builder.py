@@ -48,16 +48,9 @@ class Builder:
         )
         self._cp_rank, self._cp_size = (0, 1) if whole_rows else (topology.cp_rank, topology.cp_size)
         masking = masking_of(spec.mlm, vocabulary) if spec.objective == "mlm" else None
-        self._expander, self._labelled_expander = (
-            _native.Expander(
-                _native.Objective[objective],
-                masking,
-                vocabulary.pad_id,
-                self._cp_rank,
-                self._cp_size,
-                positions_by_row=spec.positions_by_row,
-            )
-            for objective in (spec.objective, "given")
+        objective = _native.Objective[spec.objective]
+        self._expander = _native.Expander(
+            objective, masking, vocabulary.pad_id, self._cp_rank, self._cp_size, spec.positions_by_row
         )
         self._constants: dict[str, Any] = {"layout": spec.layout, "objective": spec.objective, "pad": spec.pad}
         self._constants |= {"cp_rank": self._cp_rank, "cp_size": self._cp_size, "attention_mask": None}
@@ -75,29 +68,26 @@ class Builder:
         compact = Compact(_tensor_of(words), segments, tokens, slots, width, max_seqlen, has_gaps, fillers, rows, {})
         return compact, invalid
 
-    def expand(self, compact: Compact, device: torch.device = CPU, *, labelled: bool = False) -> Batch:
-        """If `labelled`, a label for each token follows the tokens."""
-        expander = self._labelled_expander if labelled else self._expander
+    def expand(self, compact: Compact, device: torch.device = CPU) -> Batch:
+        """Build the micro-batch's tensors on the device."""
         if not has_kernels(device):
-            batch = self._batch(compact, self._on_host(expander, compact))
+            batch = self._batch(compact, self._on_host(compact))
             batch = batch if device == CPU else batch.to(device)
             return self._with_extras(batch, compact) if compact.extras else batch
-        batch = self._with_extras(self._batch(compact, self._on_device(expander, compact, device)), compact)
+        batch = self._with_extras(self._batch(compact, self._on_device(compact, device)), compact)
         if not self._checked_on_device:
-            check_against_host(
-                batch, self._with_extras(self._batch(compact, self._on_host(expander, compact)), compact)
-            )
+            check_against_host(batch, self._with_extras(self._batch(compact, self._on_host(compact)), compact))
             self._checked_on_device = True
         return batch
 
-    def _on_host(self, expander: _native.Expander, compact: Compact) -> dict[str, Any]:
+    def _on_host(self, compact: Compact) -> dict[str, Any]:
         words = compact.words if compact.words.is_cpu else compact.words.cpu()
-        arrays = expander.on_host(
-            words.data_ptr(), compact.segments, compact.tokens, compact.slots, compact.width, compact.has_tokens
+        arrays = self._expander.on_host(
+            words.data_ptr(), compact.segments, compact.slots, compact.width, compact.has_tokens
         )
         return {name: _tensor_of(array) for name, array in arrays.items()}
 
-    def _on_device(self, expander: _native.Expander, compact: Compact, device: torch.device) -> dict[str, Any]:
+    def _on_device(self, compact: Compact, device: torch.device) -> dict[str, Any]:
         height = compact.slots // compact.width if compact.width else 1
         shapes = {"token": (height, compact.slots // height // self._cp_size), "segment": (compact.segments + 1,)}
         tensors = {
@@ -107,8 +97,8 @@ class Builder:
         }
         words, out = compact.words.to(device, non_blocking=True), {name: t.data_ptr() for name, t in tensors.items()}
         with torch.cuda.device(device):
-            expander.on_device(
-                words.data_ptr(), compact.segments, compact.tokens, compact.slots, compact.width, out, queue_of(device)
+            self._expander.on_device(
+                words.data_ptr(), compact.segments, compact.slots, compact.width, out, queue_of(device)
             )
         return tensors
 

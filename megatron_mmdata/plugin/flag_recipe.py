@@ -132,7 +132,7 @@ def _split(job: Job, shares: Mapping[str, float], by: str | None, recorded: Sett
     """Return the recipe's `split`. A resumed run goes on holding out the documents that it has held out."""
     if recorded is None:
         return {**shares, "by": by}
-    kept = {split: recorded.get(f"split.{split}") for split in SPLITS}
+    kept = {split: recorded[f"split.{split}"] for split in SPLITS if f"split.{split}" in recorded}
     is_default = job.mock_data or not job.split
     if is_default or all(math.isclose(shares[split], kept[split]) for split in ("valid", "test")):
         return {**kept, "by": recorded["split.by"]}

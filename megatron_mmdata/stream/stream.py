@@ -197,6 +197,7 @@ class Stream:
     def _compared(self, saved: Mapping[str, Any], consumed: int, may_carry_over: bool) -> tuple[list[str], list[str]]:
         """The changes, and the sources with new labels. What needs no more of the index is compared first."""
         saved = migrate_fingerprint(saved)
+        then: Mapping[str, Any]
         self._recall(saved)
         for _ in index_for_resume(saved, self.shards, functools.partial(self.fingerprint_at, consumed)):
             now, then, relabelled = self.fingerprint, saved, list[str]()

@@ -62,7 +62,6 @@ std::vector<Slot> plain_expand(const Expansion& job) {
         const uint32_t token = job.tokens[span.offset + i];
         uint32_t target = i + 1 < span.length ? job.tokens[span.offset + i + 1] : span.next;
         if (target == kFollowingSpan) target = job.tokens[job.spans[s + 1].offset];
-        if (job.objective == Objective::given) target = job.given_labels[span.offset + i];
         slot.id = token % kUntrained;
         if (job.objective != Objective::mlm)
           slot.label = target < kUntrained ? int64_t(target) : -100;
@@ -88,7 +87,7 @@ void check_expand(Objective objective, bool flat, int cp_size, int rows, int lon
                   bool positions_by_row = false) {
   const int width = 12 * between(1, 20), align = flat && cp_size > 1 ? 2 * cp_size : 1;
   std::vector<Span> spans;
-  std::vector<uint32_t> tokens, given;
+  std::vector<uint32_t> tokens;
   for (int row = 0; row < rows; ++row)
     for (int room = width; room > 0; room -= spans.back().slots) {
       const int length = between(1, std::min(room, longest)), slots = (length + align - 1) / align * align;
@@ -98,14 +97,14 @@ void check_expand(Objective objective, bool flat, int cp_size, int rows, int lon
       }
       spans.push_back({length, slots, int32_t(tokens.size()), random_token(), uint32_t(between(0, 999)),
                        uint32_t(rng()), uint32_t(rng())});
-      for (int i = 0; i < length; ++i) tokens.push_back(random_token()), given.push_back(random_token());
+      for (int i = 0; i < length; ++i) tokens.push_back(random_token());
     }
   for (size_t s = 1; s < spans.size(); ++s)
     if (spans[s - 1].offset >= 0 && spans[s].offset >= 0 && between(0, 1)) spans[s - 1].next = kFollowingSpan;
-  spans.shrink_to_fit(), tokens.shrink_to_fit(), given.shrink_to_fit();  // so that one word too far is caught
+  spans.shrink_to_fit(), tokens.shrink_to_fit();  // so that one word too far is caught
 
   Expansion job = {};
-  job.spans = spans.data(), job.tokens = tokens.data(), job.given_labels = given.data();
+  job.spans = spans.data(), job.tokens = tokens.data();
   job.span_count = spans.size(), job.slots = rows * width, job.width = flat ? 0 : width;
   job.cp_rank = between(0, cp_size - 1), job.cp_size = cp_size, job.pad_id = 3, job.objective = objective;
   job.positions_by_row = positions_by_row;
@@ -163,7 +162,7 @@ int main() {
   for (const size_t count : {0, 1, 33, 1023, 1024, 1025, 5000}) check_scan<int32_t>(count);
   check_scan<int64_t>(2049);
   for (const size_t count : {0, 63, 64, 1500}) check_mask(count);
-  for (const Objective objective : {Objective::causal, Objective::mlm, Objective::given})
+  for (const Objective objective : {Objective::causal, Objective::mlm})
     for (const bool flat : {true, false})
       for (const int cp_size : {1, 2, 3}) check_expand(objective, flat, cp_size, between(1, 9), 150, true);
   check_expand(Objective::mlm, true, 1, 300, 2, true);  // more segments than one tile of the scan

@@ -265,6 +265,18 @@ def test_an_id_outside_the_vocabulary_is_never_a_label(tmp_path):
     assert max(batch.labels.max() for batch in one_pass(mm.Recipe.from_dict(settings))) < 10_000
 
 
+def test_rearranged_documents_are_linked_as_they_lie_in_the_row(tmp_path):
+    source = {"path": "ids", "fim": {"rate": 0.5, "prefix": 5, "middle": 6, "suffix": 7}}
+    documents = [[*each, 2] for each in numbered(random_lengths(60, 8))]
+    recipe = ids_recipe(tmp_path, documents, sources=[source], eos=2, **GPT_ROWS)
+    followers = set()
+    for batch in one_pass(recipe):
+        tokens, labels = (each[0, : batch.tokens].tolist() for each in (batch.input_ids, batch.labels))
+        assert labels[:-1] == tokens[1:] and labels[-1] != X
+        followers |= {label for token, label in zip(tokens, labels, strict=True) if token == 2}
+    assert 5 in followers
+
+
 def state_of(recipe, rows=5):
     with mm.Loader(recipe, consumed=rows, workers=0) as loader:
         return json.loads(json.dumps(loader.state_dict()))
@@ -316,8 +328,10 @@ def test_a_resume_notices_a_changed_flag(tmp_path, tokenizer, monkeypatch, first
 
 
 def test_mock_data_is_split_in_thirds_as_in_megatron():
-    split = recipe_from(mock_data=True, split="99,1,0").split
-    assert (split.valid, split.test) == (1 / 3, 1 / 3)
+    recipe = recipe_from(mock_data=True, split="99,1,0")
+    for third, name in enumerate(SPLITS):
+        segments = mm.Stream(recipe, name).reader.segments(range(200))
+        assert {each.document * 3 // 20_000 for each in segments} == {third}
 
 
 @pytest.mark.parametrize(
