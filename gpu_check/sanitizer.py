@@ -21,7 +21,8 @@ TOOL_OPTIONS = {
     "racecheck": [],
 }
 SELECTIONS = {
-    "memcheck": "not without_waiting",  # with no cache, freeing a tensor waits for the device
+    # With no cache, freeing a tensor waits for the device. A forked worker would inherit the sanitizer's state.
+    "memcheck": "not without_waiting and not dataloaders_workers",
     "racecheck": "cu_seq_lens or pairs",  # only the scans use shared memory
 }
 """These are the tests for each tool, as pytest's `-k` takes them."""

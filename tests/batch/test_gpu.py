@@ -14,11 +14,13 @@ import pytest
 import torch
 from media_support import IMAGE, movie, noise, saved, write_tar
 from support import assert_same, recipe_for, take, write_parquet
+from torch.utils.data import DataLoader
 from trainer_support import flags_for
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.batch import kernels
+from megatron_mmdata.plugin.dataset import RowDataset
 from megatron_mmdata.plugin.job import Job
 from megatron_mmdata.plugin.stock_rows import StockRows
 
@@ -190,6 +192,24 @@ def test_patches_and_three_axis_positions_equal_the_hosts(tmp_path, cp_size):
     for on_device, on_host in both(recipe, topology=last_cp_rank(cp_size)):
         assert len(on_host.media["image_grid_thw"]) and "mrope_position_ids" in on_host.media
         assert_same(on_device, on_host)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_large_pictures_from_a_dataloaders_workers_equal_the_hosts(tmp_path, as_dict):
+    """This is the way of `--dataloader-type single`: shared memory, torch's pin-memory thread, and then the device."""
+
+    def tensors_of(batch):
+        return {"tokens": batch.input_ids, "pixels": batch.media["pixel_values"]}
+
+    recipe = recipe_for(pictures_in(tmp_path), image=IMAGE | COLOURS | {"size": 512}, packing="none", max_bad=0)
+    dataset = RowDataset(mm.Stream(recipe), 24, mm.Topology(), tensors_of if as_dict else None, True, False)
+    loader = DataLoader(dataset, 2, num_workers=2, pin_memory=not IS_REHEARSAL, timeout=120)
+    with device_path():
+        on_device = [dict(each) if as_dict else tensors_of(each) for each in loader]
+    for tensors, on_host in zip(on_device, take(recipe, 12, micro_batch_size=2), strict=True):
+        assert {tensor.device.type for tensor in tensors.values()} == {DEVICE}
+        torch.testing.assert_close(tensors, tensors_of(on_host), rtol=0, atol=0, check_device=False)
 
 
 def test_a_processors_pictures_equal_the_hosts(tmp_path):
