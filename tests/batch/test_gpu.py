@@ -136,8 +136,9 @@ def test_a_middle_pipeline_stage_equals_the_hosts():
 
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
 def test_the_rows_for_megatrons_own_script_equal_the_hosts(tmp_path, layout):
-    convert = StockRows("gpt", Job.from_args(flags_for(tmp_path, create_attention_mask_in_dataloader=True)))
-    for on_device, on_host in both(codons(objective="causal", layout=layout), micro_batch_size=5):
+    recipe = codons(objective="causal", layout=layout)
+    convert = StockRows("gpt", Job.from_args(flags_for(tmp_path, create_attention_mask_in_dataloader=True)), recipe)
+    for on_device, on_host in both(recipe, micro_batch_size=5):
         torch.testing.assert_close(convert(on_device), convert(on_host), rtol=0, atol=0, check_device=False)
 
 
