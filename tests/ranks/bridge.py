@@ -1,6 +1,7 @@
 """Runs Bridge's own `pretrain` on a CPU, once for each run in a JSON file. A run gives settings by dotted names."""
 
 import functools
+import gc
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -66,7 +67,7 @@ with mock.patch.multiple(extensions, **{name: Anything(name, (), {}) for name in
     from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
     from megatron.bridge.training import config as c
     from megatron.bridge.training import eval as evaluation
-    from megatron.bridge.training import gpt_step, initialize, vlm_step
+    from megatron.bridge.training import gpt_step, initialize, setup, vlm_step
     from megatron.bridge.training import train as training
     from megatron.bridge.training.callbacks import Callback
     from megatron.bridge.training.pretrain import pretrain
@@ -81,6 +82,7 @@ for name in [name for name in sys.modules if isinstance(getattr(sys.modules[name
 visible = types.SimpleNamespace(**vars(torch.cuda) | {"is_available": lambda: True, "device_count": lambda: 1})
 initialize.torch = cuda.Overlay(torch, cuda=visible)
 initialize._warmup_jit_function = initialize._bind_cuda_context_on_autograd_worker = mock.Mock()
+setup.setup_logging = cuda.returns(None)  # it takes longer than a tiny run trains
 for module in (training, evaluation):
     module.get_tensor_shapes_adjust_fn_for_distillation = cuda.returns(None)
 
@@ -201,6 +203,7 @@ for name, run in RUNS.items():
     print(f"\n=== {name}", flush=True) if torch.distributed.get_rank() == 0 else None
     torch.distributed.barrier()
     read_train_state.cache_clear()  # the run before has counted on in what it read
+    gc.freeze()  # Bridge collects garbage twice in a run, and would walk all that is imported
     try:
         train(**run)
     except mm.MMDataError as error:

@@ -77,11 +77,11 @@ def _resumed_folder(settings: Any, step: int | None = None) -> Path | None:
         return iteration_folder(as_path(settings.load), settings.ckpt_step)
     candidates = _non_persistent_folders(settings) + ([settings.load] if settings.load else [])
     if step is None:
-        step = max((checkpoint.resumed_iteration(Job(load=folder)) for folder in candidates), default=0)
+        step = max((checkpoint.tracked_iteration(as_path(folder)) for folder in candidates), default=0)
     for folder in candidates if step else ():
         # The nodes may have lost the latest local checkpoint, and Bridge then loads an earlier one.
         is_local = settings.non_persistent_ckpt_type == "local" and folder != settings.load
-        is_eligible = is_local or folder == settings.load or checkpoint.resumed_iteration(Job(load=folder)) == step
+        is_eligible = is_local or folder == settings.load or checkpoint.tracked_iteration(as_path(folder)) == step
         if is_eligible and iteration_folder(as_path(folder), step).exists():
             return iteration_folder(as_path(folder), step)
     return None

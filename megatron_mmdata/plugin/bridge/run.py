@@ -18,6 +18,7 @@ from ...config.sections import SPLITS
 from ...config.topology import Topology
 from ...errors import MMDataError
 from ...runtime import launcher
+from ..deferred import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
 from ..megatron import warn_if_untested
@@ -80,7 +81,8 @@ class Run:
         first = done.consumed_train_samples
         end = first + get_current_running_global_batch_size()
         strays = [row for row in self._converter.first_rows if not first <= row < end]
-        if strays and not self.config.dataset.trust_step:
+        # An older torch has micro-batches converted when they arrive, which may be ahead of their step.
+        if strays and not self.config.dataset.trust_step and torch_lets_dicts_pin_themselves():
             raise MMDataError(
                 f"Bridge counts step {done.step + 1} as the rows {first:,} to {end - 1:,}, but it began with row "
                 f"{strays[0]:,}, so a resume would repeat or lose rows. Take one micro-batch in each forward step."

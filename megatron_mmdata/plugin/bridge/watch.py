@@ -149,7 +149,7 @@ class _ChunkWatch:
         return bool(hidden_states.shape[:2].numel() * shares == self._slots)
 
     def _step_and_model(self) -> str:
-        model = self._chunk
+        model: Any = self._chunk
         while hasattr(model, "module"):
             model = model.module
         return f"`{self._step.name}` with {type(model).__name__}"
