@@ -1,7 +1,7 @@
 """Gathers rows into one compact buffer, and expands that to a Batch on the host or on a GPU."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,19 +11,52 @@ from ..config.topology import Topology
 from ..encode.tokenizer import Vocabulary
 from ..media.modality import Modality
 from ..plan.source import RowRange
-from .batch import Batch, to_device
-from .compact import Compact
-from .fields import BUILT, FIELDS, ITEM, Stages
-from .identity import Namer
+from .batch import Batch, Namer, slots_of, to_device
+from .fields import BUILT, FIELDS, ITEM, Field, Stages
 from .kernels import check_against_host, has_kernels, masking_of, queue_of
-from .slicing import slots_of
 
 CPU = torch.device("cpu")
 _tensor_of = torch._C._from_dlpack  # all that `torch.from_dlpack` does with a capsule
 
+Tensors = dict[str, torch.Tensor]
+
+
+class Compact(NamedTuple):
+    """A Compact is a micro-batch that has been read but not expanded: whole rows, before MLM's masking.
+
+    It is all that is broadcast, sent from a DataLoader's worker, or copied to a GPU.
+    """
+
+    words: torch.Tensor
+    """The table of segments and then the tokens, as csrc/batch/compact.h lays them out."""
+    segments: int
+    tokens: int
+    slots: int
+    width: int
+    """The length of a row under `bshd`. It is 0 under `thd`."""
+    max_seqlen: int
+    has_gaps: bool
+    fillers: Sequence[int]
+    """The segments that only cover unused slots."""
+    rows: Sequence[int]
+    extras: dict[str, Any]
+    """The fields that the document stages have added. A per-token field is flat."""
+    has_tokens: bool = True
+
+    def for_stages(self, stages: Stages) -> "Compact":
+        """Returns a copy without the fields that these pipeline stages do not read."""
+        extras = {name: value for name, value in self.extras.items() if FIELDS.get(name, ITEM).stages & stages}
+        if FIELDS["input_ids"].stages & stages:
+            return self._replace(extras=extras)
+        segment_table = self.words[: self.segments * _native.SPAN_WORDS]
+        return self._replace(words=segment_table, has_tokens=False, extras=extras)
+
 
 class Builder:
-    """Any thread may use it. The first micro-batch that it builds on a GPU is compared with the host's."""
+    """A Builder makes the Batches of one rank. Any thread may use it.
+
+    The first micro-batch that it expands on a GPU is expanded on the host too, and the two are compared.
+    """
 
     def __init__(
         self,
@@ -52,15 +85,23 @@ class Builder:
         self._expander = _native.Expander(
             objective, masking, vocabulary.pad_id, self._cp_rank, self._cp_size, spec.positions_by_row
         )
-        self._constants: dict[str, Any] = {"layout": spec.layout, "objective": spec.objective, "pad": spec.pad}
-        self._constants |= {"cp_rank": self._cp_rank, "cp_size": self._cp_size, "attention_mask": None}
-        self._constants |= {"_documents": names or [], "_document_index": None, "_pairs": None}
-        self._checked_on_device = False
+        self._constant_fields: dict[str, object] = {
+            "layout": spec.layout,
+            "objective": spec.objective,
+            "pad": spec.pad,
+            "cp_rank": self._cp_rank,
+            "cp_size": self._cp_size,
+            "attention_mask": None,
+            "_documents": names or [],
+            "_document_index": None,
+            "_pairs": None,
+        }
+        self._is_checked_on_device = False
 
     def gather(self, ranges: Sequence[RowRange], rows: Sequence[int]) -> tuple[Compact, list[int]]:
-        """`rows` has the number of each row of the ranges, then -1 for each filler.
+        """Copies the rows' tokens into a Compact. Also returns the documents that have an id outside the vocabulary.
 
-        Also returns the documents that have an id outside the vocabulary.
+        `rows` has the number of each row of the ranges, and then -1 for each filler row.
         """
         words, segments, tokens, slots, width, max_seqlen, has_gaps, fillers, invalid = _native.gather(
             self._layout, ranges, rows.count(-1)
@@ -69,25 +110,30 @@ class Builder:
         return compact, invalid
 
     def expand(self, compact: Compact, device: torch.device = CPU) -> Batch:
-        """Build the micro-batch's tensors on the device."""
+        """Returns the Batch on `device`."""
         if not has_kernels(device):
-            batch = self._batch(compact, self._on_host(compact))
-            batch = batch if device == CPU else batch.to(device)
-            return self._with_extras(batch, compact) if compact.extras else batch
-        batch = self._with_extras(self._batch(compact, self._on_device(compact, device)), compact)
-        if not self._checked_on_device:
-            check_against_host(batch, self._with_extras(self._batch(compact, self._on_host(compact)), compact))
-            self._checked_on_device = True
+            return self._expand_on_host(compact, device)
+        batch = self._assemble(compact, self._run_kernels(compact, device))
+        self._add_extras(batch, compact)
+        if not self._is_checked_on_device:
+            check_against_host(batch, self._expand_on_host(compact, CPU))
+            self._is_checked_on_device = True
         return batch
 
-    def _on_host(self, compact: Compact) -> dict[str, Any]:
+    def _expand_on_host(self, compact: Compact, device: torch.device) -> Batch:
         words = compact.words if compact.words.is_cpu else compact.words.cpu()
         arrays = self._expander.on_host(
             words.data_ptr(), compact.segments, compact.slots, compact.width, compact.has_tokens
         )
-        return {name: _tensor_of(array) for name, array in arrays.items()}
+        batch = self._assemble(compact, {name: _tensor_of(array) for name, array in arrays.items()})
+        if device != CPU:
+            batch = batch.to(device)
+        if compact.extras:
+            self._add_extras(batch, compact)
+        return batch
 
-    def _on_device(self, compact: Compact, device: torch.device) -> dict[str, Any]:
+    def _run_kernels(self, compact: Compact, device: torch.device) -> Tensors:
+        """Queues the copy and the kernels on the caller's CUDA stream, and returns the tensors that they will fill."""
         height = compact.slots // compact.width if compact.width else 1
         shapes = {"token": (height, compact.slots // height // self._cp_size), "segment": (compact.segments + 1,)}
         tensors = {
@@ -95,47 +141,66 @@ class Builder:
             for name, field in BUILT.items()
             if compact.has_tokens or Stages.MIDDLE in field.stages
         }
-        words, out = compact.words.to(device, non_blocking=True), {name: t.data_ptr() for name, t in tensors.items()}
+        words = compact.words.to(device, non_blocking=True)
+        out = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         with torch.cuda.device(device):
             self._expander.on_device(
                 words.data_ptr(), compact.segments, compact.slots, compact.width, out, queue_of(device)
             )
         return tensors
 
-    def _batch(self, compact: Compact, tensors: dict[str, Any]) -> Batch:
+    def _assemble(self, compact: Compact, tensors: Tensors) -> Batch:
         if not compact.has_tokens:
             positions = tensors["position_ids"]
             for name in BUILT.keys() - tensors.keys():
                 tensors[name] = positions.new_empty((len(positions), 0), dtype=BUILT[name].dtype)
+        values = {
+            **self._constant_fields,
+            **tensors,
+            "media": {},
+            "fields": {},
+            "rows": tuple(compact.rows),
+            "max_seqlen": compact.max_seqlen,
+            "tokens": compact.tokens,
+            "slots": compact.slots,
+            "pad_between_seqs": compact.has_gaps,
+            "_fillers": compact.fillers,
+        }
+        if compact.width:  # under `bshd` the mask has Transformers' name
+            values["attention_mask"] = values["token_mask"]
+            values["token_mask"] = None
         batch = object.__new__(Batch)  # a frozen dataclass's own __init__ is several times as slow
-        values = self._constants | tensors
-        values["media"], values["rows"], values["max_seqlen"] = {}, tuple(compact.rows), compact.max_seqlen
-        values["tokens"], values["slots"], values["pad_between_seqs"] = compact.tokens, compact.slots, compact.has_gaps
-        values["fields"], values["_fillers"] = {}, compact.fillers
         object.__setattr__(batch, "__dict__", values)
-        if compact.width:
-            values.update(attention_mask=batch.token_mask, token_mask=None)
         return batch
 
-    def _with_extras(self, batch: Batch, compact: Compact) -> Batch:
+    def _add_extras(self, batch: Batch, compact: Compact) -> None:
+        """Puts what the document stages have added into a new Batch, on the Batch's device."""
         extras = to_device(compact.extras, batch.position_ids.device)
         vars(batch).update(fields=extras.pop("fields", {}), _pairs=extras.pop("pairs", None))
-        if len(weights := extras.pop("loss_weights", ())):
+        weights = extras.pop("loss_weights", ())
+        if len(weights):
             batch.loss_mask.mul_(weights[batch.document_index])  # the mask is 0 wherever the index is -1
         for modality in self._modalities:
             extras = modality.finish(extras) if modality.values in extras else extras
         for name, value in extras.items():
             field = FIELDS.get(name, ITEM)
             if field.per == "token":
-                value = value.unflatten(-1, (len(batch.position_ids), -1))
-                value = value if value.is_floating_point() else value.to(field.dtype)  # some positions are times
-                if batch.cp_size > 1:
-                    batch.media.update({field.whole: value} if field.whole else {})
-                    value = value.index_select(-1, slots_of(batch))
-                if field.mask:
-                    batch.media[field.mask] = value != field.padding
+                value = _shape_like_tokens(batch, field, value)
             if name in BUILT:  # a stage has worked it out in the builder's place
                 getattr(batch, name).copy_(value)
             else:
                 batch.media[name] = value
-        return batch
+
+
+def _shape_like_tokens(batch: Batch, field: Field, flat: torch.Tensor) -> torch.Tensor:
+    """Returns a per-token field in the shape of the Batch's tokens, and adds the fields that derive from it."""
+    value = flat.unflatten(-1, (len(batch.position_ids), -1))
+    if not value.is_floating_point():  # some positions are times, and stay floats
+        value = value.to(field.dtype)
+    if batch.cp_size > 1:
+        if field.whole:
+            batch.media[field.whole] = value
+        value = value.index_select(-1, slots_of(batch))
+    if field.mask:
+        batch.media[field.mask] = value != field.padding
+    return value

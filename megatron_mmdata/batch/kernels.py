@@ -21,7 +21,7 @@ down to 1e-4 of it. That is 2% of the power there, or 2.2e-3 after log10 and the
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
-    """Pins `cuda` to the caller's current GPU, which other threads would not know."""
+    """Returns the device, with `cuda` pinned to the caller's current GPU, which other threads would not know."""
     try:
         resolved = torch.device(device)
     except RuntimeError as error:
@@ -35,7 +35,7 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
 
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
-    """Whether our CUDA kernels run on `device`. Warns, once, if it is a GPU and they do not."""
+    """Returns whether our CUDA kernels run on `device`. Warns, once, if it is a GPU and they do not."""
     if device.type != "cuda" or os.environ.get(SWITCH) == "0":
         return False
     with torch.cuda.device(device):
@@ -77,13 +77,14 @@ def _is_close(built: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
 
 
 def queue_of(device: torch.device) -> tuple[int, int]:
-    """The caller's current stream."""
+    """Returns the GPU's number and the handle of the caller's current CUDA stream."""
     return device.index, torch.cuda.current_stream(device).cuda_stream
 
 
 def masking_of(mlm: Mlm, vocabulary: Vocabulary) -> _native.Masking:
+    """Returns MLM's settings for the kernels, which compare each token's 31-bit random draw with three thresholds."""
     assert vocabulary.mask_id is not None
-    shares = (mlm.mask, min(1.0, mlm.mask + mlm.random), 1.0)
+    shares = (mlm.mask, min(1.0, mlm.mask + mlm.random), 1.0)  # masked, then replaced, then left as they are
     thresholds = [round(mlm.probability * share * 2**31) for share in shares]
     unknown = -1 if vocabulary.unknown_id is None else vocabulary.unknown_id
     try:

@@ -1,4 +1,4 @@
-"""The micro-batches of one rank."""
+"""The Loader, which yields the micro-batches of one rank, and works out where a new or resumed one starts."""
 
 import time
 from collections.abc import Mapping
@@ -8,43 +8,53 @@ from typing import Any
 import torch
 
 from ..batch.batch import Batch
-from ..batch.compact import Compact
+from ..batch.broadcast import Channel
+from ..batch.builder import Compact
 from ..batch.kernels import resolve_device
 from ..config.recipe import Recipe
 from ..config.topology import Topology, current_topology
 from ..errors import MMDataError, RecipeError, check_count, shown
 from ..plan.cost import Cost, RowCost
-from ..plan.steps import Sizes
+from ..plan.dealer import Dealing
+from ..plan.sampler import Sampler
+from ..plan.steps import Sizes, Steps, sizes_of
 from ..runtime import launcher
+from ..stream.fingerprint import saved_fingerprint
 from ..stream.stats import stats_of
 from ..stream.stream import Stream
-from .batcher import Batcher
-from .broadcast import Channel
-from .prefetch import Prefetcher
-from .start import REST, dealing_of, open_stream, pad_of, sampler_of
+from .batcher import Batcher, Prefetcher
 
 TASK_SLOTS = 1 << 19
-MOST_PER_TASK = 16
+"""A prefetching task makes micro-batches of about so many slots in all, since waking a thread costs as much as one."""
+MAX_BATCHES_PER_TASK = 16
+REST = "rest_of_step"
+"""The key under which a state from within a dealt step lists the rows that the step has left."""
+
+State = Mapping[str, Any]
+"""A Loader's state, as `state_dict` returns it."""
 
 
 class Loader:
-    """Yields this rank's micro-batches, endlessly or, with `once`, until every document has come once.
+    """A Loader yields this rank's micro-batches, endlessly or, with `once`, until every document has come once.
 
-    The k-th holds the rows from `consumed + (k * dp_size + dp_rank) * micro_batch_size` on.
-    `consumed` counts the rows of all ranks; `state`, from `state_dict`, gives it and checks the stream as well.
-    The default `topology` is Megatron's. A job of several ranks without Megatron must pass one.
-    `workers` threads read ahead, by default as many as suit this rank's cores. With 0 the caller's thread does the
-    work. Remote media is fetched ahead by threads of its own.
-    A Stream that is already open may take the recipe's place, and then gives `split` and `once`.
-    `source` names a source or a group, and gives its held-out rows alone.
+    Micro-batch k holds the rows from `consumed + (k * dp_size + dp_rank) * micro_batch_size` on.
 
-    With `global_batch_size`, each step's rows are dealt to the dp ranks by `cost`, so that none waits long for
-    another. It may map rows to the size from there on. `whole_micro_batches` moves no row to another micro-batch,
-    for a loss that is a mean over each.
-
-    `whole_rows` leaves cp slicing to the model. `stage_only` leaves out what this pipeline stage has no use for.
-    Each rank reads for itself, with no process group, unless `broadcast` is True: then one rank of each stage
-    reads for its tp and cp ranks, and with "pp" for the later stages too. Broadcasting implies `stage_only`.
+    Args:
+        recipe: The recipe, or a Stream that is open already, which then gives `split` and `once`.
+        topology: This rank's place in the job. The default is Megatron's. A job of several ranks without Megatron
+            must pass one.
+        consumed: The rows that all ranks have taken so far.
+        state: What `state_dict` returned. It gives `consumed`, and checks that the stream has not changed.
+        workers: The threads that read ahead, by default as many as suit this rank's cores. With 0 the caller's
+            thread does the work. Remote media is fetched ahead by threads of its own.
+        whole_rows: Leaves cp slicing to the model.
+        broadcast: Each rank reads for itself, with no process group, unless this is True. Then one rank of each
+            pipeline stage reads for its tp and cp ranks, and with "pp" for the later stages too.
+        stage_only: Leaves out what this pipeline stage has no use for. Broadcasting implies it.
+        source: The name of a source or a group, to get its held-out rows alone.
+        global_batch_size: Deals each step's rows to the dp ranks by `cost`, so that none waits long for another.
+            For a ramp-up, it maps rows to the size from there on.
+        whole_micro_batches: Moves no row to another micro-batch, for a loss that is a mean over each.
     """
 
     def __init__(
@@ -55,7 +65,7 @@ class Loader:
         micro_batch_size: int = 1,
         topology: Topology | None = None,
         consumed: int = 0,
-        state: Mapping[str, Any] | None = None,
+        state: State | None = None,
         once: bool = False,
         workers: int | None = None,
         device: torch.device | str = "cpu",
@@ -67,13 +77,11 @@ class Loader:
         cost: Cost | RowCost | None = None,
         whole_micro_batches: bool = False,
     ) -> None:
-        if topology is None:
-            topology = current_topology(pad_of(recipe))
-        self.topology = topology
+        self.topology = topology or current_topology(_pad_of(recipe))
         self.micro_batch_size = check_count("micro_batch_size", micro_batch_size, 1)
         self.device = resolve_device(device)
         self.waited = 0.0
-        """Seconds spent in `next`."""
+        """The seconds spent in `next`."""
         consumed = check_count("consumed", consumed, 0)
         workers = launcher.default_workers() if workers is None else check_count("workers", workers, 0)
         if broadcast not in (False, True, "pp"):
@@ -81,58 +89,79 @@ class Loader:
         if global_batch_size is None and (cost is not None or whole_micro_batches):
             raise RecipeError("`cost` and `whole_micro_batches` are for dealing steps. Pass `global_batch_size` too.")
 
-        self.stream = open_stream(recipe, split, once, source, topology, state)
-        sampler = sampler_of(self.stream, topology, self.micro_batch_size, consumed, state)
-        start = sampler.start
+        self.stream = _open_stream(recipe, split, once, source, self.topology, state)
+        sampler = _make_sampler(self.stream, self.topology, self.micro_batch_size, consumed, state)
         if global_batch_size is not None:
-            is_known = state is not None or (self.stream.once and start >= len(self.stream))
-            dealing = dealing_of(sampler, global_batch_size, cost, whole_micro_batches, is_known=is_known)
+            has_ended = self.stream.once and sampler.start >= len(self.stream)
+            is_at_step = state is not None or has_ended
+            dealing = _make_dealing(sampler, global_batch_size, cost, whole_micro_batches, is_at_step=is_at_step)
             sampler = sampler._replace(dealer=self.stream.dealer(dealing))
         if self.stream.split == "valid":
             self.stream.plan.prepare()
         self._sampler = sampler
-        self._count = sampler.micro_batches(len(self.stream)) if self.stream.once else None
+        self._length = sampler.micro_batches(len(self.stream)) if self.stream.once else None
         self._taken = self._tokens = self._slots = 0
         self._closed = False
-        stage_only = bool(broadcast) if stage_only is None else stage_only
-        self._batcher = Batcher(self.stream, topology, device=self.device, whole_rows=whole_rows, stage_only=stage_only)
-        self._channel = Channel(topology, across_stages=broadcast == "pp") if broadcast else None
-        # The threads hold the batcher and not this Loader, so one that is forgotten still ends them.
-        make: Any = self._batcher.read if broadcast else self._batcher.prepare
-        # Media is slow, and is always read in them, where a stall is noticed.
-        slots = self.micro_batch_size * self.stream.recipe.seq_length_at(start)
-        per_task = 1 if self.stream.modalities else max(1, min(MOST_PER_TASK, TASK_SLOTS // slots))
-        self._ahead = ahead = self._batcher.fetch_ahead(sampler.rows, self._count)
-        self._prefetcher = Prefetcher(
-            lambda number: make(sampler.rows(number), partial(ahead.fetch, number)), workers, self._count, per_task
+
+        if stage_only is None:
+            stage_only = bool(broadcast)
+        self._batcher = Batcher(
+            self.stream, self.topology, device=self.device, whole_rows=whole_rows, stage_only=stage_only
         )
+        self._channel = Channel(self.topology, across_stages=broadcast == "pp") if broadcast else None
+        self._fetch_ahead = self._batcher.fetch_ahead(sampler.rows, self._length)
+        self._prefetcher = self._make_prefetcher(workers)
+
+    def _make_prefetcher(self, workers: int) -> Prefetcher[Any]:
+        # The threads must not hold this Loader, so that one which is forgotten is collected, and ends them.
+        sampler, fetch_ahead = self._sampler, self._fetch_ahead
+        read = self._batcher.read if self._channel else self._batcher.prepare
+
+        def make(number: int) -> Batch | Compact:
+            return read(sampler.rows(number), partial(fetch_ahead.fetch, number))
+
+        if self.stream.modalities:
+            per_task = 1  # media is slow, and is always read in the threads, where a stall is noticed
+        else:
+            slots = self.micro_batch_size * self.stream.recipe.seq_length_at(sampler.start)
+            per_task = max(1, min(MAX_BATCHES_PER_TASK, TASK_SLOTS // slots))
+        return Prefetcher(make, workers, self._length, per_task)
 
     @property
     def consumed(self) -> int:
         """The rows that all ranks have taken. What was only read ahead does not count."""
         consumed = self._sampler.consumed(self._taken)
-        return min(consumed, max(self._sampler.start, len(self.stream))) if self.stream.once else consumed
+        if self.stream.once:  # the last micro-batches have filler rows
+            return min(consumed, max(self._sampler.start, len(self.stream)))
+        return consumed
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank."""
+        """Returns the state from which a Loader can go on. It has plain JSON values, and is the same on every rank."""
         return self.state_at(self.consumed)
 
     def state_at(self, consumed: int) -> dict[str, Any]:
-        """What `state_dict` gave when `consumed` had this value."""
+        """Returns what `state_dict` gave when `consumed` had this value."""
         rest = self._sampler.rest_of_step(consumed)
         state = {"consumed": consumed, "fingerprint": self.stream.fingerprint_at(consumed + len(rest))}
+        if rest:
+            state[REST] = rest
         self.stream.plan.save()
-        return state | {REST: rest} if rest else state
+        return state
 
     def stats(self) -> dict[str, Any]:
-        """Plain JSON values. `tokens`, and each source's `rows`, `tokens` and `epochs`, are those of all ranks since
-        row 0. `bad` adds what this rank has found to what the index knows. `fill` and `wait_seconds` are those of
-        the micro-batches that this Loader has yielded. With `global_batch_size`, `imbalance` is the dearest rank's
-        cost over the mean in the latest step, and `imbalance_undealt` what that would have been."""
+        """Returns the stream's statistics, as plain JSON values.
+
+        `tokens`, and each source's `rows`, `tokens` and `epochs`, count all ranks since row 0. `bad` adds what this
+        rank has found to what the index knows. `fill` and `wait_seconds` cover the micro-batches that this Loader has
+        yielded. With `global_batch_size`, `imbalance` is the most expensive rank's cost over the mean in the latest
+        step, and `imbalance_undealt` is what that would have been without dealing.
+        """
         stats = stats_of(self.stream, self.consumed, self.stream.reader.bad_samples.counts())
-        if dealer := self._sampler.dealer:
-            stats |= dealer.imbalance(max(dealer.dealing.steps.first, self.consumed - 1))
-        return stats | {"fill": self._tokens / max(1, self._slots), "wait_seconds": self.waited}
+        dealer = self._sampler.dealer
+        if dealer:
+            stats.update(dealer.imbalance(max(dealer.dealing.steps.first, self.consumed - 1)))
+        stats.update(fill=self._tokens / max(1, self._slots), wait_seconds=self.waited)
+        return stats
 
     def __iter__(self) -> "Loader":
         return self
@@ -140,11 +169,11 @@ class Loader:
     def __next__(self) -> Batch:
         if self._closed:
             raise MMDataError("This Loader is closed. Make a new one, with `state=loader.state_dict()` to go on.")
-        if self._taken == self._count:
+        if self._taken == self._length:
             raise StopIteration
         began = time.perf_counter()
         if self._channel:
-            prepared = Compact(**self._channel.share(lambda: self._prefetcher.get(self._taken), self._message))
+            prepared = Compact(**self._channel.share(lambda: self._prefetcher.get(self._taken), self._message_for))
         else:
             prepared = self._prefetcher.get(self._taken)
         batch = self._batcher.finish(prepared)
@@ -154,14 +183,14 @@ class Loader:
         self.waited += time.perf_counter() - began
         return batch
 
-    def _message(self, compact: Compact, pp_rank: int) -> dict[str, Any]:
-        return self._batcher.for_stage(compact, pp_rank)._asdict() | {"rows": list(compact.rows)}
+    def _message_for(self, compact: Compact, pp_rank: int) -> dict[str, object]:
+        return self._batcher.for_stage(compact, pp_rank)._replace(rows=list(compact.rows))._asdict()
 
     def __len__(self) -> int:
-        """With `once`, the number of micro-batches, which is the same on every rank."""
-        if self._count is None:
+        """Returns the number of micro-batches under `once`, which is the same on every rank."""
+        if self._length is None:
             raise TypeError("an endless loader has no length; one made with once=True has")
-        return self._count
+        return self._length
 
     def __bool__(self) -> bool:
         return True
@@ -169,7 +198,7 @@ class Loader:
     def close(self) -> None:
         self._closed = True
         self._prefetcher.close()
-        self._ahead.close()
+        self._fetch_ahead.close()
         self.stream.plan.save(rest=True)
         if self._channel:
             self._channel.close()
@@ -179,3 +208,108 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def end_of_step(state: State) -> int:
+    """Returns the first row from which nothing has been trained on. Within a dealt step, that is the step's end."""
+    consumed = check_count("state['consumed']", state["consumed"], 0)
+    rest = state.get(REST, [])
+    if isinstance(rest, list | tuple):
+        end = consumed + len(rest)
+        distinct_rows = {row for row in rest if isinstance(row, int) and 0 <= row < end}
+        if len(distinct_rows) == len(rest):
+            return end
+    raise RecipeError(f"The state's `{REST}` is damaged. Pass what `Loader.state_dict()` returned.")
+
+
+def _pad_of(recipe: Recipe | Stream) -> str:
+    """Returns the recipe's `pad`. An argument of another type is left for the Stream to refuse."""
+    if isinstance(recipe, Stream):
+        return recipe.recipe.pad
+    return recipe.pad if isinstance(recipe, Recipe) else "fixed"
+
+
+def _open_stream(
+    recipe: Recipe | Stream, split: str, once: bool, source: str | None, topology: Topology, state: State | None
+) -> Stream:
+    """Returns the stream, after checking that it suits the topology and has not changed since `state` was saved."""
+    saved = None if state is None else saved_fingerprint(state)
+    if isinstance(recipe, Stream):
+        stream = recipe
+        if source not in (None, stream.source):
+            raise RecipeError(f"`source` is {shown(source)}, but the Stream is open already. Give it to the Stream.")
+        topology.settle_align(stream.recipe, stream.align)
+    else:
+        saved_align = saved["settings"]["align"] if saved else None
+        align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
+        stream = Stream(recipe, split, align=align, once=once, source=source)
+    if state and saved:
+        if state.get(REST):
+            remedy = "Undo the change, or resume from a state that was saved between two steps."
+        else:
+            remedy = "Undo the change or, to go on all the same, pass `consumed=state['consumed']` in place of `state`."
+        stream.check_resume(saved, end_of_step(state), remedy)
+    return stream
+
+
+def _make_sampler(
+    stream: Stream, topology: Topology, micro_batch_size: int, consumed: int, state: State | None
+) -> Sampler:
+    """Returns the sampler that starts at `consumed` or at `state`, if this layout can take up the rows there."""
+    start = consumed
+    rest: list[int] = []
+    if state is not None:
+        if consumed not in (0, state["consumed"]):
+            raise RecipeError(f"`consumed` is {consumed}, but `state` says {state['consumed']}. Give only one.")
+        start = int(state["consumed"])
+        rest = list(state.get(REST, ()))
+    stream.check_start(min([start, *rest]))
+    stream.plan.check_micro_batches(start, micro_batch_size)
+    if len(rest) % (topology.dp_size * micro_batch_size):
+        raise RecipeError(
+            f"The state is from within a step. Its last {len(rest)} rows cannot go to {topology.dp_size} ranks in "
+            f"micro-batches of {micro_batch_size}. Resume with the earlier sizes, or from a state between two steps."
+        )
+    if rest and stream.plan.has_buckets:
+        _check_buckets(stream, rest, micro_batch_size)
+    return Sampler(start, topology.dp_rank, topology.dp_size, micro_batch_size, begun=rest)
+
+
+def _check_buckets(stream: Stream, rows: list[int], micro_batch_size: int) -> None:
+    """Raises if a micro-batch of `rows` would mix buckets. A deal may well join rows from several runs of one."""
+    span = range(min(rows), max(rows) + 1)
+    bucket_of_row = {}
+    for places, bucket, _ in stream.plan.survey(span):
+        if bucket not in (None, -1):  # rows without media go with any bucket
+            bucket_of_row.update({span[place]: bucket for place in places.tolist()})
+    for first in range(0, len(rows), micro_batch_size):
+        buckets = {bucket_of_row[row] for row in rows[first : first + micro_batch_size] if row in bucket_of_row}
+        if len(buckets) > 1:
+            raise RecipeError(
+                f"The state is from within a step, and micro-batches of {micro_batch_size} of its last rows would mix "
+                "buckets. Resume with the earlier `micro_batch_size`, or from a state between two steps."
+            )
+
+
+def _make_dealing(
+    sampler: Sampler, global_batch_size: int | Sizes, cost: Cost | RowCost | None, whole: bool, *, is_at_step: bool
+) -> Dealing:
+    """Returns how the steps are dealt. Unless the start `is_at_step` for certain, the sizes must put a step there."""
+    start = sampler.start + len(sampler.begun)
+    sizes = sizes_of(global_batch_size, sampler.dp_size * sampler.micro_batch_size, start)
+    if not (cost is None or isinstance(cost, Cost) or callable(cost)):
+        raise RecipeError(f"`cost` is {shown(cost)}. Give a Cost, or a function of a row's lengths and media tokens.")
+    first_row = min(sizes)
+    if not is_at_step and (start < first_row or Steps(first_row, sizes).around(start).start != start):
+        raise RecipeError(
+            f"`consumed` is {start}, where no step of `global_batch_size` {shown(global_batch_size)} begins, and a "
+            "count does not say which rows of a dealt step are left. Pass `state=loader.state_dict()`. If a step does "
+            f"begin there, say so: `global_batch_size={{{start}: {len(Steps(start, sizes)[0])}}}`."
+        )
+    return Dealing(
+        steps=Steps(start, sizes),
+        dp_size=sampler.dp_size,
+        micro_batch_size=sampler.micro_batch_size,
+        cost=Cost() if cost is None else cost,
+        moves="micro_batches" if whole else "rows",
+    )

@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_kept_blocks.clear)
 
 
 def packed(value: Any) -> Any:
-    """Return a stand-in for `value`, which may be pickled once by `multiprocessing` and is unpickled as `value`."""
+    """Returns a stand-in for `value`, which may be pickled once by `multiprocessing` and is unpickled as `value`."""
     sizes: list[int] = []
     map_tensors(value, lambda tensor: sizes.append(_padded(tensor.nbytes)))
     parcel = _Parcel(sum(sizes))
@@ -64,7 +64,7 @@ class _Parcel:
 
 
 def _take_block(size: int) -> torch.Tensor | None:
-    """Return a block of at least `size` bytes that no one reads, or None if the shared memory is full."""
+    """Returns a block of at least `size` bytes that no one reads, or None if the shared memory is full."""
     for block in _kept_blocks:
         if block[0] == FREE and len(block) >= size:
             block[0] = IN_USE
@@ -85,7 +85,7 @@ def _from_pipe(data: bytearray) -> torch.Tensor:
 
 
 def _from_block(block: torch.Tensor) -> torch.Tensor:
-    """Return the block's contents, without a copy. The block becomes free when their last view is dropped."""
+    """Returns the block's contents, without a copy. The block becomes free when their last view is dropped."""
     contents = block.numpy()[ALIGN:]
     release = weakref.finalize(contents, _release, block, os.getpid())
     release.atexit = False
