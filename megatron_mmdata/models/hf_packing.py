@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ..errors import RecipeError
+from .inputs import Arguments
 
 BOUNDARIES = "cu_seq_lens"
 """The input that marks a call as packed by `get_batch`. Transformers passes it on to the layers, and never reads it."""
@@ -26,8 +27,8 @@ PROBE_LENGTH = 6
 REMEDY = "Use `layout: bshd` with `packing: none`, which gives each document a row of its own."
 
 
-def packing_inputs(starts: torch.Tensor, longest: int, seq_idx: torch.Tensor) -> dict[str, Any]:
-    """Return the inputs that tell a model's layers where each sequence starts."""
+def packing_inputs(starts: torch.Tensor, longest: int, seq_idx: torch.Tensor) -> Arguments:
+    """Returns the inputs that tell a model's layers where each sequence starts."""
     return {
         BOUNDARIES: starts,
         "cu_seq_lens_q": starts,
@@ -42,13 +43,13 @@ PACKING_INPUTS = tuple(packing_inputs(torch.empty(0), 0, torch.empty(0)))
 
 
 def is_prepared(model: Any) -> bool:
-    """Return whether `prepare` has passed this model with the attention implementation that it has now."""
+    """Returns whether `prepare` has passed this model with the attention implementation that it has now."""
     return getattr(model, "_mmdata_prepared_for", "") == model.config._attn_implementation
 
 
 @torch.compiler.disable
-def prepare(model: Any, inputs: Mapping[str, Any]) -> None:
-    """Give the model's mixers one document at a time, and refuse the model if it mixes documents all the same."""
+def prepare(model: Any, inputs: Arguments) -> None:
+    """Gives the model's mixers one document at a time, and refuses the model if it mixes documents all the same."""
     if "input_ids" not in inspect.signature(model.forward).parameters:  # an encoder of pictures or sound
         model._mmdata_prepared_for = model.config._attn_implementation
         return
@@ -115,8 +116,8 @@ class Unpacking(NamedTuple):
     """Each packed slot's place among the flattened groups."""
 
 
-def _forward_of_layer(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Tell the layer's mixers of the boundaries, since some layers, such as Jamba's, pass them no keywords."""
+def _forward_of_layer(layer: nn.Module, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Tells the layer's mixers of the boundaries, since some layers, such as Jamba's, pass them no keywords."""
     boundaries = kwargs.get(BOUNDARIES)
 
     def tell_mixers(_gradient: torch.Tensor | None = None) -> None:
@@ -132,11 +133,11 @@ def _forward_of_layer(layer: nn.Module, forward: Callable[..., Any], *args: Any,
     return output
 
 
-def _boundaries_for(mixer: nn.Module, kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+def _boundaries_for(mixer: nn.Module, kwargs: Arguments) -> torch.Tensor | None:
     return kwargs.get(BOUNDARIES, getattr(mixer, "_mmdata_boundaries", None))
 
 
-def _forward_by_document(mixer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward_by_document(mixer: nn.Module, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     boundaries = _boundaries_for(mixer, kwargs)
     if boundaries is None:
         return forward(*args, **kwargs)
@@ -193,7 +194,7 @@ def _unpacking(boundaries: torch.Tensor, slots: int, device: torch.device) -> Un
 
 
 def _group_edges(lengths: np.ndarray) -> list[int]:
-    """Cut falling `lengths` into at most GROUPS runs. Each cut is made where it saves the most padding."""
+    """Cuts falling `lengths` into at most GROUPS runs. Each cut is made where it saves the most padding."""
     edges = [0, len(lengths)]
     for _ in range(GROUPS - 1):
         saved = np.zeros(len(lengths), np.int64)
@@ -207,19 +208,19 @@ def _group_edges(lengths: np.ndarray) -> list[int]:
 # Finding out whether a model keeps documents apart.
 
 
-def _can_probe(inputs: Mapping[str, Any]) -> bool:
-    """Return False if the caller has taken attention in hand, with a mask of their own or with context parallelism."""
+def _can_probe(inputs: Arguments) -> bool:
+    """Returns False if the caller has taken attention in hand, with a mask of their own or with context parallelism."""
     mask = inputs.get("attention_mask")
     if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dim() == 2):
         return False
     return "seq_idx" not in inputs or int(inputs[BOUNDARIES][-1]) <= inputs["seq_idx"].numel()
 
 
-def _check_documents_stay_apart(model: Any, mixers: list[nn.Module], inputs: Mapping[str, Any]) -> None:
-    """Change one document, and compare the effect on the next with the effect that it has when the two are one."""
+def _check_documents_stay_apart(model: Any, mixers: list[nn.Module], inputs: Arguments) -> None:
+    """Changes one document, and compares the effect on the next with the effect that it has when the two are one."""
     name = type(model).__name__
 
-    def require_boundaries(mixer: nn.Module, _: Any, kwargs: Mapping[str, Any]) -> None:
+    def require_boundaries(mixer: nn.Module, _: Any, kwargs: Arguments) -> None:
         if _boundaries_for(mixer, kwargs) is None:
             raise RecipeError(
                 f"{name} does not tell its {type(mixer).__name__} where packed documents start, so each would see "
@@ -253,8 +254,8 @@ def _check_documents_stay_apart(model: Any, mixers: list[nn.Module], inputs: Map
         )
 
 
-def _effect_of_first_half(model: Any, inputs: Mapping[str, Any], documents: int) -> float:
-    """Return how much the output for the second half of a short row changes with the tokens of the first."""
+def _effect_of_first_half(model: Any, inputs: Arguments, documents: int) -> float:
+    """Returns how much the output for the second half of a short row changes with the tokens of the first."""
     device, length = inputs[BOUNDARIES].device, 2 * PROBE_LENGTH // documents
     slots = torch.arange(2 * PROBE_LENGTH, device=device)[None]
     starts = torch.arange(documents + 1, dtype=torch.int32, device=device) * length

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ..errors import RecipeError
+from .inputs import Arguments
 
 MOVES = frozenset(
     {"__getitem__", "pad", "roll", "view", "reshape", "flatten", "squeeze", "unsqueeze"}
@@ -45,7 +46,7 @@ class WeightedLabels(torch.Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
@@ -62,8 +63,8 @@ class WeightedLabels(torch.Tensor):
         return self.clone()
 
 
-def _weighted_cross_entropy(logits: torch.Tensor, labels: WeightedLabels, options: dict[str, Any]) -> torch.Tensor:
-    unreduced: dict[str, Any] = options | {"reduction": "none"}
+def _weighted_cross_entropy(logits: torch.Tensor, labels: WeightedLabels, options: Arguments) -> torch.Tensor:
+    unreduced: Arguments = options | {"reduction": "none"}
     losses = cross_entropy(logits, labels, **unreduced)
     weights = labels.weights.of_slots.to(losses.device)[labels.slots.clamp(min=0)]  # padding has the slot -100
     weights = weights * (labels != options["ignore_index"])
@@ -76,12 +77,12 @@ def _weighted_cross_entropy(logits: torch.Tensor, labels: WeightedLabels, option
 
 
 def has_weights(labels: torch.Tensor, loss_mask: torch.Tensor) -> bool:
-    """Return whether some label's weight is not 1. On a GPU this synchronises, as Transformers' own masks do."""
+    """Returns whether some label's weight is not 1. On a GPU this synchronises, as Transformers' own masks do."""
     return bool(((loss_mask != 1) & (labels >= 0)).any())
 
 
-def weighted_labels(inputs: dict[str, Any], loss_mask: torch.Tensor) -> dict[str, WeightedLabels]:
-    """Return the labels among a model's inputs, with their weights. `loss_mask` lines up with the logits."""
+def weighted_labels(inputs: Arguments, loss_mask: torch.Tensor) -> dict[str, WeightedLabels]:
+    """Returns the labels among a model's inputs, with their weights. `loss_mask` lines up with the logits."""
     weights = Weights(loss_mask.flatten())
     slots = torch.arange(loss_mask.numel(), device=loss_mask.device).view(loss_mask.shape)
     if "shift_labels" not in inputs:
@@ -93,7 +94,7 @@ def weighted_labels(inputs: dict[str, Any], loss_mask: torch.Tensor) -> dict[str
 
 
 def check_weights_applied(model: torch.nn.Module, labels: WeightedLabels, output: Any) -> None:
-    """Refuse a loss that was computed from `labels` without their weights, as a fused kernel would."""
+    """Refuses a loss that was computed from `labels` without their weights, as a fused kernel would."""
     if getattr(output, "loss", None) is not None and not labels.weights.were_applied:
         raise RecipeError(
             f"The batch has a `loss_weight`, but {type(model).__name__} computes its loss without torch's "

@@ -1,0 +1,1 @@
+"""Turns a micro-batch into what a model or a pretrain script reads."""
