@@ -18,7 +18,7 @@ from gpu_check.rehearsal import kernels_on_host
 from gpu_check.training import NOTES, Seen, rows_of
 from megatron_mmdata.batch.builder import Builder
 
-launch_kernels = Builder._on_device
+launch_kernels = Builder._run_kernels
 written_by_kernels: list[torch.Tensor] = []
 """Keeping these alive means that no other tensor can get one of their addresses."""
 
@@ -49,5 +49,5 @@ if __name__ == "__main__":
     torch.nn.modules.module.register_module_forward_hook(note_forward, with_kwargs=True)
     sys.path.insert(0, str(ROOT / "launch"))
     device_path = kernels_on_host() if is_rehearsal() else contextlib.nullcontext()
-    with device_path, mock.patch.object(Builder, "_on_device", launch_and_remember):
+    with device_path, mock.patch.object(Builder, "_run_kernels", launch_and_remember):
         runpy.run_path(str(ROOT / "launch" / "pretrain_gpt.py"), run_name="__main__")

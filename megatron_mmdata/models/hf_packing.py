@@ -7,7 +7,7 @@ some of its kernels. All of them keep the rows of a batch apart, though, so a mi
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 

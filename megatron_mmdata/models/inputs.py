@@ -92,7 +92,11 @@ class Inputs:
 
     def to_plain(self) -> dict[str, Any]:
         """Returns the same as nested dicts, which can be broadcast or moved to a device."""
-        return {**vars(self), "packing": self.packing and vars(self.packing), "origin": self.origin and vars(self.origin)}
+        return {
+            **vars(self),
+            "packing": self.packing and vars(self.packing),
+            "origin": self.origin and vars(self.origin),
+        }
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Inputs":

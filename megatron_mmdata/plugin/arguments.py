@@ -7,11 +7,11 @@ from typing import Any
 
 from ..encode.user_code import import_function
 from ..errors import RecipeError
+from ..models.styles import STYLES
 from .data_flags import unclassified
 from .megatron import let_the_wheel_start
 
 OUR_PROVIDER = "megatron_mmdata:provider"
-STYLES = ("auto", "gpt", "bert", "mimo", "llava", "batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--mmdata-style",
-        choices=STYLES,
+        choices=["auto", *(name for name, style in STYLES.items() if style.for_script), "batch"],
         default="auto",
         help="What the script reads: the rows of Megatron's GPT, BERT, MIMO or LLaVA script (auto: by the recipe), "
         "or `batch` if it calls megatron_mmdata.get_batch.",

@@ -14,11 +14,12 @@ from ..batch.builder import CPU
 from ..config.topology import Topology
 from ..errors import RecipeError
 from ..loader.batcher import Batcher
+from ..models.inputs import Arguments
 from ..plan.dealer import Dealing
 from ..stream.stream import Stream
 from .deferred import Finisher, Pending
 from .megatron import split_tag
-from .stock_rows import Convert, Rows
+from .rows import Convert
 
 MAX_WORKERS = 256
 
@@ -144,10 +145,10 @@ def _unchanged(documents: Any) -> Any:
     return documents
 
 
-def _collate_rows(rows: Sequence[_Row], **_: Any) -> Rows:
+def _collate_rows(rows: Sequence[_Row], **_: Any) -> Arguments:
     micro_batch = rows[0].micro_batch
     in_order = all(row.micro_batch is micro_batch and row.number == place for place, row in enumerate(rows))
-    collated: Rows
+    collated: Arguments
     if in_order and len(rows) == micro_batch.count:
         collated = micro_batch.collated()
     else:

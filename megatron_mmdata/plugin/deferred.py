@@ -20,13 +20,12 @@ from torch.utils._pytree import register_pytree_node
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..batch.batch import Batch, map_tensors
-from ..batch.builder import CPU
-from ..batch.compact import Compact
+from ..batch.builder import CPU, Compact
 from ..batch.kernels import resolve_device
 from ..loader.batcher import Batcher, pinned
 from ..loader.parcel import packed
+from .rows import Convert
 from .schedulers import ScheduledRows
-from .stock_rows import Convert
 
 
 class Finisher:

@@ -7,11 +7,10 @@ from typing import Any
 
 from ..batch.batch import Batch
 from ..errors import RecipeError
-from ..loader.loader import Loader
-from ..loader.start import REST, end_of_step
+from ..loader.loader import REST, Loader, end_of_step
 from ..stream.fingerprint import saved_fingerprint
 from .lengths import next_change
-from .stock_rows import Convert
+from .rows import Convert
 
 
 class SharedLoader:

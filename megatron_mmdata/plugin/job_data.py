@@ -27,8 +27,8 @@ from .loss import check_loss
 from .megatron import let_full_validation_run, model_vocab_size
 from .record import Fingerprint, Record
 from .resume import Tracker, check_that_ranks_agree
+from .rows import Convert, ScriptRows
 from .schedulers import ScheduledRows, settle_align
-from .stock_rows import Convert, StockRows
 from .validation import open_sets
 from .vision_scripts import check_media
 
@@ -70,7 +70,7 @@ class JobData:
         )
         check_flags(args, self.recipe, self.topology, is_resumed=self._saved is not None)
         style = style_of(job, self.recipe)
-        self._stock: Convert | None = None if style == "batch" else convert or StockRows(style, job, self.recipe)
+        self._stock: Convert | None = None if style == "batch" else convert or ScriptRows(style, job, self.recipe)
         # A model with media may slice for itself, and `get_batch` does it for one that does not.
         self._whole_rows = style != "batch" or self.recipe.has_media
         self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..adapters.language_models import padding_for_models
-from ..batch.batch import Batch
+from ..batch.batch import Batch, real_tokens_of
 from ..compat import Patch, wrap
 from ..config.recipe import Recipe
+from ..models.megatron import padding_for_models
 from .job import Job
 
 PADDING_KEY = "padding_mask"
@@ -31,10 +31,8 @@ def needs_padding_mask(job: Job, recipe: Recipe, style: str) -> bool:
 
 def padding_of(batch: Batch) -> torch.Tensor:
     """Returns [rows, length], true on the padding of a Batch of whole rows."""
-    is_token = batch.token_mask if batch.layout == "thd" else batch.attention_mask
-    assert is_token is not None
     is_joined = batch.layout == "thd" and batch.pad == "tight"  # its rows differ in length
-    return ~is_token.view(1 if is_joined else len(batch.rows), -1)
+    return ~real_tokens_of(batch).view(1 if is_joined else len(batch.rows), -1)
 
 
 def give_models_the_padding() -> None:

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import RecipeError
+from ..models.scripts import MIMO_IDS, MIMO_KINDS
 from ..stream.stream import Stream
 from .job import Job
-
-MIMO_IDS = {"image": 32000, "video": 32000, "audio": 32002}
-"""The placeholders of examples/mimo/train.py, whatever its flags say."""
-MIMO_KINDS = {"llava_vlm": ("image", "video"), "video_llava_vlm": ("video",), "llava_avlm": ("image", "video", "audio")}
-"""By its `--model-provider`."""
 
 
 def check_media(job: Job, style: str, stream: Stream) -> None:

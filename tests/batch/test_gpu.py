@@ -22,7 +22,7 @@ from megatron_mmdata import _native
 from megatron_mmdata.batch import kernels
 from megatron_mmdata.plugin.dataset import RowDataset
 from megatron_mmdata.plugin.job import Job
-from megatron_mmdata.plugin.stock_rows import StockRows
+from megatron_mmdata.plugin.rows import ScriptRows
 
 IS_REHEARSAL = "MMDATA_REHEARSAL" in os.environ
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
@@ -137,7 +137,7 @@ def test_a_middle_pipeline_stage_equals_the_hosts():
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
 def test_the_rows_for_megatrons_own_script_equal_the_hosts(tmp_path, layout):
     recipe = codons(objective="causal", layout=layout)
-    convert = StockRows("gpt", Job.from_args(flags_for(tmp_path, create_attention_mask_in_dataloader=True)), recipe)
+    convert = ScriptRows("gpt", Job.from_args(flags_for(tmp_path, create_attention_mask_in_dataloader=True)), recipe)
     for on_device, on_host in both(recipe, micro_batch_size=5):
         torch.testing.assert_close(convert(on_device), convert(on_host), rtol=0, atol=0, check_device=False)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_mmdata.loader.broadcast import device_of
+from megatron_mmdata.batch.broadcast import device_of
 
 
 @pytest.mark.parametrize(
