@@ -135,8 +135,10 @@ class Inputs:
                 continue
             if name == "attention_mask" and whole.dim() == 4:
                 axis = 2  # the queries are sliced and the keys stay whole, as in Megatron
+            elif whole.shape[-1] == self.length:
+                axis = -1
             else:
-                axis = -1 if whole.shape[-1] == self.length else 1
+                axis = 1
             values[name] = whole.index_select(axis, slots)
             if name_when_whole := FIELDS[name].whole:
                 values[name_when_whole] = whole
@@ -219,7 +221,7 @@ def _from_batch(batch: Batch) -> Inputs:
 
 
 def _from_mapping(batch: Mapping[str, Any]) -> Inputs:
-    values = {
+    values: Arguments = {
         name: torch.as_tensor(value) if isinstance(value, np.ndarray) else value
         for name, value in batch.items()
         if value is not None
