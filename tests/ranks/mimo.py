@@ -11,10 +11,10 @@ from layouts import initialise, load_weights
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed.finalize_model_grads import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron_mmdata.adapters.mimo import slices_for_itself
 from support import assert_same, take
 
 import megatron_mmdata as mm
-from megatron_mmdata.adapters.mimo import slices_for_itself
 from megatron_mmdata.demo import models, vlm
 from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine
 
