@@ -20,7 +20,7 @@ from megatron.core.utils import get_model_config
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from ...batch.slicing import cp_slots
+from ...batch.batch import cp_slots
 from ...errors import RecipeError
 from .rows import MicroBatch
 from .steps import PADDED_ROWS, ForwardStep
