@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from megatron_mmdata.batch.compact import Compact
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
+from megatron_mmdata.batch.builder import Compact
 
 NO_LABEL = -100
 FIELDS = ("input_ids", "labels", "loss_mask", "position_ids", "cu_seqlens", "cu_seqlens_padded")

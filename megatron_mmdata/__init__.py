@@ -14,12 +14,12 @@ if importlib.util.find_spec("._native", __name__) is None:
 if TYPE_CHECKING:
     from . import ops
     from .adapters.collator import Collator
-    from .adapters.distributor import ShardDistributor
-    from .adapters.get_batch import get_batch
     from .batch.batch import Batch
     from .config.recipe import Recipe
     from .config.topology import Topology
+    from .loader.distributor import ShardDistributor
     from .loader.loader import Loader
+    from .models.get_batch import get_batch
     from .plan.cost import Cost
     from .plugin.arguments import add_arguments, resolve_provider
     from .plugin.bridge import bridge_dataset
@@ -35,8 +35,8 @@ _MODULES = {
     "Cost": "plan.cost",
     "Stream": "stream.stream",
     "Collator": "adapters.collator",
-    "ShardDistributor": "adapters.distributor",
-    "get_batch": "adapters.get_batch",
+    "ShardDistributor": "loader.distributor",
+    "get_batch": "models.get_batch",
     "add_arguments": "plugin.arguments",
     "resolve_provider": "plugin.arguments",
     "bridge_dataset": "plugin.bridge",

@@ -24,7 +24,7 @@ from ..index.shard import Shard
 from ..index.truncation import Fit, limits
 from ..index.writer import split_at_breaks
 from ..keys import key_of
-from .inputs import Collated
+from ..models.inputs import Collated
 
 RECIPE_KEYS = ("align", "bos", "eos", "chat_template", "chat_template_kwargs", "train_on")
 SOURCE_KEYS = (

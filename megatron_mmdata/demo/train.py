@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..adapters.get_batch import get_batch
 from ..errors import MMDataError
+from ..models.get_batch import get_batch
 from ..plugin.arguments import add_arguments, resolve_provider
 from ..plugin.cpu.cuda import stand_in_for_cuda
 

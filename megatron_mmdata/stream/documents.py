@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .. import _native
-from ..batch.compact import Compact
+from ..batch.builder import Compact
 from ..index.shard import Shard
 from ..plan.plan import Located
 from ..storage.ranges import Range

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _native
-from ..batch.fields import FIELDS, ITEM, OF_PROCESSOR
+from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 from ..encode.tokenizer import UNTRAINED
 from ..formats.records import Bad
 from ..index.catalog import Catalog
@@ -124,7 +124,7 @@ def _process(processing: "Processing", items: list[_Item], documents: Documents,
     ids = {place: table.tokens(place) & (UNTRAINED - 1) for place in by_place}
     if decode:
         loaded = processing.load([[(item.modality, item) for item in own] for own in by_place.values()])
-        extras |= {OF_PROCESSOR * (FIELDS.get(name, ITEM) != ITEM) + name: value for name, value in loaded.items()}
+        extras |= {PROCESSOR_PREFIX * (FIELDS.get(name, ITEM) != ITEM) + name: value for name, value in loaded.items()}
     media = [
         (table.first_slot(item.place) + item.position, ids[item.place][item.position :][: item.measure.tokens])
         for item in items

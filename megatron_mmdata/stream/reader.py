@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from ..batch.builder import Builder
-from ..batch.compact import Compact
+from ..batch.builder import Builder, Compact
 from ..config.recipe import Recipe
 from ..encode.tokenizer import UNTRAINED
 from ..errors import DataError

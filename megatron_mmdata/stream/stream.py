@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ..batch.batch import Batch
+from ..batch.batch import Batch, Namer
 from ..batch.builder import Builder
-from ..batch.identity import Namer
 from ..config.recipe import Recipe
 from ..config.sections import SPLITS
 from ..config.topology import Topology

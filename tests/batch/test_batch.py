@@ -9,7 +9,7 @@ from support import PAD, TESTS, X, ids_recipe, numbered, one_pass, random_length
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.batch import packed_seq
+from megatron_mmdata.batch import batch as packed_seq
 
 P = PAD
 

@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-from megatron_mmdata.loader.prefetch import Prefetcher
 from support import (
     assert_same,
     ids_recipe,
@@ -21,7 +20,7 @@ from support import (
 )
 
 import megatron_mmdata as mm
-from megatron_mmdata.loader.batcher import Batcher
+from megatron_mmdata.loader.batcher import Batcher, Prefetcher
 
 DOCUMENTS = numbered(random_lengths(30, 20))
 

@@ -15,8 +15,8 @@ from media_support import flat, movie, write_tar
 from support import one_pass, recipe_for, take, write_parquet
 
 import megatron_mmdata as mm
+from megatron_mmdata.batch import broadcast
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.loader import serialize
 
 
 def npy(array, **options):
@@ -63,7 +63,7 @@ def test_arrays_come_as_numpy_reads_them(tmp_path):
             np.array_equal(found.numpy(), arrays[number])
             and found.numpy().dtype.str[1:] == arrays[number].dtype.str[1:]
         )
-    received = serialize.decode(*serialize.encode(batch.fields))
+    received = broadcast.decode(*broadcast.encode(batch.fields))
     assert all(torch.equal(one, other) for one, other in zip(received["npy"], batch.fields["npy"], strict=True))
 
 

@@ -15,7 +15,7 @@ from support import assert_same, ids_recipe, numbered, one_pass, take
 from torch.distributed.device_mesh import init_device_mesh
 
 import megatron_mmdata as mm
-from megatron_mmdata.loader import broadcast
+from megatron_mmdata.batch import broadcast
 from megatron_mmdata.plugin.resume import check_that_ranks_agree
 
 dist.init_process_group()  # after which `get_backend` does not name the backend

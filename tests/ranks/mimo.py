@@ -11,11 +11,11 @@ from layouts import initialise, load_weights
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed.finalize_model_grads import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron_mmdata.adapters.mimo import slices_for_itself
 from support import assert_same, take
 
 import megatron_mmdata as mm
 from megatron_mmdata.demo import models, vlm
+from megatron_mmdata.models.megatron import mimo_slices_for_cp
 from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine
 
 stand_in_for_transformer_engine()
@@ -74,7 +74,7 @@ for layout in sys.argv[2:]:
         assert_same(shared, own)
         assert_same(own, take(stream, 1, consumed=own.rows[0] - topology.dp_rank, **options)[0])
     # MimoModel has no pipeline stages on shared ranks, and in 0.16 no cp.
-    if layout != "pp2" and (layout != "cp2" or slices_for_itself()):
+    if layout != "pp2" and (layout != "cp2" or mimo_slices_for_cp()):
         results[layout] = mean_loss(config, stream, topology)
     if layout == "one":
         results["by sample"] = loss_sample_by_sample(build(config, stream), stream)

@@ -7,7 +7,7 @@ import torch
 from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
 
 from ...batch.batch import Batch
-from ...batch.fields import FIELDS, ITEM, OF_PROCESSOR
+from ...batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 
 MicroBatch = dict[str, Any]
 """The values are tensors, except for `visual_inputs`."""
@@ -70,5 +70,5 @@ def _visual_tensors(batch: Batch) -> dict[str, torch.Tensor]:
     for name, value in batch.media.items():
         is_of_processor = FIELDS.get(name, ITEM) is ITEM or name == "mm_token_type_ids"
         if is_of_processor and name not in NOT_MODEL_INPUTS and len(value):
-            tensors[name.removeprefix(OF_PROCESSOR)] = value
+            tensors[name.removeprefix(PROCESSOR_PREFIX)] = value
     return tensors
