@@ -70,11 +70,11 @@ def timed(work: Callable[[], Any]) -> tuple[float, float, Any]:
 
 def loader(folder: Path, tokenizer: str, fast: bool) -> Result:
     from megatron_mmdata import Loader, Recipe
-    from megatron_mmdata.encode import fast_engine, huggingface  # noqa: F401
     from megatron_mmdata.media import images  # noqa: F401
+    from megatron_mmdata.tokenize import fastokens, huggingface  # noqa: F401
 
-    os.environ[fast_engine.SWITCH] = str(int(fast))
-    assert fast_engine.is_wanted() == fast, f"this needs fastokens {fast_engine.VERSION}: install the extra `fast`"
+    os.environ[fastokens.SWITCH] = str(int(fast))
+    assert fastokens.is_wanted() == fast, f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
 
     def first_batch() -> Loader:
         settings = {"seq_length": 1024, "tokenizer": tokenizer, "image": {"size": 32, "tokens": 16}}

@@ -30,10 +30,10 @@ from measure import compare, in_new_process
 from numpy.typing import NDArray
 
 from megatron_mmdata import Loader, Recipe
-from megatron_mmdata.encode import engine, fast_engine, huggingface  # noqa: F401
-from megatron_mmdata.encode.table import load_tokenizer
-from megatron_mmdata.encode.tokenizer import as_array
 from megatron_mmdata.index.catalog import Catalog
+from megatron_mmdata.tokenize import engines, fastokens, huggingface  # noqa: F401
+from megatron_mmdata.tokenize.base import as_array
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 GPT2, END = "openai-community/gpt2", 50256
 SEQ_LENGTH, ROWS = 4096, 8
@@ -179,8 +179,8 @@ def write_corpus(folder: Path, documents: int) -> tuple[Sources, str]:
 
 
 def main() -> None:
-    os.environ.pop(fast_engine.SWITCH, None)
-    assert fast_engine.is_wanted(), f"this needs tokenizers 0.2x and fastokens {fast_engine.VERSION}"
+    os.environ.pop(fastokens.SWITCH, None)
+    assert fastokens.is_wanted(), f"this needs tokenizers 0.2x and fastokens {fastokens.VERSION}"
     peers = {"tokenizers alone": alone, "Zephon": zephon}
     peers["Zephon with our engine"] = partial(zephon, with_our_engine=True)
     runs: dict[str, list[Run]] = {name: [] for name in ("ours", *peers)}

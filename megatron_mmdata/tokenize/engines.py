@@ -1,6 +1,6 @@
 """The `tokenizers` library, whose versions 0.2x and 1.x have different interfaces. Nothing else imports it.
 
-`Engine` is the interface to both, and to fastokens in fast_engine.py.
+`Engine` is the interface to both, and to fastokens in fastokens.py.
 """
 
 import copy
@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from .alignment import Alignment, Offsets
+from .base import Tokens
 from .forks import delaying_forks
 from .long_text import encode_in_pieces
+from .offsets import Alignment, Offsets
 from .prefix_alignment import PrefixAligner
-from .tokenizer import Tokens
 
 MAJOR = int(tokenizers.__version__.partition(".")[0])
 _PARTS = ("normalizer", "pre_tokenizer", "post_processor")

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import RecipeError
-from .tokenizer import Tokenizer
+from .base import Tokenizer
 
 NO_COMPLEMENT = 2**32 - 1
 BASES, OTHERS = "ACGTRYKMBVDHSWN", "TGCAYRMKVBHDSWN"  # with IUPAC's codes for uncertain ones

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from ..errors import RecipeError
 from ..storage.hub import ModelFiles
-from . import added_tokens, fast_engine
-from .engine import MAJOR, Engine, load_engine
+from . import added_tokens, fastokens
+from .base import Tokenizer, Tokens, Vocabulary
+from .engines import MAJOR, Engine, load_engine
 from .esm import esm_definition, esm_vocabulary
-from .tokenizer import Tokenizer, Tokens, Vocabulary
 
 # Older models leave these to their class in `transformers`, and name them in no file.
 USUAL_TOKENS = {
@@ -59,11 +59,11 @@ class HuggingFace(Tokenizer):
         return self.engine.encode(strings)
 
     def for_indexing(self) -> Tokenizer:
-        if isinstance(self.engine, fast_engine.FastEngine) or not fast_engine.is_wanted():
+        if isinstance(self.engine, fastokens.FastEngine) or not fastokens.is_wanted():
             return self
         if not (fast := self._fast and self._fast()):
             fast = copy.copy(self)
-            fast.engine = fast_engine.FastEngine(self.engine, self.name)
+            fast.engine = fastokens.FastEngine(self.engine, self.name)
             self._fast = weakref.ref(fast)  # sources share it, and its tables go with the last of them
         return fast
 

@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
+from megatron_mmdata.encode.engine import Engine
 from support import recipe_for, run, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.encode import long_text
-from megatron_mmdata.encode.engine import Engine
-from megatron_mmdata.encode.table import load_tokenizer
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 TOKENIZERS = [
     "openai-community/gpt2",
@@ -132,10 +132,10 @@ def test_a_long_conversation_has_the_ids_and_labels_of_a_short_ones_path(tmp_pat
     whole = tokens("whole")
     for name, value in {
         "byte_alignment.LONG_TEXT": 99,
-        "engine.Engine.long_bytes": 12_004,
-        "engine._Version0.long_bytes": 12_004,
+        "engines.Engine.long_bytes": 12_004,
+        "engines._Version0.long_bytes": 12_004,
     }.items():
-        monkeypatch.setattr(f"megatron_mmdata.encode.{name}", value)
+        monkeypatch.setattr(f"megatron_mmdata.tokenize.{name}", value)
     monkeypatch.setattr("megatron_mmdata.encode.marked.MOST_ALIGNED", 99)
     assert tokens("pieces") == whole
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}).replace("12", "<|im_end|>"))

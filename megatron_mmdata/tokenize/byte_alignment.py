@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .alignment import Alignment, Span, any_of, steps
-from .engine import Engine
-from .fast_engine import has_usual_rules
-from .tokenizer import Tokenizer, Tokens, as_array, string_buffers
+from .base import Tokenizer, Tokens, as_array, string_buffers
+from .engines import Engine
+from .fastokens import has_usual_rules
+from .offsets import Alignment, Span, any_of, steps
 
 MOST_WORDS, LONGEST_WORD = 1 << 17, 48
 """Of those whose ids are remembered."""

@@ -20,8 +20,8 @@ import tokenizers
 from support import recipe_for, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode import fast_engine
-from megatron_mmdata.encode.table import load_tokenizer
+from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 if not tokenizers.__version__.startswith("0."):
     pytest.skip("fastokens is used only beside tokenizers 0.2x", allow_module_level=True)
@@ -40,9 +40,9 @@ PIECES = [
 
 @pytest.fixture(autouse=True)
 def from_the_first_byte_and_unchecked(monkeypatch):
-    monkeypatch.delenv(fast_engine.SWITCH, raising=False)
-    monkeypatch.setattr(fast_engine, "WORTH_LOADING_BYTES", 0)
-    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0)
+    monkeypatch.delenv(fastokens.SWITCH, raising=False)
+    monkeypatch.setattr(fastokens, "WORTH_LOADING_BYTES", 0)
+    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0)
 
 
 def odd_texts(count, pieces=PIECES, seed=0):
@@ -62,7 +62,7 @@ def made(folder, merges, kind="GPT-2", added=(), normalizer=None, **options):
     engine = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(names, itertools.count())), merges, **options))
     engine.add_special_tokens(["<|endoftext|>"])
     engine.add_tokens(list(added))
-    steps = [{"trim_offsets": True} | step for step in fast_engine.PRE_TOKENIZERS.get(kind, [{"type": kind}])]
+    steps = [{"trim_offsets": True} | step for step in fastokens.PRE_TOKENIZERS.get(kind, [{"type": kind}])]
     cutting = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
     settings = {"pre_tokenizer": cutting, "normalizer": normalizer and {"type": normalizer}}
     path = folder / f"{len(list(folder.iterdir()))}.json"
@@ -85,7 +85,7 @@ def assert_agree(tokenizer, texts, *, used=True, special_tokens=False):
 
 
 @pytest.mark.parametrize("normalizer", [None, "NFC"])
-@pytest.mark.parametrize("kind", fast_engine.PRE_TOKENIZERS)
+@pytest.mark.parametrize("kind", fastokens.PRE_TOKENIZERS)
 def test_every_kind_cuts_odd_text_alike(tmp_path, kind, normalizer):
     texts = odd_texts(400 * TIMES) + odd_texts(400 * TIMES, list(filter(str.isascii, PIECES)))
     texts += ["".join(each) for each in itertools.product("aB1 \n'sé!", repeat=5 if THOROUGH else 3)]
@@ -94,7 +94,7 @@ def test_every_kind_cuts_odd_text_alike(tmp_path, kind, normalizer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "normalizer"), [*((kind, None) for kind in fast_engine.PRE_TOKENIZERS), ("GPT-2", "NFC")]
+    ("kind", "normalizer"), [*((kind, None) for kind in fastokens.PRE_TOKENIZERS), ("GPT-2", "NFC")]
 )
 def test_every_character_is_cut_and_composed_alike(tmp_path, kind, normalizer):
     around = "aA1!'ĠĊ"  # nothing competes with these merges, so each cut beside the character shows
@@ -190,30 +190,30 @@ def index_of(source, folder, tokenizer=GPT2):
 
 def test_the_index_of_real_text_is_the_same_without_it(real_data, tmp_path, monkeypatch):
     data = str(real_data / ("web_text.parquet" if THOROUGH else "c4.jsonl"))
-    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0.01)
+    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0.01)
     with_it = index_of(data, tmp_path / "with")
-    monkeypatch.setenv(fast_engine.SWITCH, "0")
+    monkeypatch.setenv(fastokens.SWITCH, "0")
     assert with_it == index_of(data, tmp_path / "without") != {}
 
 
 @pytest.mark.parametrize("special_strings", ["text", "tokens"])
 def test_a_disagreement_stops_the_indexing_and_the_switch_gets_past_it(tmp_path, monkeypatch, special_strings):
     ours, other = made(tmp_path, [("a", "b")]), made(tmp_path, [("b", "a")])
-    monkeypatch.setattr(fast_engine, "_definition", lambda _: other.engine.native.to_str())
-    monkeypatch.setattr(fast_engine, "CHECKED_SHARE", 0.01)
+    monkeypatch.setattr(fastokens, "_definition", lambda _: other.engine.native.to_str())
+    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0.01)
     data = {"path": str(write_parquet(tmp_path / "a.parquet", ["abab"] * 9)), "special_strings": special_strings}
     with pytest.raises(mm.DataError, match=r"different ids for 'abab'.*MMDATA_FAST_TOKENIZER=0"):
         index_of(data, tmp_path / "index", ours.name)
     assert not [file for file in (tmp_path / "index").iterdir() if not file.name.startswith(".")]
-    monkeypatch.setenv(fast_engine.SWITCH, "0")
+    monkeypatch.setenv(fastokens.SWITCH, "0")
     assert index_of(data, tmp_path / "index", ours.name)
 
 
 def test_a_tokenizer_that_it_refuses_or_another_version_is_done_without(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(fast_engine, "_definition", lambda _: "{}")
+    monkeypatch.setattr(fastokens, "_definition", lambda _: "{}")
     assert_agree(tokenizer := made(tmp_path, [("a", "b")]), ["abab"], used=False)
     assert "fastokens cannot load" in caplog.text
-    monkeypatch.setattr(fast_engine, "VERSION", "0")
+    monkeypatch.setattr(fastokens, "VERSION", "0")
     assert tokenizer.for_indexing() is tokenizer
 
 

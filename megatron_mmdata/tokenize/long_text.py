@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .tokenizer import Tokens, string_buffers
+from .base import Tokens, string_buffers
 
 BATCH_BYTES = 1 << 20
 CONTEXT_BYTES = 1 << 10

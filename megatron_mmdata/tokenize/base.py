@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .engines import Engine
 
 UNTRAINED = 0x80000000
 """The top bit of a stored token says that it is never a label."""

@@ -9,9 +9,9 @@ from ..config.sections import Ids
 from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..storage.hub import ModelFiles
+from .base import Tokenizer, Vocabulary
 from .builtin import Bytes, Codons, Dna, Protein
 from .esm import Esm2, esm_vocabulary
-from .tokenizer import Tokenizer, Vocabulary
 
 BUILT_IN: dict[str, Callable[[], Tokenizer]] = {
     "codon": lambda: Codons(rna=False),

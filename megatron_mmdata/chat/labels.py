@@ -4,9 +4,9 @@ import bisect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .alignment import Span
-from .framing import Framing
+from ..tokenize.offsets import Span
 from .messages import Turn
+from .probe import Framing
 from .template import Template
 from .turn_spans import TurnSpan, find_turns
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .alignment import any_of
+from ..tokenize.offsets import any_of
 from .messages import Turn
 from .template import ANSWER, FOLLOW_UP, QUESTION, REASONED, RESULT, SYSTEM, TOOL_RESULT, Template, calling
 

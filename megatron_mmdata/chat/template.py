@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..formats.records import Bad
-from .alignment import Span
+from ..tokenize.offsets import Span
 from .messages import Mark, Turn
 from .sandbox import Program, to_json
 

@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 
 from ..errors import RecipeError
 from ..formats.records import Bad
-from .alignment import Span
+from ..tokenize.offsets import Span
 
 TODAY = datetime(2024, 7, 26)
 """Some templates write the date, and the stream must not depend on the clock. This is Llama 3's own default."""

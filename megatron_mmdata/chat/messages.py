@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from ..errors import shown
 from ..formats.records import Bad
-from .tools import calls_of
+from .tools import calls_of, parsed
 from .turn_labels import pop_trained, pop_untrained_parts
-from .values import parsed
 
 CALLERS = ("function_call", "tool_call")
 ROLES = {

@@ -13,11 +13,11 @@ import os, random, signal, sys, threading
 import numpy as np, tokenizers
 from huggingface_hub import hf_hub_download
 from megatron_mmdata import Recipe
-from megatron_mmdata.encode import fast_engine
-from megatron_mmdata.encode.table import load_tokenizer
-from megatron_mmdata.encode.tokenizer import as_array
+from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize.load import load_tokenizer
+from megatron_mmdata.tokenize.base import as_array
 
-os.environ["TOKENIZERS_PARALLELISM"], fast_engine.WORTH_LOADING_BYTES = "true", 0
+os.environ["TOKENIZERS_PARALLELISM"], fastokens.WORTH_LOADING_BYTES = "true", 0
 rng = random.Random(0)
 texts = ["".join(rng.choices("etaoin  1", k=200)) for _ in range(100)]
 library = tokenizers.Tokenizer.from_file(hf_hub_download(sys.argv[1], "tokenizer.json"))

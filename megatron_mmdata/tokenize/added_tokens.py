@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import RecipeError
 from ..storage.hub import ModelFiles
-from .engine import Engine
+from .engines import Engine
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

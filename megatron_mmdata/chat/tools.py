@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import shown
+from ..formats.json_records import parse
 from ..formats.records import Bad
-from .values import parsed
 
 Tool = dict[str, Any]
 
@@ -92,3 +92,10 @@ def _call(value: Any) -> Tool:
     if isinstance(arguments := function["arguments"], str):
         function["arguments"] = parsed(arguments.strip() or "{}", f"the arguments of {shown(function['name'])}")
     return ({} if "type" in call else {"type": "function"}) | call | {"function": function}
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Many sets hold a list or a mapping as a string of JSON, since that fits any column."""
+    if isinstance(value, str) and isinstance(value := parse(value), Bad):
+        raise Bad(f"{what}: {value.cause}")
+    return value

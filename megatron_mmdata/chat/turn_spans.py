@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..formats.records import Bad
-from .framing import Framing
+from .probe import Framing
 from .template import REASONING_KEYS, Message, Template, function_of, with_function
 
 _MARK = re.compile(r"\^~@(\d+)@~\^")  # ASCII, so that no filter escapes it

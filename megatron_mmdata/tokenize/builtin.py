@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from .tokenizer import Tokenizer, Tokens, Vocabulary, string_buffers
+from .base import Tokenizer, Tokens, Vocabulary, string_buffers
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .engines import Engine
 
 
 class Codons(Tokenizer):
@@ -135,7 +135,7 @@ class Bytes(Tokenizer):
         return {"eos_token": "<eod>"}
 
     def text_engine(self) -> "Engine":
-        from .engine import load_engine
+        from .engines import load_engine
 
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         special = enumerate(["<eod>", "<pad>", "<cls>", "<sep>", "<mask>"], 256)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..storage.hub import ModelFiles
+from .base import Tokens, string_buffers
 from .builtin import Protein
-from .tokenizer import Tokens, string_buffers
 
 SPECIAL = re.compile(r"<\w+>")
 

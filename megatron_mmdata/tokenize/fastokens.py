@@ -1,7 +1,7 @@
 """Indexes text with `fastokens` wherever it is shown to give the ids of `tokenizers` 0.2x.
 
 That is one version of it, the kinds of tokenizer below, and texts of settled characters. Before widening any of the
-three, run tests/encode/test_fast_engine.py.
+three, run tests/encode/test_fastokens.py.
 """
 
 import functools
@@ -23,10 +23,10 @@ from numpy.typing import NDArray
 
 from ..errors import DataError, shown
 from ..formats.records import taken
-from .alignment import Alignment
-from .engine import MAJOR, Engine
+from .base import Tokens, as_array, string_buffers
+from .engines import MAJOR, Engine
 from .forks import delaying_forks
-from .tokenizer import Tokens, as_array, string_buffers
+from .offsets import Alignment
 
 log = logging.getLogger("megatron_mmdata")
 

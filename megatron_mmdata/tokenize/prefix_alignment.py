@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..errors import shown
 from ..formats.records import Bad
-from .alignment import Alignment, Span, SpecialToken, any_of, overlapping, steps
+from .offsets import Alignment, Span, SpecialToken, any_of, overlapping, steps
 
 UNKNOWN = b"\xff"
 """What the unknown token decodes to. It is in no UTF-8."""

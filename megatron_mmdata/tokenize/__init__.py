@@ -1,0 +1,1 @@
+"""Tokenizers: text in, token ids out, and which tokens lie in given spans of the text."""
