@@ -24,9 +24,9 @@ from numpy.typing import NDArray
 from tokenizing import timed
 
 from megatron_mmdata import Recipe, Stream
-from megatron_mmdata.encode import fast_engine
-from megatron_mmdata.encode.table import load_tokenizer
-from megatron_mmdata.encode.tokenizer import UNTRAINED
+from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize.base import UNTRAINED
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 ROUNDS = 3
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,7 +107,7 @@ def theirs(chats: list[Chat]) -> Run:
 
 
 def ours(chats: list[Chat], template: str, fast: bool = True) -> Run:
-    os.environ[fast_engine.SWITCH] = str(int(fast))
+    os.environ[fastokens.SWITCH] = str(int(fast))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
 
         def recipe(name: str, records: list[Chat]) -> Recipe:
@@ -119,7 +119,7 @@ def ours(chats: list[Chat], template: str, fast: bool = True) -> Run:
         plain = load_tokenizer(first.index_spec())
         held = plain.for_indexing()  # while both are held, the Streams share them
         if fast:  # it loads once it has seen so much text, here of one word
-            held.encode(pa.array([" a" * 64] * (fast_engine.WORTH_LOADING_BYTES // 128), pa.large_string()))
+            held.encode(pa.array([" a" * 64] * (fastokens.WORTH_LOADING_BYTES // 128), pa.large_string()))
         Stream(first)
         seconds, stream = timed(lambda: Stream(measured))
         assert stream.catalog.tokenizer is plain, "loading the tokenizer was timed too"
@@ -139,8 +139,8 @@ def race(rivals: dict[str, Any], chats: list[Chat]) -> dict[str, float]:
 
 
 def main() -> None:
-    os.environ.pop(fast_engine.SWITCH, None)
-    assert fast_engine.is_wanted(), f"this needs fastokens {fast_engine.VERSION}: install the extra `fast`"
+    os.environ.pop(fastokens.SWITCH, None)
+    assert fastokens.is_wanted(), f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
     with_tools, pages = real_data("tool_chats.json"), real_data("web_text.parquet")
     sets = {
         "short chats with tools": published(with_tools) if with_tools else [],

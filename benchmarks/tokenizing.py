@@ -26,9 +26,9 @@ from measure import compare, in_new_process, real_data, table
 from numpy.typing import NDArray
 
 from megatron_mmdata import Recipe, Stream
-from megatron_mmdata.encode import fast_engine
-from megatron_mmdata.encode.engine import MAJOR
-from megatron_mmdata.encode.table import load_tokenizer
+from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize.engines import MAJOR
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 ROUNDS = 3
 END = 50256
@@ -72,11 +72,11 @@ def alone(definition: str, data: Path) -> Run:
 
 
 def indexing(definition: str, data: Path, fast: bool) -> Run:
-    os.environ[fast_engine.SWITCH] = str(int(fast))
+    os.environ[fastokens.SWITCH] = str(int(fast))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         settings = {"seq_length": 4096, "tokenizer": definition, "sources": str(data), "index_dir": folder}
         recipe = Recipe.from_dict(settings)
-        filler = pa.array([" a" * 64] * (fast_engine.WORTH_LOADING_BYTES // 128), pa.large_string())
+        filler = pa.array([" a" * 64] * (fastokens.WORTH_LOADING_BYTES // 128), pa.large_string())
 
         def load() -> object:
             tokenizer = (plain := load_tokenizer(recipe.index_spec())).for_indexing()
@@ -91,8 +91,8 @@ def indexing(definition: str, data: Path, fast: bool) -> Run:
 
 
 def main() -> None:
-    os.environ.pop(fast_engine.SWITCH, None)
-    assert MAJOR or fast_engine.is_wanted(), f"this needs fastokens {fast_engine.VERSION}: install the extra `fast`"
+    os.environ.pop(fastokens.SWITCH, None)
+    assert MAJOR or fastokens.is_wanted(), f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
     definition = hf_hub_download("openai-community/gpt2", "tokenizer.json")
     with tempfile.TemporaryDirectory() as folder:
         real = real_data("web_text.parquet")

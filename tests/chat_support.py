@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from tokenizer_support import KINDS
 
+from megatron_mmdata.chat.messages import Turn
 from megatron_mmdata.config.schema import keywords
 from megatron_mmdata.config.specs import IndexSpec
 from megatron_mmdata.encode.chat import ChatEncoder
-from megatron_mmdata.encode.messages import Turn
-from megatron_mmdata.encode.table import load_tokenizer
+from megatron_mmdata.tokenize.load import load_tokenizer
 
 THOROUGH = os.environ.get("MMDATA_THOROUGH") == "1"
 FOLDER = Path(os.environ.get("TRL") or "/nonexistent", "trl", "chat_templates")

@@ -6,9 +6,9 @@ import json
 import pytest
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.formats.records import ShardFile
 from megatron_mmdata.index.catalog import Catalog
+from megatron_mmdata.tokenize.base import UNTRAINED
 
 TEMPLATE = (
     "{{ style + ' ' if style }}{% if tools %}T{{ tools | tojson }}{% endif %}"

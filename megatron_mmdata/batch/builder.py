@@ -8,9 +8,9 @@ import torch
 from .. import _native
 from ..config.specs import BatchSpec
 from ..config.topology import Topology
-from ..encode.tokenizer import Vocabulary
 from ..media.modality import Modality
 from ..plan.source import RowRange
+from ..tokenize.base import Vocabulary
 from .batch import Batch, Namer, slots_of, to_device
 from .fields import BUILT, FIELDS, ITEM, Field, Stages
 from .kernels import check_against_host, has_kernels, masking_of, queue_of

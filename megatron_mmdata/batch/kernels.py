@@ -8,8 +8,8 @@ import torch
 
 from .. import _native
 from ..config.sections import Mlm
-from ..encode.tokenizer import Vocabulary
 from ..errors import MMDataError, RecipeError
+from ..tokenize.base import Vocabulary
 from .batch import Batch
 
 SWITCH = "MMDATA_CUDA_KERNELS"

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from ..formats.records import Bad
 from ..formats.samples import Samples
 from ..media.modality import Measure, Modality
+from ..tokenize.base import string_buffers
 from .attachments import Media
 from .fields import Fields
 from .placeholders import insert_placeholders
 from .text import Documents, TextEncoder
-from .tokenizer import string_buffers
 from .values import TEXT_SUFFIXES, last_part, look_up
 
 MOST_REMEMBERED = 1 << 16

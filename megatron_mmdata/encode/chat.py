@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..chat.labels import label
+from ..chat.messages import Turn
+from ..chat.probe import Framing
+from ..chat.sandbox import Program
+from ..chat.template import Template
 from ..config.schema import suggestion
 from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..formats.records import Bad, not_utf8
 from ..media.modality import Modality
-from .alignment import any_of
-from .framing import Framing
-from .labels import label
+from ..tokenize.base import UNTRAINED, Tokenizer
+from ..tokenize.load import load_tokenizer
+from ..tokenize.offsets import any_of
 from .marked import MarkedText, Rendered, hide
-from .messages import Turn
-from .sandbox import Program
-from .table import load_tokenizer
-from .template import Template
-from .tokenizer import UNTRAINED, Tokenizer
 
 MOST_PROBED = 256
 RESERVED = ("messages", "tools", "add_generation_prompt")

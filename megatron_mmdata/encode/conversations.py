@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..chat.messages import Turn, is_message, turns_of
+from ..chat.tools import Tool, fit_arguments, tools_of
 from ..errors import shown
 from ..formats.json_records import parse
 from ..formats.records import Bad
 from .kinds import USUAL_CHAT_FIELDS
 from .masks import LOSS_MASKS
-from .messages import Turn, is_message, turns_of
 from .shapes import PAIRS, PROMPTS, Shape
-from .tools import Tool, fit_arguments, tools_of
 from .values import Siblings, is_empty, last_part, parsed
 
 SYSTEMS, TOOLS, INPUTS = ("system", "system_prompt"), ("tools", "functions"), ("input", "context")

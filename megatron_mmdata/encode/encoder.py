@@ -21,6 +21,7 @@ from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of
 from ..media.modality import Modality
+from ..tokenize.base import Tokenizer
 from .captions import CaptionEncoder
 from .chat import ChatEncoder, chat_settings, template_source
 from .examples import ExampleEncoder
@@ -36,7 +37,6 @@ from .record_media import MediaFinder
 from .shapes import TURN_FIELDS
 from .siblings import cut_chunks, join_members, members_of
 from .text import Documents, TextEncoder
-from .tokenizer import Tokenizer
 from .user_code import PassingError, import_function
 from .values import last_part, look_up, opened
 

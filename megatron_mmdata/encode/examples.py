@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..chat.messages import Turn
+from ..chat.turn_labels import as_number
 from ..config.sections import Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
 from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .chat import ChatEncoder
 from .conversations import (
@@ -25,7 +28,6 @@ from .conversations import (
 from .kinds import kind_of_value
 from .marked import MarkedText, Rendered
 from .masks import LOSS_MASKS
-from .messages import Turn
 from .placeholders import insert_placeholders
 from .record_media import MediaFinder, Parts
 from .sequences import (
@@ -39,8 +41,6 @@ from .sequences import (
 )
 from .shapes import PAIRS, Shape
 from .text import Documents, TextEncoder
-from .tokenizer import UNTRAINED
-from .turn_labels import as_number
 from .values import Siblings, is_empty, last_part, required
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..config.specs import IndexSpec
 from ..errors import RecipeError, shown
-from .tokenizer import Tokenizer
+from ..tokenize.base import Tokenizer
 
 
 class Frame(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..chat.messages import Mark
 from ..errors import shown
 from ..formats.records import Bad
 from .kinds import Kinds
-from .messages import Mark
 from .values import MISSING, is_empty, last_part, look_up, parsed
 
 PICTURES_OF = {"texts": "images", "text_list": "image_info"}

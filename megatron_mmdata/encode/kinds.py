@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..chat.messages import is_exchange, is_message
 from ..formats.records import Bad
-from .messages import is_exchange, is_message
 from .values import is_empty, last_part, opened
 
 USUAL_TEXT_FIELDS = ("text", "content", "sequence", "seq", "input_ids", "tokens", "token_ids", "ids", "txt", "caption")

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad, not_utf8
 from ..media.modality import Modality
-from .alignment import Alignment, Span, any_of
+from ..tokenize.base import UNTRAINED, Tokenizer, as_array
+from ..tokenize.byte_alignment import ByteAligner
+from ..tokenize.engines import Engine
+from ..tokenize.offsets import Alignment, Span, any_of
 from .attachments import Attachment
-from .byte_alignment import ByteAligner
-from .engine import Engine
-from .tokenizer import UNTRAINED, Tokenizer, as_array
 
 HIDDEN = 0xF0000
 """A special string in a user's text has its first character moved here, to a private plane, until it is tokenized."""

@@ -13,8 +13,8 @@ from ..errors import RecipeError
 from ..media.modality import WRAPPERS, Modality
 from ..runtime import launcher
 from ..storage.hub import ModelFiles
+from ..tokenize.base import Tokenizer
 from .frames import frame_of
-from .tokenizer import Tokenizer
 from .user_code import import_function
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED
 from .attachments import Media
 from .text import Documents
-from .tokenizer import UNTRAINED
 
 
 def insert_placeholders(documents: Documents, media: Media, modalities: Sequence[Modality]) -> Documents:

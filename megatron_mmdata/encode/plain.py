@@ -8,6 +8,7 @@ import numpy as np
 from ..config.sections import NO_MASK, Source
 from ..formats.records import Bad
 from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .interleaved import parts_of_page
 from .kinds import kind_of_value
@@ -18,7 +19,6 @@ from .record_media import MediaFinder, Parts
 from .sequences import Tokenized, needs_context, tokenize_parts
 from .shapes import Shape
 from .text import Documents, TextEncoder
-from .tokenizer import UNTRAINED
 from .values import is_empty, required
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..chat.messages import Mark, Turn, split_at_marks
 from ..formats.records import Bad
 from ..media.modality import Modality
 from .attachments import Attachment, Frames, attach, is_picture
 from .fields import Fields
-from .messages import Mark, Turn, split_at_marks
 from .values import MISSING, look_up, neighbours_hint
 
 Parts = list[str | Attachment]

@@ -12,10 +12,10 @@ from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..errors import DataError, RecipeError, shown
 from ..formats.records import Records, ShardFile
+from ..tokenize.load import load_tokenizer
 from .encoder import Encoder, Unencoded
 from .fields import FIELD_KEYS, Fields
 from .kinds import USUAL_TEXT_FIELDS, kind_of_value, kinds_in_rows
-from .table import load_tokenizer
 from .text import Documents
 
 log = logging.getLogger("megatron_mmdata")

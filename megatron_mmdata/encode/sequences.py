@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..chat.messages import Turn
+from ..chat.turn_labels import as_number
 from ..errors import shown
 from ..formats.records import Bad
 from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED
 from .attachments import Attachment
 from .marked import MarkedText, Rendered
-from .messages import Turn
 from .text import TextEncoder
-from .tokenizer import UNTRAINED
-from .turn_labels import as_number
 
 Ids = NDArray[Any]
 

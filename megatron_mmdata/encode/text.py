@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..chat.messages import Turn
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
+from ..tokenize.base import UNTRAINED, Tokenizer, Tokens, as_array
+from ..tokenize.builtin import Dna
 from .attachments import Media
-from .builtin import Dna
 from .frames import Frame
 from .kinds import kind_of_type, kind_of_value
-from .messages import Turn
-from .tokenizer import UNTRAINED, Tokenizer, Tokens, as_array
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from ..tokenize.engines import Engine
 
 
 @dataclass

@@ -10,8 +10,8 @@ from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
-from ..encode.table import load_tokenizer
 from ..runtime import launcher
+from ..tokenize.load import load_tokenizer
 from .build import build_missing
 from .checks import check_shards, report_contents
 from .copies import write_receipt

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..encode.attachments import MISSING_FILE
-from ..encode.tokenizer import Tokenizer
 from ..errors import DataError, RecipeError, shown
 from ..formats.contents import Contents
 from ..runtime import launcher
+from ..tokenize.base import Tokenizer
 from .shard import Shard
 from .shards import Shards
 

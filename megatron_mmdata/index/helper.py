@@ -9,10 +9,10 @@ from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
-from ..encode.table import load_tokenizer
 from ..errors import MMDataError
 from ..runtime.process import Process, Tell
 from ..storage.access import Access, access, grant
+from ..tokenize.load import load_tokenizer
 from .build import Build, Place
 from .scan import Entry
 from .task import Task

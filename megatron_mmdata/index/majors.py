@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..encode.tokenizer import Tokenizer
 from ..errors import DataError
+from ..tokenize.base import Tokenizer
 from .file import Summary
 
 

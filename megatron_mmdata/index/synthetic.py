@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from .. import _native
 from ..config.sections import Source
 from ..config.specs import IndexSpec
-from ..encode.builtin import Codons
 from ..encode.frames import frame_of
-from ..encode.tokenizer import UNTRAINED, Tokenizer
 from ..errors import RecipeError
 from ..keys import digest_of, key_of
 from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED, Tokenizer
+from ..tokenize.builtin import Codons
 from .file import MEDIA, Arrays, Summary
 from .shard import Shard
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encode.tokenizer import UNTRAINED
 from ..media.modality import TIED
+from ..tokenize.base import UNTRAINED
 from .file import MEDIA, Arrays, media_range
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import numpy as np
 from ..compat import trainer_tokenizer
 from ..config.recipe import Recipe
 from ..config.sections import SPLITS
-from ..encode.vocab_files import from_vocab_files
 from ..errors import RecipeError, shown
+from ..tokenize.vocab_files import from_vocab_files
 from .job import Job
 from .megatron import tokenizer_size
 

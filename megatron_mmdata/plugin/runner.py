@@ -9,9 +9,9 @@ from typing import Any
 
 from ..compat import Patch, wrap
 from ..config.recipe import Recipe
-from ..encode.table import load_tokenizer
 from ..runtime import launcher
 from ..stream.splits import sources_in
+from ..tokenize.load import load_tokenizer
 from .arguments import add_arguments, resolve_provider
 from .checkpoint import find_record, resumed_iteration
 from .checks import shapes_vary_between_stages, style_of

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from .. import _native
 from ..config.recipe import Recipe
 from ..config.sections import Source
-from ..encode.tokenizer import UNTRAINED
 from ..formats.contents import Contents
 from ..index.checks import passed_over
 from ..index.file import Arrays
@@ -26,6 +25,7 @@ from ..stream.splits import selection_of
 from ..stream.stats import progress_of
 from ..stream.stream import Stream
 from ..stream.subsets import overlong_of
+from ..tokenize.base import UNTRAINED
 from . import Report
 
 PIECE = 1 << 20

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from ..encode.builtin import Bytes, Codons, Dna, Protein
-from ..encode.tokenizer import Tokenizer
+from ..tokenize.base import Tokenizer
+from ..tokenize.builtin import Bytes, Codons, Dna, Protein
 
 INCOMPLETE = "\ufffd"
 

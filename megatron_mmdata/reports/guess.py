@@ -9,8 +9,6 @@ from ..config.recipe import Recipe
 from ..config.specs import IndexSpec
 from ..encode.conversations import BESIDE_CONVERSATIONS
 from ..encode.masks import BESIDE_IDS
-from ..encode.table import BUILT_IN, load_tokenizer
-from ..encode.tokenizer import Tokenizer
 from ..errors import DataError, RecipeError
 from ..formats.paths import find_shards
 from ..formats.records import ShardFile, suffix_of
@@ -20,6 +18,8 @@ from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..media.modality import SUFFIXES
 from ..storage.urls import is_url
+from ..tokenize.base import Tokenizer
+from ..tokenize.load import BUILT_IN, load_tokenizer
 from . import Report
 from .labels import looks_rendered
 from .sample import Sample, largest_id, sample_of

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encode.messages import Turn
+from ..chat.messages import Turn
 from ..encode.text import Documents
-from ..encode.tokenizer import UNTRAINED, Tokenizer
 from ..errors import shown
+from ..tokenize.base import UNTRAINED, Tokenizer
 from .detokenize import Detokenizer
 
 PHRASES_AT_EACH_END = 3

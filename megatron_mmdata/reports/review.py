@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ..config.sections import Source
 from ..encode.encoder import Encoder
 from ..encode.text import Documents
-from ..encode.tokenizer import UNTRAINED
 from ..encode.where import all_matches
 from ..formats.records import ShardFile
 from ..index.catalog import Catalog
@@ -21,6 +20,7 @@ from ..index.file import REVISION
 from ..index.shard import Shard
 from ..index.synthetic import is_synthetic
 from ..runtime.progress import Progress
+from ..tokenize.base import UNTRAINED
 from . import Report
 from .detokenize import Detokenizer, detokenizer_of
 from .labels import Stretch, looks_rendered, sequences_of, stretches_of, wrong_labels

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..config.specs import PlanSpec
-from ..encode.tokenizer import UNTRAINED
 from ..index.catalog import Catalog
 from ..index.file import REVISION, Summary, is_intact
 from ..index.shard import IndexedShard, Shard
 from ..index.shards import Shards
 from ..index.truncation import Fit, limits
+from ..tokenize.base import UNTRAINED
 
 PIECE = 1 << 22
 CORRECTED = "chats, prompts, pairs, masks and the tokens around media have since been corrected (see docs/upgrading.md)"

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
-from ..encode.tokenizer import UNTRAINED
 from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.file import Arrays, media_range
 from ..media.modality import FileRange, Measure, Modality, Tensors
 from ..storage.ranges import Range
+from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
 from .documents import Documents, Segment
 from .remote import kept_records, source_of

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..batch.builder import Builder, Compact
 from ..config.recipe import Recipe
-from ..encode.tokenizer import UNTRAINED
 from ..errors import DataError
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
@@ -14,6 +13,7 @@ from ..plan.exclusions import Exclusions
 from ..plan.plan import Plan
 from ..storage.fetcher import Fetch, Fetcher
 from ..storage.ranges import Range
+from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
 from .documents import Documents, Segment, Stage, segments_of
 from .draws import DrawsStage

@@ -10,8 +10,8 @@ from support import one_pass, recipe_for
 from tokenizer_support import KINDS, T5, transformers
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.formats.records import Bad
+from megatron_mmdata.tokenize.base import UNTRAINED
 
 
 def template(turn, prompt="<assistant>"):

@@ -27,7 +27,7 @@ from chat_support import (
 from support import one_pass, recipe_for
 from tokenizer_support import transformers
 
-from megatron_mmdata.encode.tokenizer import UNTRAINED
+from megatron_mmdata.tokenize.base import UNTRAINED
 
 pytestmark = needs_trl
 CHATS = sample_chats(40 if THOROUGH else 2)

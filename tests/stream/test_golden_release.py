@@ -11,9 +11,9 @@ from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.index.file import map_sections
 from megatron_mmdata.reports.detokenize import detokenizer_of
+from megatron_mmdata.tokenize.base import UNTRAINED
 
 CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
 FIRST_CHATS = ("chats", "chats with pictures", "smollm chats")

@@ -4,12 +4,12 @@ import json
 import random
 
 import pytest
-from megatron_mmdata.encode.engine import load_engine
-from megatron_mmdata.encode.prefix_alignment import PrefixAligner
 from tokenizer_support import KINDS, needs_version_0
 
 from megatron_mmdata.formats.records import Bad
 from megatron_mmdata.tokenize.base import as_array
+from megatron_mmdata.tokenize.engines import load_engine
+from megatron_mmdata.tokenize.prefix_alignment import PrefixAligner
 
 WORDS = ["a", "b", "1", ".", ",", "the", "ing", "é", "中", "😀", "𠀋", "ﬁ", "e\u0301"]
 PIECES = [*WORDS, " ", " ", "  ", "\n", "\t"]

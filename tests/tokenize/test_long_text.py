@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
-from megatron_mmdata.encode.engine import Engine
 from support import recipe_for, run, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode import long_text
+from megatron_mmdata.tokenize import long_text
+from megatron_mmdata.tokenize.engines import Engine
 from megatron_mmdata.tokenize.load import load_tokenizer
 
 TOKENIZERS = [

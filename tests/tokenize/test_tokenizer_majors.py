@@ -11,13 +11,13 @@ import sys
 
 import pytest
 from chat_support import small_tokenizer
-from megatron_mmdata.encode.huggingface import HuggingFace
 from support import assert_same, one_pass, recipe_for, run, take, write_parquet
 from tokenizer_support import GPT2, KINDS, MAJOR, SMOL, tokenizer_file, under_the_other_major
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.index import shards
+from megatron_mmdata.tokenize.huggingface import HuggingFace
 
 OTHER = 1 - MAJOR
 TEMPLATES = [

@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from megatron_mmdata.encode.vocab_files import from_vocab_files
 from support import documents_of, recipe_for, write_parquet
 from tokenizer_support import GPT2, needs_version_0
 
 import megatron_mmdata as mm
+from megatron_mmdata.tokenize.vocab_files import from_vocab_files
 
 MODELS = {
     "GPT2BPETokenizer": GPT2,
