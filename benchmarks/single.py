@@ -42,7 +42,7 @@ def batches_of(recipe: Path, kind: str) -> Iterator[mm.Batch]:
     flags = Namespace(
         mmdata_recipe=str(recipe),
         mmdata_style="batch",
-        mmdata_workers=WORKERS,
+        mmdata_workers=WORKERS if kind == "external" else None,
         dataloader_type=kind,
         micro_batch_size=1,
         calculate_per_token_loss=True,
