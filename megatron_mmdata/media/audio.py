@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ..config.media import Audio
 from ..formats.records import Bad, Blob
+from .base import Measure, Modality, Tensors
 from .containers import on_this_thread, open_stream, require_av
-from .modality import Measure, Modality, Tensors
 
 WINDOW, HOP = 400, 160
 MOST_SAMPLES = 1 << 30
@@ -19,6 +19,7 @@ Samples = NDArray[np.float32]
 
 class Sounds(Modality):
     name, values = "audio", "input_features"
+    has_one_shape = True
     usual_tokens = ("<|AUDIO|>", "<|audio_pad|>", "<audio>")
 
     def __init__(self, token_id: int, settings: Audio) -> None:

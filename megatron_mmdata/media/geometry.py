@@ -10,7 +10,7 @@ from ..config.media import Bucket, Image
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..storage.hub import ModelFiles
-from .modality import Measure
+from .base import Measure
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers

@@ -11,9 +11,9 @@ import torch
 from .. import _native
 from ..formats.records import Bad, Blob
 from . import pixels
+from .base import Measure, MediaItem, Modality, Tensors
 from .geometry import Geometry, Patches
 from .jpeg import fit_jpegs
-from .modality import Measure, MediaItem, Modality, Tensors
 from .pixels import Pixels
 
 Levels = tuple[tuple[float, ...], tuple[float, ...]]
@@ -25,6 +25,7 @@ class Visual(Modality):
 
     def __init__(self, geometry: Geometry, token_id: int) -> None:
         self.geometry, self.token_id = geometry, token_id
+        self.buckets, self.has_one_shape = geometry.buckets, len(geometry.buckets) == 1
         self.index_settings = {
             "token_id": token_id,
             "buckets": [{"size": bucket.size, "tokens": bucket.tokens} for bucket in geometry.buckets],
@@ -84,6 +85,10 @@ class Images(Visual):
 
     def measure(self, blob: Blob) -> Measure:
         return self.geometry.measure(*pixels.upright_size(blob))
+
+    def synthetic_measures(self) -> list[Measure]:
+        sizes = [bucket.size for bucket in self.buckets] or [(224, 224)]
+        return [self.geometry.measure(*size) for size in sizes]
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
         measures = [item.measure for item in items]

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from .. import _native
 from ..runtime.cancellation import sleep_or_cancel
 from ..runtime.stalls import watched
+from .base import FileRange, MediaItem
 from .geometry import Geometry
-from .modality import FileRange, MediaItem
 
 log = logging.getLogger("megatron_mmdata")
 

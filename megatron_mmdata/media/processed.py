@@ -15,8 +15,8 @@ import torch
 from ..formats.records import Bad, Blob
 from . import pixels
 from .audio import count_samples, samples_of
+from .base import Measure, Modality, Pattern, Tensors
 from .clips import Timing, augmented, open_clip
-from .modality import Measure, Modality, Pattern, Tensors
 from .processor import Medium, Output, Processor, Unsupported
 from .twins import LEAST_SIDE, Twin
 
@@ -36,6 +36,7 @@ class _ShapesOnly(torch.overrides.TorchFunctionMode):
 
 class Processed(Modality):
     values = ""
+    has_plain_placeholders = False
     probes: ClassVar[tuple[Any, ...]]
     """The shapes of the blanks from which we learn what the processor does."""
 

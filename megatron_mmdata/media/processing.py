@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..formats.records import Bad
-from .modality import TIED, Measure, MediaItem, Pattern, Tensors
+from .base import TIED, Measure, MediaItem, Pattern, Tensors
 from .processed import Processed, ProcessedImages
 from .processor import Medium, Output, Processor, Unsupported, quiet
 from .rope import Rope, rope_of

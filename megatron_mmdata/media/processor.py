@@ -15,7 +15,7 @@ from ..config.schema import suggestion
 from ..errors import RecipeError
 from ..keys import digest_of
 from ..storage.hub import ModelFiles
-from .modality import WRAPPERS, Pattern
+from .base import WRAPPERS, Pattern
 
 SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 OTHER_FILES = (

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from .modality import Tensors
+from .base import Tensors
 from .pixels import Pixels
 from .processor import Medium, Processor
 

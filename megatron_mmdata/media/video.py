@@ -8,10 +8,10 @@ import torch
 
 from ..config.media import Video
 from ..formats.records import Bad, Blob
+from .base import Measure, Tensors
 from .clips import Timing, augmented, open_clip
 from .geometry import Geometry
 from .images import Visual
-from .modality import Measure, Tensors
 from .pixels import Pixels, fit
 
 USUAL_MAX_FRAMES = 64

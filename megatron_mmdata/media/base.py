@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ..config.media import Bucket
 from ..formats.records import Bad, Blob
 from ..runtime.cancellation import sleep_or_cancel
 from ..storage.files import Status
@@ -117,6 +118,17 @@ class Modality:
     frame_rate = 2.0
     """Of a video that is a list of pictures."""
 
+    has_plain_placeholders = True
+    has_one_shape = False
+    buckets: "tuple[Bucket, ...]" = ()
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.processing is not None and self.processing.adds_bos
+
+    def synthetic_measures(self) -> list[Measure]:
+        return []
+
     def measure(self, blob: Blob) -> Measure:
         """From its header. Raises Bad."""
         raise NotImplementedError
@@ -167,3 +179,14 @@ class Modality:
     @property
     def has_grid(self) -> bool:
         return False
+
+
+def measure_together(media: Sequence[tuple[Modality, Measure]], *, as_one: bool) -> dict[int, tuple[Measure, Pattern]]:
+    """Returns the new measure and pattern of each of a document's items that changes beside the others."""
+    changes = {}
+    for processing in dict.fromkeys(modality.processing for modality, _ in media):
+        if processing and len(media) > 1:
+            places = [place for place, (modality, _) in enumerate(media) if modality.processing is processing]
+            for number, change in processing.together([media[place] for place in places], as_one=as_one).items():
+                changes[places[number]] = change
+    return changes
