@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from ..config.specs import BatchSpec
 from ..config.topology import Topology
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..plan.source import RowRange
 from ..tokenize.base import Vocabulary
 from .batch import Batch, Namer, slots_of, to_device

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..errors import shown
 from ..formats.listing import exists
 from ..formats.records import Bad, Blob
-from ..media.modality import Measure, Modality, Pattern, is_named_like
+from ..media.base import Measure, Modality, Pattern, is_named_like
 from ..storage.files import open_file, status_of
 from ..storage.retry import is_passing, retried
 from ..storage.urls import is_url

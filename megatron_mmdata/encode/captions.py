@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad
 from ..formats.samples import Samples
-from ..media.modality import Measure, Modality
+from ..media.base import Measure, Modality
 from ..tokenize.base import string_buffers
 from .attachments import Media
 from .fields import Fields

@@ -19,7 +19,7 @@ from ..config.schema import suggestion
 from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..formats.records import Bad, not_utf8
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED, Tokenizer
 from ..tokenize.load import load_tokenizer
 from ..tokenize.offsets import any_of

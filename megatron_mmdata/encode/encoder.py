@@ -20,7 +20,7 @@ from ..formats.samples import Samples
 from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import Tokenizer
 from .captions import CaptionEncoder
 from .chat import ChatEncoder, chat_settings, template_source

@@ -11,7 +11,7 @@ from ..chat.turn_labels import as_number
 from ..config.sections import Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .chat import ChatEncoder

@@ -11,7 +11,7 @@ from ..config.schema import suggestion
 from ..config.sections import NO_MASK, NO_TEXT, Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
-from ..media.modality import SUFFIXES, Modality, is_named_like
+from ..media.base import SUFFIXES, Modality, is_named_like
 from .content import is_plain
 from .conversations import BESIDE_CONVERSATIONS
 from .interleaved import PICTURES_OF, page_field, pictures_beside

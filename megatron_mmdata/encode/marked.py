@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats.records import Bad, not_utf8
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from ..tokenize.byte_alignment import ByteAligner
 from ..tokenize.engines import Engine

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.media import KINDS, Audio, Image, Video
 from ..config.specs import IndexSpec
 from ..errors import RecipeError
-from ..media.modality import WRAPPERS, Modality
+from ..media.base import WRAPPERS, Modality
 from ..runtime import launcher
 from ..storage.hub import ModelFiles
 from ..tokenize.base import Tokenizer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED
 from .attachments import Media
 from .text import Documents

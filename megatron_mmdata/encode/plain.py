@@ -7,7 +7,7 @@ import numpy as np
 
 from ..config.sections import NO_MASK, Source
 from ..formats.records import Bad
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .interleaved import parts_of_page

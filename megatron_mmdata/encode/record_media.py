@@ -5,7 +5,7 @@ from typing import Any
 
 from ..chat.messages import Mark, Turn, split_at_marks
 from ..formats.records import Bad
-from ..media.modality import Modality
+from ..media.base import Modality
 from .attachments import Attachment, Frames, attach, is_picture
 from .fields import Fields
 from .values import MISSING, look_up, neighbours_hint

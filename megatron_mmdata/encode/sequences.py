@@ -10,7 +10,7 @@ from ..chat.messages import Turn
 from ..chat.turn_labels import as_number
 from ..errors import shown
 from ..formats.records import Bad
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment
 from .marked import MarkedText, Rendered

@@ -13,7 +13,7 @@ from ..config.specs import IndexSpec
 from ..encode.frames import frame_of
 from ..errors import RecipeError
 from ..keys import digest_of, key_of
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED, Tokenizer
 from ..tokenize.builtin import Codons
 from .file import MEDIA, Arrays, Summary

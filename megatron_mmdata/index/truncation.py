@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..media.modality import TIED
+from ..media.base import TIED
 from ..tokenize.base import UNTRAINED
 from .file import MEDIA, Arrays, media_range
 

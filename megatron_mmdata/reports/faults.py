@@ -19,7 +19,7 @@ from ..formats.table import MEGATRON, faults_of
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..index.shard import Shard
-from ..media.modality import Measure, Modality
+from ..media.base import Measure, Modality
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.files import read_range

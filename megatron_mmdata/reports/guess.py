@@ -16,7 +16,7 @@ from ..formats.table import is_prose
 from ..formats.text_files import open_text
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
-from ..media.modality import SUFFIXES
+from ..media.base import SUFFIXES
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer

@@ -9,9 +9,9 @@ import torch
 
 from ..batch.batch import Batch
 from ..formats.records import Bad
+from ..media.base import Measure
 from ..media.geometry import Patches
 from ..media.images import Visual
-from ..media.modality import Measure
 from ..media.processed import Processed
 from ..stream.remote import kept_records
 from ..stream.stream import Stream

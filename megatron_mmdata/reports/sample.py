@@ -22,7 +22,7 @@ from ..errors import RecipeError
 from ..formats.arrow_rows import restored_rows
 from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import read_records
-from ..media.modality import SUFFIXES, is_named_like
+from ..media.base import SUFFIXES, is_named_like
 
 MOST_ROWS = 128
 MOST_IDS = 1 << 22

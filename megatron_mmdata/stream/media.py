@@ -17,7 +17,7 @@ from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.file import Arrays, media_range
-from ..media.modality import FileRange, Measure, Modality, Tensors
+from ..media.base import FileRange, Measure, Modality, Tensors
 from ..storage.ranges import Range
 from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
