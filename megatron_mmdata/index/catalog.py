@@ -10,12 +10,10 @@ from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
-from ..runtime import launcher
-from ..tokenize.load import load_tokenizer
+from ..encode.table import load_tokenizer
 from .build import build_missing
 from .checks import check_shards, report_contents
-from .copies import write_receipt
-from .file import REVISION, Summary, read_summary
+from .file import Summary, read_summary
 from .helper import start_helper
 from .location import index_folders, writable_folder
 from .majors import check_one_major
@@ -59,18 +57,15 @@ class Catalog:
     def open(self, sources: Sequence[Source]) -> dict[str, Shards]:
         """The shards of all splits, by source. It indexes everything, however long that takes, and checks it all."""
         opened = {source.name: self.find(source, None) for source in sources}
-        for files in (shards for shards in opened.values() if isinstance(shards, FileShards)):
-            for entry in files.entries[launcher.rank() :: launcher.world_size()]:
-                write_receipt(entry, files.encoder)  # an earlier version wrote none
         index_now([(shards, range(len(shards))) for shards in opened.values()], budgeted=False)
         for shards in opened.values():
             self.check(shards, None)
         return opened
 
     def earlier_indexes(self, shards: Shards) -> dict[str, tuple[Path, Summary]]:
-        """The index files from before a correction that lie where those of these shards may, by their digests."""
+        """The index files that lie where those of these shards may, by their digests."""
         found = ((path, read_summary(path)) for folder in shards.folders for path in folder.glob("*.index"))
-        return {summary.digest: (path, summary) for path, summary in found if summary and summary.revision < REVISION}
+        return {summary.digest: (path, summary) for path, summary in found if summary}
 
     def build_part(self, sources: Sequence[Source], number: int, count: int) -> None:
         """Builds one of `count` shares of the index, and waits for no other. Shares go by the place among all shards,

@@ -29,10 +29,10 @@ from numpy.typing import NDArray
 
 from .. import _native
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"MMDATAIX"
 REVISION = 1
-"""Counts the corrections of what records become. A file from before one is used only for a shard that it spares."""
+"""Counts the corrections of what records become. Only a saved state records it."""
 TRAILER = struct.Struct("<QI8s")
 MEDIA = np.dtype(
     [
@@ -72,7 +72,6 @@ class Summary:
     """Of the documents alone: the same however the shard was saved."""
     library_major: int = 0
     """Of the `tokenizers` that made it."""
-    revision: int = 0
     breaks: int = 0
     """The documents that are not the first of their record."""
     paired: bool = False
@@ -95,68 +94,11 @@ class Summary:
         return self.records - self.documents - self.bad - self.filtered
 
     def stored(self) -> dict[str, Any]:
-        """As the footer holds it. These keys are part of the format."""
-        return {
-            "records": self.records,
-            "documents": self.documents,
-            "bad": self.bad,
-            "tokens": self.tokens,
-            "longest": self.longest,
-            "media": self.media,
-            "framed": self.framed,
-            "plain": self.plain,
-            "in_place": self.in_place,
-            "text_tokens": self.text_tokens,
-            "unknown_tokens": self.unknown_tokens,
-            "unknown_sample": self.unknown_sample,
-            "digest": self.digest,
-        } | self.optional()
-
-    def optional(self) -> dict[str, Any]:
-        """The keys that are stored only if they are set."""
-        values = {
-            "tokenizers_major": self.library_major,
-            "revision": self.revision,
-            "breaks": self.breaks,
-            "paired": self.paired,
-            "siblings": self.siblings,
-            "divisible": self.divisible,
-            "weighted": self.weighted,
-            "kept": self.kept,
-            "unused": self.unused,
-            "guessed": self.guessed,
-            "filtered": self.filtered,
-        }
-        return {key: value for key, value in values.items() if value}
+        return dict(vars(self))
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Summary":
-        return cls(
-            records=stored["records"],
-            documents=stored["documents"],
-            bad=stored["bad"],
-            tokens=stored["tokens"],
-            longest=stored["longest"],
-            media=stored["media"],
-            framed=stored["framed"],
-            plain=stored["plain"],
-            in_place=stored["in_place"],
-            text_tokens=stored["text_tokens"],
-            unknown_tokens=stored["unknown_tokens"],
-            unknown_sample=stored["unknown_sample"],
-            digest=stored["digest"],
-            library_major=stored.get("tokenizers_major", 0),
-            revision=stored.get("revision", 0),
-            breaks=stored.get("breaks", 0),
-            paired=stored.get("paired", False),
-            siblings=stored.get("siblings", ""),
-            divisible=stored.get("divisible", False),
-            weighted=stored.get("weighted", False),
-            kept=stored.get("kept", []),
-            unused=stored.get("unused", {}),
-            guessed=stored.get("guessed", ""),
-            filtered=stored.get("filtered", 0),
-        )
+        return cls(**stored)
 
 
 class Footer(NamedTuple):
@@ -188,7 +130,7 @@ def read_footer(path: Path) -> Footer | None:
     """None unless `path` is a whole index of this version."""
     if (footer := _read_footer(path)) is None:
         return None
-    return Footer(Summary.from_stored(footer["summary"]), footer.get("text_only", False), footer.get("lines", 0))
+    return Footer(Summary.from_stored(footer["summary"]), footer["text_only"], footer["lines"])
 
 
 def read_summary(path: Path, *, text_only: bool = False) -> Summary | None:

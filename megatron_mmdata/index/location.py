@@ -12,7 +12,7 @@ from ..keys import digest_of
 from ..storage.files import Status, read_range, status_of
 from ..storage.urls import file_name, is_url, object_name
 from ..storage.user_cache import cache_folder
-from .file import REVISION, VERSION
+from .file import VERSION
 
 SAMPLE_BYTES = 1 << 16
 
@@ -41,15 +41,6 @@ def _names(shard: ShardFile, status: Status, encoder_digests: Sequence[str], tim
     others = [(field, _identity(path, status_of(path), timed)) for field, path in shard.companions]
     options = [shard.options] if shard.options else []
     return [digest_of(VERSION, own, others, shard.excluded, digest, *options) for digest in encoder_digests]
-
-
-def revised_name(name: str) -> str:
-    """Of an index whose usual name is taken by one from before a correction, which a job or a resume may still need."""
-    return name.replace(".index", f".r{REVISION}.index")
-
-
-def usual_name(name: str) -> str:
-    return name.replace(f".r{REVISION}.index", ".index")
 
 
 def index_folders(spec: IndexSpec, shards: list[str]) -> list[Path]:

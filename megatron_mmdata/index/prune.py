@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .copies import index_of
-from .location import usual_name
 from .scan import manifest_names
 from .shards import FileShards, Shards
 
@@ -27,7 +26,7 @@ def unused_files(sources: Iterable[Shards]) -> list[Path]:
             names.update(manifest_names(shards.encoder))
             for entry in shards.entries:
                 folders.add(Path(entry.folder).resolve())
-                names |= {entry.name, usual_name(entry.name)}  # a resume may need the one from before a correction
+                names.add(entry.name)
                 names.add(Path(entry.filter or "").name)
 
     def is_used(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Keeps how many rows each planned window has, so that a resume need not pack all that came before."""
 
 import contextlib
-import functools
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -25,17 +24,9 @@ class RowCounts:
         """`digest` is of the plan's rules, and of anything that it is given."""
         self._folders = list(dict.fromkeys([*shards.folders, cache_folder()]))
         self._digest, self._damaged = f"{shards.key}-{digest()}", False
-        self._first_digest = functools.cache(
-            lambda: digest([(shard.name, shard.summary.digest, shard.summary.framed) for shard in shards])
-        )
-        self._is_whole = not shards.missing
 
     def load(self, epoch: int) -> "list[array[int]] | None":
-        """The first release named its files after all of the shards, and so had no column of digests."""
-        found = self._read(self._name(epoch), COLUMNS)
-        return (
-            self._read(f"{self._first_digest()}-{epoch}.rows", COLUMNS - 1) if not found and self._is_whole else found
-        )
+        return self._read(self._name(epoch), COLUMNS)
 
     def _read(self, name: str, count: int) -> "list[array[int]] | None":
         longest = b""

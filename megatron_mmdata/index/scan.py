@@ -7,12 +7,10 @@ status of what a manifest lists as unchanged.
 import contextlib
 import functools
 import itertools
-import json
 import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,18 +25,18 @@ from ..formats.table import outline_of
 from ..keys import digest_of
 from ..runtime.threads import ThreadPool
 from ..storage.files import Status, status_of
-from ..storage.retry import PASSING_NAMES, retried
+from ..storage.retry import retried
 from ..storage.urls import is_url
-from .file import REVISION, VERSION, Summary, is_intact, map_sections, read_summary
+from .file import VERSION, Summary, is_intact, read_summary
 from .filters import filter_name, find_filter
-from .location import index_folders, index_names, revised_name
+from .location import index_folders, index_names
 from .manifest import MANIFEST_VERSION, MANY_SHARDS, Manifest
 
 CHECKED_BYTES = 1 << 26
 """So much of a source's index is checked against its checksums at each start. `mmdata index` checks all."""
 LOOK_UP_THREADS, WAITED_SECONDS = 16, 0.25
 SUMMARY_KEYS = list(Summary().stored())
-"""A manifest holds the values alone, in this order, then the optional ones by name. Its own name has these keys."""
+"""A manifest holds the values alone, in this order. Its own name has these keys."""
 
 
 class Entry(NamedTuple):
@@ -62,13 +60,13 @@ class Entry(NamedTuple):
     """The path of its filter, if the source has `where`. It is empty if that is all that it lacks."""
 
     def stored(self) -> list[Any]:
-        summary = self.summary and [*map(self.summary.stored().get, SUMMARY_KEYS), self.summary.optional()]
+        summary = self.summary and list(self.summary.stored().values())
         return [self.shard, self.status, self.name, self.folder, summary, *self[5:]]
 
     @classmethod
     def from_stored(cls, stored: list[Any]) -> "Entry":
         shard, status, name, folder, values, *rest = stored
-        summary = values and Summary.from_stored(dict(zip(SUMMARY_KEYS, values, strict=False)) | values[-1])
+        summary = values and Summary.from_stored(dict(zip(SUMMARY_KEYS, values, strict=True)))
         return cls(ShardFile.from_stored(shard), Status(*status), name, folder, summary, *rest)
 
 
@@ -115,7 +113,7 @@ def manifest_names(encoder: Encoder) -> tuple[str, str]:
     """Of the source's files, and of their index files."""
     digest = _manifest_place(encoder.spec, encoder.source)[1]
     keys = [*encoder.digests, *encoder.source.where]
-    return f"{digest}.files", f"{digest_of(digest, VERSION, REVISION, SUMMARY_KEYS, *keys)}.shards"
+    return f"{digest}.files", f"{digest_of(digest, VERSION, SUMMARY_KEYS, *keys)}.shards"
 
 
 def _manifest_place(spec: IndexSpec, source: Source) -> tuple[list[Path], str]:
@@ -176,26 +174,15 @@ def find_shard(missing: Entry, folders: Sequence[str], checked: float, encoder: 
 
 def find_index(missing: Entry, folders: Sequence[str], checked: float, encoder: Encoder) -> Entry:
     """`missing` with its index, if one of the folders has it whole. One of up to `checked` bytes is read to be sure."""
-    suspect, own = False, (missing.name, revised_name(missing.name))
+    suspect, own = False, (missing.name,)
     for name, folder in itertools.product(dict.fromkeys((*own, missing.text_name)), folders):
         index_stamp = _index_stamp(folder, name)
         if index_stamp and (summary := read_summary(path := Path(folder, name), text_only=name not in own)):
-            if summary.revision < REVISION and not (summary := _if_spared(path, summary, missing.shard, encoder)):
-                continue
             if is_intact(path, checked):
                 found = Entry(missing.shard, missing.status, name, folder, summary, False, missing.stamp, index_stamp)
                 return found._replace(outline=missing.outline)
             suspect = True
     return missing._replace(suspect=suspect)
-
-
-def _if_spared(path: Path, summary: Summary, shard: ShardFile, encoder: Encoder) -> Summary | None:
-    """The summary of an index from before the corrections, with what it lacks; None if they may change it."""
-    if (guessed := encoder.reads_as_released(shard, summary.media > 0)) is None:
-        return None
-    bad = json.loads(sections["bad"].tobytes() or "[]") if summary.bad and (sections := map_sections(path)) else []
-    raised = (cause.partition(":")[0] for _, cause in bad if cause.startswith("`map` raised"))
-    return None if any(map(PASSING_NAMES.search, raised)) else replace(summary, guessed=guessed)
 
 
 def _stamp(found: os.stat_result) -> str:

@@ -28,9 +28,9 @@ from ..storage.claim import claim, publish
 from ..storage.files import status_of
 from ..storage.urls import is_url
 from .copies import adopt, originals, write_receipt
-from .file import REVISION, is_intact, map_sections, read_footer, read_summary
+from .file import is_intact, map_sections, read_footer, read_summary
 from .filters import filter_name, make_filter
-from .location import index_names, revised_name
+from .location import index_names
 from .scan import Entry, find_index, find_shard
 from .writer import Writer
 
@@ -158,7 +158,7 @@ class Task:
 
     @functools.cached_property
     def _parts_folder(self) -> Path:
-        return self.target.with_suffix(f".{REVISION}-{self._major}.parts")
+        return self.target.with_suffix(f".{self._major}.parts")
 
     def _file_of(self, part: Part) -> Path:
         return self._parts_folder / f"{part.start}-{part.end}.part"
@@ -262,8 +262,6 @@ class Task:
     def _publish(self, as_part: Callable[[], Path | None] = lambda: None) -> Iterator[Writer]:
         def final_name() -> Path:
             shared = self.folder / self.entry.text_name
-            if (earlier := read_summary(self.target)) and earlier.revision < REVISION and is_intact(self.target):
-                return self.folder / revised_name(self.entry.name)
             return shared if writer.text_only and not shared.exists() else self.target
 
         with publish(self.target, lambda: as_part() or final_name(), is_intact) as file, self._writer(file) as writer:

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from ..encode.attachments import Media
 from ..encode.payloads import Payload
 from ..encode.text import Documents
+from ..encode.tokenizer import as_array, string_buffers
 from ..formats.records import Blob
 from ..storage.files import pieces
-from ..tokenize.base import as_array, string_buffers
-from .file import FILES_OF, MAGIC, MEDIA, PAYLOAD, REVISION, TRAILER, VERSION, Arrays, Footer, Summary
+from .file import FILES_OF, MAGIC, MEDIA, PAYLOAD, TRAILER, VERSION, Arrays, Footer, Summary
 from .kept import stored_kept
 
 MOST_LISTED = 10_000
@@ -35,7 +35,7 @@ class Writer:
     def __init__(self, file: IO[bytes], shard: str, root: str, library_major: int) -> None:
         """The names of media files are stored relative to `root`, so that the data can move."""
         self._file, self._shard, self._root = file, shard, root
-        self._summary = Summary(library_major=library_major, revision=REVISION)
+        self._summary = Summary(library_major=library_major)
         self._bad: list[tuple[str, str]] = []
         self._cleanup = contextlib.ExitStack()
         self._spools: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
@@ -149,7 +149,7 @@ class Writer:
             for piece in pieces(spool, 1 << 20):
                 self._write(piece)
         footer = {"version": VERSION, "start": self._file.tell(), "crc": self._crc, "sections": sections}
-        footer |= {"lines": part_lines} if part_lines else {}
+        footer["lines"] = part_lines or 0
         encoded = json.dumps(footer | {"summary": self._summary.stored(), "text_only": self.text_only}).encode()
         self._file.write(encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC))
         self._file.flush()

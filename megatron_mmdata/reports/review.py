@@ -16,7 +16,6 @@ from ..encode.where import all_matches
 from ..formats.records import ShardFile
 from ..index.catalog import Catalog
 from ..index.checks import unused_in
-from ..index.file import REVISION
 from ..index.shard import Shard
 from ..index.synthetic import is_synthetic
 from ..runtime.progress import Progress
@@ -52,7 +51,7 @@ class Reviewer:
         # Plain text has no labels to get wrong, but version 0.1 did not search it for damage.
         wanted = {shard.path for shard in readable[:1]}
         if self.thorough:
-            wanted |= {each.path for each in readable if not each.summary.plain or each.summary.revision < REVISION}
+            wanted |= {each.path for each in readable if not each.summary.plain}
         found = self.catalog.contents(self.source).shards if wanted and not is_synthetic(self.source) else []
         files = [file for file in found if file.path in wanted]
         with Progress("reading labels", len(files), " shards") as bar:

@@ -1,6 +1,7 @@
 """What each release wrote still opens, and gives the same rows. See golden/release.py."""
 
 import dataclasses
+import json
 import typing
 from pathlib import Path
 
@@ -11,12 +12,10 @@ from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
-from megatron_mmdata.index.file import map_sections
+from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.reports.detokenize import detokenizer_of
-from megatron_mmdata.tokenize.base import UNTRAINED
 
 CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
-FIRST_CHATS = ("chats", "chats with pictures", "smollm chats")
 RELABELLED = ("chats", "smollm chats")
 """In the first release, the white space at the start of these cases' answers had no label."""
 
@@ -70,8 +69,13 @@ class Pinned:
                 np.testing.assert_allclose(found, self.release.floats[key], 0, self.case.tolerance, err_msg=key)
 
     def assert_resumes(self, recipe):
-        loader = self.case.open(recipe, state=self.state)
-        if not self.is_relabelled:
+        if self.is_relabelled:
+            stop = r"(?s)source 'chats.jsonl'.*have since been corrected.*pass `consumed="
+            with pytest.raises(mm.RecipeError, match=stop):
+                self.case.open(recipe, state=self.state)
+            loader = self.case.open(recipe, consumed=self.state["consumed"])
+        else:
+            loader = self.case.open(recipe, state=self.state)
             assert_kept(self.state, loader.state_dict())
         # The first release pinned the rows after its states as those of a start at the same row.
         self.assert_rows(self.case.saved_at if self.release is FIRST else RESUMED, loader)
@@ -112,35 +116,19 @@ def pinned(request, folders):
     return pinned
 
 
-def stored_files(folder):
-    files = (path for path in folder.iterdir() if path.suffix in (".index", ".rows", ".filter"))
-    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+def index_files(folder):
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.index")}
 
 
-def index_files(stored):
-    return {name for name in stored if name.endswith(".index")}
-
-
-def test_a_state_resumes_on_the_index_files_as_they_are(pinned, caplog):
-    before = stored_files(pinned.stored_index)
+def test_a_state_resumes_in_a_folder_with_the_releases_index_files(pinned):
+    before = index_files(pinned.stored_index)
     pinned.assert_resumes(pinned.recipe(pinned.stored_index))
-    after = stored_files(pinned.stored_index)
-    assert before and before.items() <= after.items()
-    # Only a new index can show whether a correction touches a chat.
-    may_be_corrected = pinned.release is FIRST and pinned.name in FIRST_CHATS
-    # The release left `frame_rate` out of an index's name, so its file may have been made with another rate.
-    has_frame_rate = pinned.name == "lists of frames"
-    assert (index_files(after) != index_files(before)) == (may_be_corrected or has_frame_rate or pinned.case.on_demand)
-    assert ("The ids go on as before, with new labels in: chats.jsonl" in caplog.text) == pinned.is_relabelled
+    # The new files lie beside the release's, which a running job may still have open.
+    assert before and before.items() < index_files(pinned.stored_index).items()
 
 
 def test_a_state_resumes_on_a_new_index(pinned):
-    recipe = pinned.recipe(pinned.new_index)
-    if pinned.is_relabelled:
-        with pytest.raises(mm.RecipeError, match=r"(?s)have since been corrected.*pass `consumed="):
-            pinned.case.open(recipe, state=pinned.state)
-    else:
-        pinned.assert_resumes(recipe)
+    pinned.assert_resumes(pinned.recipe(pinned.new_index))
 
 
 def test_a_bare_count_gives_the_rows(pinned):
@@ -185,14 +173,21 @@ def test_every_key_of_a_release_has_a_case():
     assert unused == KEYS_SINCE_THE_LAST_RELEASE, "List each new key in KEYS_SINCE_THE_LAST_RELEASE."
 
 
+def tokens_in_format_1(path):
+    """Returns the tokens of an index file that a release wrote."""
+    data = path.read_bytes()
+    footer_length = int.from_bytes(data[-20:-12], "little")
+    dtype, start, size = json.loads(data[-20 - footer_length : -20])["sections"]["tokens"]
+    return np.frombuffer(data[start : start + size], dtype)
+
+
 @pytest.mark.parametrize("name", RELABELLED)
-def test_only_white_space_has_gained_labels(name, folders):
-    pinned = Pinned(FIRST, name, folders[FIRST])
-    index = pinned.stored_index
-    stream = mm.Stream(pinned.recipe(index))
+def test_only_white_space_has_gained_labels(name, tmp_path):
+    pinned = Pinned(FIRST, name, unpack(FIRST.archive, tmp_path))
+    [earlier] = pinned.stored_index.glob("*.index")
+    stream = mm.Stream(pinned.recipe(pinned.new_index))
     [[shard]] = stream.shards.values()
-    [earlier] = set(index.glob("*.index")) - {shard.index}
-    now, then = shard.arrays()["tokens"], map_sections(earlier)["tokens"]
+    now, then = shard.arrays()["tokens"], tokens_in_format_1(earlier)
     gained = now[now != then]
     assert (gained | UNTRAINED == then[now != then]).all()
     assert detokenizer_of(stream.tokenizer).text(gained.tolist()).isspace()
