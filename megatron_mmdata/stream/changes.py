@@ -1,16 +1,13 @@
 """Compares two fingerprints, and says what makes the rows that have been consumed differ."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .corrections import CORRECTED, is_from_before
 from .fingerprint import DRAWS
 
 MOST_SHOWN = 12
 OTHER_DOCUMENTS = "gives other documents"
 OTHER_VOCABULARY = "`tokenizer` has another vocabulary"
-SIGNS_OF_CORRECTIONS = (OTHER_DOCUMENTS, OTHER_VOCABULARY, "`overlong` was", ".token_id` was")
 
 FirstAmong = Callable[[list[str], int, int], str | None]
 """One of these documents that is in the stream between two rows."""
@@ -30,16 +27,6 @@ def changes_between(
     )
     if len(changes) > MOST_SHOWN:
         changes[MOST_SHOWN:] = [f"and {len(changes) - MOST_SHOWN} more"]
-    if is_from_before(saved) and any(sign in change for change in changes for sign in SIGNS_OF_CORRECTIONS):
-        changes.append(
-            f"the state is from an earlier version, and {CORRECTED}; a resume goes on by itself only if the earlier "
-            "index is still there and shows that no row has other ids"
-        )
-    if is_from_before(saved) and any(re.search(": shard .* is (gone|new)$", change) for change in changes):
-        changes.append(
-            "the state is from an earlier version, and which files of a folder are trained on has since been "
-            "corrected (see docs/upgrading.md); a `path` that lists the earlier files gives the earlier rows"
-        )
     return changes
 
 

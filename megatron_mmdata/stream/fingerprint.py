@@ -12,7 +12,6 @@ from ..config.recipe import Recipe
 from ..config.specs import PlanSpec
 from ..errors import RecipeError
 from ..index.catalog import Catalog
-from ..index.file import REVISION
 from ..index.shard import Shard
 from ..index.shards import Shards
 from ..keys import digest_of
@@ -77,7 +76,6 @@ def fingerprint_of(
     settings = json.loads(json.dumps(settings))
     return {
         "version": VERSION,
-        "revision": REVISION,
         "settings": settings,
         "sources": described,
         "phases": phases,

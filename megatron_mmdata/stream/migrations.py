@@ -17,7 +17,10 @@ they are when a default changes."""
 
 def migrate_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of the fingerprint in today's form. A fingerprint that has that form is returned unchanged."""
-    return {**fingerprint, "settings": SETTINGS_BEFORE_RECORDED | fingerprint["settings"]}
+    migrated = dict(fingerprint)
+    migrated.pop("revision", None)  # it numbered the corrections, which the shards' digests show anyway
+    migrated["settings"] = {**SETTINGS_BEFORE_RECORDED, **fingerprint["settings"]}
+    return migrated
 
 
 def migrate_record(stored: Mapping[str, Any], jobs: Sequence[Any]) -> dict[str, Any]:

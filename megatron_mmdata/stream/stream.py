@@ -25,7 +25,6 @@ from ..plan.plan import Plan
 from ..plan.shares import stated_by_row
 from ..runtime import launcher
 from .changes import changes_between
-from .corrections import CORRECTED, carry_over, is_from_before
 from .exclusions import excluded_names, find_exclusions
 from .fim import fim_rule
 from .fingerprint import fingerprint_of, with_retired
@@ -168,7 +167,12 @@ class Stream:
 
     def changes_since(self, saved: Mapping[str, Any], consumed: int) -> list[str]:
         """Why the first `consumed` rows are not those of the stream whose fingerprint is `saved`."""
-        return self._compared(saved, consumed, may_carry_over=False)[0]
+        saved = migrate_fingerprint(saved)
+        self._recall(saved)
+        for _ in index_for_resume(saved, self.shards, functools.partial(self.fingerprint_at, consumed)):
+            if changes := changes_between(saved, self.fingerprint, consumed, self._first_among, self.plan.is_limited):
+                return changes
+        return []
 
     def check_start(self, consumed: int) -> None:
         """That no row from this one on is from a source that is gone."""
@@ -180,32 +184,13 @@ class Stream:
                 log.warning("The statistics lack the tokens of source %r, as no state has counted them.", subset.source)
 
     def check_resume(self, saved: Mapping[str, Any], consumed: int, remedy: str) -> None:
-        changes, relabelled = self._compared(saved, consumed, is_from_before(saved))
+        changes = self.changes_since(saved, consumed)
         if listing := "".join(f"\n  {change}" for change in changes):
             raise RecipeError(
                 f"The stream has changed since it was saved, so data would repeat or be lost:{listing}\n{remedy} "
                 f"Weights, sources, `seq_length` and `exclude` may change under `phases`, "
                 f"from row {max(1, consumed)} on."
             )
-        if is_from_before(saved) and any(each.tokens_per_second for each in self.modalities) and launcher.rank() == 0:
-            log.warning("The positions of video now count its time, as Qwen2.5-VL's do (see docs/upgrading.md).")
-        if relabelled and launcher.rank() == 0:
-            message = "The state is from an earlier version, and %s. The ids go on as before, with new labels in: %s."
-            log.warning(message, CORRECTED, ", ".join(relabelled))
-
-    def _compared(self, saved: Mapping[str, Any], consumed: int, may_carry_over: bool) -> tuple[list[str], list[str]]:
-        """The changes, and the sources with new labels. What needs no more of the index is compared first."""
-        saved = migrate_fingerprint(saved)
-        then: Mapping[str, Any]
-        self._recall(saved)
-        for _ in index_for_resume(saved, self.shards, functools.partial(self.fingerprint_at, consumed)):
-            now, then, relabelled = self.fingerprint, saved, list[str]()
-            if may_carry_over:
-                spec = self.recipe.plan_spec(self.split, self.align)
-                then, relabelled = carry_over(saved, now, self.catalog, self.shards, spec)
-            if changes := changes_between(then, now, consumed, self._first_among, self.plan.is_limited):
-                break
-        return changes, relabelled
 
     def _recall(self, saved: Mapping[str, Any]) -> None:
         for subset in self._gone:
