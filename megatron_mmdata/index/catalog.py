@@ -4,16 +4,14 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
-from ..encode.table import load_tokenizer
+from ..tokenize.load import load_tokenizer
 from .build import build_missing
 from .checks import check_shards, report_contents
-from .file import Summary, read_summary
 from .helper import start_helper
 from .location import index_folders, writable_folder
 from .majors import check_one_major
@@ -61,11 +59,6 @@ class Catalog:
         for shards in opened.values():
             self.check(shards, None)
         return opened
-
-    def earlier_indexes(self, shards: Shards) -> dict[str, tuple[Path, Summary]]:
-        """The index files that lie where those of these shards may, by their digests."""
-        found = ((path, read_summary(path)) for folder in shards.folders for path in folder.glob("*.index"))
-        return {summary.digest: (path, summary) for path, summary in found if summary}
 
     def build_part(self, sources: Sequence[Source], number: int, count: int) -> None:
         """Builds one of `count` shares of the index, and waits for no other. Shares go by the place among all shards,

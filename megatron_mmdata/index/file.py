@@ -31,8 +31,6 @@ from .. import _native
 
 VERSION = 2
 MAGIC = b"MMDATAIX"
-REVISION = 1
-"""Counts the corrections of what records become. Only a saved state records it."""
 TRAILER = struct.Struct("<QI8s")
 MEDIA = np.dtype(
     [

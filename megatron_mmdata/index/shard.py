@@ -5,7 +5,7 @@ import os
 import posixpath
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -144,9 +144,6 @@ class IndexedShard(Shard):
         """Where such a record lies that is not in `blobs`; and, if that is the shard, its status when indexed."""
         other = string_at(arrays, FILES_OF[section], number)
         return (posixpath.join(self.media_root, other), None) if other else (self.path, self.status)
-
-    def with_index(self, index: Path, summary: Summary) -> "IndexedShard":
-        return replace(self, index=index, summary=summary)
 
     def stored_in(self) -> str:
         return str(self.index)

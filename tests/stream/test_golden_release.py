@@ -12,8 +12,8 @@ from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.tokenizer import UNTRAINED
 from megatron_mmdata.reports.detokenize import detokenizer_of
+from megatron_mmdata.tokenize.base import UNTRAINED
 
 CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
 RELABELLED = ("chats", "smollm chats")
@@ -70,7 +70,7 @@ class Pinned:
 
     def assert_resumes(self, recipe):
         if self.is_relabelled:
-            stop = r"(?s)source 'chats.jsonl'.*have since been corrected.*pass `consumed="
+            stop = r"(?s)source 'chats.jsonl'.*gives other documents.*pass `consumed="
             with pytest.raises(mm.RecipeError, match=stop):
                 self.case.open(recipe, state=self.state)
             loader = self.case.open(recipe, consumed=self.state["consumed"])
@@ -85,6 +85,8 @@ def assert_kept(stored, now, where="state"):
     """A state may gain keys. One that lost a key would resume without checking it."""
     if isinstance(stored, dict):
         for key, value in stored.items():
+            if key == "revision":  # it counted corrections, which the shards' digests show as well
+                continue
             assert key in now, f"{where} has lost {key!r}"
             if key != "tokenizers_major":  # a new index is made by whichever version is installed
                 assert_kept(value, now[key], f"{where}[{key!r}]")
@@ -116,15 +118,19 @@ def pinned(request, folders):
     return pinned
 
 
-def index_files(folder):
-    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.index")}
+def stored_files(folder):
+    files = (path for path in folder.iterdir() if path.suffix in (".index", ".rows", ".filter"))
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
 def test_a_state_resumes_in_a_folder_with_the_releases_index_files(pinned):
-    before = index_files(pinned.stored_index)
+    before = stored_files(pinned.stored_index)
     pinned.assert_resumes(pinned.recipe(pinned.stored_index))
-    # The new files lie beside the release's, which a running job may still have open.
-    assert before and before.items() < index_files(pinned.stored_index).items()
+    after = stored_files(pinned.stored_index)
+    # The new index lies beside the release's, which a running job may still have open.
+    assert before and before.items() <= after.items()
+    had_index = any(name.endswith(".index") for name in before)  # a synthetic source has none
+    assert any(name.endswith(".index") for name in after.keys() - before.keys()) == had_index
 
 
 def test_a_state_resumes_on_a_new_index(pinned):
