@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from ..encode.attachments import Media
 from ..encode.payloads import Payload
 from ..encode.text import Documents
-from ..encode.tokenizer import as_array, string_buffers
 from ..formats.records import Blob
 from ..storage.files import pieces
+from ..tokenize.base import as_array, string_buffers
 from .file import FILES_OF, MAGIC, MEDIA, PAYLOAD, TRAILER, VERSION, Arrays, Footer, Summary
 from .kept import stored_kept
 
