@@ -1,1 +1,1 @@
-"""File formats: one module each, which turns a shard into records."""
+"""File formats turn a shard into records. Each is a subclass of `base.Format`, with a line in `table.FORMATS`."""

@@ -1,49 +1,380 @@
-"""Arrow IPC: the streams that `datasets` saves, and Feather files."""
+"""Arrow IPC files, and the handling of Arrow batches that Parquet shares: regrouping them, and making rows of them."""
 
-from collections.abc import Iterator
+import datetime
+import functools
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..storage.files import open_file, status_of
 from . import zeros
-from .arrow_batches import decoded, regrouped, string_bytes
-from .records import ChooseColumns, Records, ShardFile
+from .base import Format
+from .json import parse
+from .records import BATCH_BYTES, BATCH_ROWS, Bad, ChooseColumns, Part, Record, Records, Row, ShardFile, not_utf8
 
-ID_COLUMNS = ("input_ids", "tokens", "token_ids", "ids")
+FILE_MAGIC = b"ARROW1"
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+ID_COLUMNS = ("input_ids", "tokens", "token_ids", "ids")
+"""Only these lists of integers are searched for zeros, which are usual in a mask."""
+MAX_DECODED_ROWS = 256
+"""So many rows are decoded at once at most, since their size is not known beforehand."""
 
 
-def read(shard: ShardFile, choose: ChooseColumns) -> Iterator[Records]:
-    size = status_of(shard.path).size
-    with open_file(shard.path) as file:
-        is_stream = file.read(6) != b"ARROW1"
-        file.seek(max(0, size - 8))
-        if is_stream and file.read(8) != END_OF_STREAM:  # cut between two batches, it would seem whole
-            raise pa.ArrowInvalid("it has no end marker")
+class Arrow(Format):
+    """Arrow reads the streams that `datasets` saves, and Feather files."""
+
+    name = "Arrow"
+    suffixes = (".arrow", ".feather")
+    signature = rb"ARROW1|\xff{4}"
+
+    def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+        file_bytes = status_of(shard.path).size
+        with open_file(shard.path) as file:
+            _, batches = _open_ipc(file)
+            for batch in regrouped(_chosen_columns(batches, choose)):
+                yield ArrowRecords(batch, file.tell() / file_bytes)
+
+    def probe(self, shard: ShardFile) -> str | None:
+        """Returns the schema."""
+        with open_file(shard.path) as file:
+            schema, _ = _open_ipc(file)
+        return str(schema.remove_metadata())
+
+
+class ArrowRecords(Records):
+    """ArrowRecords are a batch of any columnar format."""
+
+    data: pa.RecordBatch
+
+    def rows(self, start: int = 0, stop: int | None = None) -> list[Row]:
+        return restored_rows(self.data[start:stop])
+
+    def mapped_rows(self, function: Callable[[Row], Any]) -> list[Any]:
+        """The function sees each row as `datasets` would give it. The columns that it passes on are restored."""
+        restorer = Restorer(self.data.schema)
+        rows = []
+        for stored in stored_rows(self.data):
+            row = function(stored)
+            if isinstance(stored, dict) and isinstance(row, Mapping):
+                row = restorer.restore_unchanged(row, stored)
+            rows.append(row)
+        return rows
+
+    def table(self) -> pa.RecordBatch:
+        return self.data
+
+
+# Reading IPC files
+
+
+def _open_ipc(file: IO[bytes]) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    """Returns the schema and the batches of a stream or of a Feather file."""
+    if file.read(len(FILE_MAGIC)) == FILE_MAGIC:
         file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        chosen = (each.select(choose(each.schema) or each.schema.names) for each in batches if len(each))
-        for batch in regrouped(part for each in chosen for part in decoded(_checked(each))):
-            yield Records(batch, file.tell() / size)
+        reader = pa.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    file_bytes = file.seek(0, io.SEEK_END)
+    file.seek(max(0, file_bytes - len(END_OF_STREAM)))
+    if file.read(len(END_OF_STREAM)) != END_OF_STREAM:  # a stream that was cut between two batches would seem whole
+        raise pa.ArrowInvalid("it has no end marker")
+    file.seek(0)
+    reader = pa.ipc.open_stream(file)
+    return reader.schema, reader
 
 
-def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _chosen_columns(batches: Iterable[pa.RecordBatch], choose: ChooseColumns) -> Iterator[pa.RecordBatch]:
+    """Yields the wanted columns of each batch, validated and with their dictionaries decoded."""
+    for batch in batches:
+        if batch.num_rows:
+            chosen = batch.select(choose(batch.schema) or batch.schema.names)
+            _validate(chosen)
+            yield from decoded(chosen)
+
+
+def _validate(batch: pa.RecordBatch) -> None:
+    """Raises if the batch is damaged. Invalid UTF-8 passes, since it spoils only its own row."""
     batch.validate()
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if found := string_bytes(column):  # the encoder checks that it is UTF-8, for each row
-            if (found[1][1:] < found[1][:-1]).any():
+        strings = string_bytes(column)
+        if strings is not None:
+            if (strings.offsets[1:] < strings.offsets[:-1]).any():
                 raise ValueError("its offsets are out of order")
-            zeros.check_documents(*found)
+            zeros.check_documents(strings.data, strings.offsets)
             continue
         try:
             column.validate(full=True)
-        except pa.ArrowInvalid as error:
-            if "UTF8" not in str(error):
-                raise
-        is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-        # Zeros are usual in a mask.
-        if name in ID_COLUMNS and is_list and pa.types.is_integer(column.type.value_type):
+        except pa.ArrowInvalid:
+            column.view(_without_utf8(column.type)).validate(full=True)
+        if name in ID_COLUMNS and _is_list(column.type) and pa.types.is_integer(column.type.value_type):
             offsets = column.offsets.to_numpy()
             zeros.check_documents(column.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])
-    return batch
+
+
+def _without_utf8(kind: pa.DataType) -> pa.DataType:
+    """Returns the type of the same layout that has bytes in place of strings, at any depth."""
+
+    def converted(field: pa.Field) -> pa.Field:
+        return field.with_type(_without_utf8(field.type))
+
+    if isinstance(kind, pa.BaseExtensionType):
+        return _without_utf8(kind.storage_type)
+    if pa.types.is_string(kind):
+        return pa.binary()
+    if pa.types.is_large_string(kind):
+        return pa.large_binary()
+    if str(kind) == "string_view":  # older versions of pyarrow have no test for it
+        return pa.binary_view()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_utf8(kind.value_type), kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct([converted(field) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(converted(kind.key_field), converted(kind.item_field))
+    if pa.types.is_list(kind):
+        return pa.list_(converted(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(converted(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(converted(kind.value_field), kind.list_size)
+    return kind
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+
+class StringBytes(NamedTuple):
+    """StringBytes are the bytes of a column of strings, and the offsets at which the strings start and end."""
+
+    data: NDArray[np.uint8]
+    offsets: NDArray[np.integer]
+
+
+def string_bytes(column: pa.Array) -> StringBytes | None:
+    """Returns the bytes of a column of strings without copying them, or None for any other column."""
+    if pa.types.is_string(column.type):
+        offset_type = np.dtype("i4")
+    elif pa.types.is_large_string(column.type):
+        offset_type = np.dtype("i8")
+    else:
+        return None
+    _, offset_buffer, data_buffer = column.buffers()
+    offsets = np.frombuffer(offset_buffer, offset_type, len(column) + 1, offset_type.itemsize * column.offset)
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    return StringBytes(data[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+# Regrouping batches by the size of their decoded values, of which a file's own sizes say little
+
+
+def rows_to_decode(last_rows: int, last_bytes: int) -> int:
+    """Returns how many rows to decode next, given how many were decoded last and how large they were."""
+    rows_in_batch = BATCH_BYTES * last_rows // max(1, last_bytes)
+    return max(1, min(MAX_DECODED_ROWS, 8 * last_rows, rows_in_batch))
+
+
+def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Yields a batch's rows with dictionary columns written out, a few rows at a time."""
+    if not any(map(pa.types.is_dictionary, batch.schema.types)):
+        yield batch
+        return
+    first = 0
+    count = 1
+    while first < batch.num_rows:
+        columns = [
+            column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            for column in batch.slice(first, count).columns
+        ]
+        piece = pa.RecordBatch.from_arrays(columns, batch.schema.names)
+        yield piece
+        first += count
+        count = rows_to_decode(piece.num_rows, piece.nbytes)
+
+
+def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yields the same rows in batches of about BATCH_BYTES."""
+    group: list[pa.RecordBatch] = []
+    group_bytes = 0
+    group_rows = 0
+    for batch in batches:
+        batch_bytes = batch.get_total_buffer_size()
+        if batch_bytes > BATCH_BYTES:
+            batch_bytes = batch.nbytes  # this is exact for a slice too, but slow
+        step = max(1, BATCH_BYTES * batch.num_rows // max(1, batch_bytes))
+        for first in range(0, batch.num_rows, step):
+            piece = batch if step >= batch.num_rows else batch.slice(first, step)
+            group.append(piece)
+            group_bytes += batch_bytes * piece.num_rows // batch.num_rows
+            group_rows += piece.num_rows
+            if 2 * group_bytes >= BATCH_BYTES or group_rows >= BATCH_ROWS:
+                yield from _concatenated(group)
+                group = []
+                group_bytes = 0
+                group_rows = 0
+    yield from _concatenated(group)
+
+
+def _concatenated(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    if len(batches) <= 1:
+        return batches
+    return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
+
+
+# Turning columns back into the records that they were made of
+
+Restore = Callable[[Any], Any]
+"""A Restore turns one value, as pyarrow gives it, into the value that the original record had."""
+
+
+def has_json(field: pa.Field) -> bool:
+    """Returns whether a column holds values of the type `arrow.json`, at any depth."""
+    children = (field.type.field(number) for number in range(field.type.num_fields))
+    return _is_json(field) or any(map(has_json, children))
+
+
+def stored_rows(batch: pa.RecordBatch) -> list[Row]:
+    """Returns the rows as pyarrow gives them, with a Bad for each that is not UTF-8."""
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError as error:
+        if batch.num_rows == 1:
+            return [not_utf8(error)]
+        return [row for number in range(batch.num_rows) for row in stored_rows(batch.slice(number, 1))]
+
+
+def restored_rows(batch: pa.RecordBatch) -> list[Row]:
+    """Returns the rows as JSON would give them, except that a list of integers or booleans may be a NumPy array."""
+    arrays = {}
+    other_names = []
+    for name in batch.schema.names:
+        cells = _numpy_cells(batch[name])
+        if cells is None:
+            other_names.append(name)
+        else:
+            arrays[name] = cells
+    rows: list[Row] = stored_rows(batch.select(other_names)) if other_names else [{} for _ in range(batch.num_rows)]
+    restorer = Restorer(batch.schema)
+    for number, row in enumerate(rows):
+        if isinstance(row, dict):
+            for name, cells in arrays.items():
+                row[name] = cells[number]
+            rows[number] = restorer.restore(row)
+    return rows
+
+
+def _numpy_cells(column: pa.Array) -> list[np.ndarray] | None:
+    """Returns an array for each row of a column of integer or boolean lists, or None for any other column."""
+    if not _is_list(column.type) or column.null_count or column.values.null_count:
+        return None
+    item_type = column.type.value_type
+    if not (pa.types.is_integer(item_type) or pa.types.is_boolean(item_type)):
+        return None
+    values = column.flatten().to_numpy(zero_copy_only=False)
+    offsets = column.offsets.to_numpy()
+    return np.split(values, offsets[1:-1] - offsets[0])
+
+
+class Restorer:
+    """A Restorer undoes what storing records in one schema did to them.
+
+    A struct has the keys of all its rows, so a list's items come back with nulls that they never had. Where items
+    differ too much for a struct, `datasets` stores them as strings of the type `arrow.json`.
+    """
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._by_column: dict[str, Restore] = {}
+        for field in schema:
+            restore = _restore_function(field, in_list=False)
+            if restore is not None:
+                self._by_column[field.name] = restore
+
+    def restore(self, stored: Record) -> Row:
+        """Returns the record that a stored row was made of."""
+        record = dict(stored)
+        try:
+            for name, restore in self._by_column.items():
+                if name in stored:
+                    record[name] = _apply(restore, stored[name])
+        except Bad as bad:
+            return bad
+        return record
+
+    def restore_unchanged(self, mapped: Mapping[str, object], stored: Record) -> Row:
+        """Restores those values of a `map` function's result that it passed on from the stored row, under any name."""
+        record = dict(mapped)
+        try:
+            for name, value in mapped.items():
+                for column, restore in self._by_column.items():
+                    if value is stored[column]:
+                        record[name] = _apply(restore, value)
+        except Bad as bad:
+            return bad
+        return record
+
+
+def _is_json(field: pa.Field) -> bool:
+    if getattr(field.type, "extension_name", None):
+        return bool(field.type.extension_name == "arrow.json")
+    # Before version 19, pyarrow knows the type only by the field's metadata.
+    return (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.json"
+
+
+def _restore_function(field: pa.Field, in_list: bool) -> Restore | None:
+    """Returns the function for a field's values, or None if they are right as they are.
+
+    The functions check the types of their values, since a `map` function may have changed those in place.
+    """
+    kind = field.type
+    if _is_json(field):
+        return _restore_json
+    if pa.types.is_map(kind):
+        return functools.partial(_restore_map, _restore_function(kind.item_field, in_list))
+    if hasattr(kind, "value_field"):  # any kind of list
+        restore_item = _restore_function(kind.value_field, in_list=True)
+        return None if restore_item is None else functools.partial(_restore_list, restore_item)
+    if pa.types.is_struct(kind):
+        by_member = {member.name: _restore_function(member, in_list) for member in kind}
+        if not in_list and not any(by_member.values()):
+            return None
+        return functools.partial(_restore_struct, by_member, in_list)
+    if in_list and pa.types.is_timestamp(kind):
+        return _restore_date_string
+    return None
+
+
+def _apply(restore: Restore | None, value: object) -> object:
+    return value if restore is None or value is None else restore(value)
+
+
+def _restore_json(text: object) -> object:
+    value = parse(text) if isinstance(text, str) else text
+    if isinstance(value, Bad):
+        raise value
+    return value
+
+
+def _restore_map(restore_item: Restore | None, pairs: Iterable[tuple[object, object]]) -> dict[object, object]:
+    return {key: _apply(restore_item, value) for key, value in pairs}
+
+
+def _restore_list(restore_item: Restore, items: Iterable[object]) -> list[object]:
+    return [_apply(restore_item, item) for item in items]
+
+
+def _restore_struct(by_member: Mapping[str, Restore | None], drop_nulls: bool, struct: object) -> object:
+    if not isinstance(struct, dict):
+        return struct
+    return {
+        key: _apply(by_member.get(key), value) for key, value in struct.items() if value is not None or not drop_nulls
+    }
+
+
+def _restore_date_string(moment: object) -> object:
+    """Writes a time as text again, since Arrow's reader of JSON takes a string such as "2024-07-26" for a time."""
+    if not isinstance(moment, datetime.datetime):
+        return moment
+    return moment.isoformat().removesuffix("T00:00:00")

@@ -1,31 +1,45 @@
-"""FASTA. A record has `id`, `description` and `sequence`, which is in upper case unless the
-shard has the option `case`."""
+"""FASTA, the format of DNA, RNA and protein sequences."""
 
 from collections.abc import Iterator
 from typing import TextIO
 
 from .. import _native
-from .records import BATCH_BYTES, MOST_MEDIA_BYTES, ChooseColumns, Records, Row, ShardFile, in_batches
-from .text_files import open_text
+from .base import Format
+from .records import BATCH_BYTES, MAX_MEDIA_BYTES, ChooseColumns, KeyedRow, Part, Records, ShardFile, in_batches
+from .text import open_text
 
-UNSEEN = dict.fromkeys(map(ord, "\ufeff\u200b")) | {0xA0: " "}
-
-
-def read(shard: ShardFile, _: ChooseColumns) -> Iterator[Records]:
-    with open_text(shard.path) as (text, done):
-        yield from in_batches(_rows(text, bool(shard.option("case"))), done)
+INVISIBLE_CHARACTERS = str.maketrans({"\ufeff": None, "\u200b": None, "\xa0": " "})
 
 
-def _rows(text: TextIO, keep_case: bool) -> Iterator[tuple[str, Row, int]]:
-    scanner, piece = _native.FastaScanner(MOST_MEDIA_BYTES, keep_case), None  # a chromosome can be that long
-    while piece != "":
-        piece = text.read(BATCH_BYTES)
-        cleaned = piece if piece.isascii() else piece.translate(UNSEEN) or " "
-        for header, sequence in scanner.scan(cleaned.encode(errors="surrogateescape")):
-            name, description, *_ = *header.split(None, 1), "", ""
-            row = {
-                "id": name,
-                "description": description.strip(),
-                "sequence": sequence.decode(errors="surrogateescape"),
-            }
-            yield name, row, len(sequence)
+class Fasta(Format):
+    """A Fasta record has `id`, `description` and `sequence`, which is in upper case unless the shard has `case`."""
+
+    name = "FASTA"
+    suffixes = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".fas")
+    signature = rb"\s*[>;]"
+    strict_signature = rb"\s*>[^\n]*\n([acgtun]+|[A-Z*-]+|[A-Za-z]{30,})\s*(\n|$)"
+    may_be_empty = True
+
+    def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+        keep_case = bool(shard.option("case"))
+        with open_text(shard.path) as (text, done):
+            yield from in_batches(_rows(text, keep_case), done)
+
+
+def _rows(text: TextIO, keep_case: bool) -> Iterator[KeyedRow]:
+    scanner = _native.FastaScanner(MAX_MEDIA_BYTES, keep_case)  # a chromosome can be that long
+    while piece := text.read(BATCH_BYTES):
+        if not piece.isascii():
+            piece = piece.translate(INVISIBLE_CHARACTERS) or " "  # an empty piece would end the file
+        for header, sequence in scanner.scan(piece.encode(errors="surrogateescape")):
+            yield _row(header, sequence)
+    for header, sequence in scanner.scan(b""):
+        yield _row(header, sequence)
+
+
+def _row(header: str, sequence: bytes) -> KeyedRow:
+    words = header.split(None, 1)
+    name = words[0] if words else ""
+    description = words[1].strip() if len(words) > 1 else ""
+    record = {"id": name, "description": description, "sequence": sequence.decode(errors="surrogateescape")}
+    return name, record, len(sequence)

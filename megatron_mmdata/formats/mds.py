@@ -1,4 +1,4 @@
-"""A shard of Mosaic's MDS: a count, the samples' offsets, its columns as JSON, and the samples.
+"""Mosaic's MDS. A shard has a count of samples, their offsets, its columns as JSON, and then the samples.
 
 `mosaicml-streaming` is not used to read it, since it holds NumPy and Transformers back, and would unpickle.
 """
@@ -8,7 +8,7 @@ import itertools
 import json
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -16,63 +16,101 @@ from ..errors import PastLimit
 from ..storage.compression import unpacked
 from ..storage.files import open_file, status_of
 from . import zeros
-from .json_records import parse
-from .records import MOST_MEDIA_BYTES, Bad, Blob, ChooseColumns, Records, Row, ShardFile, in_batches
+from .base import Format
+from .json import parse
+from .records import MAX_MEDIA_BYTES, Bad, Blob, ChooseColumns, KeyedRow, Part, Record, Records, ShardFile, in_batches
 
-ARRAY_TYPES = {
-    **{8 * size + code: f"<{kind}{size}" for size in (1, 2, 4, 8) for code, kind in enumerate("ui")},
-    **{8 * size + 2: f"<f{size}" for size in (2, 4, 8)},
+DTYPE_BY_CODE = {
+    **{8: "<u1", 16: "<u2", 32: "<u4", 64: "<u8"},
+    **{9: "<i1", 17: "<i2", 33: "<i4", 65: "<i8"},
+    **{18: "<f2", 34: "<f4", 66: "<f8"},
 }
-"""By the byte that an array of no fixed type starts with."""
-NUMBERS = {"int": "<i8", **{np.dtype(kind).name: kind for kind in ARRAY_TYPES.values()}}
+"""An array whose column has no fixed type starts with one of these bytes."""
+DTYPE_BY_NAME = {"int": "<i8", **{np.dtype(dtype).name: dtype for dtype in DTYPE_BY_CODE.values()}}
+RAW_PICTURE_HEADER = struct.Struct("<3I")
 
 
-def read(shard: ShardFile, _: ChooseColumns) -> Iterator[Records]:
-    size = status_of(shard.path).size
-    with open_file(shard.path) as file:
-        stream = unpacked(file)
-        yield from in_batches(_rows(stream, shard.path if stream is file else None), lambda: file.tell() / size)
+class Mds(Format):
+    """Mds reads the shards that `MDSWriter` writes. Pictures stay in a shard that is not compressed."""
+
+    name = "an MDS shard"
+    suffixes = (".mds",)
+    trusts_suffix = True
+    datasets_priority = None
+
+    def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+        file_bytes = status_of(shard.path).size
+        with open_file(shard.path) as file:
+            stream = unpacked(file)
+            blob_path = shard.path if stream is file else None
+            yield from in_batches(_rows(stream, blob_path), lambda: file.tell() / file_bytes)
 
 
-def _rows(stream: IO[bytes], path: str | None) -> Iterator[tuple[str, Row, int]]:
-    """Pictures stay in the file, if it has a `path`."""
-    count = int.from_bytes(_exactly(stream, 4), "little")
-    offsets = np.frombuffer(_exactly(stream, 4 * count + 4), "<u4").astype(np.int64)
-    if (np.diff(offsets, prepend=4 * count + 8) < 0).any():
-        raise ValueError("its offsets are out of order")
-    try:
-        described = json.loads(_exactly(stream, offsets.item(0) - 4 * count - 8))
-        columns = list(zip(*(described[f"column_{key}"] for key in ("names", "encodings", "sizes")), strict=True))
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"its header lacks {error}") from None
-    varying = struct.Struct(f"<{sum(not size for _, _, size in columns)}I")
-    for number, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
-        data = _exactly(stream, end - start)
+class _Column(NamedTuple):
+    name: str
+    encoding: str
+    size: int | None
+    """The bytes of each value, unless they vary. A sample starts with the sizes that vary."""
+
+
+def _rows(stream: IO[bytes], blob_path: str | None) -> Iterator[KeyedRow]:
+    offsets, columns = _read_header(stream)
+    varying_count = len([column for column in columns if not column.size])
+    varying_sizes = struct.Struct(f"<{varying_count}I")
+    for number, (start, end) in enumerate(itertools.pairwise(offsets)):
+        data = _read_exactly(stream, end - start)
         try:
-            told = iter(varying.unpack_from(data))
-            bounds = list(itertools.accumulate((size or next(told) for *_, size in columns), initial=varying.size))
-            if bounds[-1] != len(data):
-                raise ValueError("its fields do not add up")
-            row = {
-                name: _value(encoding, data[first:last], path, start + first)
-                for (name, encoding, _), (first, last) in zip(columns, itertools.pairwise(bounds), strict=True)
-            }
+            record = _decode_sample(data, columns, varying_sizes, blob_path, start)
         except (ValueError, TypeError, LookupError, struct.error) as error:
             raise ValueError(f"row {number}: {error}") from None
-        yield f"row {number}", row, len(data)
+        yield f"row {number}", record, len(data)
     if stream.read(1):
         raise ValueError("it goes on after its last sample")
 
 
-def _exactly(stream: IO[bytes], size: int) -> bytes:
-    if size > MOST_MEDIA_BYTES:
-        raise PastLimit(f"a sample is larger than the limit of {MOST_MEDIA_BYTES >> 20} MiB")
-    if len(data := stream.read(size)) < size:
+def _read_header(stream: IO[bytes]) -> tuple[list[int], list[_Column]]:
+    """Returns the offsets at which the samples start and end, and the columns."""
+    count = int.from_bytes(_read_exactly(stream, 4), "little")
+    offsets = np.frombuffer(_read_exactly(stream, 4 * (count + 1)), "<u4").astype(np.int64)
+    offsets_end = 4 + 4 * (count + 1)
+    if (np.diff(offsets, prepend=offsets_end) < 0).any():
+        raise ValueError("its offsets are out of order")
+    try:
+        header = json.loads(_read_exactly(stream, offsets.item(0) - offsets_end))
+        described = zip(header["column_names"], header["column_encodings"], header["column_sizes"], strict=True)
+        columns = [_Column(*column) for column in described]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"its header lacks {error}") from None
+    return offsets.tolist(), columns
+
+
+def _read_exactly(stream: IO[bytes], size: int) -> bytes:
+    if size > MAX_MEDIA_BYTES:
+        raise PastLimit(f"a sample is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB")
+    data = stream.read(size)
+    if len(data) < size:
         raise ValueError("it ends too soon")
     return data
 
 
-def _value(encoding: str, data: bytes, path: str | None, offset: int) -> Any:
+def _decode_sample(
+    data: bytes, columns: list[_Column], varying_sizes: struct.Struct, blob_path: str | None, offset: int
+) -> Record:
+    """Returns the record of the sample that lies at `offset` of the shard."""
+    varying = iter(varying_sizes.unpack_from(data))
+    sizes = [column.size or next(varying) for column in columns]
+    start = varying_sizes.size
+    if start + sum(sizes) != len(data):
+        raise ValueError("its fields do not add up")
+    record = {}
+    for column, size in zip(columns, sizes, strict=True):
+        record[column.name] = _decode_value(column.encoding, data[start : start + size], blob_path, offset + start)
+        start += size
+    return record
+
+
+def _decode_value(encoding: str, data: bytes, blob_path: str | None, offset: int) -> object:
+    """Returns one field's value, or a Bad for an encoding such as `pkl`, which is not read."""
     kind, *settings = encoding.split(":")
     if kind in ("str", "json"):
         zeros.check_text(data, "its text")
@@ -80,40 +118,63 @@ def _value(encoding: str, data: bytes, path: str | None, offset: int) -> Any:
         return text if kind == "str" else parse(text)
     if kind == "bytes":
         return data
-    if kind in NUMBERS:
-        return np.frombuffer(data, NUMBERS[kind]).item()
-    if kind in ("str_int", "str_float", "str_decimal"):
-        return int(data) if kind == "str_int" else float(data)
+    if kind in DTYPE_BY_NAME:
+        return np.frombuffer(data, DTYPE_BY_NAME[kind]).item()
+    if kind == "str_int":
+        return int(data)
+    if kind in ("str_float", "str_decimal"):
+        return float(data)
     if kind == "ndarray":
-        return _array(data, *settings)
+        return _decode_array(data, *settings)
     if kind in ("jpeg", "png"):
-        return Blob.of(data, path, offset)
+        return Blob.of(data, blob_path, offset)
     if kind == "pil":
-        return _raw_picture(data)
-    if kind in ("jpeg_array", "jpegarray", "list[jpeg]", "list[png]", "list[pil]"):
-        start, item = (4, kind[5:-1]) if kind.startswith("list") else (0, "jpeg")
-        count = int.from_bytes(data[start : start + 4], "little")
-        sizes = np.frombuffer(data, "<u4", count, start + 4).tolist()
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=start + 4 + 4 * count))
-        return [_value(item, data[first:last], path, offset + first) for first, last in bounds]
+        return _decode_raw_picture(data)
+    if kind in ("jpeg_array", "jpegarray"):
+        return _decode_list("jpeg", data, blob_path, offset)
+    if kind in ("list[jpeg]", "list[png]", "list[pil]"):
+        item_encoding = kind.removeprefix("list[").removesuffix("]")
+        return _decode_list(item_encoding, data[4:], blob_path, offset + 4)  # these start with an unused word
     return Bad(f"its field has the encoding {encoding!r}, which is not read")
 
 
-def _array(data: bytes, dtype: str = "", shape: str = "") -> Any:
-    start = 0 if dtype else 1
-    if shape:
-        sides = list(map(int, shape.split(",")))
+def _decode_list(item_encoding: str, data: bytes, blob_path: str | None, offset: int) -> list[object]:
+    """Decodes a count, so many sizes, and then the items."""
+    count = int.from_bytes(data[:4], "little")
+    start = 4 + 4 * count
+    items = []
+    for size in np.frombuffer(data, "<u4", count, 4).tolist():
+        items.append(_decode_value(item_encoding, data[start : start + size], blob_path, offset + start))
+        start += size
+    return items
+
+
+def _decode_array(data: bytes, dtype_name: str = "", fixed_shape: str = "") -> np.ndarray:
+    """Decodes an array, which starts with its type and its shape unless its column fixes them."""
+    if dtype_name:
+        dtype = DTYPE_BY_NAME[dtype_name]
+        start = 0
     else:
-        count, width = data[start] >> 2, 1 << (data[start] & 3)
-        sides = np.frombuffer(data, f"<u{width}", count, start + 1).tolist()
-        start += 1 + count * width
-    return np.frombuffer(data[start:], NUMBERS[dtype] if dtype else ARRAY_TYPES[data[0]]).reshape(sides)
+        dtype = DTYPE_BY_CODE[data[0]]
+        start = 1
+    if fixed_shape:
+        shape = [int(side) for side in fixed_shape.split(",")]
+    else:  # one byte gives the number of dimensions, and the width of each of their sizes
+        dimensions = data[start] >> 2
+        width = 1 << (data[start] & 3)
+        shape = np.frombuffer(data, f"<u{width}", dimensions, start + 1).tolist()
+        start += 1 + dimensions * width
+    return np.frombuffer(data[start:], dtype).reshape(shape)
 
 
-def _raw_picture(data: bytes) -> Blob:
+def _decode_raw_picture(data: bytes) -> Blob:
+    """Turns Pillow's raw pixels into a lossless picture file, which is what the media decoders take."""
     from PIL import Image
 
-    width, height, length = struct.unpack_from("<3I", data)
-    picture, file = Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :]), io.BytesIO()
+    width, height, mode_bytes = RAW_PICTURE_HEADER.unpack_from(data)
+    pixels_start = RAW_PICTURE_HEADER.size + mode_bytes
+    mode = data[RAW_PICTURE_HEADER.size : pixels_start].decode()
+    picture = Image.frombytes(mode, (width, height), data[pixels_start:])
+    file = io.BytesIO()
     picture.save(file, "PNG" if picture.mode in ("L", "RGB", "RGBA") else "TIFF", compress_level=1)
     return Blob.of(file.getvalue())

@@ -1,64 +1,97 @@
-"""What every format takes and gives: a shard, and its records, a bounded number at a time."""
+"""The types that formats take and give: a shard, its parts, and its records in batches of bounded size."""
 
+import functools
 import io
-import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import DataError, shown
+from .. import _native
+from ..errors import shown
 from ..storage import compression
 from ..storage.compression import MAGIC_BYTES, codec_of, unpacked
 from ..storage.files import pieces
 from ..storage.urls import file_name
 
 BATCH_BYTES = 1 << 20
-"""About how much of a shard is held at once."""
+"""A batch of records ends at about this size, which bounds how much of a shard is in memory."""
 BATCH_ROWS = 2048
-MOST_RECORD_BYTES = 1 << 28
-"""For a line of JSON, and for anything that is decompressed into memory."""
-MOST_MEDIA_BYTES = 1 << 30
+MAX_RECORD_BYTES = 1 << 28
+"""This limits a line of text, and anything that is decompressed into memory."""
+MAX_MEDIA_BYTES = 1 << 30
+COMPRESSED_MEMBER_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
 
 
 class ShardFile(NamedTuple):
+    """A ShardFile is one data file of a source, with all that is needed to read it."""
+
     path: str
     companions: tuple[tuple[str, str], ...] = ()
-    """Other files of the same samples, each with the name of its field."""
+    """Other files that hold the same samples, as pairs of a field's name and a path."""
     excluded: tuple[str, ...] = ()
-    """The keys of samples to leave out."""
+    """The keys of the samples to leave out."""
     split: str | None = None
-    """The split that its folder puts it in."""
+    """The split that the shard's folder puts it in."""
     options: tuple[tuple[str, str], ...] = ()
-    """How to read it, in the keys of a source."""
+    """Settings for the reader, such as `delimiter`, as sorted pairs of a key and a value."""
     name: str = ""
-    """Under `shard_names: path`, its path below the source's."""
+    """The path below the source's own, if the source has `shard_names: path`."""
 
     def option(self, key: str) -> str | None:
         return dict(self.options).get(key)
 
     def with_options(self, options: Mapping[str, str]) -> "ShardFile":
-        return self._replace(options=tuple(sorted({**dict(self.options), **options}.items()))) if options else self
+        """Returns a copy in which these options are added or replaced."""
+        if not options:
+            return self
+        merged = {**dict(self.options), **options}
+        return self._replace(options=tuple(sorted(merged.items())))
+
+    def all_paths(self) -> list[str]:
+        """Returns the shard's own path and those of its companions."""
+        return [self.path, *(path for _, path in self.companions)]
 
     @classmethod
     def from_stored(cls, stored: Sequence[Any]) -> "ShardFile":
-        """From the list that JSON makes of one."""
+        """Rebuilds a shard from the list that JSON makes of it."""
         path, companions, excluded, split, options, name = stored
         return cls(path, tuple(map(tuple, companions)), tuple(excluded), split, tuple(map(tuple, options)), name)
 
 
 def suffix_of(path: str) -> str:
-    """In lower case, and without that of a compression."""
+    """Returns a file's suffix in lower case, ignoring that of a compression: `a.JSONL.gz` gives `.jsonl`."""
     name = file_name(path).lower()
-    name = name.rpartition(".")[0] if name.endswith(compression.SUFFIXES) else name
-    return f".{name.rpartition('.')[2]}" if "." in name else ""
+    if name.endswith(compression.SUFFIXES):
+        name = name.rpartition(".")[0]
+    _, dot, suffix = name.rpartition(".")
+    return dot + suffix if dot else ""
+
+
+@dataclass
+class Part:
+    """A Part is a range of a shard's bytes that can be read on its own.
+
+    Each record belongs to the one part in which it starts, so any ranges that cover the file give each record once.
+    """
+
+    start: int
+    end: int
+    lines: int = 0
+    """A reader of text sets this count. A part numbers its lines from 1, and the index shifts them by these counts."""
+
+
+def byte_parts(file_bytes: int, part_bytes: int) -> list[Part]:
+    """Returns parts of equal size that cover a file. It needs nothing but the file's size."""
+    return [Part(start, min(file_bytes, start + part_bytes)) for start in range(0, file_bytes, part_bytes)]
 
 
 class Bad(Exception):
-    """Why a sample is unusable. It is raised, or stands in the sample's place."""
+    """A Bad says why one sample is unusable. It is raised, or stands in the sample's place."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -66,113 +99,256 @@ class Bad(Exception):
 
 
 def not_utf8(error: UnicodeDecodeError | UnicodeEncodeError) -> Bad:
+    """Returns the Bad for text that is not UTF-8, which quotes the text around the fault."""
     near = error.object[max(0, error.start - 12) : error.start + 12]
     return Bad(f"it is not valid UTF-8, near {shown(near)} (save the file as UTF-8)")
 
 
 @dataclass(slots=True)
 class Blob:
-    """The bytes of a file, or of a member of an archive. They are read only if asked for."""
+    """A Blob is the bytes of a file or of an archive's member, which are read only on demand."""
 
     size: int
     head: Callable[[int], bytes]
-    """Gives so many bytes from its start."""
+    """A function that returns the first so many bytes."""
     path: str | None = None
-    """The file in which it can be read by its range; None if it must be copied into the index."""
+    """The file that holds the bytes at `offset`. If there is none, they must be copied into the index."""
     offset: int = 0
 
     @classmethod
     def of(cls, data: bytes, path: str | None = None, offset: int = 0) -> "Blob":
+        """Returns a Blob of bytes that are in memory already."""
         return cls(len(data), lambda count: data[:count], path, offset)
 
-    def read(self, most: int = MOST_MEDIA_BYTES) -> bytes:
-        if self.size > most:
-            raise Bad(f"one of its fields has {self.size:,} bytes, more than the limit of {most >> 20} MiB")
+    def read(self, max_bytes: int = MAX_MEDIA_BYTES) -> bytes:
+        """Returns all the bytes, or raises Bad if there are too many."""
+        if self.size > max_bytes:
+            raise Bad(f"one of its fields has {self.size:,} bytes, more than the limit of {max_bytes >> 20} MiB")
         return self.head(self.size)
 
     def decompressed(self) -> "Blob":
+        """Returns the decompressed content, or the Blob itself if it is not compressed."""
         if not codec_of(self.head(MAGIC_BYTES)):
             return self
         try:
-            with unpacked(io.BytesIO(self.read())) as stream:
-                size = sum(map(len, itertools.islice(pieces(stream, 1 << 20), (MOST_RECORD_BYTES >> 20) + 1)))
-            if size > MOST_RECORD_BYTES:  # found out first, without holding it
-                raise Bad(f"one of its fields unpacks to more than the limit of {MOST_RECORD_BYTES >> 20} MiB")
+            size = self._decompressed_size()
             return Blob.of(unpacked(io.BytesIO(self.read())).read(size))
         except (OSError, EOFError, ValueError) as error:
             raise Bad(f"one of its fields cannot be unpacked ({error})") from None
 
+    def _decompressed_size(self) -> int:
+        """Measures the content without holding it, so that a huge one is refused in bounded memory."""
+        size = 0
+        with unpacked(io.BytesIO(self.read())) as stream:
+            for piece in pieces(stream, 1 << 20):
+                size += len(piece)
+                if size > MAX_RECORD_BYTES:
+                    raise Bad(f"one of its fields unpacks to more than the limit of {MAX_RECORD_BYTES >> 20} MiB")
+        return size
 
-Row = dict[str, Any] | Bad | None
-"""None is an empty row."""
+
+Record = dict[str, Any]
+"""A Record is the user's data, by the names of its fields."""
+Row = Record | Bad | None
+"""A Row is what a file has in the place of one record. None stands for an empty one."""
+KeyedRow = tuple[str, Row, int]
+"""A reader's loop yields each row between its key, such as "line 7", and the bytes that it takes in memory."""
+ChooseColumns = Callable[[pa.Schema], list[str] | None]
+"""A columnar format calls this to learn which columns to read. None means all of them."""
 
 
 class InPlace(NamedTuple):
-    """Documents that lie one after another in the shard, as tokens that can be used where they are."""
+    """An InPlace describes consecutive documents whose tokens can be used where they lie in the shard."""
 
     lengths: NDArray[np.int64]
     token_bytes: int
     sample: bytes
-    """Some of their content, for the fingerprint."""
+    """Some of the documents' bytes, for the fingerprint."""
+
+
+class StringColumn(NamedTuple):
+    """A StringColumn is one text field of all the records of a batch."""
+
+    strings: pa.LargeStringArray
+    fields: list[str]
+    """The names of all the fields of the records in which that text is not empty."""
+
+
+class SampleColumns(NamedTuple):
+    """SampleColumns are a batch of `_native.SampleScanner`, which csrc/parse/samples.h describes."""
+
+    keys: list[str]
+    first_members: NDArray[np.int64]
+    field_names: list[str]
+    members: NDArray[np.int64]
+    heads: NDArray[np.uint8]
+    head_starts: NDArray[np.int64]
+
+
+class Samples(Sequence[Row]):
+    """Samples are consecutive samples of an archive. They are held as columns, and become rows only on demand.
+
+    A row has a Blob for each member, and its key in `__key__`. Members are numbered through all the samples. A member's
+    head is its first bytes, which were read with its header.
+    """
+
+    def __init__(self, columns: SampleColumns, path: str | None, descriptor: int | None) -> None:
+        """`path` becomes that of the Blobs. Bytes beyond a member's head are read from the open file `descriptor`."""
+        self.keys = columns.keys
+        self.path = path
+        self._field_numbers, self.offsets, self.sizes = columns.members.reshape(-1, 3).T
+        self._first_members = columns.first_members
+        self._field_names = [name.lower() for name in columns.field_names]
+        self._heads = columns.heads
+        self._head_starts = columns.head_starts
+        self._descriptor = descriptor
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        numbers = range(len(self))
+        if isinstance(index, slice):
+            return [self._row(number) for number in numbers[index]]
+        return self._row(numbers[index])
+
+    @functools.cached_property
+    def fields(self) -> list[str]:
+        """The fields, if every sample has the same ones once each, uncompressed and in one order. Else it is empty."""
+        names = self._field_names
+        if "__key__" in names or len(set(names)) < len(names):
+            return []
+        if any(name.endswith(COMPRESSED_MEMBER_SUFFIXES) for name in names):
+            return []
+        if (np.diff(self._first_members) != len(names)).any():
+            return []
+        if (self._field_numbers.reshape(len(self), -1) != np.arange(len(names))).any():
+            return []
+        return names
+
+    def members(self, field: str) -> NDArray[np.int64]:
+        """Returns the number of each sample's member for one of `fields`."""
+        return self._first_members[:-1] + self.fields.index(field)
+
+    def blob(self, member: int) -> Blob:
+        """Returns a member's bytes, which come from its head if that holds them all."""
+        offset = self.offsets.item(member)
+        size = self.sizes.item(member)
+        head_start = self._head_starts.item(member)
+        head_end = self._head_starts.item(member + 1)
+        descriptor = self._descriptor
+        if descriptor is None or head_end - head_start == size:
+            head = self._heads.data[head_start:head_end]
+            return Blob(size, lambda count: bytes(head[:count]), self.path, offset)
+        return Blob(size, lambda count: os.pread(descriptor, min(size, count), offset), self.path, offset)
+
+    def contents(self, members: NDArray[np.int64]) -> pa.LargeBinaryArray:
+        """Returns the bytes of these members, or raises Bad if one is too large."""
+        head_sizes = np.diff(self._head_starts)
+        if (head_sizes[members] < self.sizes[members]).any():
+            contents = [self.blob(member).read(MAX_RECORD_BYTES) for member in members.tolist()]
+            return pa.array(contents, pa.large_binary())
+        buffers = [None, pa.py_buffer(self._head_starts), pa.py_buffer(self._heads)]
+        return taken(pa.Array.from_buffers(pa.large_binary(), len(self.sizes), buffers), members)
+
+    def image_headers(self, members: NDArray[np.int64]) -> NDArray[np.uint32]:
+        """Returns what `_native.image_header` finds in each member's head: height, width and orientation."""
+        return _native.image_headers(self._heads, self._head_starts).reshape(-1, 3)[members]
+
+    def _row(self, number: int) -> Row:
+        row: Record = {"__key__": self.keys[number]}
+        for member in range(self._first_members.item(number), self._first_members.item(number + 1)):
+            field = self._field_names[self._field_numbers.item(member)]
+            blob = self.blob(member)
+            if field.endswith(COMPRESSED_MEMBER_SUFFIXES):
+                field = field.rpartition(".")[0]
+                try:
+                    blob = blob.decompressed()
+                except Bad as bad:
+                    return bad
+            if field in row:
+                return Bad(f"it has the field {field!r} twice")
+            row[field] = blob
+        return row
 
 
 @dataclass(frozen=True)
 class Records:
+    """Records are a batch of consecutive records of one shard.
+
+    This class holds a sequence of rows, which is all that a format needs. A format that has its records in another
+    form subclasses it, and offers that form through one of the last four methods, so that the encoder can work with no
+    Python for each record. Each of those returns None where the batch cannot give that form.
+    """
+
     data: pa.RecordBatch | Sequence[Row] | InPlace
     done: float
-    """The share of the shard that has been read."""
+    """The fraction of the shard, or of the part, that has been read."""
     keys: Sequence[str] | None = None
-    """What the rows are called, if not by their numbers."""
+    """What messages call the records, if not by their numbers."""
     archived: bool = False
-    """Whether they are from an archive, and so may not name files outside it."""
+    """Whether the records are from an archive, and so may not name files outside it."""
+
+    @property
+    def count(self) -> int:
+        return len(self.data)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> list[Row]:
+        """Returns the records from `start` up to `stop` as Python objects."""
+        return list(self.data[start:stop])  # type: ignore[arg-type]
+
+    def iter_rows(self) -> Iterator[Row]:
+        """Yields the records, and converts only a few more than the caller takes."""
+        step = 16
+        for start in range(0, self.count, step):
+            yield from self.rows(start, start + step)
+
+    def mapped_rows(self, function: Callable[[Row], Any]) -> list[Any]:
+        """Returns what a source's `map` function makes of each row."""
+        return [function(row) for row in self.iter_rows()]
+
+    def table(self) -> pa.RecordBatch | None:
+        """Returns the batch as Arrow columns."""
+        return None
+
+    def string_column(self, field: str) -> StringColumn | None:
+        """Returns one text field of a batch that is not held as columns."""
+        return None
+
+    def samples(self) -> Samples | None:
+        """Returns the members of an archive's samples, if all the samples have the same fields."""
+        return None
+
+    def stored_tokens(self) -> InPlace | None:
+        """Returns the documents of a shard that is used in place. Such a batch has no rows."""
+        return None
 
 
-@dataclass
-class Part:
-    """A stretch of a shard that can be read on its own: row groups, or the lines that start in a range of bytes."""
-
-    start: int
-    end: int
-    lines: int = 0
-    """Its reader sets this. Its keys count lines from its own start, and those of the next part go on from here."""
-
-
-ChooseColumns = Callable[[pa.Schema], list[str] | None]
-"""Tells a columnar format which columns to read; None means all."""
-
-Read = Callable[[ShardFile, ChooseColumns], Iterator[Records]]
-
-
-class Division(NamedTuple):
-    """How several workers share one file of a format."""
-
-    parts: Callable[[ShardFile, int], list[Part]]
-    """Of about so many bytes each. There are none if this file must be read in order."""
-    read: Callable[[ShardFile, ChooseColumns, Part], Iterator[Records]]
-
-
-def in_batches(
-    rows: Iterable[tuple[str, Row, int]], done: Callable[[], float], archived: bool = False
-) -> Iterator[Records]:
-    """Each row comes with its key, and the bytes that it holds in memory."""
-    keys, batch, held = [], [], 0
+def in_batches(rows: Iterable[KeyedRow], done: Callable[[], float], archived: bool = False) -> Iterator[Records]:
+    """Groups a reader's rows into batches. `done` returns the fraction of the shard that has been read."""
+    keys: list[str] = []
+    batch: list[Row] = []
+    batch_bytes = 0
     for key, row, size in rows:
         keys.append(key)
         batch.append(row)
-        held += size
-        if held >= BATCH_BYTES or len(batch) >= BATCH_ROWS:
+        batch_bytes += size
+        if batch_bytes >= BATCH_BYTES or len(batch) >= BATCH_ROWS:
             yield Records(batch, done(), keys, archived)
-            keys, batch, held = [], [], 0
+            keys = []
+            batch = []
+            batch_bytes = 0
     if batch:
         yield Records(batch, done(), keys, archived)
 
 
 def taken(array: pa.Array, numbers: NDArray[np.int64]) -> pa.Array:
-    """Given NumPy's array, `take` would import pandas, which takes as long as indexing 100,000 samples."""
+    """Returns `array.take(numbers)`.
+
+    Given a NumPy array, `take` would import pandas, which takes as long as indexing 100,000 samples.
+    """
     return array.take(pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)]))
-
-
-def damaged(path: str, kind: str, cause: object) -> DataError:
-    return DataError(
-        f"{path} is damaged, cut short or not {kind} ({str(cause).strip()}). Copy it again, or leave it out."
-    )

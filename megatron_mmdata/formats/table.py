@@ -1,141 +1,140 @@
-"""Which module reads which file. A new format is one module and one line here."""
+"""The table of formats, and the functions that read a shard in whichever format it has."""
 
-import contextlib
 import json
-import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import pyarrow as pa
-
-from ..errors import DataError, MMDataError, PastLimit
+from ..errors import DataError
 from ..keys import digest_of
 from ..storage.compression import unpacked
 from ..storage.files import open_file
-from ..storage.retry import is_passing
-from ..storage.urls import scrub
-from . import arrow, csv_records, fasta, json_records, mds, megatron_bin, outlines, parquet, plain_text, webdataset
-from .records import ChooseColumns, Division, Part, Read, Records, ShardFile, damaged, suffix_of
+from .arrow import Arrow
+from .base import Format, faults_of
+from .csv import Csv
+from .fasta import Fasta
+from .json import Json
+from .mds import Mds
+from .megatron_bin import MegatronBin
+from .parquet import Parquet
+from .records import ChooseColumns, Part, Records, ShardFile, suffix_of
+from .tar import Tar
+from .text import PlainText
 
-
-class Format(NamedTuple):
-    name: str
-    suffixes: tuple[str, ...]
-    start: bytes
-    """A pattern for its first bytes."""
-    read: Read
-    is_text: bool = False
-    """Whether a file of no bytes is a sound one with no records."""
-
-
-NO_MARK = rb"(?!)"
-FORMATS = (
-    TAR := Format("a tar archive", (".tar", ".tgz", ".tzst", ".txz", ".tbz2"), rb".{257}ustar", webdataset.read),
-    PARQUET := Format("Parquet", (".parquet", ".parq", ".pq"), rb"PAR1", parquet.read),
-    ARROW := Format("Arrow", (".arrow", ".feather"), rb"ARROW1|\xff{4}", arrow.read),
-    Format("FASTA", (".fasta", ".fa", ".fna", ".faa", ".ffn", ".fas"), rb"\s*[>;]", fasta.read, True),
-    JSON := Format("JSON", (".jsonl", ".ndjson", ".json"), rb"\s*[\[{]", json_records.read, True),
-    CSV := Format("CSV", (".csv", ".tsv"), NO_MARK, csv_records.read, True),
-    TEXT := Format("plain text", (".txt", ".text", ".md"), NO_MARK, plain_text.read, True),
-    MDS := Format("an MDS shard", (".mds",), NO_MARK, mds.read),
-    MEGATRON := Format("a Megatron .bin/.idx pair", (".bin",), NO_MARK, megatron_bin.read),
+DEFAULT_FORMAT = PlainText()
+"""This reads an empty file, and takes the source's keys for files whose suffix says nothing."""
+FORMATS: tuple[Format, ...] = (
+    Tar(),
+    Parquet(),
+    Arrow(),
+    Fasta(),
+    Json(),
+    Csv(),
+    DEFAULT_FORMAT,
+    Mds(),
+    MegatronBin(),
 )
+"""Where several signatures match a file, the first one wins."""
+
 FORMAT_BY_SUFFIX = {suffix: known for known in FORMATS for suffix in known.suffixes}
+FORMAT_BY_OPTION = {known.option: known for known in FORMATS if known.option}
 SUFFIXES = tuple(FORMAT_BY_SUFFIX)
-DIVISIONS = {PARQUET: Division(parquet.parts, parquet.read), JSON: Division(json_records.parts, json_records.read_part)}
-OUTLINES: dict[Format, Callable[[ShardFile], str]] = {
-    TAR: outlines.of_tar,
-    PARQUET: outlines.of_parquet,
-    ARROW: outlines.of_arrow,
-    JSON: outlines.of_json,
-    CSV: outlines.of_csv,
-    MEGATRON: outlines.of_megatron,
-}
-READER_OF = {"sample_by": TEXT, "delimiter": CSV, "records": JSON}
-"""The format that each of these keys of a source is for."""
-NOT_PROSE = re.compile(
-    rb'\s*(\[\s*)*\{\s*"|\s*\[\s*("|\d+\s*,)'
-    rb"|\s*>[^\n]*\n([acgtun]+|[A-Z*-]+|[A-Za-z]{30,})\s*(\n|$)"
-    rb"|PAR1|ARROW1|\xff{4}|.{257}ustar",
-    re.DOTALL,
-)
-"""Prose too may start with a bracket or a `>`. A file that is named as text is something else only if it starts so."""
+HEAD_BYTES = 512
 
 
 def read_records(shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-    with faults_of(shard.path, "readable"):
-        known = _format_of(shard)
-    with faults_of(shard.path, known.name):
-        yield from DIVISIONS[known].read(shard, choose, part) if part else known.read(shard, choose)
+    """Yields the records of a shard, or of one of its parts."""
+    shard_format = format_of(shard)
+    with faults_of(shard.path, shard_format.name):
+        yield from shard_format.read(shard, choose, part)
 
 
-def parts_of(shard: ShardFile, size: int) -> list[Part]:
-    """Of about `size` bytes each. There are none if the shard must be read in order."""
-    with faults_of(shard.path, "readable"):
-        known = _format_of(shard)
-    with faults_of(shard.path, known.name):
-        return DIVISIONS[known].parts(shard, size) if known in DIVISIONS else []
+def parts_of(shard: ShardFile, part_bytes: int) -> list[Part]:
+    """Returns parts of about that size, or none if the shard must be read in order."""
+    shard_format = format_of(shard)
+    with faults_of(shard.path, shard_format.name):
+        return shard_format.parts(shard, part_bytes)
 
 
 def outline_of(shard: ShardFile) -> str:
-    """The same for shards whose records look alike. Empty if it seems damaged: reading it then tells how."""
+    """Returns a digest that is equal for shards whose records look alike.
+
+    It is empty if the file seems damaged. Reading the file then tells how.
+    """
     try:
-        with faults_of(shard.path, "readable"):
-            known = _format_of(shard)
-            outline = OUTLINES[known](shard) if known in OUTLINES else known.name
+        shard_format = format_of(shard)
+        with faults_of(shard.path, shard_format.name):
+            description = shard_format.probe(shard)
     except DataError:
         return ""
-    return outline and digest_of(known.name, outline, shard.options, [field for field, _ in shard.companions])[:12]
+    if description is None:
+        return ""
+    companion_fields = [field for field, _ in shard.companions]
+    return digest_of(shard_format.name, description, shard.options, companion_fields)[:12]
 
 
 def is_prose(shard: ShardFile) -> bool:
-    """Whether it is plain text, of which nothing says what a document is."""
-    if suffix_of(shard.path) not in TEXT.suffixes or shard.options:
+    """Returns whether the shard is plain text, and nothing says what a document is."""
+    if shard.options or not is_named_as_prose(shard.path):
         return False
-    with faults_of(shard.path, TEXT.name):
-        return _format_of(shard) is TEXT
+    return format_of(shard).is_prose
 
 
-@contextlib.contextmanager
-def faults_of(path: str, kind: str) -> Iterator[None]:
-    """Turns what a reader raises into an error that names the file."""
-    try:
-        yield
-    except MMDataError:
-        raise
-    except PastLimit as error:
-        raise DataError(f"{path}: {error}. Split that record, or leave the file out.") from None
-    except (pa.ArrowException, OSError, EOFError, ValueError, MemoryError) as error:
-        if is_passing(error):
-            cause = scrub(error) or type(error).__name__
-            raise DataError(f"{path} could not be read ({cause}). Check the machine, and start again.") from error
-        raise damaged(path, kind, error) from error
+def is_named_as_prose(path: str) -> bool:
+    """Returns whether the file has a suffix of plain text, without opening it."""
+    named = format_by_name(path)
+    return named is not None and named.is_prose
 
 
-def _format_of(shard: ShardFile) -> Format:
-    """By the source's keys, else by the file's first bytes, else by its name."""
-    named = FORMAT_BY_SUFFIX.get(suffix_of(shard.path))
+def has_only_strings(shard: ShardFile) -> bool:
+    """Returns whether the shard is named as a format that stores numbers and booleans as strings."""
+    named = format_by_name(shard.path)
+    return named is not None and named.has_only_strings
+
+
+def format_by_name(path: str) -> Format | None:
+    """Returns the format that a file's suffix stands for."""
+    return FORMAT_BY_SUFFIX.get(suffix_of(path))
+
+
+def format_of(shard: ShardFile) -> Format:
+    """Returns a shard's format: by the source's keys, else by the file's first bytes, else by its name."""
+    named = format_by_name(shard.path)
     if named and shard.companions:
         return named
-    with open_file(shard.path) as file:
-        head = unpacked(file).read(512)
+
+    with faults_of(shard.path, "readable"), open_file(shard.path) as file:
+        head = unpacked(file).read(HEAD_BYTES)
     if not head:
-        if named and not named.is_text:
+        if named and not named.may_be_empty:
             raise DataError(f"{shard.path} is empty (0 bytes). Copy it again, or leave it out.")
-        return TEXT
+        return DEFAULT_FORMAT
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{shard.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    readers = [READER_OF[key] for key, _ in shard.options if key in READER_OF]
-    if told := [each for each in readers if named in (None, TEXT, CSV, each)]:
-        return told[0]
-    forms = head, head.decode(json.detect_encoding(head), "ignore").encode()
-    if named is MDS or (named in (TEXT, CSV) and not any(map(NOT_PROSE.match, forms))):
-        return named
-    by_content = [known for known in FORMATS if any(re.match(known.start, form, re.DOTALL) for form in forms)]
-    if not (known := named if named in by_content or not by_content else by_content[0]):
+
+    for key, _ in shard.options:
+        selected = FORMAT_BY_OPTION.get(key)
+        if selected and (named is None or named is selected or named.is_free_text):
+            return selected
+
+    found = _format_by_content(head, named)
+    if found is None:
         names = ", ".join(known.name for known in FORMATS)
         raise DataError(
             f"{shard.path} is in no format that can be read ({names}). Convert it, leave it out or, if it is plain "
             "text, give `sample_by`."
         )
-    return known
+    return found
+
+
+def _format_by_content(head: bytes, named: Format | None) -> Format | None:
+    """Returns the format whose signature the first bytes have, or else the one that the suffix names."""
+    heads = [head, head.decode(json.detect_encoding(head), "ignore").encode()]  # text may be in UTF-16 or UTF-32
+    if named is not None:
+        if named.trusts_suffix or named.matches(heads):
+            return named
+        # Prose too may start with a bracket or a `>`.
+        if named.is_free_text and not any(known.matches(heads, strictly=True) for known in FORMATS):
+            return named
+    for known in FORMATS:
+        if known.matches(heads):
+            return known
+    return named

@@ -1,37 +1,51 @@
-"""Finds stretches of zero bytes, which an unfinished download or a crash leaves where data should be."""
+"""Finds runs of zero bytes, which an unfinished download or a crash leaves where data should be."""
 
 import io
-from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime.stalls import setting
 
-SWITCH = "MMDATA_ALLOW_ZEROS"
-IN_TEXT = 64
-"""So many zero bytes in a row are in no text file, whatever its encoding."""
-IN_DATA = 512
-LEAST_VALUES = 256
-WITHIN_A_DOCUMENT = 4096
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+ALLOW_VARIABLE = "MMDATA_ALLOW_ZEROS"
+MIN_TEXT_RUN_BYTES = 64
+"""No text file has so many zero bytes in a row, whatever its encoding."""
+MIN_DATA_RUN_BYTES = 512
+MIN_RUN_VALUES = 256
+MIN_INNER_RUN_BYTES = 4096
+"""A run that lies wholly inside one document counts as damage only from this length."""
 
 
 class Zeros(ValueError):
-    """Says where a file has such a stretch."""
+    """A file has a run of zeros where data should be."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}; if they are data, set {ALLOW_VARIABLE}=1"
 
 
 def refuse(cause: str) -> None:
-    if not setting(SWITCH, 0):
-        raise Zeros(f"{cause}; if they are data, set {SWITCH}=1")
+    """Raises Zeros, unless the user has said that zeros are data."""
+    if not setting(ALLOW_VARIABLE, 0):
+        raise Zeros(cause)
 
 
-class Watched(io.RawIOBase):
-    """Reads a file, and notes in `found` where what it has read has `least` zero bytes in a row."""
+class WatchedFile(io.RawIOBase):
+    """A WatchedFile reads another file, and notes in `found` the offsets at which it has met a run of zeros."""
 
-    def __init__(self, file: IO[bytes], least: int) -> None:
-        self._file, self._zeros, self._tail, self._position = file, bytes(least), b"", 0
+    def __init__(self, file: IO[bytes] | io.RawIOBase, min_run_bytes: int) -> None:
         self.found: list[int] = []
+        self._file = file
+        self._run = bytes(min_run_bytes)
+        self._tail = b""  # the end of the last read, since a run may span two reads
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -42,32 +56,37 @@ class Watched(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position, self._tail = self._file.seek(offset, whence), b""
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = self._file.seek(offset, whence)
+        self._tail = b""
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data, least = self._file.read(size), len(self._zeros)
-        if self._zeros in self._tail + data[:least]:
+        data = self._file.read(size)
+        run_bytes = len(self._run)
+        if self._run in self._tail + data[:run_bytes]:
             self.found.append(self._position)
-        place = data.find(self._zeros) if 0 in data else -1
-        while place >= 0:
-            self.found.append(self._position + place)
-            place = data.find(self._zeros, place + least)
-        self._position, self._tail = self._position + len(data), (self._tail + data[-least:])[-least:]
+        if 0 in data:  # a single byte is much faster to look for
+            offset = data.find(self._run)
+            while offset >= 0:
+                self.found.append(self._position + offset)
+                offset = data.find(self._run, offset + run_bytes)
+        self._position += len(data)
+        self._tail = (self._tail + data[-run_bytes:])[-run_bytes:]
         return data
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        data = self.read(len(view))
+        view[: len(data)] = data
         return len(data)
 
 
-class Text(Watched):
-    """Raises Zeros at the first stretch."""
+class CheckedText(WatchedFile):
+    """A CheckedText reads the bytes of a text file, and raises Zeros at the first run."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, IN_TEXT)
+    def __init__(self, file: IO[bytes] | io.RawIOBase) -> None:
+        super().__init__(file, MIN_TEXT_RUN_BYTES)
 
     def read(self, size: int = -1) -> bytes:
         data = super().read(size)
@@ -78,26 +97,38 @@ class Text(Watched):
 
 
 def check_text(data: bytes, where: str) -> None:
-    if bytes(IN_TEXT) in data:
+    """Raises Zeros if these bytes of text have a run of zeros. `where` names them in the message."""
+    if bytes(MIN_TEXT_RUN_BYTES) in data:
         refuse(f"{where} has a stretch of zero bytes")
 
 
-def check_documents(values: NDArray[Any], offsets: NDArray[Any], first: int = 0, *, may_be_blank: bool = True) -> None:
-    """Raises Zeros if these ids or bytes have zeros that are not padding at one end of one document.
+def check_documents(
+    values: NDArray[np.integer], offsets: NDArray[np.integer], first: int = 0, *, may_be_blank: bool = True
+) -> None:
+    """Raises Zeros if these ids or bytes have a run of zeros that is not padding at one end of one document.
 
-    `offsets` are where documents start and end, and `values` may be only the part from `first` on.
+    `offsets` are where the documents start and end, and `values` may be only the stretch from position `first` on.
     With `may_be_blank`, values that are all zeros pass.
     """
-    if len(values) - np.count_nonzero(values) < IN_DATA // values.itemsize or (may_be_blank and not values.any()):
+    zero_count = len(values) - np.count_nonzero(values)
+    if zero_count < MIN_DATA_RUN_BYTES // values.itemsize:
         return
-    for start, end in _stretches(values, first):
-        crosses = np.searchsorted(offsets, start + 2) < np.searchsorted(offsets, end - 2, "right")
-        at_an_end = np.searchsorted(offsets, start) < np.searchsorted(offsets, end, "right")
-        is_inside = not at_an_end and start > first and end < first + len(values)
-        if crosses or (is_inside and (end - start) * values.itemsize >= WITHIN_A_DOCUMENT):
-            refuse(f"its documents have a stretch of {(end - start) * values.itemsize:,} zero bytes")
+    if may_be_blank and zero_count == len(values):
+        return
+    for start, end in _runs_of_zeros(values, first):
+        run_bytes = (end - start) * values.itemsize
+        # A document may start or end with one id of 0, so a run must go further than that past a boundary.
+        crosses_boundary = np.searchsorted(offsets, start + 2) < np.searchsorted(offsets, end - 2, "right")
+        touches_boundary = np.searchsorted(offsets, start) < np.searchsorted(offsets, end, "right")
+        is_inside = not touches_boundary and start > first and end < first + len(values)
+        if crosses_boundary or (is_inside and run_bytes >= MIN_INNER_RUN_BYTES):
+            refuse(f"its documents have a stretch of {run_bytes:,} zero bytes")
 
 
-def _stretches(values: NDArray[Any], first: int) -> Iterator[tuple[int, int]]:
-    edges = first + np.flatnonzero(np.diff(values == 0, prepend=False, append=False)).reshape(-1, 2)
-    return map(tuple, edges[np.diff(edges)[:, 0] >= max(LEAST_VALUES, IN_DATA // values.itemsize)].tolist())
+def _runs_of_zeros(values: NDArray[np.integer], first: int) -> list[list[int]]:
+    """Returns the start and end of each long run, counted as if `values` began at position `first`."""
+    edges = np.flatnonzero(np.diff(values == 0, prepend=False, append=False))
+    runs = first + edges.reshape(-1, 2)
+    starts, ends = runs.T
+    min_length = max(MIN_RUN_VALUES, MIN_DATA_RUN_BYTES // values.itemsize)
+    return runs[ends - starts >= min_length].tolist()

@@ -1,8 +1,9 @@
-"""Samples fetched from URLs, kept on this node's disk for its other ranks and the next epoch.
+"""Keeps the samples that were fetched from URLs on this node's disk, for its other ranks and for the next epoch.
 
-It is one file, since making a file for each sample costs as much as decoding it. The file has the ring's next free
-place, a hash table, and a ring of samples in which the newest overwrite the oldest. A slot of the table has a sample's
-place and a checksum of its key and its bytes, so whatever was overwritten or half written is only a miss.
+The cache is one file, since making a file for each sample costs as much as decoding it. That file has a header with the
+ring's next free offset, a hash table, and a ring of samples in which the newest overwrite the oldest. A slot of the
+table has a sample's offset and a checksum of its key and its bytes, so whatever was overwritten or half written is only
+a miss.
 """
 
 import contextlib
@@ -13,7 +14,8 @@ import struct
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import xxhash
@@ -21,118 +23,161 @@ import xxhash
 from ..runtime.cancellation import sleep_or_cancel
 from ..runtime.stalls import setting, timeout
 
-HEAD, SLOT = struct.Struct("<Q"), struct.Struct("<QQ")
-BYTES_FOR_A_SLOT = 2048
-LARGEST_SHARE = 1 / 64
+HEADER = struct.Struct("<Q")
+SLOT = struct.Struct("<QQ")
+CACHE_BYTES_PER_SLOT = 2048
+MAX_SAMPLE_SHARE = 1 / 64
+"""A sample that is larger than this share of the cache is not kept."""
 RESERVED_SAMPLES = 16
-"""A process takes room for about so many at a time, so that ranks rarely wait for each other."""
+"""A process takes room for about so many samples at a time, so that ranks rarely wait for each other."""
+POLL_SECONDS = 0.005
+
+FetchKeys = Callable[[list[str]], Mapping[str, bytes]]
 
 
-def cached(sizes: Mapping[str, int], fetch: Callable[[list[str]], Mapping[str, bytes]]) -> dict[str, bytes]:
-    """The samples of these keys. `fetch` gets those that no other rank has. An unusable cache is passed by."""
+def cache_folder() -> Path:
+    """Returns the user's folder for what is derived from their files and has no better place, such as an index."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-mmdata")
+
+
+def cached(sizes: Mapping[str, int], fetch: FetchKeys) -> dict[str, bytes]:
+    """Returns the samples of these keys, given their sizes. `fetch` is called for those that no other rank has.
+
+    If the cache cannot be used, everything is fetched.
+    """
     found: dict[str, bytes] = {}
-    if (ring := _open()) and max(sizes.values()) <= ring.largest:
+    ring = _current_ring()
+    if ring and max(sizes.values()) <= ring.max_sample_bytes:
         deadline = time.monotonic() + timeout()
         with contextlib.suppress(OSError):
-            while not _fill(ring, sizes, fetch, found) and time.monotonic() < deadline:
-                sleep_or_cancel(0.005)  # another rank of this node is fetching the rest
-    if missing := [key for key in sizes if key not in found]:
-        found |= fetch(missing)
+            _collect_unclaimed(ring, sizes, fetch, found)
+            while len(found) < len(sizes) and time.monotonic() < deadline:
+                sleep_or_cancel(POLL_SECONDS)  # another rank of this node is fetching the rest
+                _collect_unclaimed(ring, sizes, fetch, found)
+    missing = [key for key in sizes if key not in found]
+    if missing:
+        found.update(fetch(missing))
     return found
 
 
-def _fill(
-    ring: "_Ring", sizes: Mapping[str, int], fetch: Callable[[list[str]], Mapping[str, bytes]], found: dict[str, bytes]
-) -> bool:
-    """Adds to `found`, and returns whether that is complete. No claim outlasts it, so none is held while waiting."""
+def _collect_unclaimed(ring: "_Ring", sizes: Mapping[str, int], fetch: FetchKeys, found: dict[str, bytes]) -> None:
+    """Adds to `found` the samples that nobody else is working on. No claim is left, so none is held while waiting."""
     claimed = []
     try:
-        for key in sizes:
+        for key, size in sizes.items():
             if key not in found and ring.claim(key):
                 claimed.append(key)
-                if (data := ring.read(key, sizes[key])) is not None:
+                data = ring.read(key, size)
+                if data is not None:
                     found[key] = data
-        if missing := [key for key in claimed if key not in found]:
-            found |= fetch(missing)
+        missing = [key for key in claimed if key not in found]
+        if missing:
+            found.update(fetch(missing))
             for key in missing:
                 ring.write(key, found[key])
     finally:
         for key in claimed:
             ring.release(key)
-    return len(found) == len(sizes)
 
 
 class _Ring:
-    def __init__(self, path: Path, limit: int) -> None:
+    """A _Ring is this process's handle on the cache file."""
+
+    def __init__(self, path: Path, file_bytes: int) -> None:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b", 0)  # noqa: SIM115
-        self._descriptor, self._slots = self._file.fileno(), limit // BYTES_FOR_A_SLOT
-        self._start, self._end = HEAD.size + self._slots * SLOT.size, limit
-        self.largest = int(LARGEST_SHARE * limit)
-        self._lock, self._claims = threading.Lock(), dict[int, object]()
-        self._place = self._room = 0
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        # Threads may still be using a ring that has been replaced, so it is closed only when it is collected.
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.max_sample_bytes = int(MAX_SAMPLE_SHARE * file_bytes)
+        self._slot_count = file_bytes // CACHE_BYTES_PER_SLOT
+        self._ring_start = HEADER.size + self._slot_count * SLOT.size
+        self._ring_end = file_bytes
+        self._claims: dict[int, object] = {}
+        self._lock = threading.Lock()
+        self._reserved_start = 0
+        self._reserved_bytes = 0
 
     def is_deleted(self) -> bool:
         try:
-            return not os.fstat(self._descriptor).st_nlink
+            return os.fstat(self._descriptor).st_nlink == 0
         except OSError:
             return True
 
     def claim(self, key: str) -> bool:
-        """It never waits. The kernel's lock is against other processes, and ends if this one dies."""
-        byte, mine = _number(key), object()
-        if self._claims.setdefault(byte, mine) is not mine:
+        """Returns whether the caller now has the key to itself. It never waits.
+
+        `_claims` keeps other threads out. The kernel's lock keeps other processes out, and ends if this one dies.
+        """
+        lock_byte = _hash(key)
+        token = object()
+        if self._claims.setdefault(lock_byte, token) is not token:
             return False
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, lock_byte)
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):  # else there are no locks here, and work may be done twice
-                del self._claims[byte]
+            # Any other error means that there are no locks here, and work may then be done twice.
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                del self._claims[lock_byte]
                 return False
         return True
 
     def release(self, key: str) -> None:
+        lock_byte = _hash(key)
         with contextlib.suppress(OSError):
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _number(key))
-        del self._claims[_number(key)]
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, lock_byte)
+        del self._claims[lock_byte]
 
     def read(self, key: str, size: int) -> bytes | None:
-        place, checksum = SLOT.unpack(os.pread(self._descriptor, SLOT.size, self._slot(key)).ljust(SLOT.size, b"\0"))
-        if not self._start <= place <= self._end - size:
+        """Returns a sample, or None if it is not there whole."""
+        slot = os.pread(self._descriptor, SLOT.size, self._slot_offset(key))
+        offset, checksum = SLOT.unpack(slot.ljust(SLOT.size, b"\0"))  # a new file is still short
+        if not self._ring_start <= offset <= self._ring_end - size:
             return None
-        data = os.pread(self._descriptor, size, place)
+        data = os.pread(self._descriptor, size, offset)
         return data if _checksum(key, data) == checksum else None
 
     def write(self, key: str, data: bytes) -> None:
         with self._lock:
-            if self._room < len(data) or not self._place:
-                self._reserve(min(RESERVED_SAMPLES * len(data), self.largest))
-            place = self._place
-            self._place, self._room = place + len(data), self._room - len(data)
-        os.pwrite(self._descriptor, data, place)
-        os.pwrite(self._descriptor, SLOT.pack(place, _checksum(key, data)), self._slot(key))
+            if self._reserved_bytes < len(data) or not self._reserved_start:
+                self._reserve(min(RESERVED_SAMPLES * len(data), self.max_sample_bytes))
+            offset = self._reserved_start
+            self._reserved_start += len(data)
+            self._reserved_bytes -= len(data)
+        os.pwrite(self._descriptor, data, offset)
+        os.pwrite(self._descriptor, SLOT.pack(offset, _checksum(key, data)), self._slot_offset(key))
 
     def _reserve(self, size: int) -> None:
+        """Takes the ring's next `size` bytes for this process."""
+        with self._header_locked():
+            start = self._ring_start + int.from_bytes(os.pread(self._descriptor, HEADER.size, 0), "little")
+            if start == self._reserved_start + self._reserved_bytes:
+                start = self._reserved_start  # nobody has come between, so what was left over is not lost
+            if start + size > self._ring_end:
+                start = self._ring_start
+            os.pwrite(self._descriptor, HEADER.pack(start + size - self._ring_start), 0)
+            self._reserved_start = start
+            self._reserved_bytes = size
+
+    @contextlib.contextmanager
+    def _header_locked(self) -> Iterator[None]:
+        """Holds the lock of byte 0, where the file system has locks."""
         with contextlib.suppress(OSError):
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, 0)
         try:
-            place = self._start + int.from_bytes(os.pread(self._descriptor, HEAD.size, 0), "little")
-            if place == self._place + self._room:  # nobody has come between, so what was left over is not lost
-                place = self._place
-            if place + size > self._end:
-                place = self._start
-            os.pwrite(self._descriptor, HEAD.pack(place + size - self._start), 0)
-            self._place, self._room = place, size
+            yield
         finally:
             with contextlib.suppress(OSError):
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, 0)
 
-    def _slot(self, key: str) -> int:
-        return HEAD.size + _number(key) % self._slots * SLOT.size
+    def _slot_offset(self, key: str) -> int:
+        return HEADER.size + _hash(key) % self._slot_count * SLOT.size
 
 
-def _number(key: str) -> int:
-    """It chooses the slot, and the byte whose lock is the claim. A lock may lie past a file's end."""
+def _hash(key: str) -> int:
+    """Returns the number that chooses a key's slot, and the byte whose lock is its claim.
+
+    A lock may lie past a file's end. The number is never 0, which is the header's lock.
+    """
     return 1 + (xxhash.xxh3_64_intdigest(key.encode()) >> 2)
 
 
@@ -141,34 +186,38 @@ def _checksum(key: str, data: bytes) -> int:
 
 
 _rings: dict[tuple[str, int], _Ring] = {}
-"""The one in use, by its folder and its limit."""
-_opening = threading.Lock()
+"""This holds the one ring that is in use, by its folder and its size."""
+_opening_lock = threading.Lock()
 
 
-def _open() -> _Ring | None:
-    limit = int(min(setting("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
-    root = os.environ.get("MMDATA_CACHE_DIR") or f"{tempfile.gettempdir()}/megatron-mmdata-{os.getuid()}"
-    if limit < BYTES_FOR_A_SLOT:
+def _current_ring() -> _Ring | None:
+    """Returns the cache that the environment asks for, or None if it is switched off or cannot be opened."""
+    file_bytes = int(min(setting("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
+    if file_bytes < CACHE_BYTES_PER_SLOT:
         return None
-    if (ring := _rings.get((root, limit))) and not ring.is_deleted():
+    folder = os.environ.get("MMDATA_CACHE_DIR") or f"{tempfile.gettempdir()}/megatron-mmdata-{os.getuid()}"
+    key = (folder, file_bytes)
+    ring = _rings.get(key)
+    if ring and not ring.is_deleted():
         return ring
-    with _opening, contextlib.suppress(OSError):
-        if _rings.get((root, limit)) is ring:
-            path = Path(root, f"ring-{limit}.sample")
-            opened = _Ring(path, limit)
+
+    with _opening_lock, contextlib.suppress(OSError):
+        if _rings.get(key) is ring:  # or else another thread has just opened it
+            path = Path(folder, f"ring-{file_bytes}.sample")
+            opened = _Ring(path, file_bytes)
             _rings.clear()
-            _rings[root, limit] = opened
-            # Only once, or two jobs with different limits would keep removing each other's.
-            for other in () if ring else set(path.parent.glob("ring-*.sample")) - {path}:
-                other.unlink()
-    return _rings.get((root, limit))
+            _rings[key] = opened
+            if ring is None:  # only the first time, or two jobs with different sizes would keep removing each other's
+                for other in set(path.parent.glob("ring-*.sample")) - {path}:
+                    other.unlink()
+    return _rings.get(key)
 
 
-def _forget() -> None:
-    """A forked child must not write to the room that its parent has reserved."""
-    global _opening
-    _opening = threading.Lock()
+def _reset_in_child() -> None:
+    """Makes a forked child open the file anew, since it must not write to the room that its parent has reserved."""
+    global _opening_lock
+    _opening_lock = threading.Lock()
     _rings.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,4 +1,4 @@
-"""Unpacks gzip, zstd, xz and bz2. A damaged stream raises OSError, EOFError or ValueError."""
+"""Decompresses gzip, zstd, xz and bz2. A damaged stream raises OSError, EOFError or ValueError."""
 
 import bz2
 import functools
@@ -8,83 +8,143 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Protocol
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".xz", ".bz2")
 MAGIC_BYTES = 10
+"""So many of a file's first bytes tell its compression."""
+TAIL_BYTES = 64
 READ_BYTES = 1 << 16
-MOST_PADDING = 10240
-"""The zeros that may follow a stream: xz allows some, and tar fills its last record with them."""
+MAX_PADDING_BYTES = 10240
+"""So many zeros may follow a stream: xz allows some, and tar fills its last record with them."""
 
 
-class _Gzip:
-    """zlib, behind the interface that the other three share."""
+class Decompressor(Protocol):
+    """A Decompressor reads one stream, with the interface that lzma, bz2 and zstd share."""
+
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int) -> bytes: ...
+
+
+class _GzipDecompressor:
+    """A _GzipDecompressor gives zlib the interface of a Decompressor."""
 
     def __init__(self) -> None:
-        self._zlib, self.needs_input = zlib.decompressobj(zlib.MAX_WBITS | 16), True
+        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        self.needs_input = True
+        self.eof = False
+        self.unused_data = b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:
-        found = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
-        self.needs_input, self.eof, self.unused_data = len(found) < max_length, self._zlib.eof, self._zlib.unused_data
-        return found
+        output = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
+        self.needs_input = len(output) < max_length
+        self.eof = self._zlib.eof
+        self.unused_data = self._zlib.unused_data
+        return output
 
 
-_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` needs
-CODECS: dict[bytes, Callable[[], Any]] = {
-    rb"\x1f\x8b": _Gzip,
+Codec = Callable[[], Decompressor]
+
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long=31` needs it
+CODEC_BY_MAGIC: dict[bytes, Codec] = {
+    rb"\x1f\x8b": _GzipDecompressor,
     # pzstd starts with a frame that is to be skipped.
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": functools.partial(zstd.ZstdDecompressor, options=_ANY_WINDOW),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": functools.partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS),
     rb"\xfd7zXZ\0": lzma.LZMADecompressor,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
 }
 
 
-def codec_of(head: bytes) -> Callable[[], Any] | None:
-    return next((codec for magic, codec in CODECS.items() if re.match(magic, head)), None)
+def codec_of(head: bytes) -> Codec | None:
+    """Returns the codec of a file with these first bytes, or None if it is not compressed."""
+    for magic, codec in CODEC_BY_MAGIC.items():
+        if re.match(magic, head):
+            return codec
+    return None
 
 
-def unpacked(file: IO[bytes]) -> Any:
-    """`file` itself or, if it is compressed, a stream of its content that cannot seek."""
+def unpacked(file: IO[bytes]) -> IO[bytes]:
+    """Returns the file itself or, if it is compressed, a stream of its content that cannot seek."""
     codec = codec_of(file.read(MAGIC_BYTES))
     file.seek(0)
-    return io.BufferedReader(_Streams(file, codec), READ_BYTES) if codec else file
+    if codec is None:
+        return file
+    return io.BufferedReader(_ConcatenatedStreams(file, codec), READ_BYTES)
 
 
-class _Streams(io.RawIOBase):
-    """One stream after another. `lzma.open` and `bz2.open` would end in silence at a later one that is damaged."""
+def tail_of(file: IO[bytes]) -> bytes:
+    """Returns the last bytes of a file that was just opened, and rewinds it. A compressed file gives none."""
+    tail = b""
+    if codec_of(file.read(MAGIC_BYTES)) is None:
+        file_bytes = file.seek(0, io.SEEK_END)
+        file.seek(max(0, file_bytes - TAIL_BYTES))
+        tail = file.read()
+    file.seek(0)
+    return tail
 
-    def __init__(self, file: IO[bytes], codec: Callable[[], Any]) -> None:
-        self._file, self._codec, self._stream = file, codec, codec()
-        self._next = b""
+
+class _ConcatenatedStreams(io.RawIOBase):
+    """_ConcatenatedStreams reads one compressed stream after another.
+
+    `lzma.open` and `bz2.open` are not used, since they end in silence at a later stream that is damaged.
+    """
+
+    def __init__(self, file: IO[bytes], codec: Codec) -> None:
+        self._file = file
+        self._codec = codec
+        self._decompressor: Decompressor | None = codec()
+        self._unused = b""  # what has been read of the file beyond the last stream
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        found = b""
-        while not found and (self._stream or self._start_another()):
-            data, self._next = self._next, b""
-            if not data and self._stream.needs_input and not (data := self._file.read(READ_BYTES)):
-                raise EOFError("it ends in the middle of a compressed stream")
-            try:
-                found = self._stream.decompress(data, len(buffer))
-            except (zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-                raise ValueError(error) from None
-            if self._stream.eof:
-                self._stream, self._next = None, self._stream.unused_data
-        buffer[: len(found)] = found
-        return len(found)
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        output = b""
+        while not output:
+            if self._decompressor is None:
+                self._decompressor = self._start_next_stream()
+            if self._decompressor is None:
+                return 0
+            output = self._decompress(self._decompressor, len(view))
+        view[: len(output)] = output
+        return len(output)
 
-    def _start_another(self) -> bool:
-        if len(self._next) <= MOST_PADDING:
-            self._next += self._file.read(READ_BYTES)
-        if self._next.startswith(bytes(MOST_PADDING + 1)):
+    def _decompress(self, decompressor: Decompressor, max_bytes: int) -> bytes:
+        """Takes one step in the present stream, which may give no output."""
+        data = self._unused
+        self._unused = b""
+        if not data and decompressor.needs_input:
+            data = self._file.read(READ_BYTES)
+            if not data:
+                raise EOFError("it ends in the middle of a compressed stream")
+        try:
+            output = decompressor.decompress(data, max_bytes)
+        except (zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise ValueError(error) from None
+        if decompressor.eof:
+            self._unused = decompressor.unused_data
+            self._decompressor = None
+        return output
+
+    def _start_next_stream(self) -> Decompressor | None:
+        """Skips the padding after a stream, and returns a decompressor unless the file ends there."""
+        if len(self._unused) <= MAX_PADDING_BYTES:
+            self._unused += self._file.read(READ_BYTES)
+        if self._unused.startswith(bytes(MAX_PADDING_BYTES + 1)):
             raise ValueError("a compressed stream is followed by a stretch of zero bytes")
-        self._next = self._next.lstrip(b"\0")
-        self._stream = self._codec() if self._next else None
-        return bool(self._next)
+        self._unused = self._unused.lstrip(b"\0")
+        return self._codec() if self._unused else None

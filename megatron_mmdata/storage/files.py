@@ -1,36 +1,133 @@
-"""A file, by its path or URL."""
+"""Reads a file by its path or its URL, with retries."""
 
+import errno
 import functools
+import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
 from ..errors import DataError
-from . import remote
 from .cache import cached
-from .ranges import Range, neighbours
-from .remote_file import RemoteFile
+from .client import Client, RequestError, Status
+from .http import HttpClient
 from .retry import retried
-from .urls import is_url, object_name
+from .stores import FsspecClient, S3Client, list_objects
+from .urls import is_url, object_name, scheme_of
 
+CLIENT_BY_SCHEME: dict[str, Client] = {"http": HttpClient(), "https": HttpClient(), "s3": S3Client()}
+DEFAULT_CLIENT = FsspecClient()
 
-class Status(NamedTuple):
-    size: int
-    version: int | str
-    """The time of its last change, or its ETag."""
+MAX_JOINED_BYTES = 1 << 22
+MAX_GAP_SHARE = 1 / 8
+"""This share of a range's size may be fetched in vain to join it to the one before. A tar has headers between them."""
+
+MIN_FETCH_BYTES = 1 << 16
+MAX_FETCH_BYTES = 1 << 24
+FETCH_GROWTH = 4
+MAX_BUFFERS = 4
+"""A RemoteFile keeps several buffers, since Parquet reads its columns side by side, each in order."""
 
 
 def status_of(path: str) -> Status:
+    """Returns the size and the version of a file."""
     if is_url(path):
-        return Status(*retried(lambda: remote.status(path), path))
-    status = retried(lambda: os.stat(path), path)
-    return Status(status.st_size, status.st_mtime_ns)
+        return retried(lambda: _request_status(path), path)
+    found = retried(lambda: os.stat(path), path)
+    return Status(found.st_size, found.st_mtime_ns)
+
+
+def exists(path: str) -> bool:
+    """Returns whether there is a file, a folder or a link of this name."""
+    if not is_url(path):
+        return os.path.lexists(path)
+
+    def ask() -> bool:
+        try:
+            _request_status(path)
+        except RequestError as error:
+            if error.is_not_found:
+                return False
+            raise
+        return True
+
+    return retried(ask, path)
+
+
+def list_url(url: str, *, is_pattern: bool) -> list[str]:
+    """Returns the URLs of the objects that match a pattern, or that lie below a folder."""
+    return retried(lambda: list_objects(url, is_pattern=is_pattern), url)
+
+
+def open_file(path: str) -> IO[bytes]:
+    """Opens a file for indexing. It can seek, even if it is remote."""
+    if is_url(path):
+        return cast(IO[bytes], RemoteFile(path))
+    return retried(lambda: open(path, "rb"), path)
+
+
+def read_file(path: str, max_bytes: int) -> bytes:
+    """Returns all of a file that should be small."""
+    with open_file(path) as file:
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise DataError(
+            f"{path} is larger than {max_bytes >> 20} MiB, the limit for such a file. Check that it is one."
+        )
+    return data
+
+
+def pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    """Returns an iterator over the rest of a stream, in pieces of this size."""
+    return iter(lambda: stream.read(size), b"")
+
+
+# Single requests
+
+
+def _client_of(url: str) -> Client:
+    return CLIENT_BY_SCHEME.get(scheme_of(url), DEFAULT_CLIENT)
+
+
+def _request_status(url: str) -> Status:
+    status, _ = _client_of(url).open(url, 1)
+    return status
+
+
+def _request_range(url: str, offset: int, size: int, expected: Status) -> bytes:
+    if size == 0:  # HTTP has no empty range
+        return b""
+    data = _client_of(url).fetch(url, offset, size, expected)
+    if len(data) != size:
+        raise RequestError(f"the reply was cut short, at {len(data)} of {size} bytes", url, retryable=True)
+    return data
+
+
+# The ranges of samples, which are read during training
+
+
+class Range(NamedTuple):
+    """A Range is the bytes of one picture, sound or array within a remote object."""
+
+    url: str
+    offset: int
+    size: int
+    status: Status | None
+    """The object's status when it was indexed."""
+    what: str
+    """The names of its file and its sample, for a message."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
 
 
 def read_range(path: str, offset: int, size: int, expected: Status | None, what: str) -> bytes:
-    """For one sample during training. It holds no file open. `expected` is the file's status when it was indexed."""
+    """Returns one range of a file that still has the `expected` status, and holds no file open afterwards."""
     if is_url(path):
-        return read_ranges([wanted := Range(path, offset, size, expected, what)])[wanted]
+        wanted = Range(path, offset, size, expected, what)
+        return read_ranges([wanted])[wanted]
 
     def read() -> tuple[bytes, os.stat_result]:
         descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
@@ -39,44 +136,170 @@ def read_range(path: str, offset: int, size: int, expected: Status | None, what:
         finally:
             os.close(descriptor)
 
-    data, status = retried(read, what)
-    if len(data) != size or expected not in (None, (status.st_size, status.st_mtime_ns)):
+    data, found = retried(read, what)
+    has_changed = expected is not None and expected != (found.st_size, found.st_mtime_ns)
+    if has_changed or len(data) != size:
         raise DataError(f"{what} has changed since it was indexed. Restore it, or start again to index it anew.")
     return data
 
 
 def read_ranges(ranges: Sequence[Range], may_warn: Callable[[], bool] = lambda: True) -> dict[Range, bytes]:
-    """Of one URL, through the node's cache. Neighbours that are not in it share a request."""
-    url, what = ranges[0].url, ranges[0].what
-    status = ranges[0].status or retried(lambda: remote.status(url), what, may_warn)
-    name = f"{object_name(url)} {status[0]} {status[1]}"
-    keys = {each: f"{name} {each.offset} {each.size}" for each in ranges}
+    """Returns ranges of one object, through the node's cache. Neighbours that are not cached share a request."""
+    url = ranges[0].url
+    status = ranges[0].status or retried(lambda: _request_status(url), ranges[0].what, may_warn)
+    object_key = f"{object_name(url)} {status.size} {status.version}"
+    keys = {wanted: f"{object_key} {wanted.offset} {wanted.size}" for wanted in ranges}
 
-    def fetch(missing: list[str]) -> dict[str, bytes]:
-        found: dict[str, bytes] = {}
-        for group in neighbours(each for each in ranges if keys[each] in missing):
-            start, end = group[0].offset, max(each.end for each in group)
-            data = retried(functools.partial(remote.fetch, url, start, end - start, status), group[0].what, may_warn)
-            found |= {keys[each]: data[each.offset - start : each.end - start] for each in group}
-        return found
+    def fetch(missing_keys: list[str]) -> dict[str, bytes]:
+        fetched = {}
+        for group in group_neighbours(wanted for wanted in ranges if keys[wanted] in missing_keys):
+            start = group[0].offset
+            end = max(wanted.end for wanted in group)
+            data = retried(functools.partial(_request_range, url, start, end - start, status), group[0].what, may_warn)
+            for wanted in group:
+                fetched[keys[wanted]] = data[wanted.offset - start : wanted.end - start]
+        return fetched
 
-    found = cached({key: each.size for each, key in keys.items()}, fetch)
-    return {each: found[key] for each, key in keys.items()}
-
-
-def open_file(path: str) -> IO[bytes]:
-    """For indexing. It can seek."""
-    if is_url(path):
-        return cast(IO[bytes], RemoteFile(path))
-    return retried(lambda: open(path, "rb"), path)
+    found = cached({key: wanted.size for wanted, key in keys.items()}, fetch)
+    return {wanted: found[key] for wanted, key in keys.items()}
 
 
-def read_file(path: str, most: int) -> bytes:
-    with open_file(path) as file:
-        if len(data := file.read(most + 1)) > most:
-            raise DataError(f"{path} is larger than {most >> 20} MiB, the limit for such a file. Check that it is one.")
-    return data
+def group_neighbours(ranges: Iterable[Range]) -> list[list[Range]]:
+    """Returns each range once, in groups that one request should fetch.
+
+    Shuffled samples are rarely neighbours, but the pictures and arrays of one sample are. A group is sorted by offset,
+    and the groups keep the order in which their first ranges were asked for.
+    """
+    order = {wanted: number for number, wanted in enumerate(dict.fromkeys(ranges))}
+    if len(order) == 1:
+        return [list(order)]
+    groups: list[list[Range]] = []
+    for wanted in sorted(order, key=lambda wanted: (wanted.url, wanted.offset, wanted.size)):
+        if groups and _may_join(groups[-1], wanted):
+            groups[-1].append(wanted)
+        else:
+            groups.append([wanted])
+    return sorted(groups, key=lambda group: min(order[wanted] for wanted in group))
 
 
-def pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
-    return iter(lambda: stream.read(size), b"")
+def _may_join(group: list[Range], wanted: Range) -> bool:
+    first = group[0]
+    return (
+        wanted.url == first.url
+        and wanted.status == first.status
+        and wanted.offset - group[-1].end <= MAX_GAP_SHARE * wanted.size
+        and wanted.end - first.offset <= MAX_JOINED_BYTES
+    )
+
+
+# A remote object as a file, which is read during indexing
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """A _Buffer is the result of one request of a RemoteFile."""
+
+    start: int
+    data: bytes
+    used: int = 0
+    """How much of it has been read, which decides the size of the request that follows it."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    def at(self, position: int, size: int) -> bytes:
+        offset = position - self.start
+        return self.data[offset : offset + size]
+
+
+class RemoteFile(io.BufferedIOBase):
+    """A RemoteFile is a URL as a file that can seek. A small read fetches little, and reading on fetches ever more."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._position = 0
+        self._status, head = retried(lambda: _client_of(url).open(url, MIN_FETCH_BYTES), url)
+        self._buffers = [_Buffer(0, head)]  # the one that was used last comes first
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._status.size
+        if offset < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = offset
+        return offset
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._status.size if size is None or size < 0 else size
+        parts = []
+        while part := self.read1(left):
+            parts.append(part)
+            left -= len(part)
+        return b"".join(parts)
+
+    def read1(self, size: int = -1) -> bytes:
+        if self.closed:
+            raise ValueError("read of closed file")
+        if size < 0:
+            size = MIN_FETCH_BYTES
+        size = min(size, self._status.size - self._position)
+        if size <= 0:
+            return b""
+        buffer = self._find_buffer()
+        if buffer:
+            data = buffer.at(self._position, size)
+            buffer.used += len(data)
+        else:
+            buffer = self._fetch_buffer(size)
+            data = buffer.at(self._position, size)
+            buffer.used += min(len(data), MIN_FETCH_BYTES)  # one large read says nothing of what will be read next
+        self._position += len(data)
+        return data
+
+    def peek(self, size: int = 0) -> bytes:
+        """Returns some of the coming bytes. Without this, `readline` would read a byte at a time."""
+        if self._position >= self._status.size:
+            return b""
+        buffer = self._find_buffer() or self._fetch_buffer(1)
+        return buffer.at(self._position, max(size, io.DEFAULT_BUFFER_SIZE))
+
+    def close(self) -> None:
+        self._buffers = []
+        super().close()
+
+    def _find_buffer(self) -> _Buffer | None:
+        """Returns the buffer that holds the present position, and moves it to the front."""
+        for number, buffer in enumerate(self._buffers):
+            if buffer.start <= self._position < buffer.end:
+                self._buffers.insert(0, self._buffers.pop(number))
+                return buffer
+        return None
+
+    def _fetch_buffer(self, wanted_bytes: int) -> _Buffer:
+        """Fetches from the present position: the wanted bytes, and more if the reader is going on in order."""
+        start = self._position
+        size = wanted_bytes + FETCH_GROWTH * self._drop_previous_buffer()
+        size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self._status.size - start)
+        del self._buffers[MAX_BUFFERS - 1 :]
+        data = retried(lambda: _request_range(self._url, start, size, self._status), self._url)
+        buffer = _Buffer(start, data)
+        self._buffers.insert(0, buffer)
+        return buffer
+
+    def _drop_previous_buffer(self) -> int:
+        """Frees the buffer that the reader has just left behind, and returns how much of it was used, or 0."""
+        for buffer in self._buffers:
+            skipped = self._position - buffer.end
+            if 0 <= skipped <= buffer.used:  # a reader that skips less than it has read is still reading in order
+                self._buffers.remove(buffer)
+                return buffer.used
+        return 0

@@ -1,6 +1,8 @@
-"""One attempt at one request to a store that fsspec serves. Every failure is an OSError."""
+"""The clients for object stores: S3, Google Cloud Storage, Azure and the Hugging Face Hub, through fsspec."""
 
 import contextlib
+import functools
+import logging
 import math
 import os
 import re
@@ -8,106 +10,189 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import MMDataError, RecipeError
 from ..runtime.stalls import timeout
-from .refusals import Replaced, refusal
-from .retry import causes_of, http_status
+from .client import Client, RequestError, Status, refusal, replaced
+from .http import HttpClient
+from .retry import causes_of, http_status, is_retryable
 from .urls import real, scheme_of, scrub
 
-EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": None}
-"""The schemes that fsspec serves, and the extra that each needs."""
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+log = logging.getLogger("megatron_mmdata")
+
+EXTRA_BY_SCHEME = {"s3": "s3", "gs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": None}
+"""These are the schemes that fsspec serves, each with the extra of this package that it needs."""
+VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime")
+SIGNATURE_USED_SECONDS = 300
+"""A signed URL is used for so long. botocore renews temporary keys ten minutes before they end, at the latest."""
+SIGNATURE_VALID_SECONDS = 3600
 
 
-def status(url: str, **options: Any) -> tuple[int, str]:
-    with as_os_error():
-        info = filesystem(url).info(real(url), **options)
-    marks = (info.get(key) for key in ("ETag", "etag", "blob_id", "LastModified", "mtime"))
-    return int(info["size"]), str(next(filter(None, marks), ""))
+class FsspecClient(Client):
+    """FsspecClient checks an object's status after each fetch, since fsspec does not say which version it read."""
+
+    def open(self, url: str, max_bytes: int) -> tuple[Status, bytes]:
+        return _status(url), b""
+
+    def fetch(self, url: str, offset: int, size: int, expected: Status) -> bytes:
+        files = _filesystem(url)
+        check = _status_checks.setdefault(url, _StatusCheck(url))
+        # Left to itself, the Hub's file system reads megabytes ahead.
+        options = {"cache_type": "none"} if scheme_of(url) == "hf" else {}
+        try:
+            with _as_request_error(url):
+                return bytes(files.cat_file(real(url), start=offset, end=offset + size, **options))
+        finally:
+            if check.status_now() != expected:
+                raise replaced(url)
 
 
-def fetch(url: str, offset: int, size: int, expected: tuple[int, int | str]) -> bytes:
-    files, checks = filesystem(url), _checks.setdefault(url, _Checks(url))
-    # Left to itself, the Hub's file system reads megabytes ahead.
-    exactly = {"cache_type": "none"} if scheme_of(url) == "hf" else {}
-    try:
-        with as_os_error():
-            return bytes(files.cat_file(real(url), start=offset, end=offset + size, **exactly))
-    finally:  # fsspec does not say which version it read
-        if checks.status_now() != expected:
-            raise Replaced
+class S3Client(FsspecClient):
+    """S3Client has botocore sign a URL for each object, and fetches from that by plain HTTP.
+
+    botocore takes more CPU time for a request than a picture takes to decode, and s3fs needs a second request for the
+    version. A bucket that refuses signed URLs is read by s3fs all the same.
+    """
+
+    def fetch(self, url: str, offset: int, size: int, expected: Status) -> bytes:
+        bucket = url.split("/")[2]
+        takes_signed = _takes_signed.get(bucket)
+        if takes_signed is False:
+            return super().fetch(url, offset, size, expected)
+        try:
+            with _signing_lock:  # or else all threads would sign a shard that is new
+                signed_url = _signed_url(url, time.monotonic() // SIGNATURE_USED_SECONDS)
+            data = HttpClient().fetch(signed_url, offset, size, expected)
+        except RequestError as error:
+            if not _may_be_due_to_signing(error, bucket):
+                raise
+            _signed_url.cache_clear()
+            data = super().fetch(url, offset, size, expected)
+            _give_up_signing(bucket, error)
+            return data
+        _takes_signed[bucket] = True
+        return data
 
 
-class _Checks:
-    """Of one object. A check that began after several fetches had ended serves them all."""
+# Signed URLs
+
+_takes_signed: dict[str, bool] = {}
+"""Whether each bucket can be read by signed URLs, once that is known."""
+_signing_lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _signed_url(url: str, period: float) -> str:
+    """Returns a presigned HTTP URL. `period` only makes the cache forget it in time."""
+    with _as_request_error(url):
+        files = _filesystem(url, for_signing=True)
+        if files.config_kwargs.get("proxies"):
+            raise RequestError("its client has proxies of its own", url)
+        return str(files.sign(real(url), expiration=SIGNATURE_VALID_SECONDS))
+
+
+def _may_be_due_to_signing(error: RequestError, bucket: str) -> bool:
+    """Returns whether s3fs might succeed where a signed URL has failed."""
+    if error.retryable and error.status is not None:  # the server itself has said that it is unavailable
+        return False
+    if bucket not in _takes_signed:
+        return True
+    return not error.retryable and not error.is_not_found  # the keys that signed it may have ended
+
+
+def _give_up_signing(bucket: str, error: RequestError) -> None:
+    """Leaves a bucket to s3fs from now on, unless a signed URL has worked for it before."""
+    with _signing_lock:
+        if bucket not in _takes_signed:
+            _takes_signed[bucket] = False
+            message = "s3://%s cannot be read by signed URLs (%s), so s3fs reads it, which takes more CPU time."
+            log.warning(message, bucket, scrub(error))
+
+
+# Status and listing
+
+
+def _status(url: str, *, refresh: bool = False) -> Status:
+    # Left to itself, the Hub's file system answers from memory.
+    options = {"refresh": True, "expand_info": True} if refresh and scheme_of(url) == "hf" else {}
+    with _as_request_error(url):
+        info = _filesystem(url).info(real(url), **options)
+    versions = [info[key] for key in VERSION_KEYS if info.get(key)]
+    return Status(int(info["size"]), str(versions[0]) if versions else "")
+
+
+class _StatusCheck:
+    """A _StatusCheck asks for one object's status. A request that began after several fetches ended serves them all."""
 
     def __init__(self, url: str) -> None:
-        self._url, self._lock, self._began = url, threading.Lock(), -math.inf
-        self._found: tuple[int, str] | OSError = (0, "")
+        self._url = url
+        self._lock = threading.Lock()
+        self._last_began = -math.inf
+        self._last_result: Status | RequestError = Status(0, "")
 
-    def status_now(self) -> tuple[int, str]:
+    def status_now(self) -> Status:
         asked = time.monotonic()
-        # Left to itself, the Hub's file system answers from memory.
-        afresh = {"refresh": True, "expand_info": True} if scheme_of(self._url) == "hf" else {}
         with self._lock:
-            if self._began <= asked:
+            if self._last_began <= asked:
                 began = time.monotonic()
                 try:
-                    self._found = status(self._url, **afresh)
-                except OSError as error:  # shared too, or each thread in turn would wait out a time-out
-                    self._found = error
-                self._began = began
-            if isinstance(self._found, OSError):
-                raise self._found
-            return self._found
+                    self._last_result = _status(self._url, refresh=True)
+                except RequestError as error:  # it is shared too, or each thread in turn would wait out a time-out
+                    self._last_result = error
+                self._last_began = began
+            if isinstance(self._last_result, RequestError):
+                raise self._last_result
+            return self._last_result
 
 
-_checks: "weakref.WeakValueDictionary[str, _Checks]" = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_checks.clear)
+_status_checks: "weakref.WeakValueDictionary[str, _StatusCheck]" = weakref.WeakValueDictionary()
 
 
-def listing(url: str, *, pattern: bool) -> list[str]:
-    """The files that match a pattern, or that lie below a folder. fsspec follows the pages."""
-    with as_os_error():
-        files = filesystem(url)
-        found = files.glob(real(url), detail=True) if pattern else files.find(real(url), detail=True)
-    start = f"{scheme_of(url)}://"
-    # For a single file, adlfs gives a list whatever it is asked.
-    names = [start + name for name in found if isinstance(found, list) or found[name]["type"] == "file"]
-    if account := re.match(r"(\w+://[^/@]*)@[^/]*", url):  # Azure lists a container without its account
-        return [account[0] + name.removeprefix(account[1]) for name in names]
-    return names
+def list_objects(url: str, *, is_pattern: bool) -> list[str]:
+    """Makes one attempt to list the objects that match a pattern, or lie below a folder. fsspec follows the pages."""
+    with _as_request_error(url):
+        files = _filesystem(url)
+        found = files.glob(real(url), detail=True) if is_pattern else files.find(real(url), detail=True)
+    if isinstance(found, list):  # for a single file, adlfs gives a list whatever it is asked
+        names = found
+    else:
+        names = [name for name, info in found.items() if info["type"] == "file"]
+    scheme = scheme_of(url)
+    urls = [f"{scheme}://{name}" for name in names]
+    # Azure lists a container without its account.
+    if match := re.match(r"(?P<container>\w+://[^/@]*)@[^/]*", url):
+        return [match[0] + listed.removeprefix(match["container"]) for listed in urls]
+    return urls
 
 
 def forget_listings(url: str) -> None:
-    """The Hub's file system keeps them whatever it is told."""
+    """Makes the next listing a fresh one. The Hub's file system keeps them whatever it is told."""
     if scheme_of(url) == "hf":
-        type(filesystem(url)).clear_instance_cache()  # each thread has one
+        type(_filesystem(url)).clear_instance_cache()  # each thread has an instance
 
 
-def filesystem(url: str, *, for_signing: bool = False) -> Any:
-    if (scheme := scheme_of(url)) not in EXTRAS:
+# fsspec
+
+
+def _filesystem(url: str, *, for_signing: bool = False) -> "AbstractFileSystem":
+    """Returns fsspec's file system for a URL, with our time-outs and without retries of its own."""
+    scheme = scheme_of(url)
+    if scheme not in EXTRA_BY_SCHEME:
         raise RecipeError(
             f"{url}: {scheme}:// is not supported. Use a path, or s3://, gs://, az://, abfss://, hf:// or https://."
         )
     import fsspec
 
-    s3 = {"connect_timeout": timeout(), "read_timeout": timeout(), "retries": {"max_attempts": 0}}
-    s3 |= {"max_pool_connections": 64} | ({"signature_version": "s3v4"} if for_signing else {})
-    options: dict[str, dict[str, Any]] = {
-        "s3": {"config_kwargs": s3 | fsspec.config.conf.get(scheme, {}).get("config_kwargs", {})},
-        "gs": {"requests_timeout": timeout()},
-        "abfs": {"connection_timeout": timeout(), "read_timeout": timeout()},
-    }
-    if for_signing:
-        options["s3"]["cache_regions"] = True  # a signature must name the bucket's own region
-    protocol = "abfs" if EXTRAS[scheme] == "azure" else scheme
+    options = _filesystem_options(scheme, for_signing)
     try:
-        files = fsspec.core.url_to_fs(real(url), use_listings_cache=False, **options.get(protocol, {}))[0]
+        files, _ = fsspec.core.url_to_fs(real(url), use_listings_cache=False, **options)
     except ImportError:
         raise RecipeError(
-            f"{url} needs another package. Run: pip install 'megatron-mmdata[{EXTRAS[scheme]}]'"
+            f"{url} needs another package. Run: pip install 'megatron-mmdata[{EXTRA_BY_SCHEME[scheme]}]'"
         ) from None
     except ValueError as error:
         raise RecipeError(f"{url} cannot be opened ({scrub(error)}). Check the URL and the credentials.") from None
@@ -115,17 +200,63 @@ def filesystem(url: str, *, for_signing: bool = False) -> Any:
     return files
 
 
+def _filesystem_options(scheme: str, for_signing: bool) -> dict[str, object]:
+    import fsspec
+
+    if scheme == "gs":
+        return {"requests_timeout": timeout()}
+    if EXTRA_BY_SCHEME[scheme] == "azure":
+        return {"connection_timeout": timeout(), "read_timeout": timeout()}
+    if scheme != "s3":
+        return {}
+    config: dict[str, object] = {
+        "connect_timeout": timeout(),
+        "read_timeout": timeout(),
+        "retries": {"max_attempts": 0},
+        "max_pool_connections": 64,
+    }
+    options: dict[str, object] = {"config_kwargs": config}
+    if for_signing:
+        config["signature_version"] = "s3v4"
+        options["cache_regions"] = True  # a signature must name the bucket's own region
+    config.update(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))  # the user's settings win
+    return options
+
+
 @contextlib.contextmanager
-def as_os_error() -> Iterator[None]:
+def _as_request_error(url: str) -> Iterator[None]:
+    """Turns the errors of a store's library, each of which has classes of its own, into a RequestError."""
     try:
         yield
-    except MMDataError:
+    except (MMDataError, RequestError):
         raise
-    except Exception as error:  # each client has errors of its own
-        for each in causes_of(error):
-            if (code := http_status(each)) >= 400:
-                raise refusal(code, getattr(getattr(each, "response", each), "headers", None) or {}) from None
-        if isinstance(error, OSError):
-            raise
-        kind = PermissionError if re.search("Credential|Authentication", type(error).__name__) else ConnectionError
-        raise kind(f"{type(error).__name__}: {error}") from None
+    except Exception as error:
+        raise _translate(error, url) from None
+
+
+def _translate(error: Exception, url: str) -> RequestError:
+    for cause in causes_of(error):
+        status = http_status(cause)
+        if status >= 400:
+            reply = getattr(cause, "response", cause)
+            return refusal(url, status, getattr(reply, "headers", None) or {})
+    kind = type(error).__name__
+    if isinstance(error, OSError):
+        return RequestError(
+            error.strerror or str(error) or kind,
+            url,
+            status=404 if isinstance(error, FileNotFoundError) else None,
+            retryable=is_retryable(error),
+        )
+    lacks_credentials = "Credential" in kind or "Authentication" in kind
+    return RequestError(f"{kind}: {error}", url, retryable=not lacks_credentials)
+
+
+def _reset_in_child() -> None:
+    """Drops the locks that a thread of the parent may have held at the fork."""
+    global _signing_lock
+    _signing_lock = threading.Lock()
+    _status_checks.clear()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,17 +1,20 @@
-"""Keeps credentials out of everything: the rest of the package sees a URL only without them."""
+"""Recognises URLs, and keeps their credentials apart: the rest of the package sees a URL only without them."""
 
 import re
+import sys
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..keys import digest_of
 
-_REAL: dict[str, str] = {}
-SIGNING = re.compile(
+SIGNING_PARAMETER = re.compile(
     r"x-(amz|goog|oss)-.*|(aws|oss)accesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(access_)?token"
     r"|sig|s[eiprstv]|s[ip][pr]|srt|sk(oid|tid|[etsv])|download",
     re.IGNORECASE,
 )
-"""The parameters that grant access to an object. They change from one start to the next, and do not say which it is."""
+"""These parameters grant access to an object. They change from one start to the next, and do not say which it is."""
+
+_real_by_public: dict[str, str] = {}
 
 
 def is_url(path: str) -> bool:
@@ -26,34 +29,64 @@ def scheme_of(url: str) -> str:
     return url.partition("://")[0].lower()
 
 
+def file_name(path: str) -> str:
+    """Returns the last component of a path or a URL, without a query."""
+    if is_web(path):
+        path = unquote(urlsplit(path).path)
+    return path.rpartition("/")[2]
+
+
 def public(url: str) -> str:
-    """The URL with no user, password or query. `real` gives them back."""
-    if re.match(r"(?i)(az|abfss?)://[^/:]*@", url):  # Azure's is a container
+    """Returns the URL with no user, password or query, and remembers those for `real`."""
+    if re.match(r"(?i)(az|abfss?)://[^/:]*@", url):  # in Azure's URLs, the "user" is a container
         return url
     bare = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
     if is_web(url) and "?" in bare:
         bare = f"{bare.partition('?')[0]}?#{digest_of(url)[:8]}"  # a query may be all that tells two files apart
     if bare != url:
-        _REAL[bare] = url
+        _real_by_public[bare] = url
     return bare
 
 
 def real(url: str) -> str:
-    return _REAL.get(url, url)
+    """Returns the URL that `public` was given, for a request and for nothing else."""
+    return _real_by_public.get(url, url)
 
 
 def object_name(url: str) -> str:
-    """Tells one object from another, however each is signed. It shows nothing of the query."""
-    query = parse_qsl(urlsplit(real(url)).query, keep_blank_values=True) if "?" in url and is_web(url) else []
-    naming = sorted(pair for pair in query if not SIGNING.fullmatch(pair[0]))
-    return url.partition("?")[0] + (f"?{digest_of(naming)}" if naming else "")
-
-
-def file_name(path: str) -> str:
-    return (unquote(urlsplit(path).path) if is_web(path) else path).rpartition("/")[2]
+    """Returns a name that tells one object from another, however each is signed. It shows nothing of the query."""
+    name, has_query, _ = url.partition("?")
+    if not has_query or not is_web(url):
+        return name
+    query = parse_qsl(urlsplit(real(url)).query, keep_blank_values=True)
+    naming = sorted((key, value) for key, value in query if not SIGNING_PARAMETER.fullmatch(key))
+    return f"{name}?{digest_of(naming)}" if naming else name
 
 
 def scrub(text: object) -> str:
-    """Another library's message, which may quote a URL or a key."""
-    cleaned = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "?...", re.sub(r"://[^/\s]*@", "://", str(text)))
+    """Returns another library's message without the credentials that it may quote."""
+    cleaned = re.sub(r"://[^/\s]*@", "://", str(text))
+    cleaned = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "?...", cleaned)
     return re.sub(r"(?i)(AWSAccessKeyId>|Credential=|Signature=|Bearer )[^\s<,]+", r"\1...", cleaned)
+
+
+class Access(NamedTuple):
+    """Access is what another process needs to reach the URLs that this one can."""
+
+    real_by_public: dict[str, str]
+    fsspec_settings: dict[str, object]
+
+
+def access() -> Access:
+    """Returns this process's credentials, to be passed to `grant` in a helper process."""
+    fsspec = sys.modules.get("fsspec")  # if nobody has imported it, nobody has configured it in code
+    return Access(dict(_real_by_public), fsspec.config.conf if fsspec else {})
+
+
+def grant(given: Access) -> None:
+    """Takes over another process's credentials."""
+    _real_by_public.update(given.real_by_public)
+    if given.fsspec_settings:
+        import fsspec
+
+        fsspec.config.conf.update(given.fsspec_settings)

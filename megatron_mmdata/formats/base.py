@@ -1,0 +1,110 @@
+"""The interface of a file format, and the errors that name a file whose reader has failed."""
+
+import abc
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from ..errors import DataError, MMDataError, PastLimit
+from ..storage.retry import is_transient
+from ..storage.urls import scrub
+from .records import ChooseColumns, Part, Records, ShardFile
+
+
+class Format(abc.ABC):
+    """A Format recognises one kind of data file, and reads its records.
+
+    A new format needs a `name`, its `suffixes` and `read`. All else has a default. A method raises ValueError if the
+    file is damaged and PastLimit if a record is too large, and its caller turns those into errors that name the file.
+    """
+
+    name: str
+    """What messages call the format. It completes "This file is not ..."."""
+    suffixes: tuple[str, ...]
+    """The suffixes of its files, in lower case and with the dot. That of a compression may follow."""
+    companion_suffixes: tuple[str, ...] = ()
+    """The suffixes of files that go with a shard, and are no shards themselves."""
+    signature: bytes | None = None
+    """A regular expression for a file's first bytes, by which a file with a wrong suffix or none is recognised."""
+    strict_signature: bytes | None = None
+    """A pattern that prose never matches, if `signature` is so loose that prose may."""
+    trusts_suffix = False
+    """Whether a file may start with any bytes, so that another format's signature there means nothing."""
+    may_be_empty = False
+    """Whether a file of no bytes is a sound file with no records."""
+    is_free_text = False
+    """Whether any text passes for this format. Its suffix then gives way to a source's key or a strict signature."""
+    is_prose = False
+    """Whether nothing in a file says where a document ends, so that `sample_by` should."""
+    has_only_strings = False
+    """Whether numbers and booleans are stored as strings."""
+    option: str | None = None
+    """The key of a source that configures this format. Giving that key also selects the format."""
+    datasets_priority: int | None = 2
+    """`datasets` reads a folder's most common format, or at a tie the higher of these. None is one that it lacks."""
+
+    @abc.abstractmethod
+    def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+        """Yields the records of the shard, or of a part, in order. An unusable record is a Bad in its place.
+
+        Only a columnar format uses `choose`, and only a format that has `parts` is given a part.
+        """
+
+    def parts(self, shard: ShardFile, part_bytes: int) -> list[Part]:
+        """Returns parts with about `part_bytes` of records each, or none if the shard must be read in order.
+
+        If it returns any, `read` must accept every range of the file's bytes, and not only these.
+        """
+        return []
+
+    def probe(self, shard: ShardFile) -> str | None:
+        """Describes the shard's records from its first and last bytes, or returns None if the file seems damaged.
+
+        Shards with equal descriptions are taken to hold one kind of record, so a start reads only one of them. It is
+        called for every shard of a source, and should take well under a millisecond.
+        """
+        return self.name
+
+    def matches(self, heads: Sequence[bytes], strictly: bool = False) -> bool:
+        """Returns whether a file's first bytes, in any of these encodings, have the format's signature."""
+        pattern = self.strict_signature if strictly and self.strict_signature else self.signature
+        if pattern is None:
+            return False
+        return any(re.match(pattern, head, re.DOTALL) for head in heads)
+
+    def takes_option(self, key: str) -> bool:
+        """Returns whether this key of a source applies to files that have one of the format's suffixes."""
+        return key == self.option
+
+    def rank(self, path: str, as_datasets: bool) -> int:
+        """Returns how likely a file is to be notes and not data. A folder's data is its files of the lowest rank."""
+        return 0
+
+    def side_files(self, shards: Sequence[str], others: Sequence[str]) -> dict[str, str | None]:
+        """Returns those of a folder's other files that only describe these shards, each with a reason to report."""
+        return {}
+
+
+def damaged(path: str, kind: str, cause: object) -> DataError:
+    """Returns the error for a file that cannot be read as `kind`."""
+    return DataError(
+        f"{path} is damaged, cut short or not {kind} ({str(cause).strip()}). Copy it again, or leave it out."
+    )
+
+
+@contextlib.contextmanager
+def faults_of(path: str, kind: str) -> Iterator[None]:
+    """Turns what a reader raises into an error that names the file."""
+    try:
+        yield
+    except MMDataError:
+        raise
+    except PastLimit as error:
+        raise DataError(f"{path}: {error}. Split that record, or leave the file out.") from None
+    except (pa.ArrowException, OSError, EOFError, ValueError, MemoryError) as error:
+        if is_transient(error):
+            cause = scrub(error) or type(error).__name__
+            raise DataError(f"{path} could not be read ({cause}). Check the machine, and start again.") from error
+        raise damaged(path, kind, error) from error
