@@ -17,8 +17,8 @@ from ..config.sections import Source
 from ..config.where import Condition
 from ..errors import RecipeError, shown
 from ..formats.arrow_rows import has_json, restored_rows
-from ..formats.records import Bad, InPlace, Records, ShardFile, suffix_of
-from ..formats.table import CSV, read_records
+from ..formats.records import Bad, InPlace, Records, ShardFile
+from ..formats.table import has_only_strings, read_records
 from .values import MISSING, look_up
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -36,7 +36,7 @@ def all_matches(source: Source, shard: ShardFile) -> NDArray[np.bool_] | None:
 
 class _Filter:
     def __init__(self, source: Source, shard: ShardFile) -> None:
-        self._shard, self._where, self._is_csv = shard, source.where, suffix_of(shard.path) in CSV.suffixes
+        self._shard, self._where, self._is_csv = shard, source.where, has_only_strings(shard)
         self._place = f"Source {source.name!r}: {shard.path}"
         self._fields = {condition.field for each in source.where for condition in each}
         self._partitions = {

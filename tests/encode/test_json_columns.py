@@ -86,11 +86,11 @@ def test_the_index_is_the_same_bytes(tmp_path, monkeypatch, seed):
     assert sum(map(bool, found)) > 3 and None in found
 
     def line_by_line(text, done):
-        return records.in_batches(json_records._each_line(text), done)
+        return records.in_batches(json_records._line_rows(text), done)
 
     with open_text(str(path)) as (text, done), open_text(str(path)) as (again, _):
-        assert [each.keys for each in json_records._batches(text, done)] == [
+        assert [each.keys for each in json_records._line_batches(text, done)] == [
             each.keys for each in line_by_line(again, done)
         ]
-    monkeypatch.setattr(json_records, "_batches", line_by_line)
+    monkeypatch.setattr(json_records, "_line_batches", line_by_line)
     assert native == index("python") != {}

@@ -181,7 +181,7 @@ def peak_of(action):
 
 def test_input_past_a_limit_is_refused_in_bounded_memory(tmp_path, monkeypatch):
     for module in (json_records, records, text_files):
-        monkeypatch.setattr(module, "MOST_RECORD_BYTES", 1 << 20)
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1 << 20)
     endless = b"a" * (1 << 26)
     (tmp_path / "line.jsonl.gz").write_bytes(gzip.compress(b'{"text": "' + endless, 1))
     (tmp_path / "array.json.gz").write_bytes(gzip.compress(b'[{"text": "' + endless, 1))

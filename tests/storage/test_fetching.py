@@ -12,7 +12,7 @@ from support import assert_same, one_pass, recipe_for, take
 
 import megatron_mmdata as mm
 from megatron_mmdata.plugin.dataset import RowDataset
-from megatron_mmdata.storage import fetch_ahead, s3
+from megatron_mmdata.storage import prefetch, stores
 from megatron_mmdata.storage.fetch_ahead import FetchAhead
 from megatron_mmdata.storage.fetcher import Fetcher
 from megatron_mmdata.storage.files import status_of
@@ -86,9 +86,11 @@ def test_pictures_in_files_of_their_own(server):
     assert len(ours.media["pixel_values"]) == 2
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_RANGES", 5), ("MOST_BYTES", 50), ("MOST_MICRO_BATCHES", 5)])
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_RANGES_AHEAD", 5), ("MAX_BYTES_AHEAD", 50), ("MAX_MICRO_BATCHES_AHEAD", 5)]
+)
 def test_what_is_ahead_is_bounded(server, monkeypatch, limit, value):
-    monkeypatch.setattr(fetch_ahead, limit, value)
+    monkeypatch.setattr(prefetch, limit, value)
     ranges_of, seen, leads = spread(f"{server.url}/a.tar"), [0], []
     server.fault = lambda _: time.sleep(0.02)
     ahead = FetchAhead(lambda number: seen.append(number) or ranges_of(number), None)
@@ -157,7 +159,7 @@ def test_s3_takes_one_signed_request_for_a_range_or_else_its_own_client(server, 
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url, "key": "local", "secret": "local"})
-    monkeypatch.setattr(s3, "_takes_signed", {})
+    monkeypatch.setattr(stores, "_takes_signed", {})
 
     def is_signed(request):
         return "X-Amz-Signature=" in request

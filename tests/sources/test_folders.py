@@ -13,7 +13,7 @@ from support import recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.formats import split_names
+from megatron_mmdata.sources.splits import named_splits
 from megatron_mmdata.stream.splits import sources_in
 
 THEIRS = {"train": "train", "valid": "validation", "test": "test"}
@@ -89,7 +89,7 @@ def test_random_names_fall_in_the_splits_of_datasets(tmp_path, datasets):
         folder = write(tmp_path / str(trial), *names, "other.jsonl")
         patterns = datasets.data_files.get_data_patterns(str(folder))
         theirs = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder))
-        ours = split_names.named_splits(names) or {"train": [*names, "other.jsonl"]}
+        ours = named_splits(names) or {"train": [*names, "other.jsonl"]}
         assert {THEIRS[split]: {f"{folder}/{name}" for name in found} for split, found in ours.items()} == {
             split: set(found) for split, found in theirs.items()
         }
@@ -298,11 +298,10 @@ def test_held_out_stays_held_out_when_files_are_added(tmp_path, capsys, caplog, 
     assert set(released) & set(texts_of(recipe(paths, shard_names="file"))) and "`shard_names: path`" in caplog.text
 
 
-def test_a_state_that_trained_on_the_test_split_names_the_correction(tmp_path):
+def test_a_state_that_trained_on_the_test_split_names_the_shard(tmp_path):
     folder = write(tmp_path / "set", "test.jsonl", "train.jsonl")
     as_before = recipe_for(folder / "*.jsonl")
     state = mm.Loader(as_before, consumed=4).state_dict()
-    del state["fingerprint"]["revision"]
     with pytest.raises(mm.RecipeError, match=r"(?s)test\.jsonl is gone.*which files of a folder.*lists the earlier"):
         mm.Loader(recipe_for(folder), state=state)
     assert mm.Loader(as_before, state=state).consumed == 4
