@@ -156,12 +156,10 @@ class StringBytes(NamedTuple):
 
 def string_bytes(column: pa.Array) -> StringBytes | None:
     """Returns the bytes of a column of strings without copying them, or None for any other column."""
-    if pa.types.is_string(column.type):
-        offset_type = np.dtype("i4")
-    elif pa.types.is_large_string(column.type):
-        offset_type = np.dtype("i8")
-    else:
+    is_large = pa.types.is_large_string(column.type)
+    if not is_large and not pa.types.is_string(column.type):
         return None
+    offset_type = np.dtype(np.int64 if is_large else np.int32)
     _, offset_buffer, data_buffer = column.buffers()
     offsets = np.frombuffer(offset_buffer, offset_type, len(column) + 1, offset_type.itemsize * column.offset)
     data = np.frombuffer(data_buffer or b"", np.uint8)

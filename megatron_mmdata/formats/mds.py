@@ -21,9 +21,17 @@ from .json import parse
 from .records import MAX_MEDIA_BYTES, Bad, Blob, ChooseColumns, KeyedRow, Part, Record, Records, ShardFile, in_batches
 
 DTYPE_BY_CODE = {
-    **{8: "<u1", 16: "<u2", 32: "<u4", 64: "<u8"},
-    **{9: "<i1", 17: "<i2", 33: "<i4", 65: "<i8"},
-    **{18: "<f2", 34: "<f4", 66: "<f8"},
+    8: "<u1",
+    9: "<i1",
+    16: "<u2",
+    17: "<i2",
+    18: "<f2",
+    32: "<u4",
+    33: "<i4",
+    34: "<f4",
+    64: "<u8",
+    65: "<i8",
+    66: "<f8",
 }
 """An array whose column has no fixed type starts with one of these bytes."""
 DTYPE_BY_NAME = {"int": "<i8", **{np.dtype(dtype).name: dtype for dtype in DTYPE_BY_CODE.values()}}

@@ -157,12 +157,10 @@ def list_objects(url: str, *, is_pattern: bool) -> list[str]:
     with _as_request_error(url):
         files = _filesystem(url)
         found = files.glob(real(url), detail=True) if is_pattern else files.find(real(url), detail=True)
-    if isinstance(found, list):  # for a single file, adlfs gives a list whatever it is asked
-        names = found
-    else:
-        names = [name for name, info in found.items() if info["type"] == "file"]
+    if isinstance(found, dict):  # for a single file, adlfs gives a list of names whatever it is asked
+        found = [name for name, info in found.items() if info["type"] == "file"]
     scheme = scheme_of(url)
-    urls = [f"{scheme}://{name}" for name in names]
+    urls = [f"{scheme}://{name}" for name in found]
     # Azure lists a container without its account.
     if match := re.match(r"(?P<container>\w+://[^/@]*)@[^/]*", url):
         return [match[0] + listed.removeprefix(match["container"]) for listed in urls]

@@ -302,6 +302,6 @@ def test_a_state_that_trained_on_the_test_split_names_the_shard(tmp_path):
     folder = write(tmp_path / "set", "test.jsonl", "train.jsonl")
     as_before = recipe_for(folder / "*.jsonl")
     state = mm.Loader(as_before, consumed=4).state_dict()
-    with pytest.raises(mm.RecipeError, match=r"(?s)test\.jsonl is gone.*which files of a folder.*lists the earlier"):
+    with pytest.raises(mm.RecipeError, match=r"(?s)test\.jsonl is gone.*pass `consumed="):
         mm.Loader(recipe_for(folder), state=state)
     assert mm.Loader(as_before, state=state).consumed == 4
