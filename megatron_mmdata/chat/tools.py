@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import shown
-from ..formats.json_records import parse
+from ..formats.json import parse
 from ..formats.records import Bad
 
 Tool = dict[str, Any]

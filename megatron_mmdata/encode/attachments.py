@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import shown
-from ..formats.listing import exists
 from ..formats.records import Bad, Blob
 from ..media.base import Measure, Modality, Pattern, is_named_like
-from ..storage.files import open_file, status_of
-from ..storage.retry import is_passing, retried
+from ..storage.files import exists, open_file, status_of
+from ..storage.retry import is_transient, retried
 from ..storage.urls import is_url
 
 MISSING_FILE = "is missing (see `media_root`)"
@@ -116,6 +115,6 @@ def _is_file(path: str) -> bool:
     try:
         return stat.S_ISREG(os.stat(path).st_mode)
     except (OSError, ValueError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         return False

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..formats.records import Bad
-from ..formats.samples import Samples
+from ..formats.records import Bad, Samples
 from ..media.base import Measure, Modality
 from ..tokenize.base import string_buffers
 from .attachments import Media

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..chat.messages import Turn, is_message, turns_of
 from ..chat.tools import Tool, fit_arguments, tools_of
 from ..errors import shown
-from ..formats.json_records import parse
+from ..formats.json import parse
 from ..formats.records import Bad
 from .kinds import USUAL_CHAT_FIELDS
 from .masks import LOSS_MASKS

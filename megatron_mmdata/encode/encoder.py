@@ -13,10 +13,10 @@ import pyarrow as pa
 from ..config.sections import NO_MASK, Source
 from ..config.specs import IndexSpec
 from ..errors import DataError, MMDataError, RecipeError, shown
-from ..formats.arrow_rows import Restorer, has_json, restored_rows, stored_rows
-from ..formats.json_records import Lines
-from ..formats.records import Bad, ChooseColumns, InPlace, Part, Records, ShardFile, damaged
-from ..formats.samples import Samples
+from ..formats.arrow import Restorer, has_json, restored_rows, stored_rows
+from ..formats.base import damaged
+from ..formats.json import Lines
+from ..formats.records import Bad, ChooseColumns, InPlace, Part, Records, Samples, ShardFile
 from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of

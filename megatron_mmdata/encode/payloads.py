@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..formats.records import MOST_RECORD_BYTES, Bad, Blob
+from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 from .values import last_part
 
 ARRAY_SUFFIXES = ("npy", "npz", "safetensors")
@@ -75,7 +75,7 @@ def _npy(blob: Blob) -> Any:
     read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
     shape, is_transposed, dtype = read_header(file)
     if dtype.kind == "U":
-        return np.load(io.BytesIO(blob.read(MOST_RECORD_BYTES))).tolist()
+        return np.load(io.BytesIO(blob.read(MAX_RECORD_BYTES))).tolist()
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise ValueError("it holds objects, which would have to be unpickled" if dtype.hasobject else f"it is {dtype}")
     return _checked(Payload(dtype.str, shape, blob, file.tell(), is_transposed))
@@ -83,7 +83,7 @@ def _npy(blob: Blob) -> Any:
 
 def _safetensors(blob: Blob) -> dict[str, Payload]:
     start = 8 + int.from_bytes(blob.head(8), "little")
-    header = json.loads(blob.head(min(start, MOST_RECORD_BYTES))[8:])
+    header = json.loads(blob.head(min(start, MAX_RECORD_BYTES))[8:])
     return {
         name: _checked(Payload(_dtype(each["dtype"]), tuple(each["shape"]), blob, start + each["data_offsets"][0]))
         for name, each in header.items()
@@ -99,8 +99,8 @@ def _npz(blob: Blob) -> dict[str, Any] | None:
     with zipfile.ZipFile(io.BytesIO(blob.read())) as archive:
         if not all(each.filename.endswith(".npy") for each in archive.infolist()):
             return None
-        if sum(each.file_size for each in archive.infolist()) > MOST_RECORD_BYTES:
-            raise ValueError(f"it unpacks to more than the limit of {MOST_RECORD_BYTES >> 20} MiB")
+        if sum(each.file_size for each in archive.infolist()) > MAX_RECORD_BYTES:
+            raise ValueError(f"it unpacks to more than the limit of {MAX_RECORD_BYTES >> 20} MiB")
         return {name.removesuffix(".npy"): _npy(Blob.of(archive.read(name))) for name in archive.namelist()}
 
 

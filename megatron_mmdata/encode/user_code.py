@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import DataError, RecipeError
 from ..formats.records import Bad
 from ..runtime.cancellation import sleep_or_cancel
-from ..storage.retry import is_passing
+from ..storage.retry import is_transient
 from ..storage.urls import scrub
 from .recipe_modules import import_module, package_of
 
@@ -43,7 +43,7 @@ class UserFunction(NamedTuple):
                 raise
             except Exception as error:
                 cause = f"`map` raised {type(error).__name__}: {scrub(error)}"
-                if not isinstance(error, ImportError) and not is_passing(error):
+                if not isinstance(error, ImportError) and not is_transient(error):
                     raise Bad(cause) from None
                 if wait is None or isinstance(error, ImportError | MemoryError):
                     raise PassingError(cause) from error

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..formats import zeros
-from ..formats.json_records import parse
-from ..formats.records import MOST_RECORD_BYTES, Bad, Blob
+from ..formats.json import parse
+from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 
 TEXT_SUFFIXES = ("txt", "text", "caption", "cls")
 MISSING: Any = object()
@@ -20,7 +20,7 @@ def opened(name: str, value: Any) -> Any:
     """A member of a tar as text or JSON, if its name says that it is. Media stays a Blob."""
     if not isinstance(value, Blob) or last_part(name) not in (*TEXT_SUFFIXES, "json"):
         return value
-    data = value.read(MOST_RECORD_BYTES)
+    data = value.read(MAX_RECORD_BYTES)
     zeros.check_text(data, f"a member's {name}")
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")

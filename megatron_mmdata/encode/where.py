@@ -16,7 +16,7 @@ from ..config.schema import suggestion
 from ..config.sections import Source
 from ..config.where import Condition
 from ..errors import RecipeError, shown
-from ..formats.arrow_rows import has_json, restored_rows
+from ..formats.arrow import has_json, restored_rows
 from ..formats.records import Bad, InPlace, Records, ShardFile
 from ..formats.table import has_only_strings, read_records
 from .values import MISSING, look_up

@@ -14,7 +14,7 @@ from ..runtime.cancellation import sleep_or_cancel
 from ..runtime.process import Process
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
-from ..storage.claim import sweep
+from ..storage.atomic import sweep
 from .budget import Budget
 from .task import Task
 

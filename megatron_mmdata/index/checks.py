@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from ..encode.attachments import MISSING_FILE
 from ..errors import DataError, RecipeError, shown
-from ..formats.contents import Contents
 from ..runtime import launcher
+from ..sources.files import Contents
 from ..tokenize.base import Tokenizer
 from .shard import Shard
 from .shards import Shards

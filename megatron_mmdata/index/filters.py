@@ -22,7 +22,7 @@ from ..errors import DataError
 from ..formats.records import ShardFile
 from ..keys import digest_of
 from ..runtime.cancellation import sleep_or_cancel
-from ..storage.claim import sealed, unsealed
+from ..storage.atomic import sealed, unsealed
 from .file import Arrays, Summary
 
 

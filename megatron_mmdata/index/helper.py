@@ -11,7 +11,7 @@ from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
 from ..errors import MMDataError
 from ..runtime.process import Process, Tell
-from ..storage.access import Access, access, grant
+from ..storage.urls import Access, access, grant
 from ..tokenize.load import load_tokenizer
 from .build import Build, Place
 from .scan import Entry

@@ -9,9 +9,9 @@ from ..config.specs import IndexSpec
 from ..errors import DataError
 from ..formats.records import ShardFile
 from ..keys import digest_of
+from ..storage.cache import cache_folder
 from ..storage.files import Status, read_range, status_of
 from ..storage.urls import file_name, is_url, object_name
-from ..storage.user_cache import cache_folder
 from .file import VERSION
 
 SAMPLE_BYTES = 1 << 16

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..errors import DataError
 from ..runtime import launcher
 from ..runtime.cancellation import sleep_or_cancel
-from ..storage.claim import claim, publish, sealed, unsealed
+from ..storage.atomic import claim, publish, sealed, unsealed
 from .location import writable_folder
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ..errors import DataError
 from ..runtime import launcher
-from ..storage.claim import publish, sealed, unsealed
-from ..storage.user_cache import cache_folder
+from ..storage.atomic import publish, sealed, unsealed
+from ..storage.cache import cache_folder
 from .location import writable_folder
 from .shards import Shards
 

@@ -18,12 +18,12 @@ from ..config.media import KINDS
 from ..config.sections import Source
 from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
-from ..formats.contents import Contents
-from ..formats.paths import find_shards, places_of
 from ..formats.records import ShardFile
 from ..formats.table import outline_of
 from ..keys import digest_of
 from ..runtime.threads import ThreadPool
+from ..sources.discover import find_shards, places_of
+from ..sources.files import Contents
 from ..storage.files import Status, status_of
 from ..storage.retry import retried
 from ..storage.urls import is_url

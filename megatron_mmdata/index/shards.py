@@ -10,8 +10,8 @@ from typing import Any
 from ..config.sections import Source
 from ..encode.encoder import Encoder
 from ..errors import DataError
-from ..formats.contents import Contents
 from ..keys import digest_of
+from ..sources.files import Contents
 from ..storage.urls import file_name
 from .build import build_missing
 from .helper import start_helper

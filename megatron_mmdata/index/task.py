@@ -24,7 +24,7 @@ from ..formats.records import InPlace, Part, Records
 from ..formats.table import parts_of
 from ..runtime.cancellation import sleep_or_cancel
 from ..runtime.threads import in_order
-from ..storage.claim import claim, publish
+from ..storage.atomic import claim, publish
 from ..storage.files import status_of
 from ..storage.urls import is_url
 from .copies import adopt, originals, write_receipt

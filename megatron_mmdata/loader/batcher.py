@@ -15,8 +15,7 @@ from ..batch.fields import Stages
 from ..batch.kernels import has_kernels
 from ..config.topology import Topology
 from ..runtime.threads import ThreadPool
-from ..storage.fetch_ahead import FetchAhead
-from ..storage.fetcher import Fetch
+from ..storage.prefetch import Fetch, FetchAhead
 from ..stream.remote import remote_ranges
 from ..stream.stream import Stream
 

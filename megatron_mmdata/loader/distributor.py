@@ -11,11 +11,11 @@ import torch
 from .. import _native
 from ..config.topology import Topology, current_topology
 from ..errors import DataError, RecipeError, check_count, shown
-from ..formats.listing import expand_braces
-from ..formats.manifests import wdinfo_shards
 from ..formats.records import Blob, ShardFile
 from ..formats.table import read_records
 from ..keys import key_of
+from ..sources.files import expand_braces
+from ..sources.manifests import wdinfo_shards
 
 Shards = str | os.PathLike[str] | Sequence[Any]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, RecipeError
-from ..storage.claim import publish
+from ..storage.atomic import publish
 from ..storage.urls import is_url
 from ..stream.migrations import migrate_record
 from .job import Job

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from ..config.recipe import Recipe
 from ..errors import DataError
-from ..formats.paths import NoFiles
 from ..runtime import launcher
+from ..sources.discover import NoFiles
 from ..stream.sources import validation_sets
 from ..stream.stream import Stream
 from ..stream.subsets import EmptySplit

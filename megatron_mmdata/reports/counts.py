@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from .. import _native
 from ..config.recipe import Recipe
 from ..config.sections import Source
-from ..formats.contents import Contents
 from ..index.checks import passed_over
 from ..index.file import Arrays
 from ..index.shard import Shard
@@ -21,6 +20,7 @@ from ..index.synthetic import is_synthetic
 from ..index.truncation import Fit, limits, may_be_too_long, too_long
 from ..plan.windows import Selection
 from ..runtime.progress import Progress
+from ..sources.files import Contents
 from ..stream.splits import selection_of
 from ..stream.stats import progress_of
 from ..stream.stream import Stream

@@ -10,13 +10,13 @@ from ..config.specs import IndexSpec
 from ..encode.conversations import BESIDE_CONVERSATIONS
 from ..encode.masks import BESIDE_IDS
 from ..errors import DataError, RecipeError
-from ..formats.paths import find_shards
 from ..formats.records import ShardFile, suffix_of
 from ..formats.table import is_prose
-from ..formats.text_files import open_text
+from ..formats.text import open_text
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..media.base import SUFFIXES
+from ..sources.discover import find_shards
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer

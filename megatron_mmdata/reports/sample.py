@@ -19,7 +19,7 @@ from ..encode.kinds import USUAL_TEXT_FIELDS, Kinds, kind_of_value, kinds_in_row
 from ..encode.shapes import Shape, masks_beside, other_masks_beside, usual_shape
 from ..encode.values import MISSING, Siblings, last_part, look_up
 from ..errors import RecipeError
-from ..formats.arrow_rows import restored_rows
+from ..formats.arrow import restored_rows
 from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import read_records
 from ..media.base import SUFFIXES, is_named_like

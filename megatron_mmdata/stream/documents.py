@@ -10,7 +10,7 @@ from .. import _native
 from ..batch.builder import Compact
 from ..index.shard import Shard
 from ..plan.plan import Located
-from ..storage.ranges import Range
+from ..storage.files import Range
 
 
 class Segment(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..index.shards import Shards
-from ..storage.ranges import Range
+from ..storage.files import Range
 from .documents import Documents, Segment
 from .remote import source_of
 

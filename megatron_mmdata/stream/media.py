@@ -18,7 +18,7 @@ from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.file import Arrays, media_range
 from ..media.base import FileRange, Measure, Modality, Tensors
-from ..storage.ranges import Range
+from ..storage.files import Range
 from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
 from .documents import Documents, Segment

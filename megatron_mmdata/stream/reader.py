@@ -11,8 +11,8 @@ from ..index.lookup import document_id
 from ..index.shards import Shards
 from ..plan.exclusions import Exclusions
 from ..plan.plan import Plan
-from ..storage.fetcher import Fetch, Fetcher
-from ..storage.ranges import Range
+from ..storage.files import Range
+from ..storage.prefetch import Fetch, Fetcher
 from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
 from .documents import Documents, Segment, Stage, segments_of

@@ -7,7 +7,7 @@ from ..index.file import Arrays, media_range
 from ..index.kept import payloads_of
 from ..index.shard import IndexedShard, record_of
 from ..media.base import FileRange, Measure
-from ..storage.ranges import Range
+from ..storage.files import Range
 from ..storage.urls import is_url
 from .documents import Segment
 

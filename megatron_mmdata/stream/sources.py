@@ -8,13 +8,13 @@ from ..config.recipe import Recipe
 from ..config.schema import suggestion
 from ..config.sections import Source
 from ..errors import DataError, RecipeError, shown
-from ..formats.paths import NoFiles
 from ..index.catalog import Catalog
 from ..index.shards import Shards
 from ..index.synthetic import is_synthetic
 from ..plan.shares import Blends, blends_of
 from ..plan.subset import GoneSubset
 from ..runtime import launcher
+from ..sources.discover import NoFiles
 from .splits import sources_in
 
 log = logging.getLogger("megatron_mmdata")

@@ -8,13 +8,13 @@ from ..config.recipe import Recipe
 from ..config.sections import Source, Split
 from ..config.specs import PlanSpec
 from ..errors import MMDataError
-from ..formats.contents import Contents
-from ..formats.paths import NoFiles, may_have_splits
 from ..index.catalog import Catalog
 from ..index.scan import list_source
 from ..index.shards import FileShards, Shards
 from ..index.synthetic import is_synthetic
 from ..plan.windows import Selection
+from ..sources.discover import NoFiles, may_have_splits
+from ..sources.files import Contents
 from ..storage.urls import file_name, is_url
 from .ranges import document_ranges
 

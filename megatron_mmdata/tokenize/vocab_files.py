@@ -10,8 +10,8 @@ from typing import Any
 
 from ..errors import RecipeError, shown
 from ..keys import digest_of
-from ..storage.claim import publish
-from ..storage.user_cache import cache_folder
+from ..storage.atomic import publish
+from ..storage.cache import cache_folder
 
 WORD_PIECE = ("BertWordPieceLowerCase", "BertWordPieceCase")
 _SPACES = " \t\r\v\f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))

@@ -13,7 +13,7 @@ from support import recipe_for
 
 import megatron_mmdata as mm
 from megatron_mmdata.encode.captions import CaptionEncoder
-from megatron_mmdata.formats import records, webdataset
+from megatron_mmdata.formats import records, tar
 
 BATCH = 8
 BUCKETS = {"size": None, "buckets": [{"size": [8, 16], "tokens": 2}, {"size": [16, 8], "tokens": 5}]}
@@ -58,7 +58,7 @@ def members_of(count, unusual=None):
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
     """Indexes a shard both ways. Returns, for each batch that was offered as columns, whether it was so encoded."""
-    for module in (records, webdataset):
+    for module in (records, tar):
         monkeypatch.setattr(module, "BATCH_ROWS", BATCH)
     by_columns = CaptionEncoder.encode
 

@@ -9,9 +9,10 @@ import pytest
 from support import recipe_for
 
 import megatron_mmdata as mm
-from megatron_mmdata.formats import json_records, records
-from megatron_mmdata.formats.json_records import Lines
-from megatron_mmdata.formats.text_files import open_text
+from megatron_mmdata.formats import json as json_records
+from megatron_mmdata.formats import records
+from megatron_mmdata.formats.json import Lines
+from megatron_mmdata.formats.text import open_text
 
 CHARACTERS = [*'ab "\\/\n\r\t\b\f\0\x7f{}[]:,\x80é\u07ff\u0800中\u2028\ud7ff\ue000\uffff😀\U0010ffff', "<eod>", "\\u"]
 SIGNS = [*'"\\{}[]:, \t\x0c\xa0\ufeff0-+.eEux', "\\u", "\\ud83d", "\\ude00", "\\u00E9", "\udcff", "null", '"text":']

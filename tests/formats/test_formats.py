@@ -27,7 +27,7 @@ from support import (
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.formats import json_records
+from megatron_mmdata.formats import json as json_records
 
 TEXTS = ["plain", "line\u2028break é", 'a "quote" ] }', "x" * 70]
 LINES = "".join(json.dumps({"id": str(n), "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))

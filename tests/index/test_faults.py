@@ -17,7 +17,8 @@ from support import assert_same, recipe_for, take, texts_of, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.formats import json_records, records, text_files
+from megatron_mmdata.formats import json, records
+from megatron_mmdata.formats import text as text_files
 from megatron_mmdata.index import scan
 
 TEXTS = [f"{shard} {row}" for shard in range(6) for row in range(40)]
@@ -180,7 +181,7 @@ def peak_of(action):
 
 
 def test_input_past_a_limit_is_refused_in_bounded_memory(tmp_path, monkeypatch):
-    for module in (json_records, records, text_files):
+    for module in (json, records, text_files):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1 << 20)
     endless = b"a" * (1 << 26)
     (tmp_path / "line.jsonl.gz").write_bytes(gzip.compress(b'{"text": "' + endless, 1))

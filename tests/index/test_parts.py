@@ -16,7 +16,7 @@ from media_support import captioned, image_recipe, write_tar
 from support import recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.formats import arrow_batches, records, webdataset
+from megatron_mmdata.formats import arrow, records, tar
 from megatron_mmdata.index import build, task
 from megatron_mmdata.runtime import launcher
 
@@ -24,7 +24,7 @@ from megatron_mmdata.runtime import launcher
 def indexed(make_recipe, folder, monkeypatch, part_bytes=1 << 24, cores=1):
     monkeypatch.setattr(task, "PART_BYTES", part_bytes)
     monkeypatch.setattr(launcher, "cores", lambda: cores)
-    for module in (records, arrow_batches, webdataset):
+    for module in (records, arrow, tar):
         monkeypatch.setattr(module, "BATCH_ROWS", 16)
     [[shard]] = mm.Stream(make_recipe(index_dir=str(folder), max_bad=1.0)).shards.values()
     assert {file.suffix for file in folder.iterdir()} == {".index", ".receipt"}

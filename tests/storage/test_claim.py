@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from megatron_mmdata.storage.claim import claim
+from megatron_mmdata.storage.atomic import claim
 
 HOLDER = """
 import pathlib, sys

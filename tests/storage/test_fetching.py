@@ -13,10 +13,8 @@ from support import assert_same, one_pass, recipe_for, take
 import megatron_mmdata as mm
 from megatron_mmdata.plugin.dataset import RowDataset
 from megatron_mmdata.storage import prefetch, stores
-from megatron_mmdata.storage.fetch_ahead import FetchAhead
-from megatron_mmdata.storage.fetcher import Fetcher
-from megatron_mmdata.storage.files import status_of
-from megatron_mmdata.storage.ranges import Range
+from megatron_mmdata.storage.files import Range, status_of
+from megatron_mmdata.storage.prefetch import FetchAhead, Fetcher
 
 
 def recipes(server, name="a.tar", **keys):

@@ -16,9 +16,8 @@ from PIL import Image
 from support import assert_same, one_pass, recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.storage.fetcher import Fetcher
-from megatron_mmdata.storage.files import status_of
-from megatron_mmdata.storage.ranges import Range
+from megatron_mmdata.storage.files import Range, status_of
+from megatron_mmdata.storage.prefetch import Fetcher
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
