@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RecipeError, shown
-from .groups import read_sources
 from .media import KINDS, Audio, Bucket, Image, Video
 from .schema import (
     Keywords,
@@ -28,7 +27,7 @@ from .schema import (
     text,
     token,
 )
-from .sections import MAX_SEQ_LENGTH, Ids, Mlm, Phase, Source, Split, read_names
+from .sections import MAX_SEQ_LENGTH, Ids, Mlm, Phase, Source, Split, read_names, read_sources
 from .specs import BatchSpec, IndexSpec, PlanSpec
 
 LEAST_FOR_FIM = 8

@@ -1,8 +1,13 @@
 """The sections of a recipe, but for those of media."""
 
+import datetime
+import math
+import numbers
+import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -15,6 +20,8 @@ from .schema import (
     function_name,
     integer,
     keywords,
+    read_field,
+    read_fields,
     real,
     refuse,
     section,
@@ -24,7 +31,6 @@ from .schema import (
     text,
     token,
 )
-from .where import Where, read_where
 
 MAX_SEQ_LENGTH = 2**24
 SPLITS = ("train", "valid", "test")
@@ -186,6 +192,66 @@ def _fim(value: Any, key: str) -> Fim | None:
     return Fim() if found is True else found or None
 
 
+Value = str | bool | int | float
+OPERATORS = ("==", "=", "!=", "<", "<=", ">", ">=", "in", "not in")
+FORM = 'Write each condition as [field, operator, value], such as [[score, ">=", 3]].'
+
+
+class Condition(NamedTuple):
+    field: str
+    operator: str
+    value: Value | tuple[Value, ...]
+
+
+Where = tuple[tuple[Condition, ...], ...]
+"""A record is used if it meets all the conditions of any one of these."""
+
+
+def read_where(values: Any, key: str) -> Where:
+    if not isinstance(values, list | tuple):
+        raise refuse(key, values, FORM)
+    if not values:
+        return ()
+    values = [values] if isinstance(values[0], str) else values
+    if not isinstance(values[0], list | tuple) or not values[0] or isinstance(values[0][0], str):
+        return (_conditions(values, key),)
+    return tuple(_conditions(each, f"{key}[{number}]") for number, each in enumerate(values))
+
+
+def both(one: Where, other: Where) -> Where:
+    return tuple(left + right for left in one for right in other) or one or other
+
+
+def _conditions(values: Any, key: str) -> tuple[Condition, ...]:
+    if not isinstance(values, list | tuple) or not values:
+        raise refuse(key, values, FORM)
+    return tuple(_condition(value, f"{key}[{number}]") for number, value in enumerate(values))
+
+
+def _condition(values: Any, key: str) -> Condition:
+    if not isinstance(values, list | tuple) or len(values) != 3:
+        raise refuse(key, values, FORM)
+    field, operator, value = text(values[0], f"{key}[0]"), choice(*OPERATORS)(values[1], f"{key}[1]"), values[2]
+    if not operator.endswith("in"):
+        return Condition(field, "==" if operator == "=" else operator, _value(value, f"{key}[2]"))
+    if not isinstance(value, list | tuple | set | frozenset) or not value:
+        raise refuse(f"{key}[2]", value, f"`{operator}` takes a list of values.")
+    listed = [_value(each, f"{key}[2]") for each in value]
+    if len({(isinstance(each, str), isinstance(each, bool)) for each in listed}) > 1:
+        raise refuse(f"{key}[2]", value, "Use only strings, or only numbers. A number in quotes is a string.")
+    return Condition(field, operator, tuple(sorted(set(listed))))
+
+
+def _value(value: Any, key: str) -> Value:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real) and not math.isnan(value):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise refuse(key, value, "Use a string, a number, true or false. A list goes with `in` or `not in`.")
+
+
 class Group(NamedTuple):
     name: str
     weight: float | None
@@ -278,3 +344,54 @@ class Phase(Settings):
     weights: tuple[tuple[str, float], ...] = setting(_weights, ())
     exclude: tuple[str, ...] = setting(read_names, ())
     seq_length: int | None = setting(integer(1, MAX_SEQ_LENGTH), None)
+
+
+def read_sources(values: Any, key: str) -> tuple[Source, ...]:
+    groups: list[str] = []
+    sources = list(_sources(values, key, (), {}, groups))
+    # Sources that have been read before bring their groups along.
+    groups += {group.name for source in sources for group in source.groups} - {*groups}
+    taken = Counter([*groups, *(source.name for source in sources if source.name)])
+    for name, count in taken.items():
+        if count > 1:
+            what = "sources or groups" if name in groups else "sources"
+            raise RecipeError(f"{count} {what} have the `name` {name!r}. Give each its own.")
+    named = []
+    for source in sources:
+        name, number = source.name or source.default_name(), 1
+        while not source.name and name in taken:
+            number += 1
+            name = f"{source.default_name()}-{number}"
+        taken[name] = 1
+        named.append(source if source.name else replace(source, name=name))
+    return tuple(named)
+
+
+def _sources(
+    values: Any, key: str, within: tuple[Group, ...], shared: Mapping[str, Any], groups: list[str]
+) -> Iterator[Source]:
+    """`shared` are the keys that the groups give their members. `groups` collects the names of all."""
+    for value, place in several(lambda *pair: pair)(values, key):
+        value = {"path": value} if isinstance(value, str | os.PathLike) else value
+        if isinstance(value, Source) and not within:
+            yield value
+            continue
+        if isinstance(value, Source):
+            value = {each.name: got for each in fields(Source) if (got := getattr(value, each.name)) != each.default}
+        own = _with_shared(value, shared, place) if isinstance(value, Mapping) else None
+        if own is None or "sources" not in own:
+            yield read_fields(Source, own if within and own else value, place, groups=within)
+            continue
+        if "path" in own:
+            raise RecipeError(f"`{place}` has both `path` and `sources`. A group has no files: list them as a source.")
+        name = read_field(Source, "name", own.pop("name", None), f"{place}.") or f"group-{len(groups) + 1}"
+        group = Group(name, read_field(Source, "weight", own.pop("weight", None), f"{place}."))
+        groups.append(name)
+        yield from _sources(own.pop("sources"), f"{place}.sources", (*within, group), own, groups)
+
+
+def _with_shared(values: Mapping[Any, Any], shared: Mapping[str, Any], place: str) -> dict[str, Any]:
+    own = {str(name).strip().lower(): value for name, value in values.items() if value is not None}
+    if "where" in own:
+        own["where"] = both(shared.get("where", ()), read_where(own["where"], f"{place}.where"))
+    return {**shared, **own}

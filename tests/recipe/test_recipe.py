@@ -6,8 +6,8 @@ import re
 import pytest
 
 import megatron_mmdata as mm
-from megatron_mmdata.config.media import Audio, Bucket, Image, Video
-from megatron_mmdata.config.sections import Ids, Mlm, Phase, Source, Split
+from megatron_mmdata.recipe.media import Audio, Bucket, Image, Video
+from megatron_mmdata.recipe.sections import Ids, Mlm, Phase, Source, Split
 
 BASE = {"seq_length": 64, "tokenizer": "bytes", "sources": [{"path": "a.parquet"}]}
 YAML = "seq_length: 64\ntokenizer: bytes\nsources:\n  - {path: données.parquet}\nmax_bad: 0.001\n"
