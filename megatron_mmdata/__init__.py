@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from . import ops
     from .adapters.collator import Collator
     from .batch.batch import Batch
-    from .config.recipe import Recipe
-    from .config.topology import Topology
     from .loader.distributor import ShardDistributor
     from .loader.loader import Loader
     from .models.get_batch import get_batch
@@ -24,12 +22,14 @@ if TYPE_CHECKING:
     from .plugin.arguments import add_arguments, resolve_provider
     from .plugin.bridge import bridge_dataset
     from .plugin.provider import provider, train_valid_test_datasets_provider
+    from .recipe.recipe import Recipe
+    from .recipe.topology import Topology
     from .stream.stream import Stream
 
 # Imported on first use: torch takes seconds, which `mmdata --help` should not.
 _MODULES = {
-    "Recipe": "config.recipe",
-    "Topology": "config.topology",
+    "Recipe": "recipe.recipe",
+    "Topology": "recipe.topology",
     "Batch": "batch.batch",
     "Loader": "loader.loader",
     "Cost": "plan.cost",

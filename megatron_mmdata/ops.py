@@ -7,10 +7,10 @@ import torch
 
 from . import _native
 from .batch.kernels import has_kernels, masking_of, queue_of
-from .config.schema import read_fields
-from .config.sections import Ids, Mlm
 from .errors import RecipeError, check_count, shown
 from .keys import key_of
+from .recipe.schema import read_fields
+from .recipe.sections import Ids, Mlm
 from .tokenize.base import Vocabulary
 
 __all__ = ["cu_seq_lens", "mlm_mask"]

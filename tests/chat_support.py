@@ -12,9 +12,9 @@ import pytest
 from tokenizer_support import KINDS
 
 from megatron_mmdata.chat.messages import Turn
-from megatron_mmdata.config.schema import keywords
-from megatron_mmdata.config.specs import IndexSpec
 from megatron_mmdata.encode.chat import ChatEncoder
+from megatron_mmdata.recipe.schema import keywords
+from megatron_mmdata.recipe.specs import IndexSpec
 from megatron_mmdata.tokenize.load import load_tokenizer
 
 THOROUGH = os.environ.get("MMDATA_THOROUGH") == "1"

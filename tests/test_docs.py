@@ -17,8 +17,8 @@ from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.config import media, recipe
 from megatron_mmdata.formats.records import ShardFile
+from megatron_mmdata.recipe import media, recipe
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

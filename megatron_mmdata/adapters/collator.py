@@ -13,10 +13,6 @@ import torch
 from .. import _native
 from ..batch.batch import Batch
 from ..batch.builder import Builder
-from ..config.recipe import Recipe
-from ..config.schema import suggestion
-from ..config.sections import MAX_SEQ_LENGTH
-from ..config.topology import Topology, current_topology
 from ..encode.samples import EncodedSamples, SampleEncoder
 from ..errors import DataError, RecipeError
 from ..index.file import Summary
@@ -25,6 +21,10 @@ from ..index.truncation import Fit, limits
 from ..index.writer import split_at_breaks
 from ..keys import key_of
 from ..models.inputs import Collated
+from ..recipe.recipe import Recipe
+from ..recipe.schema import suggestion
+from ..recipe.sections import MAX_SEQ_LENGTH
+from ..recipe.topology import Topology, current_topology
 
 RECIPE_KEYS = ("align", "bos", "eos", "chat_template", "chat_template_kwargs", "train_on")
 SOURCE_KEYS = (

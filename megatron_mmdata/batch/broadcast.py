@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..config.topology import Topology
 from ..errors import DataError, MMDataError, RecipeError
+from ..recipe.topology import Topology
 
 TIMEOUT = timedelta(minutes=30)
 """How long one pipeline stage waits for another. Within a stage, the process groups have time-outs of their own."""

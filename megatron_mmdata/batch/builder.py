@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native
-from ..config.specs import BatchSpec
-from ..config.topology import Topology
 from ..media.base import Modality
 from ..plan.source import RowRange
+from ..recipe.specs import BatchSpec
+from ..recipe.topology import Topology
 from ..tokenize.base import Vocabulary
 from .batch import Batch, Namer, slots_of, to_device
 from .fields import BUILT, FIELDS, ITEM, Field, Stages

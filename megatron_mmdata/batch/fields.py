@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..config.topology import Topology
+from ..recipe.topology import Topology
 
 NO_LABEL = -100
 

@@ -7,8 +7,8 @@ import warnings
 import torch
 
 from .. import _native
-from ..config.sections import Mlm
 from ..errors import MMDataError, RecipeError
+from ..recipe.sections import Mlm
 from ..tokenize.base import Vocabulary
 from .batch import Batch
 

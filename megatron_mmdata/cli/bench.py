@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from ..config.recipe import Recipe
+from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.speed import measure, workers_for
 from ..reports.streams import settled_align

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from ..config.recipe import Recipe, nearest_multiples
-from ..config.topology import Topology
 from ..errors import MMDataError, RecipeError
 from ..index.catalog import Catalog
 from ..plugin.checks import shapes_vary_between_stages
 from ..plugin.job import Job
+from ..recipe.recipe import Recipe, nearest_multiples
+from ..recipe.topology import Topology
 from ..reports import Report
 from ..reports.faults import Checker
 from ..reports.streams import open_streams, settled_align, sources_on_disk

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from .. import _native
-from ..config.recipe import Recipe
 from ..demo.data import write_shapes, write_text
 from ..errors import MMDataError, check_count
+from ..recipe.recipe import Recipe
 from ..stream.stream import Stream
 
 TOLERANCE = 1e-3

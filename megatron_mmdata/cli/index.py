@@ -4,12 +4,12 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
-from ..config.recipe import Recipe
 from ..errors import RecipeError
 from ..index.catalog import Catalog
 from ..index.prune import bytes_freed, remove, unused_files
 from ..index.shard import IndexedShard
 from ..index.shards import Shards
+from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.counts import totals_of
 from ..reports.streams import open_streams, plan_first_epochs, settled_align, sources_on_disk

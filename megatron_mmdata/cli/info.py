@@ -3,8 +3,8 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from ..config.recipe import Recipe
 from ..errors import RecipeError
+from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.counts import source_counts, usage_of
 from ..reports.streams import open_streams, plan_first_epochs, settled_align, sources_on_disk

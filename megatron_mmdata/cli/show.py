@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..config.recipe import Recipe
 from ..errors import MMDataError, RecipeError
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps, sizes_of
 from ..plugin.checkpoint import FILE, read_record
 from ..plugin.record import Fingerprint, JobStart, Record
+from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.pictures import pictures_of
 from ..reports.ranks import ranks_of, rows_of_step

@@ -15,11 +15,11 @@ from ..chat.messages import Turn
 from ..chat.probe import Framing
 from ..chat.sandbox import Program
 from ..chat.template import Template
-from ..config.schema import suggestion
-from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..formats.records import Bad, not_utf8
 from ..media.base import Modality
+from ..recipe.schema import suggestion
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, Tokenizer
 from ..tokenize.load import load_tokenizer
 from ..tokenize.offsets import any_of

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..config.sections import NO_MASK, Source
-from ..config.specs import IndexSpec
 from ..errors import DataError, MMDataError, RecipeError, shown
 from ..formats.arrow import Restorer, has_json, restored_rows, stored_rows
 from ..formats.base import damaged
@@ -21,6 +19,8 @@ from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of
 from ..media.base import Modality
+from ..recipe.sections import NO_MASK, Source
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import Tokenizer
 from .captions import CaptionEncoder
 from .chat import ChatEncoder, chat_settings, template_source

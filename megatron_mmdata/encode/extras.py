@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..config.sections import Source
 from ..errors import shown
 from ..formats.records import Bad, Blob
+from ..recipe.sections import Source
 from .attachments import blob_of
 from .payloads import ARRAY_SUFFIXES, Payload, payloads_in
 from .values import MISSING, last_part, look_up, required

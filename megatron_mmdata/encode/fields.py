@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..config.schema import suggestion
-from ..config.sections import NO_MASK, NO_TEXT, Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
 from ..media.base import SUFFIXES, Modality, is_named_like
+from ..recipe.schema import suggestion
+from ..recipe.sections import NO_MASK, NO_TEXT, Source
 from .content import is_plain
 from .conversations import BESIDE_CONVERSATIONS
 from .interleaved import PICTURES_OF, page_field, pictures_beside

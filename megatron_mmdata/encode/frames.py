@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..config.specs import IndexSpec
 from ..errors import RecipeError, shown
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import Tokenizer
 
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..config.sections import NO_MASK
 from ..errors import shown
 from ..formats.records import Bad
+from ..recipe.sections import NO_MASK
 from .kinds import kind_of_type
 from .values import Siblings, required
 

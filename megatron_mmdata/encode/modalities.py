@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..config.media import KINDS, Audio, Image, Video
-from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..media.base import WRAPPERS, Modality
+from ..recipe.media import KINDS, Audio, Image, Video
+from ..recipe.specs import IndexSpec
 from ..runtime import launcher
 from ..storage.hub import ModelFiles
 from ..tokenize.base import Tokenizer

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..config.sections import NO_MASK, Source
 from ..formats.records import Bad
 from ..media.base import Modality
+from ..recipe.sections import NO_MASK, Source
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .interleaved import parts_of_page

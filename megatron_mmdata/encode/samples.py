@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..errors import DataError, RecipeError, shown
 from ..formats.records import Records, ShardFile
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..tokenize.load import load_tokenizer
 from .encoder import Encoder, Unencoded
 from .fields import FIELD_KEYS, Fields

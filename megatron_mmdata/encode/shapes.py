@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..config.sections import Source
+from ..recipe.sections import Source
 from .kinds import USUAL_CHAT_FIELDS, Kinds
 from .masks import BESIDE_IDS, LOSS_MASKS
 from .values import last_part

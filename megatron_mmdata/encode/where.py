@@ -12,13 +12,12 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..config.schema import suggestion
-from ..config.sections import Source
-from ..config.where import Condition
 from ..errors import RecipeError, shown
 from ..formats.arrow import has_json, restored_rows
 from ..formats.records import Bad, InPlace, Records, ShardFile
 from ..formats.table import has_only_strings, read_records
+from ..recipe.schema import suggestion
+from ..recipe.sections import Condition, Source
 from .values import MISSING, look_up
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..tokenize.load import load_tokenizer
 from .build import build_missing
 from .checks import check_shards, report_contents

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.sections import Source
-from ..config.where import Where
 from ..encode.where import matches
 from ..errors import DataError
 from ..formats.records import ShardFile
 from ..keys import digest_of
+from ..recipe.sections import Source, Where
 from ..runtime.cancellation import sleep_or_cancel
 from ..storage.atomic import sealed, unsealed
 from .file import Arrays, Summary

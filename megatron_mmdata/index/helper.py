@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
 from ..errors import MMDataError
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..runtime.process import Process, Tell
 from ..storage.urls import Access, access, grant
 from ..tokenize.load import load_tokenizer

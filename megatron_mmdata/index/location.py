@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config.specs import IndexSpec
 from ..errors import DataError
 from ..formats.records import ShardFile
 from ..keys import digest_of
+from ..recipe.specs import IndexSpec
 from ..storage.cache import cache_folder
 from ..storage.files import Status, read_range, status_of
 from ..storage.urls import file_name, is_url, object_name

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.media import KINDS
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..formats.records import ShardFile
 from ..formats.table import outline_of
 from ..keys import digest_of
+from ..recipe.media import KINDS
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..runtime.threads import ThreadPool
 from ..sources.discover import find_shards, places_of
 from ..sources.files import Contents

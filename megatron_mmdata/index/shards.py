@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.sections import Source
 from ..encode.encoder import Encoder
 from ..errors import DataError
 from ..keys import digest_of
+from ..recipe.sections import Source
 from ..sources.files import Contents
 from ..storage.urls import file_name
 from .build import build_missing

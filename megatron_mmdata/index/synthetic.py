@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..encode.frames import frame_of
 from ..errors import RecipeError
 from ..keys import digest_of, key_of
 from ..media.base import Modality
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, Tokenizer
 from ..tokenize.builtin import Codons
 from .file import MEDIA, Arrays, Summary

@@ -13,7 +13,7 @@ from ..batch.batch import Batch, map_tensors
 from ..batch.builder import CPU, Compact
 from ..batch.fields import Stages
 from ..batch.kernels import has_kernels
-from ..config.topology import Topology
+from ..recipe.topology import Topology
 from ..runtime.threads import ThreadPool
 from ..storage.prefetch import Fetch, FetchAhead
 from ..stream.remote import remote_ranges

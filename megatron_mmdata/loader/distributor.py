@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from .. import _native
-from ..config.topology import Topology, current_topology
 from ..errors import DataError, RecipeError, check_count, shown
 from ..formats.records import Blob, ShardFile
 from ..formats.table import read_records
 from ..keys import key_of
+from ..recipe.topology import Topology, current_topology
 from ..sources.files import expand_braces
 from ..sources.manifests import wdinfo_shards
 

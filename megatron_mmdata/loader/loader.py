@@ -11,13 +11,13 @@ from ..batch.batch import Batch
 from ..batch.broadcast import Channel
 from ..batch.builder import Compact
 from ..batch.kernels import resolve_device
-from ..config.recipe import Recipe
-from ..config.topology import Topology, current_topology
 from ..errors import MMDataError, RecipeError, check_count, shown
 from ..plan.cost import Cost, RowCost
 from ..plan.dealer import Dealing
 from ..plan.sampler import Sampler
 from ..plan.steps import Sizes, Steps, sizes_of
+from ..recipe.recipe import Recipe
+from ..recipe.topology import Topology, current_topology
 from ..runtime import launcher
 from ..stream.fingerprint import saved_fingerprint
 from ..stream.stats import stats_of

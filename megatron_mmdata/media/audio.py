@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..config.media import Audio
 from ..formats.records import Bad, Blob
+from ..recipe.media import Audio
 from .base import Measure, Modality, Tensors
 from .containers import on_this_thread, open_stream, require_av
 

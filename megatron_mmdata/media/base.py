@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.media import Bucket
 from ..formats.records import Bad, Blob
+from ..recipe.media import Bucket
 from ..runtime.cancellation import sleep_or_cancel
 from ..storage.files import Status
 

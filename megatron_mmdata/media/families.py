@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from ..config.media import Image
-from ..config.specs import IndexSpec
 from ..errors import RecipeError
+from ..recipe.media import Image
+from ..recipe.specs import IndexSpec
 from ..runtime import launcher
 from ..storage.hub import ModelFiles
 from .geometry import NotBuiltIn, geometry_of

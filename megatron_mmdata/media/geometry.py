@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import _native
-from ..config.media import Bucket, Image
 from ..errors import RecipeError
 from ..formats.records import Bad
+from ..recipe.media import Bucket, Image
 from ..storage.hub import ModelFiles
 from .base import Measure
 

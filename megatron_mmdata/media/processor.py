@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.Image
 
-from ..config.schema import suggestion
 from ..errors import RecipeError
 from ..keys import digest_of
+from ..recipe.schema import suggestion
 from ..storage.hub import ModelFiles
 from .base import WRAPPERS, Pattern
 

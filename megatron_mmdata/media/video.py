@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..config.media import Video
 from ..formats.records import Bad, Blob
+from ..recipe.media import Video
 from .base import Measure, Tensors
 from .clips import Timing, augmented, open_clip
 from .geometry import Geometry

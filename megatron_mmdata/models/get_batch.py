@@ -11,8 +11,8 @@ from ..batch.broadcast import Channel
 from ..batch.fields import FIELDS
 from ..batch.kernels import resolve_device
 from ..compat import trainer_args
-from ..config.topology import Topology, current_topology, megatron_is_initialised
 from ..errors import RecipeError, shown
+from ..recipe.topology import Topology, current_topology, megatron_is_initialised
 from .inputs import Arguments, Collated, Inputs, Target, inputs_of
 from .megatron import has_scheduler, scheduled_arguments
 from .styles import STYLES

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..config.specs import BatchSpec
+from ..recipe.specs import BatchSpec
 from .cost import Cost, RowCost, Work, checked
 from .plan import Plan, Survey
 from .steps import Steps

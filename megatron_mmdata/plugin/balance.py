@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..config.topology import Topology
 from ..plan.cost import Cost
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps
+from ..recipe.topology import Topology
 from .job import Job
 from .megatron import batch_sizes
 

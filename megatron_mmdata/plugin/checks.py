@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from ..config.recipe import Recipe
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..index.shard import Shard
+from ..recipe.recipe import Recipe
+from ..recipe.topology import Topology
 from ..runtime import launcher
 from ..stream.splits import sources_in
 from . import schedulers

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from ..config.recipe import Recipe
+from ..recipe.recipe import Recipe
 from .job import dashed
 
 GROUPS = re.compile(r"data|tokenizer|validation|^sft$", re.IGNORECASE)

@@ -11,11 +11,11 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..batch.batch import Batch, map_tensors
 from ..batch.builder import CPU
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..loader.batcher import Batcher
 from ..models.inputs import Arguments
 from ..plan.dealer import Dealing
+from ..recipe.topology import Topology
 from ..stream.stream import Stream
 from .deferred import Finisher, Pending
 from .megatron import split_tag

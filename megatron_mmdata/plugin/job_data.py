@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..config.sections import SPLITS
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..loader.loader import Loader
+from ..recipe.sections import SPLITS
+from ..recipe.topology import Topology
 from ..runtime import launcher
 from ..stream.splits import sources_in
 from ..stream.stream import Stream

@@ -1,8 +1,8 @@
 """Where a job ends. It has one `--seq-length`, so it must end where a phase changes the recipe's."""
 
-from ..config.recipe import Recipe
 from ..errors import RecipeError
 from ..plan.steps import Steps
+from ..recipe.recipe import Recipe
 from .job import Job
 from .megatron import batch_sizes
 

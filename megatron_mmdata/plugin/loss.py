@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ..compat import Patch, wrap
-from ..config.recipe import Recipe
 from ..errors import RecipeError
+from ..recipe.recipe import Recipe
 from ..stream.stream import Stream
 from .job import Job
 

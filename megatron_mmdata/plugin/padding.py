@@ -13,8 +13,8 @@ import torch
 
 from ..batch.batch import Batch, real_tokens_of
 from ..compat import Patch, wrap
-from ..config.recipe import Recipe
 from ..models.megatron import padding_for_models
+from ..recipe.recipe import Recipe
 from .job import Job
 
 PADDING_KEY = "padding_mask"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..compat import Patch, wrap
-from ..config.sections import SPLITS
-from ..config.topology import Topology, current_topology
+from ..recipe.sections import SPLITS
+from ..recipe.topology import Topology, current_topology
 from .checkpoint import as_path, find_record, read_record, resumed_iteration
 from .checks import style_of
 from .hybrid_cp import let_hybrid_cp_train

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..config.topology import Topology
 from ..plan.dealer import Dealing
+from ..recipe.topology import Topology
 from ..stream.stats import stats_of
 from .dataset import RowDataset
 from .iterator import BatchIterator

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..batch.batch import Batch
-from ..config.recipe import Recipe
 from ..models.inputs import Arguments, Target
 from ..models.styles import STYLES
+from ..recipe.recipe import Recipe
 from .job import Job
 from .padding import PADDING_KEY, needs_padding_mask, padding_of
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import Patch, wrap
-from ..config.recipe import Recipe
+from ..recipe.recipe import Recipe
 from ..runtime import launcher
 from ..stream.splits import sources_in
 from ..tokenize.load import load_tokenizer

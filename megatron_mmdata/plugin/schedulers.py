@@ -8,9 +8,9 @@ import torch
 
 from ..batch.batch import Batch
 from ..batch.fields import NO_LABEL
-from ..config.recipe import Recipe, nearest_multiples
-from ..config.topology import Topology
 from ..errors import RecipeError
+from ..recipe.recipe import Recipe, nearest_multiples
+from ..recipe.topology import Topology
 from .job import Job, dashed
 
 Document = dict[str, torch.Tensor]

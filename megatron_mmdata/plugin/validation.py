@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from ..config.recipe import Recipe
 from ..errors import DataError
+from ..recipe.recipe import Recipe
 from ..runtime import launcher
 from ..sources.discover import NoFiles
 from ..stream.sources import validation_sets

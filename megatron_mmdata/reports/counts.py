@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..config.recipe import Recipe
-from ..config.sections import Source
 from ..index.checks import passed_over
 from ..index.file import Arrays
 from ..index.shard import Shard
 from ..index.synthetic import is_synthetic
 from ..index.truncation import Fit, limits, may_be_too_long, too_long
 from ..plan.windows import Selection
+from ..recipe.recipe import Recipe
+from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..sources.files import Contents
 from ..stream.splits import selection_of

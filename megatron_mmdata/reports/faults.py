@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config.sections import Source
 from ..encode.attachments import MISSING_FILE, Media
 from ..encode.encoder import Encoder
 from ..encode.where import all_matches
@@ -20,6 +19,7 @@ from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..index.shard import Shard
 from ..media.base import Measure, Modality
+from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.files import read_range

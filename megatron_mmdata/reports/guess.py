@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ..config.recipe import Recipe
-from ..config.specs import IndexSpec
 from ..encode.conversations import BESIDE_CONVERSATIONS
 from ..encode.masks import BESIDE_IDS
 from ..errors import DataError, RecipeError
@@ -16,6 +14,8 @@ from ..formats.text import open_text
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..media.base import SUFFIXES
+from ..recipe.recipe import Recipe
+from ..recipe.specs import IndexSpec
 from ..sources.discover import find_shards
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer

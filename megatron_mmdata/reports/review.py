@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.sections import Source
 from ..encode.encoder import Encoder
 from ..encode.text import Documents
 from ..encode.where import all_matches
@@ -18,6 +17,7 @@ from ..index.catalog import Catalog
 from ..index.checks import unused_in
 from ..index.shard import Shard
 from ..index.synthetic import is_synthetic
+from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..tokenize.base import UNTRAINED
 from . import Report

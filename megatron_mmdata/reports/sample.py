@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.sections import Source
 from ..encode.content import is_plain
 from ..encode.conversations import FOR_TEMPLATES, holds_turns
 from ..encode.fields import FIELD_KEYS, Fields
@@ -23,6 +22,7 @@ from ..formats.arrow import restored_rows
 from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import read_records
 from ..media.base import SUFFIXES, is_named_like
+from ..recipe.sections import Source
 
 MOST_ROWS = 128
 MOST_IDS = 1 << 22

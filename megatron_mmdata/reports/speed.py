@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..config.recipe import Recipe
-from ..config.topology import Topology
 from ..loader.loader import Loader
+from ..recipe.recipe import Recipe
+from ..recipe.topology import Topology
 from ..runtime import launcher
 from ..runtime.progress import Progress
 from ..stream.stream import Stream

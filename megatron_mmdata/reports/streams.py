@@ -1,10 +1,10 @@
 """Opens and plans the streams that a training job would."""
 
-from ..config.recipe import Recipe
-from ..config.sections import SPLITS, Source
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..index.catalog import Catalog
+from ..recipe.recipe import Recipe
+from ..recipe.sections import SPLITS, Source
+from ..recipe.topology import Topology
 from ..runtime.progress import Progress
 from ..stream.sources import gone_sources
 from ..stream.splits import sources_in

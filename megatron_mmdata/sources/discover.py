@@ -6,11 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..errors import DataError, RecipeError
 from ..formats.records import ShardFile, suffix_of
 from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_OPTION, SUFFIXES, format_by_name, is_named_as_prose, is_prose
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..storage.files import exists
 from ..storage.stores import forget_listings
 from ..storage.urls import file_name, is_url, is_web, public

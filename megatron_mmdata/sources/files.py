@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..config.sections import Split
 from ..errors import DataError, MMDataError, RecipeError
 from ..formats.base import Format
 from ..formats.records import ShardFile, suffix_of
 from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_SUFFIX, FORMATS, read_records
+from ..recipe.sections import Split
 from ..storage.files import exists, list_url
 from ..storage.urls import file_name, is_url, scrub
 

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 import pyarrow.parquet as pq
 
-from ..config.schema import parse_yaml
 from ..errors import DataError
 from ..formats.records import ShardFile, suffix_of
+from ..recipe.schema import parse_yaml
 from ..storage.files import exists, open_file, read_file
 from ..storage.urls import file_name, is_url
 from .files import MAX_MANIFEST_BYTES, Contents, expand_braces, files_below, parsing, select_data

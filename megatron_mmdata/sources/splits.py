@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.schema import parse_yaml, suggestion
-from ..config.sections import Source
 from ..errors import DataError, RecipeError
 from ..formats.records import ShardFile
 from ..formats.table import is_named_as_prose
+from ..recipe.schema import parse_yaml, suggestion
+from ..recipe.sections import Source
 from ..storage.files import read_file
 from .files import MAX_MANIFEST_BYTES, Contents, parsing, select_by_name, select_data, shards_of
 

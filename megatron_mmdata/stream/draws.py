@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..config.sections import Source
 from ..encode.frames import frame_of
 from ..encode.user_code import import_function
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
+from ..recipe.sections import Source
 from ..tokenize.base import UNTRAINED
 from ..tokenize.strands import NO_COMPLEMENT, complements_of
 from .documents import Documents, Segment

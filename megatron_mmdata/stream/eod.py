@@ -2,7 +2,7 @@
 
 import torch
 
-from ..config.recipe import Recipe
+from ..recipe.recipe import Recipe
 from .documents import Documents
 
 

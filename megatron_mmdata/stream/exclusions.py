@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from ..config.recipe import Recipe
 from ..errors import RecipeError, shown
 from ..index.lookup import document_id, find_documents
 from ..index.shards import Shards
 from ..plan.exclusions import Exclusions, document_number
+from ..recipe.recipe import Recipe
 
 
 def excluded_names(recipe: Recipe, split: str, sources: Collection[str]) -> dict[str, int]:

@@ -1,10 +1,10 @@
 """Turns a source's `fim` into ids."""
 
-from ..config.sections import Source
 from ..encode.frames import frame_of, id_of
 from ..errors import RecipeError
 from ..index.catalog import Catalog
 from ..plan.windows import FimRule
+from ..recipe.sections import Source
 
 PARTS = ("prefix", "middle", "suffix")
 USUAL_SENTINELS = ("<fim_{}>", "<|fim_{}|>", "<fim-{}>")

@@ -8,8 +8,6 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ..config.recipe import Recipe
-from ..config.specs import PlanSpec
 from ..errors import RecipeError
 from ..index.catalog import Catalog
 from ..index.shard import Shard
@@ -17,6 +15,8 @@ from ..index.shards import Shards
 from ..keys import digest_of
 from ..plan.plan import Plan
 from ..plan.shares import Blend, Blends, stated_shares, stored_groups
+from ..recipe.recipe import Recipe
+from ..recipe.specs import PlanSpec
 from .fim import fim_rule
 from .migrations import migrate_fingerprint
 from .subsets import overlong_of

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ..batch.builder import Builder, Compact
-from ..config.recipe import Recipe
 from ..errors import DataError
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
 from ..index.shards import Shards
 from ..plan.exclusions import Exclusions
 from ..plan.plan import Plan
+from ..recipe.recipe import Recipe
 from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher
 from ..tokenize.base import UNTRAINED

@@ -4,15 +4,15 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..config.recipe import Recipe
-from ..config.schema import suggestion
-from ..config.sections import Source
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.shards import Shards
 from ..index.synthetic import is_synthetic
 from ..plan.shares import Blends, blends_of
 from ..plan.subset import GoneSubset
+from ..recipe.recipe import Recipe
+from ..recipe.schema import suggestion
+from ..recipe.sections import Source
 from ..runtime import launcher
 from ..sources.discover import NoFiles
 from .splits import sources_in

@@ -4,15 +4,15 @@ import functools
 import logging
 from collections.abc import Callable
 
-from ..config.recipe import Recipe
-from ..config.sections import Source, Split
-from ..config.specs import PlanSpec
 from ..errors import MMDataError
 from ..index.catalog import Catalog
 from ..index.scan import list_source
 from ..index.shards import FileShards, Shards
 from ..index.synthetic import is_synthetic
 from ..plan.windows import Selection
+from ..recipe.recipe import Recipe
+from ..recipe.sections import Source, Split
+from ..recipe.specs import PlanSpec
 from ..sources.discover import NoFiles, may_have_splits
 from ..sources.files import Contents
 from ..storage.urls import file_name, is_url

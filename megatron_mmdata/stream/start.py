@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from ..config.sections import Source
-from ..config.specs import PlanSpec
 from ..index.ahead import Ahead
 from ..index.lookup import shards_named
 from ..index.shards import FileShards, Shards, index_now
 from ..index.unlike import unlike
 from ..plan.blocks import Blocks, may_be_several
 from ..plan.shares import Stated
+from ..recipe.sections import Source
+from ..recipe.specs import PlanSpec
 from ..runtime import launcher
 from .subsets import key_of_source
 

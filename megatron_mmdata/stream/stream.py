@@ -12,9 +12,6 @@ import torch
 
 from ..batch.batch import Batch, Namer
 from ..batch.builder import Builder
-from ..config.recipe import Recipe
-from ..config.sections import SPLITS
-from ..config.topology import Topology
 from ..errors import DataError, RecipeError, check_count, shown
 from ..index.catalog import Catalog
 from ..index.lookup import find_documents
@@ -23,6 +20,9 @@ from ..plan.exclusions import document_number
 from ..plan.phases import Schedule
 from ..plan.plan import Plan
 from ..plan.shares import stated_by_row
+from ..recipe.recipe import Recipe
+from ..recipe.sections import SPLITS
+from ..recipe.topology import Topology
 from ..runtime import launcher
 from .changes import changes_between
 from .exclusions import excluded_names, find_exclusions

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from ..config.sections import Source
-from ..config.specs import PlanSpec
 from ..errors import DataError, RecipeError
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
@@ -20,6 +18,8 @@ from ..plan.shares import Stated
 from ..plan.source import SourcePlan
 from ..plan.subset import Subset
 from ..plan.windows import Rules, Windows
+from ..recipe.sections import Source
+from ..recipe.specs import PlanSpec
 from ..runtime import launcher
 from .fim import fim_rule
 from .splits import selection_of

@@ -4,10 +4,10 @@ import os
 import weakref
 from collections.abc import Callable
 
-from ..config.schema import suggestion
-from ..config.sections import Ids
-from ..config.specs import IndexSpec
 from ..errors import RecipeError
+from ..recipe.schema import suggestion
+from ..recipe.sections import Ids
+from ..recipe.specs import IndexSpec
 from ..storage.hub import ModelFiles
 from .base import Tokenizer, Vocabulary
 from .builtin import Bytes, Codons, Dna, Protein

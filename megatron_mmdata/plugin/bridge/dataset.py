@@ -13,8 +13,8 @@ from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
 from ...compat import Patch, wrap
-from ...config.recipe import Recipe
 from ...errors import RecipeError
+from ...recipe.recipe import Recipe
 from ...runtime import launcher
 from ...stream.splits import sources_in
 from ..job import Job

@@ -13,10 +13,10 @@ from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
 from ...compat import Patch, wrap
-from ...config.recipe import Recipe
-from ...config.sections import SPLITS
-from ...config.topology import Topology
 from ...errors import MMDataError
+from ...recipe.recipe import Recipe
+from ...recipe.sections import SPLITS
+from ...recipe.topology import Topology
 from ...runtime import launcher
 from ..deferred import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress

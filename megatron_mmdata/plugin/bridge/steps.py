@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...config.recipe import Recipe
 from ...errors import RecipeError
+from ...recipe.recipe import Recipe
 from ...stream.stream import Stream
 from .flags import has_scheduler, transformer_of
 
