@@ -37,7 +37,7 @@ from .record_media import MediaFinder
 from .shapes import TURN_FIELDS
 from .siblings import cut_chunks, join_members, members_of
 from .text import Documents, TextEncoder
-from .user_code import PassingError, import_function
+from .record_map import RecordMap, TransientError
 from .values import last_part, look_up, opened
 
 GUESS_FROM_ROWS = 64
@@ -64,7 +64,7 @@ class Encoder:
         self._placeholders = {modality.name: modality.token_id for modality in media}
         self._text = self._text_encoder(source.special_strings == "tokens")
         self._captions = CaptionEncoder(self._text, media)
-        self._map = import_function("map", source.map, spec.folder, source.map_args) if source.map else None
+        self._map = RecordMap(source.map, spec.folder, source.map_args) if source.map else None
         self.is_portable = not self._map or self._map.is_portable
         """Whether another process would make the same documents."""
         self.digests = self._digests()
@@ -132,7 +132,7 @@ class Encoder:
         a table of bare ids. Without a schema, any record of ids may have a mask."""
         try:
             fields, has_schema = self._first_fields(shard)
-        except (MMDataError, PassingError, Zeros):
+        except (MMDataError, TransientError, Zeros):
             return None
         if fields is None:
             return ""
@@ -340,7 +340,7 @@ def _faults_of(shard: ShardFile) -> Iterator[None]:
         yield
     except Zeros as zeros:
         raise damaged(shard.path, "whole", zeros) from None
-    except PassingError as error:
+    except TransientError as error:
         raise DataError(f"{shard.path} was not indexed: {error}. Start again once that has passed.") from error
     except MemoryError:
         raise DataError(f"{shard.path} was not indexed: the memory ran out. Free some, and start again.") from None

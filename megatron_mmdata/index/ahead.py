@@ -5,14 +5,12 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..errors import MMDataError
 from ..plan.blocks import Blocks
 from ..runtime import launcher
-from ..runtime.process import Process
-from ..runtime.threads import ThreadPool
-from .build import Place, place_for
+from ..runtime.process import Background, BackgroundThread, WorkStatus
+from .build import place_for
 from .helper import start_helper, work_on
 from .shards import Shards
 from .task import Task
@@ -32,7 +30,7 @@ class Ahead:
     def __init__(self, shards: Shards, is_wanted: Callable[[], bool]) -> None:
         """`is_wanted` says whether this process is to work ahead."""
         self._shards, self._is_wanted, self.documents, self.sizes = shards, is_wanted, shards.documents, shards.sizes
-        self._worker: Process | _Thread | None = None
+        self._worker: Background | None = None
         self._tasks: dict[int, Task] = {}
         self._pid, self._due, self._lead = os.getpid(), 0.0, 1
         self._block: int | None = None
@@ -61,10 +59,10 @@ class Ahead:
         if block != self._block or not self._first or share < self._first[1]:
             self._block, self._first, self._has_failed, self._has_warned = block, (now, share), False, False
         if self._worker and not self._worker.has_ended():
-            return self._forecast(self._worker.news().get("done", 0.0), share)
+            return self._forecast(self._worker.status().fraction_done, share)
         try:
             if self._worker:
-                self._finish(self._worker.news())
+                self._finish(self._worker.status())
             if not self._has_failed and self._is_wanted():
                 self._start(blocks.lacking(0, block + self._lead, sparing=False))
         except (MMDataError, OSError) as error:  # the rows before that block are sound, and go on
@@ -86,12 +84,14 @@ class Ahead:
         elif tasks and tasks[0].encoder.is_portable:
             self._worker = start_helper(tasks, place_for(tasks, max(1, launcher.cores() - 1)), ahead=True)
         elif tasks:
-            self._worker = _Thread(tasks, place_for(tasks, 1))
+            self._worker = BackgroundThread(
+                functools.partial(work_on, tasks, place_for(tasks, 1), True), "mmdata-ahead"
+            )
 
-    def _finish(self, news: dict[str, Any]) -> None:
+    def _finish(self, news: WorkStatus) -> None:
         self.close()
-        if "error" in news or not all(task.is_done() for task in self._tasks.values()):
-            raise MMDataError(news.get("error", "The process that was indexing it has ended. Check the free memory."))
+        if news.error or not all(task.is_done() for task in self._tasks.values()):
+            raise MMDataError(news.error or "The process that was indexing it has ended. Check the free memory.")
         self._shards.learn(self._tasks)
 
     def _forecast(self, done: float, share: float) -> None:
@@ -106,19 +106,6 @@ class Ahead:
             message = "Source %r: its next block is due in about %.0f s, but needs %s %.0f s more to be indexed, "
             about = "about" if done else "at least"
             _warn(message + "so training will wait. %s", self._shards.source.name, due, about, ready, REMEDY)
-
-
-class _Thread:
-    """In place of a Process, for a `map` that only this process has."""
-
-    def __init__(self, tasks: list[Task], place: Place) -> None:
-        self._news: dict[str, Any] = {}
-        self._pool = ThreadPool(1, "mmdata-ahead")
-        self.has_ended = self._pool.submit(functools.partial(work_on, tasks, place, True, self._news.update)).done
-        self.close = self._pool.close
-
-    def news(self) -> dict[str, Any]:
-        return self._news
 
 
 def _warn(message: str, *values: object) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..runtime import launcher
 from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.process import Process
+from ..runtime.process import BackgroundProcess as Process
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.atomic import sweep

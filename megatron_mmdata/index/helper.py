@@ -5,13 +5,15 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config.sections import Source
+from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
 from ..errors import MMDataError
-from ..recipe.sections import Source
-from ..recipe.specs import IndexSpec
-from ..runtime.process import Process, Tell
-from ..storage.urls import Access, access, grant
+from ..runtime.process import BackgroundProcess as Process
+from ..runtime.process import ReportStatus as Tell
+from ..runtime.process import WorkStatus
+from ..storage.access import Access, access, grant
 from ..tokenize.load import load_tokenizer
 from .build import Build, Place
 from .scan import Entry
@@ -47,12 +49,12 @@ def work_on(tasks: list[Task], place: Place, waits: bool, tell: Tell) -> None:
         nonlocal told
         if time.monotonic() - told > TELL_SECONDS:
             told = time.monotonic()
-            tell({"done": done / total})
+            tell(WorkStatus(done / total))
 
     try:
         Build(tasks, place, report).complete(waits=waits)
     except MMDataError as error:
-        tell({"error": str(error)})
+        tell(WorkStatus(error=str(error)))
 
 
 def _encoding(encoder: Encoder) -> tuple[object, ...]:
@@ -66,7 +68,9 @@ def _serve(spec: IndexSpec, granted: Access, orders: list[_Order], place: Place,
         media = load_modalities(spec, tokenizer)
         encoders = {source: Encoder(spec, source, tokenizer, media) for source in {order.source for order in orders}}
     except MMDataError as error:
-        return tell({"error": str(error)})
+        return tell(WorkStatus(error=str(error)))
     if any(_encoding(encoders[order.source]) != order.encoding for order in orders):
-        return tell({"error": "The tokenizer, the chat template or the module of `map` has changed since the start."})
+        return tell(
+            WorkStatus(0, "The tokenizer, the chat template or the module of `map` has changed since the start.")
+        )
     work_on([Task(each.entry, each.folders, each.folder, encoders[each.source]) for each in orders], place, waits, tell)

@@ -1,1 +1,1 @@
-"""The process that we run in: its launcher, its threads and its progress."""
+"""This package deals with the process that we run in: its launcher, its threads, its progress and the user's code."""
