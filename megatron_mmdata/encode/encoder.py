@@ -33,11 +33,11 @@ from .marked import MarkedText
 from .masks import says_nothing
 from .payloads import arrays_in
 from .plain import PlainEncoder
+from .record_map import RecordMap, TransientError
 from .record_media import MediaFinder
 from .shapes import TURN_FIELDS
 from .siblings import cut_chunks, join_members, members_of
 from .text import Documents, TextEncoder
-from .record_map import RecordMap, TransientError
 from .values import last_part, look_up, opened
 
 GUESS_FROM_ROWS = 64
