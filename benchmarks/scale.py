@@ -38,7 +38,7 @@ def start(recipe: mm.Recipe, consumed: int, job_began: float) -> tuple[float, in
     os.environ |= {"WORLD_SIZE": "4096", "RANK": "1"}
     open_loader, touched, done = mm.Loader, set(), threading.Event()
     # Real ranks start together, and these start in turn.
-    sys.modules["megatron_mmdata.runtime.launcher"].started = lambda: job_began
+    sys.modules["megatron_mmdata.runtime.process"].started = lambda: job_began
     sizes, stat = [private_bytes()], os.stat
 
     def watch() -> None:

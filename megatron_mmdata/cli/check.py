@@ -12,7 +12,7 @@ from ..recipe.topology import Topology
 from ..reports import Report
 from ..reports.faults import Checker
 from ..reports.streams import open_streams, settled_align, sources_on_disk
-from ..runtime import launcher
+from ..runtime import process
 from ..runtime.threads import ThreadPool
 from .terminal import Line, Styled, counted
 
@@ -25,7 +25,7 @@ def report(options: Namespace) -> Report:
     recipe = Recipe.load(options.recipe)
     job = _job(recipe, options)
     catalog = Catalog(recipe.index_spec())
-    workers = None if options.no_decode else ThreadPool(options.workers or launcher.cores(), "mmdata-check")
+    workers = None if options.no_decode else ThreadPool(options.workers or process.cores(), "mmdata-check")
     try:
         sources = [
             Checker(catalog=catalog, source=source, workers=workers).report()

@@ -13,7 +13,7 @@ from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.counts import totals_of
 from ..reports.streams import open_streams, plan_first_epochs, settled_align, sources_on_disk
-from ..runtime import launcher
+from ..runtime import process
 from .terminal import Line, counted
 
 
@@ -34,7 +34,7 @@ def report(options: Namespace) -> Report:
         catalog = Catalog(recipe.index_spec())
         opened = catalog.open(sources_on_disk(recipe, catalog))
         sources += [_described(shards) | {"align": align} for shards in opened.values()]
-        if launcher.rank() == 0:  # no other rank would keep its counts
+        if process.rank() == 0:  # no other rank would keep its counts
             plan_first_epochs(streams := open_streams(recipe, align))
             used += [*opened.values(), *(shards for stream in streams.values() for shards in stream.shards.values())]
     found: Report = {"part": None, "align": aligns[0], "sources": sources}

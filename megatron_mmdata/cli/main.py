@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from ..errors import MMDataError
-from ..runtime import launcher
+from ..runtime import process
 from .parser import parse
 from .terminal import printable, write
 
@@ -42,7 +42,7 @@ def _run(options: Namespace) -> int:
         return int(command.run(options))
     with contextlib.redirect_stdout(sys.stderr):  # a `map` function may print
         report = command.report(options)
-    if options.command != "index" or launcher.rank() == 0:
+    if options.command != "index" or process.rank() == 0:
         write([json.dumps(report)] if options.json else command.lines(report))
     return 0 if report.get("ok", True) else FAILED
 

@@ -11,11 +11,11 @@ from ..errors import RecipeError
 from ..media.base import WRAPPERS, Modality
 from ..recipe.media import KINDS, Audio, Image, Video
 from ..recipe.specs import IndexSpec
-from ..runtime import launcher
+from ..runtime import process
+from ..runtime.user_code import import_function
 from ..storage.hub import ModelFiles
 from ..tokenize.base import Tokenizer
 from .frames import frame_of
-from .user_code import import_function
 
 if TYPE_CHECKING:
     from ..media.processing import Processing
@@ -68,7 +68,7 @@ def _processed(spec: IndexSpec, tokenizer: Tokenizer) -> list[Modality]:
         except Unsupported as fault:
             if name == spec.processor or not once_was_built_in(files, spec):
                 raise
-            if launcher.rank() == 0:
+            if process.rank() == 0:
                 log.warning("%s Only its sizes are used, with plain placeholders that the model may not know.", fault)
     return found
 

@@ -8,7 +8,7 @@ from ..errors import DataError
 from ..formats.records import Bad
 from ..runtime.threads import sleep_or_cancel
 from ..runtime.user_code import import_function
-from ..storage.retry import is_passing
+from ..storage.retry import is_transient
 from ..storage.urls import scrub
 
 log = logging.getLogger("megatron_mmdata")
@@ -44,7 +44,7 @@ class RecordMap:
                 raise
             except Exception as error:
                 cause = f"`map` raised {type(error).__name__}: {scrub(error)}"
-                if not isinstance(error, ImportError) and not is_passing(error):
+                if not isinstance(error, ImportError) and not is_transient(error):
                     raise Bad(cause) from None
                 if not waits or isinstance(error, ImportError | MemoryError):
                     raise TransientError(cause) from error

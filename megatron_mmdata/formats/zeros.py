@@ -6,7 +6,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.stalls import setting
+from ..runtime.threads import env_number
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -33,7 +33,7 @@ class Zeros(ValueError):
 
 def refuse(cause: str) -> None:
     """Raises Zeros, unless the user has said that zeros are data."""
-    if not setting(ALLOW_VARIABLE, 0):
+    if not env_number(ALLOW_VARIABLE, 0):
         raise Zeros(cause)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ..errors import MMDataError
 from ..plan.blocks import Blocks
-from ..runtime import launcher
+from ..runtime import process
 from ..runtime.process import Background, BackgroundThread, WorkStatus
 from .build import place_for
 from .helper import start_helper, work_on
@@ -82,7 +82,7 @@ class Ahead:
         if tasks and all(task.is_done() for task in tasks):
             self._shards.learn(self._tasks)
         elif tasks and tasks[0].encoder.is_portable:
-            self._worker = start_helper(tasks, place_for(tasks, max(1, launcher.cores() - 1)), ahead=True)
+            self._worker = start_helper(tasks, place_for(tasks, max(1, process.cores() - 1)), ahead=True)
         elif tasks:
             self._worker = BackgroundThread(
                 functools.partial(work_on, tasks, place_for(tasks, 1), True), "mmdata-ahead"
@@ -109,5 +109,5 @@ class Ahead:
 
 
 def _warn(message: str, *values: object) -> None:
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         log.warning(message, *values)

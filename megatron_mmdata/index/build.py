@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..runtime import launcher
-from ..runtime.cancellation import sleep_or_cancel
+from ..runtime import process
 from ..runtime.process import BackgroundProcess as Process
 from ..runtime.progress import Progress
-from ..runtime.threads import ThreadPool
+from ..runtime.threads import ThreadPool, sleep_or_cancel
 from ..storage.atomic import sweep
 from .budget import Budget
 from .task import Task
@@ -42,15 +41,15 @@ StartHelper = Callable[[list[Task], Place], Process]
 
 
 def place_for(tasks: list[Task], cores: int) -> Place:
-    ranks = launcher.world_size()
+    ranks = process.world_size()
     count = min(cores, MOST_WORKERS, -(-sum(task.most_workers() for task in tasks) // ranks))
-    return Place(launcher.rank() * count, count, ranks * count, cores)
+    return Place(process.rank() * count, count, ranks * count, cores)
 
 
 def build_missing(tasks: list[Task], start_helper: StartHelper, *, budgeted: bool) -> None:
     """Returns when every index exists, whoever made it."""
     if tasks := list({task.key: task for task in tasks}.values()):
-        place = place_for(tasks, launcher.cores())
+        place = place_for(tasks, process.cores())
         total = sum(task.entry.status.size for task in tasks)
         budget = Budget(total, place.total, tasks[0].folder) if budgeted else None
         with Progress("indexing", total, "B") as bar:
@@ -132,7 +131,7 @@ class Build:
         while queue:
             if not self._work(task := queue.popleft(), rng.random(), lambda: True):
                 queue.append(task)
-                sleep_or_cancel(POLL_SECONDS * (1 + launcher.world_size() / 256))
+                sleep_or_cancel(POLL_SECONDS * (1 + process.world_size() / 256))
 
     def _work(self, task: Task, start: float, goes_on: Callable[[], bool]) -> bool:
         if done := task.work(start, self, goes_on):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ..encode.attachments import MISSING_FILE
 from ..errors import DataError, RecipeError, shown
-from ..runtime import launcher
+from ..runtime import process
 from ..sources.files import Contents
 from ..tokenize.base import Tokenizer
 from .shard import Shard
@@ -42,7 +42,7 @@ def passed_over(contents: Contents, shards: Iterable[Shard]) -> dict[str, str]:
 
 
 def report_contents(name: str, contents: Contents, shards: list[Shard]) -> None:
-    if launcher.rank():
+    if process.rank():
         return
     if files := passed_over(contents, shards):
         lines = [f"\n  {path}: {why}" for path, why in itertools.islice(files.items(), MOST_FILES_NAMED)]
@@ -97,7 +97,7 @@ def check_shards(source: Shards, new: list[Shard], *, tokenizer: Tokenizer, max_
             f"tokenizer {tokenizer.name!r}, as in {shown(worst.summary.unknown_sample)} of {worst.path}. "
             + tokenizer.advice(worst.summary.unknown_sample)
         )
-    if launcher.rank():
+    if process.rank():
         return
     if new and reports:
         report_contents(source.source.name, Contents(), new)

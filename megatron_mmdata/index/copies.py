@@ -15,7 +15,7 @@ import xxhash
 
 from ..encode.encoder import Encoder
 from ..formats.records import ShardFile
-from ..runtime.cancellation import sleep_or_cancel
+from ..runtime.threads import sleep_or_cancel
 from ..storage.atomic import publish, sealed, unsealed
 from ..storage.files import open_file, pieces, status_of
 from ..storage.urls import is_url

@@ -20,7 +20,7 @@ from ..errors import DataError
 from ..formats.records import ShardFile
 from ..keys import digest_of
 from ..recipe.sections import Source, Where
-from ..runtime.cancellation import sleep_or_cancel
+from ..runtime.threads import sleep_or_cancel
 from ..storage.atomic import sealed, unsealed
 from .file import Arrays, Summary
 

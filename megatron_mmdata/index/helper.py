@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.sections import Source
-from ..config.specs import IndexSpec
 from ..encode.encoder import Encoder
 from ..encode.modalities import load_modalities
 from ..errors import MMDataError
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
 from ..runtime.process import BackgroundProcess as Process
 from ..runtime.process import ReportStatus as Tell
 from ..runtime.process import WorkStatus
-from ..storage.access import Access, access, grant
+from ..storage.urls import Access, access, grant
 from ..tokenize.load import load_tokenizer
 from .build import Build, Place
 from .scan import Entry

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import DataError
-from ..runtime import launcher
-from ..runtime.cancellation import sleep_or_cancel
+from ..runtime import process
+from ..runtime.threads import sleep_or_cancel
 from ..storage.atomic import claim, publish, sealed, unsealed
 from .location import writable_folder
 
@@ -44,8 +44,8 @@ class Manifest(Generic[T]):
         """What another rank of this job has made or is making, if that `will_do`; else what `make` gives."""
 
         def is_ready() -> bool:
-            since = max(launcher.started(), time.time() - TRUSTED_SECONDS)
-            known = self._known if launcher.world_size() > 1 else None
+            since = max(process.started(), time.time() - TRUSTED_SECONDS)
+            known = self._known if process.world_size() > 1 else None
             return known is not None and since <= known.time <= time.time() + TRUSTED_SECONDS and will_do(known.value)
 
         with contextlib.ExitStack() as held:
@@ -56,7 +56,7 @@ class Manifest(Generic[T]):
                     wanted = writable_folder(self._folders) / self._name
                     if held.enter_context(claim(wanted)):
                         path = wanted
-                    elif launcher.world_size() == 1:
+                    elif process.world_size() == 1:
                         break
                     else:
                         sleep_or_cancel(POLL_SECONDS)
@@ -64,7 +64,7 @@ class Manifest(Generic[T]):
             if self._known and is_ready():
                 return self._known.value
             began, value = time.time(), make()
-            if path and (launcher.world_size() > 1 or value != self.earlier):
+            if path and (process.world_size() > 1 or value != self.earlier):
                 data = json.dumps(self._store(value), separators=(",", ":"))
                 with contextlib.suppress(OSError), publish(path) as file:
                     file.write(b"%r\n" % began + sealed(data.encode()))

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from ..errors import DataError
-from ..runtime import launcher
+from ..runtime import process
 from ..storage.atomic import publish, sealed, unsealed
 from ..storage.cache import cache_folder
 from .location import writable_folder
@@ -43,7 +43,7 @@ class RowCounts:
         return columns
 
     def save(self, epoch: int, columns: "Sequence[array[int]]", is_outdated: bool) -> None:
-        if launcher.local_rank():  # all ranks count alike, but nodes may share no folder
+        if process.local_rank():  # all ranks count alike, but nodes may share no folder
             return
         data = sealed(b"".join([array("q", map(len, columns)), *columns]))
         with contextlib.suppress(OSError, DataError):

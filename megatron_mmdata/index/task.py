@@ -22,8 +22,7 @@ from ..encode.text import Documents
 from ..errors import DataError
 from ..formats.records import InPlace, Part, Records
 from ..formats.table import parts_of
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.threads import in_order
+from ..runtime.threads import run_in_order, sleep_or_cancel
 from ..storage.atomic import claim, publish
 from ..storage.files import status_of
 from ..storage.urls import is_url
@@ -235,7 +234,7 @@ class Task:
                 is_serial = batch.records.archived or bool(shape and (shape.messages or shape.is_chat))
                 yield lambda batch=batch: (self.encoder.encode(self.entry.shard, batch), batch.records)  # type: ignore[misc]
 
-        return in_order(calls(), lambda: 1 if is_serial else observer.encoders(), MOST_ENCODERS, "mmdata-encode")
+        return run_in_order(calls(), lambda: 1 if is_serial else observer.encoders(), MOST_ENCODERS, "mmdata-encode")
 
     def _fill(
         self,

@@ -18,7 +18,7 @@ from ..plan.sampler import Sampler
 from ..plan.steps import Sizes, Steps, sizes_of
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology, current_topology
-from ..runtime import launcher
+from ..runtime import process
 from ..stream.fingerprint import saved_fingerprint
 from ..stream.stats import stats_of
 from ..stream.stream import Stream
@@ -83,7 +83,7 @@ class Loader:
         self.waited = 0.0
         """The seconds spent in `next`."""
         consumed = check_count("consumed", consumed, 0)
-        workers = launcher.default_workers() if workers is None else check_count("workers", workers, 0)
+        workers = process.default_workers() if workers is None else check_count("workers", workers, 0)
         if broadcast not in (False, True, "pp"):
             raise RecipeError(f"`broadcast` is {shown(broadcast)}. Use True (across tp and cp), 'pp' or False.")
         if global_batch_size is None and (cost is not None or whole_micro_batches):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad, Blob
 from ..recipe.media import Bucket
-from ..runtime.cancellation import sleep_or_cancel
+from ..runtime.threads import sleep_or_cancel
 from ..storage.files import Status
 
 if TYPE_CHECKING:  # a process that only indexes text must not wait seconds for it

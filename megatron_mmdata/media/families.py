@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import RecipeError
 from ..recipe.media import Image
 from ..recipe.specs import IndexSpec
-from ..runtime import launcher
+from ..runtime import process
 from ..storage.hub import ModelFiles
 from .geometry import NotBuiltIn, geometry_of
 from .processed import Processed, ProcessedImages, ProcessedSounds, ProcessedVideos
@@ -66,7 +66,7 @@ def tokens_per_second(files: ModelFiles) -> float | None:
     config = files.settings("config.json")
     if config.get("model_type") != "qwen2_5_vl" and family_of(files) != "Qwen2_5_VL":
         return None
-    if (found := config.get("vision_config", {}).get("tokens_per_second")) is None and launcher.rank() == 0:
+    if (found := config.get("vision_config", {}).get("tokens_per_second")) is None and process.rank() == 0:
         message = "`%s` %r has no config.json with `tokens_per_second`, so video's positions take it to be %d."
         log.warning(message, files.key, files.name, USUAL_TOKENS_PER_SECOND)
     return float(found or USUAL_TOKENS_PER_SECOND)

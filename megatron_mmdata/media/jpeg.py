@@ -13,8 +13,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from .. import _native
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.stalls import watched
+from ..runtime.threads import sleep_or_cancel, watched
 from .base import FileRange, MediaItem
 from .geometry import Geometry
 

@@ -10,7 +10,7 @@ import torch
 
 from .. import _native
 from ..errors import RecipeError
-from ..runtime import launcher
+from ..runtime import process
 from .processor import Output, Processor, quiet
 
 log = logging.getLogger("megatron_mmdata")
@@ -101,7 +101,7 @@ def rope_of(processor: Processor) -> Rope | None:
 
 def _usual_config(model: Any, processor: Processor) -> Any:
     config, inner = model.config_class(), processor.inner
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         message = "%s has no config.json, so positions are those of a usual %s. Put the model's beside it."
         log.warning(message, processor.name, model.__name__)
     tokens = dict(processor.marks)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Protocol
 
-from ..runtime.cancellation import sleep_or_cancel
 from ..runtime.progress import Progress
+from ..runtime.threads import sleep_or_cancel
 from .windows import Place, Windows
 
 SAVE_EVERY = 32

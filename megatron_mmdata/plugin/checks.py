@@ -10,7 +10,7 @@ from ..errors import RecipeError
 from ..index.shard import Shard
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology
-from ..runtime import launcher
+from ..runtime import process
 from ..stream.splits import sources_in
 from . import schedulers
 from .data_flags import contradicted_flags, ignored_flags, refused_flags
@@ -52,7 +52,7 @@ def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resum
     if faults:
         raise RecipeError("These flags would hang or train wrongly:\n  " + "\n  ".join(faults))
     doubts = [*ignored_flags(args, recipe), *_doubts(args, job, recipe), *schedulers.doubts(job, topology)]
-    if launcher.rank() == 0 and doubts:
+    if process.rank() == 0 and doubts:
         log.warning("megatron-mmdata: check these flags:\n  %s", "\n  ".join(doubts))
 
 
@@ -63,7 +63,7 @@ def check_encoder_use(job: Job, shards: Iterable[Shard]) -> None:
         message = f"Some micro-batches may be text only, and {eager} hangs if a rank skips a trained encoder."
         if job.mmdata_style != "batch":
             raise RecipeError(f"{message} Remove it.")
-        if launcher.rank() == 0:
+        if process.rank() == 0:
             log.warning(
                 "megatron-mmdata: %s Freeze the encoder, run it on a blank picture, or remove the flag.", message
             )
@@ -89,7 +89,7 @@ def check_loss_inputs(job: Job, recipe: Recipe, sources: Mapping[str, list[Shard
                 f"Source {name!r} has `loss_weight`, but Megatron's BERT takes a mask of 0 and 1. Remove the key. "
                 + OWN_SCRIPT
             )
-        if launcher.rank() == 0 and any(shard.summary.kept for shard in shards):
+        if process.rank() == 0 and any(shard.summary.kept for shard in shards):
             log.warning("megatron-mmdata: Megatron's scripts read no `keep` field of source %r. %s", name, OWN_SCRIPT)
 
 

@@ -13,7 +13,7 @@ from ..errors import RecipeError
 from ..loader.loader import Loader
 from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
-from ..runtime import launcher
+from ..runtime import process
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
 from .balance import dealing_of, described
@@ -99,7 +99,7 @@ class JobData:
             self.tracker = self._start_training(self._streams["train"][0], under_trainer)
         for stream in self._streams.get("valid", ()):
             stream.plan.prepare()
-        if under_trainer and self.dealing and self.topology.dp_size > 1 and launcher.rank() == 0:
+        if under_trainer and self.dealing and self.topology.dp_size > 1 and process.rank() == 0:
             print(f"megatron-mmdata: {described(job)}", flush=True)
         self._loaders: dict[Stream, SharedLoader] = {}
 
@@ -163,7 +163,7 @@ class JobData:
         _check_end(train, self._counts["train"])
         if under_trainer:
             check_that_ranks_agree(train, consumed)
-        if job.save and launcher.rank() == 0:
+        if job.save and process.rank() == 0:
             tracker.write_run_record(keep_current=not under_trainer)
         return tracker
 
@@ -205,7 +205,7 @@ class JobData:
             **dealt,
             micro_batch_size=self.job.rows_in_micro_batch(split),
             topology=self._reading,
-            workers=launcher.default_workers() if job.mmdata_workers is None else job.mmdata_workers,
+            workers=process.default_workers() if job.mmdata_workers is None else job.mmdata_workers,
             device="cuda" if torch.cuda.is_available() and not job.scheduler else "cpu",
             whole_rows=self._whole_rows,
             broadcast="pp" if job.mmdata_broadcast == "pp" else bool(job.mmdata_broadcast),

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..compat import TESTED_MEGATRON, Patch, replace, trainer_config, trainer_state, trainer_tokenizer, wrap
 from ..errors import RecipeError
-from ..runtime import launcher
+from ..runtime import process
 from .job import Job
 
 log = logging.getLogger("megatron_mmdata")
@@ -126,7 +126,7 @@ def flags_in_checkpoint(args: Namespace) -> Namespace | None:
 def warn_if_untested() -> None:
     from megatron.core import __version__ as version
 
-    if version.partition("+")[0] not in TESTED_MEGATRON and launcher.rank() == 0:
+    if version.partition("+")[0] not in TESTED_MEGATRON and process.rank() == 0:
         log.warning(
             "megatron-mmdata: megatron-core %s has not been tested with this package, which is tested with %s. Each "
             "step's row is checked against the trainer's count, but try a short run and a resume first.",

@@ -12,7 +12,7 @@ from ..compat import Patch, wrap
 from ..errors import DataError, MMDataError, RecipeError
 from ..keys import digest_of
 from ..plan.dealer import Dealing
-from ..runtime import launcher
+from ..runtime import process
 from ..stream.stream import Stream
 from . import checkpoint
 from .job import Job
@@ -135,7 +135,7 @@ class _TrainerHooks:
 
     def save(self, save_checkpoint: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         job = self.tracker.job
-        if launcher.rank() == 0 and job.save and not call.arguments.get("non_persistent_ckpt"):
+        if process.rank() == 0 and job.save and not call.arguments.get("non_persistent_ckpt"):
             # If another branch of the run has saved this iteration, its record must not outlive its weights.
             folder = checkpoint.iteration_folder(checkpoint.as_path(job.save), call.arguments["iteration"])
             (folder / checkpoint.FILE).unlink(missing_ok=True)

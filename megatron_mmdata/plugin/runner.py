@@ -9,7 +9,7 @@ from typing import Any
 
 from ..compat import Patch, wrap
 from ..recipe.recipe import Recipe
-from ..runtime import launcher
+from ..runtime import process
 from ..stream.splits import sources_in
 from ..tokenize.load import load_tokenizer
 from .arguments import add_arguments, resolve_provider
@@ -80,7 +80,7 @@ def _loader_flags(args: Namespace) -> dict[str, object]:
     if args.dataloader_type is None:
         flags["dataloader_type"] = "single" if is_single_required else "external"
     given = [count for count in (job.mmdata_workers, args.num_workers) if count is not None]
-    workers = given[0] if given else launcher.default_workers()
+    workers = given[0] if given else process.default_workers()
     return flags | {name: workers for name in ("mmdata_workers", "num_workers") if getattr(args, name) is None}
 
 
@@ -138,7 +138,7 @@ def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArg
     validated = validate_args(*call.args, **call.kwargs)
     # Once more, since validation also resets `variable_seq_lengths`.
     change(needed_flags(args, recipe_of(Job.from_args(args), provisional=True, saved=saved)))
-    if changed and launcher.rank() == 0:
+    if changed and process.rank() == 0:
         listing = ", ".join(f"{name}={value}" for name, value in changed.items())
         print(f"megatron-mmdata: set {listing}, as these rows need", flush=True)
     return validated

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..errors import DataError
 from ..recipe.recipe import Recipe
-from ..runtime import launcher
+from ..runtime import process
 from ..sources.discover import NoFiles
 from ..stream.sources import validation_sets
 from ..stream.stream import Stream
@@ -33,7 +33,7 @@ def open_sets(job: Job, recipe: Recipe, open_set: Callable[[str], Stream]) -> li
             lacking[name] = error
     if not streams:
         raise next(iter(lacking.values()))
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         for name, cause in lacking.items():
             log.warning("megatron-mmdata: %r gets no validation loss. %s", name, cause)
         labels = job.validation_set_names or range(len(streams))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import RecipeError, check_count
-from ..runtime import launcher
+from ..runtime import process
 from .recipe import Recipe, nearest_multiples
 from .specs import BatchSpec
 
@@ -167,7 +167,7 @@ def current_topology(pad: str = "fixed") -> Topology:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         ranks = distributed.get_world_size()
     else:
-        ranks = launcher.world_size()
+        ranks = process.world_size()
     if ranks > 1:
         raise RecipeError(
             f"This job has {ranks} ranks, but there is no `topology` and Megatron is not initialised, so this rank's "

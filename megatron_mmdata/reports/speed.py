@@ -12,7 +12,7 @@ import torch
 from ..loader.loader import Loader
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology
-from ..runtime import launcher
+from ..runtime import process
 from ..runtime.progress import Progress
 from ..stream.stream import Stream
 from . import Report
@@ -20,7 +20,7 @@ from . import Report
 
 def measure(recipe: Recipe, align: int | None, size: int, workers: Sequence[int] | None, seconds: float) -> Report:
     """`size` is the micro-batch size. Each trial takes `seconds`, and rows that no other has brought into a cache."""
-    cores = launcher.cores()
+    cores = process.cores()
     counts = sorted(set(workers or [0, *(count for count in (1, 2, 4, 8, 16, 32) if count <= max(2, cores))]))
     stream, opening = _timed(Stream, recipe, align=align)
     with _one_torch_thread(), Progress("measuring", len(counts) + 1, " trials") as bar:

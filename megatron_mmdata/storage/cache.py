@@ -20,8 +20,7 @@ from pathlib import Path
 
 import xxhash
 
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.stalls import setting, timeout
+from ..runtime.threads import env_number, read_timeout, sleep_or_cancel
 
 HEADER = struct.Struct("<Q")
 SLOT = struct.Struct("<QQ")
@@ -48,7 +47,7 @@ def cached(sizes: Mapping[str, int], fetch: FetchKeys) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     ring = _current_ring()
     if ring and max(sizes.values()) <= ring.max_sample_bytes:
-        deadline = time.monotonic() + timeout()
+        deadline = time.monotonic() + read_timeout()
         with contextlib.suppress(OSError):
             _collect_unclaimed(ring, sizes, fetch, found)
             while len(found) < len(sizes) and time.monotonic() < deadline:
@@ -192,7 +191,7 @@ _opening_lock = threading.Lock()
 
 def _current_ring() -> _Ring | None:
     """Returns the cache that the environment asks for, or None if it is switched off or cannot be opened."""
-    file_bytes = int(min(setting("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
+    file_bytes = int(min(env_number("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
     if file_bytes < CACHE_BYTES_PER_SLOT:
         return None
     folder = os.environ.get("MMDATA_CACHE_DIR") or f"{tempfile.gettempdir()}/megatron-mmdata-{os.getuid()}"

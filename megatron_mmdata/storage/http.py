@@ -16,8 +16,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 import urllib3
 
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.stalls import timeout
+from ..runtime.threads import read_timeout, sleep_or_cancel
 from .client import Client, RequestError, Status, refusal, replaced
 from .retry import is_retryable
 from .urls import is_web, real
@@ -107,7 +106,7 @@ def _get(url: str, offset: int, size: int) -> Iterator[urllib3.BaseHTTPResponse]
                 "GET",
                 route.target,
                 headers={**range_header, **login},
-                timeout=timeout(),
+                timeout=read_timeout(),
                 retries=NO_RETRIES,
                 redirect=False,
                 assert_same_host=False,

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 
 from ..errors import check_count
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.stalls import report_stall, setting, timeout
-from ..runtime.threads import ThreadPool
+from ..runtime.threads import ThreadPool, env_number, read_timeout, report_stall, sleep_or_cancel
 from .files import Range, group_neighbours, read_ranges
 
 THREADS_VARIABLE = "MMDATA_FETCH_THREADS"
@@ -69,7 +67,7 @@ class Fetcher:
     """
 
     def __init__(self) -> None:
-        threads = check_count(THREADS_VARIABLE, int(setting(THREADS_VARIABLE, DEFAULT_THREADS)), 1)
+        threads = check_count(THREADS_VARIABLE, int(env_number(THREADS_VARIABLE, DEFAULT_THREADS)), 1)
         self._pool = ThreadPool(threads, "mmdata-fetch")
         self._lock = threading.Lock()
         self._closed = False
@@ -109,7 +107,7 @@ class Fetcher:
                     break
                 self._raise_if_hopeless(requests.values())
                 now = time.monotonic()
-                if now > last_report + timeout() / 2:
+                if now > last_report + read_timeout() / 2:
                     report_stall(request.threads, now - began)
                     last_report = now
         return {wanted: request.future.result()[wanted] for wanted, request in requests.items()}

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ..errors import DataError
-from ..runtime.cancellation import sleep_or_cancel
-from ..runtime.stalls import setting, timed, timeout, watched
+from ..runtime.threads import env_number, read_timeout, sleep_or_cancel, watch_of_read, watched
 from .client import RequestError
 from .urls import scrub
 
@@ -41,7 +40,7 @@ def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lam
     attempts = 0
     while True:
         try:
-            with watched(timed(what)):
+            with watched(watch_of_read(what)):
                 return read()
         except OSError as error:
             attempts += 1
@@ -55,7 +54,7 @@ def _wait_or_give_up(error: OSError, what: str, attempts: int, spent: float, may
     That error hides its cause, whose text may quote a credential.
     """
     cause = scrub(error.strerror or error) or type(error).__name__
-    first_backoff = min(timeout(), 30) / 120
+    first_backoff = min(read_timeout(), 30) / 120
     backoff = first_backoff * 2 ** min(attempts - 1, MAX_DOUBLINGS)
     if not is_retryable(error):
         if attempts > 1:  # it gets a second try, since a network file system gives even such errors for a moment
@@ -63,7 +62,7 @@ def _wait_or_give_up(error: OSError, what: str, attempts: int, spent: float, may
         return backoff
 
     asked = error.retry_after if isinstance(error, RequestError) else 0.0
-    left = setting(RETRY_VARIABLE, 10 * timeout()) - spent
+    left = env_number(RETRY_VARIABLE, 10 * read_timeout()) - spent
     if left <= 0 or asked > left:
         if asked:
             cause += f", and the server asks for a wait of {asked:.0f} s"

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import MMDataError, RecipeError
-from ..runtime.stalls import timeout
+from ..runtime.threads import read_timeout
 from .client import Client, RequestError, Status, refusal, replaced
 from .http import HttpClient
 from .retry import causes_of, http_status, is_retryable
@@ -202,14 +202,14 @@ def _filesystem_options(scheme: str, for_signing: bool) -> dict[str, object]:
     import fsspec
 
     if scheme == "gs":
-        return {"requests_timeout": timeout()}
+        return {"requests_timeout": read_timeout()}
     if EXTRA_BY_SCHEME[scheme] == "azure":
-        return {"connection_timeout": timeout(), "read_timeout": timeout()}
+        return {"connection_timeout": read_timeout(), "read_timeout": read_timeout()}
     if scheme != "s3":
         return {}
     config: dict[str, object] = {
-        "connect_timeout": timeout(),
-        "read_timeout": timeout(),
+        "connect_timeout": read_timeout(),
+        "read_timeout": read_timeout(),
         "retries": {"max_attempts": 0},
         "max_pool_connections": 64,
     }

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..encode.frames import frame_of
-from ..encode.user_code import import_function
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
 from ..recipe.sections import Source
+from ..runtime.user_code import import_function
 from ..tokenize.base import UNTRAINED
 from ..tokenize.strands import NO_COMPLEMENT, complements_of
 from .documents import Documents, Segment

@@ -13,7 +13,7 @@ from ..plan.subset import GoneSubset
 from ..recipe.recipe import Recipe
 from ..recipe.schema import suggestion
 from ..recipe.sections import Source
-from ..runtime import launcher
+from ..runtime import process
 from ..sources.discover import NoFiles
 from .splits import sources_in
 
@@ -45,7 +45,7 @@ def open_sources(recipe: Recipe, split: str, catalog: Catalog, once: bool, only:
         raise next(iter(gone.values()))
     if gone and split != "train":
         blends = recipe.blends(split, [source for source in sources if source.name not in gone])
-    for name in gone if launcher.rank() == 0 else ():
+    for name in gone if process.rank() == 0 else ():
         fate = (
             "It must be retired before the first row that is read"
             if split == "train"

@@ -12,7 +12,7 @@ from ..plan.blocks import Blocks, may_be_several
 from ..plan.shares import Stated
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
-from ..runtime import launcher
+from ..runtime import process
 from .subsets import key_of_source
 
 log = logging.getLogger("megatron_mmdata")
@@ -47,7 +47,7 @@ def index_for_start(
             wanted[name] = set(range(len(shards)))
         elif len(wanted[name]) == len(shards):
             why = "`exclude` has a bare key, which may be in any. Write SOURCE/SHARD:KEY, as `mmdata show` prints it."
-        if why and not everything and may_be_several(shards.missing) and launcher.rank() == 0:
+        if why and not everything and may_be_several(shards.missing) and process.rank() == 0:
             message = "Source %r: %d shards must be indexed before the first row, since %s `mmdata index` does it too."
             log.warning(message, name, shards.missing, why)
         # A shard that seems damaged is looked at first, and not after the wait for all the others.
@@ -67,7 +67,7 @@ def index_for_start(
         if not any(wanted.values()):
             break
         index_now([(shards, sorted(wanted[name])) for name, shards in sources.items()], budgeted=True)
-    for name, shards in sources.items() if spec.split == "train" and launcher.rank() == 0 else ():
+    for name, shards in sources.items() if spec.split == "train" and process.rank() == 0 else ():
         if shards.missing and isinstance(shards, FileShards) and not shards.encoder.is_portable:
             log.warning(
                 "Source %r: this program has imported the module of its `map`, so later blocks are indexed in a "
@@ -89,7 +89,7 @@ def index_for_resume(
     if few := [(sources[name], each) for name, each in lost.items() if each and not may_be_several(len(each))]:
         index_now(few, budgeted=True)
         yield
-    for name, numbers in lost.items() if launcher.rank() == 0 else ():
+    for name, numbers in lost.items() if process.rank() == 0 else ():
         if may_be_several(len(numbers)):
             log.warning(
                 "Source %r: %d shards of the saved state have no index here yet. Those that the run has reached get "

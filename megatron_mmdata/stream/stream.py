@@ -23,7 +23,7 @@ from ..plan.shares import stated_by_row
 from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
-from ..runtime import launcher
+from ..runtime import process
 from .changes import changes_between
 from .exclusions import excluded_names, find_exclusions
 from .fim import fim_rule
@@ -89,9 +89,9 @@ class Stream:
         excludes = bool(recipe.exclude) or any(phase.exclude for phase in recipe.phases)
         for shards in self.shards.values():
             self.catalog.check(shards, split)
-            if split == "train" and launcher.rank() == 0:
+            if split == "train" and process.rank() == 0:
                 report_splits(recipe.split, self.catalog, shards, excludes)
-        if split == "train" and launcher.rank() == 0:
+        if split == "train" and process.rank() == 0:
             report_frames(self.catalog, self.shards)
         works_ahead = _is_first_reader if indexing == "ahead" else lambda: False
         subsets = [*open_subsets(spec, self.catalog, self.shards, shares, works_ahead), *self._gone]
@@ -180,7 +180,7 @@ class Stream:
         for subset in self._gone:
             if subset.source not in retired:
                 raise DataError(f"{subset.cause} It still has rows to give after row {consumed:,}.")
-            if retired[subset.source] is None and launcher.rank() == 0:
+            if retired[subset.source] is None and process.rank() == 0:
                 log.warning("The statistics lack the tokens of source %r, as no state has counted them.", subset.source)
 
     def check_resume(self, saved: Mapping[str, Any], consumed: int, remedy: str) -> None:

@@ -20,7 +20,7 @@ from ..plan.subset import Subset
 from ..plan.windows import Rules, Windows
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
-from ..runtime import launcher
+from ..runtime import process
 from .fim import fim_rule
 from .splits import selection_of
 
@@ -100,7 +100,7 @@ def _subsets_of(
     _check_cuts(spec, source, known, fit.overlong)
     _report_overlong(source, known, fit, is_whole=not shards.missing)
     longest = max((shard.summary.longest for shard in known), default=0)
-    if source.transform and spec.split == "train" and longest > SLOW_TRANSFORM * fit.seq_length and not launcher.rank():
+    if source.transform and spec.split == "train" and longest > SLOW_TRANSFORM * fit.seq_length and not process.rank():
         message = (
             "Source %r: `transform` gets a whole document for each row that has a part of it, and one has %d tokens. "
             "If that is slow, give the source a `chunk_length`."
@@ -208,7 +208,7 @@ def _report_overlong(source: Source, shards: list[Shard], fit: Fit, is_whole: bo
     (seq_length, _, overlong), long, emptied = fit, 0, 0
     shards = [shard for shard in shards if may_be_too_long(shard, fit)]
     fate = "dropped" if overlong == "drop" else "truncated"
-    if overlong == "crop" or launcher.rank() or not shards:
+    if overlong == "crop" or process.rank() or not shards:
         return None
     if overlong == "split":
         with_media = [shard for shard in shards if shard.summary.media][:MOST_COUNTED_SHARDS]

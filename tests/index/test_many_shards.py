@@ -10,7 +10,7 @@ import pytest
 from support import one_pass, recipe_for, segments
 
 import megatron_mmdata as mm
-from megatron_mmdata.runtime import launcher
+from megatron_mmdata.runtime import process
 
 TEXTS = [f"shard {number:02}" for number in range(70)]
 
@@ -48,7 +48,7 @@ def touched(monkeypatch):
 
 def new_job(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
-    monkeypatch.setattr(launcher, "started", lambda began=time.time(): began)  # noqa: B008
+    monkeypatch.setattr(process, "started", lambda began=time.time(): began)  # noqa: B008
 
 
 def test_the_first_rank_of_a_job_asks_for_each_status_and_the_others_for_nothing(recipe, touched, monkeypatch):
@@ -93,4 +93,4 @@ def test_another_nodes_own_index_is_not_taken_for_this_ones(recipe, tmp_path, mo
 def test_a_process_knows_when_it_began():
     import psutil
 
-    assert launcher.started() == pytest.approx(psutil.Process().create_time(), abs=1.5)
+    assert process.started() == pytest.approx(psutil.Process().create_time(), abs=1.5)

@@ -18,12 +18,12 @@ from support import recipe_for, texts_of, write_parquet
 import megatron_mmdata as mm
 from megatron_mmdata.formats import arrow, records, tar
 from megatron_mmdata.index import build, task
-from megatron_mmdata.runtime import launcher
+from megatron_mmdata.runtime import process
 
 
 def indexed(make_recipe, folder, monkeypatch, part_bytes=1 << 24, cores=1):
     monkeypatch.setattr(task, "PART_BYTES", part_bytes)
-    monkeypatch.setattr(launcher, "cores", lambda: cores)
+    monkeypatch.setattr(process, "cores", lambda: cores)
     for module in (records, arrow, tar):
         monkeypatch.setattr(module, "BATCH_ROWS", 16)
     [[shard]] = mm.Stream(make_recipe(index_dir=str(folder), max_bad=1.0)).shards.values()
@@ -216,7 +216,7 @@ def test_long_work_goes_to_other_processes_too(tmp_path, logged, monkeypatch, im
     if imported_by_the_program:  # which may have set it up
         __import__(module)
     monkeypatch.setenv("SLOW", "0.004" if imported_by_the_program else "0.015")
-    monkeypatch.setattr(launcher, "cores", lambda: 2)
+    monkeypatch.setattr(process, "cores", lambda: 2)
     monkeypatch.setattr(build, "WORTH_A_PROCESS", 0.1)
     monkeypatch.setattr(build, "SETTLING_SECONDS", 0.5)
     assert texts_of(recipe_for(tmp_path / "data", source={"map": f"{module}:f"}, seq_length=99)) == texts

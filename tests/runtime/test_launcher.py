@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from megatron_mmdata.runtime import launcher
+from megatron_mmdata.runtime import process
 
 TORCHRUN = {"LOCAL_WORLD_SIZE": 8}
 TASK_FOR_EACH_RANK = {"SLURM_STEP_NUM_TASKS": 16, "SLURM_STEP_NUM_NODES": 2, "SLURM_CPUS_ON_NODE": 48}
@@ -33,7 +33,7 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_pare
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(os, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(own if pid == os.getpid() else of_parent)))
-    assert (launcher.cores(), launcher.default_workers()) == (cores, workers)
+    assert (process.cores(), process.default_workers()) == (cores, workers)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +47,4 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_pare
 )
 def test_each_launcher_gives_the_rank(monkeypatch, names):
     monkeypatch.setattr(os, "environ", dict(zip(names, ("11", "3", "16"), strict=True)))
-    assert (launcher.rank(), launcher.local_rank(), launcher.world_size()) == (11, 3, 16)
+    assert (process.rank(), process.local_rank(), process.world_size()) == (11, 3, 16)

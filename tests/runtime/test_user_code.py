@@ -8,7 +8,7 @@ import pytest
 from support import run, texts_of, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.user_code import import_function
+from megatron_mmdata.runtime.user_code import import_function
 
 TAG = "def f(record): return {'text': record['text'] + WORD}\n"
 LAYOUTS = {

@@ -15,7 +15,7 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from ...compat import Patch, wrap
 from ...errors import RecipeError
 from ...recipe.recipe import Recipe
-from ...runtime import launcher
+from ...runtime import process
 from ...stream.splits import sources_in
 from ..job import Job
 from ..loss import loss_flags
@@ -39,7 +39,7 @@ class RecipeDataset(DatasetProvider):
     mean_loss: bool = False
     trust_step: bool = False
     dataloader_type: str = "single"
-    num_workers: int = field(default_factory=launcher.default_workers)
+    num_workers: int = field(default_factory=process.default_workers)
 
     # Bridge reads these.
     skip_getting_attention_mask_from_dataset = False  # or a middle pipeline stage would get no `cu_seqlens`
@@ -63,7 +63,7 @@ class RecipeDataset(DatasetProvider):
             raise RecipeError("Under `use_dist_train`, the encoder's ranks would be dealt other rows. Turn it off.")
         if config.validation.eval_iters and not sources_in(recipe, "valid"):
             config.validation.eval_iters = 0
-            if launcher.rank() == 0:
+            if process.rank() == 0:
                 log.warning("megatron-mmdata: %s has no valid split, so nothing is evaluated.", self.recipe)
         _choose_loss(config)
         if has_scheduler(config):

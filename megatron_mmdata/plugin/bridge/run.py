@@ -17,7 +17,7 @@ from ...errors import MMDataError
 from ...recipe.recipe import Recipe
 from ...recipe.sections import SPLITS
 from ...recipe.topology import Topology
-from ...runtime import launcher
+from ...runtime import process
 from ..deferred import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
@@ -151,7 +151,7 @@ class _Hooks(Callback):
         state = call.arguments["state"]
         if not _run or state.cfg is not _run.config:
             return save_checkpoint(*call.args, **call.kwargs)
-        if launcher.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
+        if process.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
             records.remove_record(state.cfg.checkpoint, state.train_state.step)
         self._saving = call
         try:
@@ -177,7 +177,7 @@ def _router_takes_padding_mask(config: Any) -> bool:
     if not model.num_moe_experts:
         return False
     if "quantile_balancing" in model.moe_router_load_balancing_type:
-        if launcher.rank() == 0:
+        if process.rank() == 0:
             log.warning("megatron-mmdata: Megatron's quantile balancing takes no padding mask, so it counts padding.")
         return False
     return True
