@@ -1,69 +1,422 @@
-"""Which parts of a rendered conversation are trained on."""
+"""Finds the spans of a rendered conversation that are trained on.
+
+A template's own {% generation %} blocks say where the answers are. Most templates have none, so the conversation is
+rendered again with a numbered tracer in each turn's words. That shows where the words went, however the template
+rewrites, merges or reorders turns. An answer then reaches from the end of the prompt that follows the words before it,
+through the first stop token after its own words.
+"""
 
 import bisect
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..tokenize.offsets import Span
-from .messages import Turn
-from .probe import Framing
-from .template import Template
-from .turn_spans import TurnSpan, find_turns
+from ..formats.records import Bad
+from ..tokenize.base import Span
+from .messages import Message, Tool, ToolCall, Turn
+from .probe import REASONING_KEYS, ProbedTemplate, TurnDelimiters
 
 
-def label(
-    template: Template, framing: Framing, turns: Sequence[Turn], tools: Any, train_on: str
+class _TurnSpan(NamedTuple):
+    """A _TurnSpan is the part of the rendered text that belongs to the turn with this index."""
+
+    turn: int
+    start: int
+    end: int
+
+
+def render_with_labels(
+    template: ProbedTemplate, delimiters: TurnDelimiters, turns: Sequence[Turn], tools: list[Tool] | None, train_on: str
 ) -> tuple[str, list[Span]]:
-    """The text, and the spans that have labels, in order."""
-    messages = list(map(template.message, turns))
+    """Returns the text of a conversation, and its trained spans in order."""
+    messages = [template.message(turn) for turn in turns]
     text, blocks = template.render(messages, tools)
-    answers = [turn.role == "assistant" for turn in turns]
-    trained = _trained(turns, answers, train_on)
-    if template.has_blocks and train_on != "all" and trained == answers:
+    is_answer = [turn.role == "assistant" for turn in turns]
+    is_trained = _trained_turns(turns, train_on)
+    trains_all = train_on == "all"
+    if template.has_blocks and not trains_all and is_trained == is_answer:
         return text, blocks
 
-    others = any(wanted != (train_on == "all") for wanted, answer in zip(trained, answers, strict=True) if not answer)
-    stopped, found = find_turns(template, framing, messages, tools, text, others)
+    # The turns of other roles are harder to find, and matter only if the data makes an exception of one.
+    all_roles = any(trained != trains_all for trained, answer in zip(is_trained, is_answer, strict=True) if not answer)
+    finder = _TurnFinder(template, delimiters, messages, tools, text)
+    spans = finder.find(all_roles)
     if not template.has_blocks:
-        text = stopped
-    if train_on == "all":
-        cuts = [0, *(cut for span in found if not trained[span.turn] for cut in span[1:]), len(text)]
-        return text, _in_order(zip(cuts[::2], cuts[1::2], strict=True))
+        text = finder.text
+
+    if trains_all:
+        return text, _in_order(_outside([span for span in spans if not is_trained[span.turn]], len(text)))
     if template.has_blocks:
-        said = _share_blocks(blocks, [span for span in found if answers[span.turn]])
-        found = sorted([*said, *(span for span in found if not answers[span.turn])], key=lambda span: span.start)
-    return text, _in_order((start, end) for turn, start, end in found if trained[turn])
+        answers = _assign_blocks(blocks, [span for span in spans if is_answer[span.turn]])
+        others = [span for span in spans if not is_answer[span.turn]]
+        spans = sorted([*answers, *others], key=lambda span: span.start)
+    return text, _in_order((span.start, span.end) for span in spans if is_trained[span.turn])
 
 
-def _trained(turns: Sequence[Turn], answers: list[bool], train_on: str) -> list[bool]:
-    """What the data says of a turn wins."""
-    usual = answers
+def _trained_turns(turns: Sequence[Turn], train_on: str) -> list[bool]:
+    """Returns whether each turn is trained. What the data says of a turn wins over `train_on`."""
+    answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     if train_on == "all":
-        usual = [True] * len(turns)
+        by_default = set(range(len(turns)))
     elif train_on == "last":
-        last = max((number for number, answer in enumerate(answers) if answer), default=None)
-        usual = [number == last for number in range(len(turns))]
-    return [each if turn.trained is None else turn.trained for turn, each in zip(turns, usual, strict=True)]
+        by_default = set(answers[-1:])
+    else:
+        by_default = set(answers)
+    return [index in by_default if turn.trained is None else turn.trained for index, turn in enumerate(turns)]
 
 
-def _share_blocks(blocks: list[Span], answers: list[TurnSpan]) -> list[TurnSpan]:
-    """A block goes to the answers that it overlaps, or else to the one before it."""
+def _outside(spans: list[_TurnSpan], length: int) -> list[Span]:
+    """Returns the spans before, between and after the given ones, in a text of this length."""
+    result = []
+    position = 0
+    for span in spans:
+        result.append((position, span.start))
+        position = span.end
+    result.append((position, length))
+    return result
+
+
+def _assign_blocks(blocks: list[Span], answers: list[_TurnSpan]) -> list[_TurnSpan]:
+    """Divides each generation block among the answers that it overlaps, or gives it to the answer before it."""
     if not answers:
         return []
-    starts, ends, shared = [span.start for span in answers], [span.end for span in answers], []
+    starts = [answer.start for answer in answers]
+    ends = [answer.end for answer in answers]
+    assigned = []
     for start, end in blocks:
         last = max(0, bisect.bisect_left(starts, end) - 1)
         first = min(bisect.bisect_right(ends, start), last)
-        cuts = [start, *ends[first:last], end]
-        shared += [TurnSpan(answers[first + n].turn, cuts[n], cuts[n + 1]) for n in range(last - first + 1)]
-    return shared
+        for answer in answers[first:last]:
+            assigned.append(_TurnSpan(answer.turn, start, answer.end))
+            start = answer.end
+        assigned.append(_TurnSpan(answers[last].turn, start, end))
+    return assigned
 
 
 def _in_order(spans: Iterable[Span]) -> list[Span]:
-    """None is empty, and none overlaps the one before."""
-    result, at = [], 0
+    """Returns the spans, cut so that none overlaps the one before it, and without the empty ones."""
+    result = []
+    position = 0
     for start, end in spans:
-        if end > max(start, at):
-            result.append((max(start, at), end))
-            at = end
+        start = max(start, position)
+        if end > start:
+            result.append((start, end))
+            position = end
     return result
+
+
+def without_untrained_spans(text: str, spans: list[Span], turns: Sequence[Turn]) -> list[Span]:
+    """Returns the spans without what the data leaves out of partly trained turns, which is `Turn.untrained`."""
+    if not any(turn.trained and turn.untrained for turn in turns):
+        return spans
+    result = spans
+    position = 0
+    for turn in turns:
+        words = turn.text.strip()
+        if not (turn.trained and turn.untrained):
+            # Passing over the other turns keeps the same words in one of them from being taken for a later turn's.
+            words_start = text.find(words, position)
+            if words_start >= 0:
+                position = words_start + len(words)
+            continue
+        words_start = _find_within(spans, text, words, position)
+        position = words_start + len(words)
+        turn_start = words_start - turn.text.index(words)
+        for start, end in turn.untrained:
+            result = _subtract(result, max(words_start, turn_start + start), min(position, turn_start + end))
+    return result
+
+
+def _find_within(spans: list[Span], text: str, words: str, position: int) -> int:
+    """Returns where the words first stand within one of the spans, from `position` on."""
+    for start, end in spans:
+        words_start = text.find(words, max(position, start), end)
+        if words_start >= 0:
+            return words_start
+    raise Bad("only a part of a turn is trained, and the chat template rewrites that turn")
+
+
+def _subtract(spans: list[Span], hole_start: int, hole_end: int) -> list[Span]:
+    if hole_start >= hole_end:
+        return spans
+    pieces = []
+    for start, end in spans:
+        pieces.append((start, min(end, hole_start)))
+        pieces.append((max(start, hole_end), end))
+    return [(start, end) for start, end in pieces if start < end]
+
+
+# Tracing the words of each turn
+
+_TRACER = re.compile(r"\^~@(\d+)@~\^")
+"""A tracer is ASCII, so that no filter escapes it."""
+_TRAILING_COMMANDS = re.compile(r"(?:\s*(?:<[^<>]*>|/\w+))*\s*$")
+"""Templates look for these at the end of a turn, such as </tool_response> or /nothink."""
+_MAX_COMMAND_CHARACTERS = 100
+
+
+class _Tracer(NamedTuple):
+    """A _Tracer records where one numbered tracer was put: in which turn, and between which words."""
+
+    turn: int
+    before: str
+    after: str
+    is_tool_name: bool
+
+
+class _TracerWriter:
+    """A _TracerWriter copies messages with a tracer at the end of their text, reasoning and tools' names."""
+
+    def __init__(self, careful: bool) -> None:
+        """If `careful`, tracers keep away from what templates test: a turn's end, its emptiness, and tools' names."""
+        self._careful = careful
+        self.tracers: list[_Tracer] = []
+
+    def message(self, turn: int, message: Message) -> Message:
+        """Returns a copy of the message of this turn, with tracers."""
+        traced = dict(message)
+        content = message["content"]
+        calls = message.get("tool_calls")
+        if not isinstance(content, str):
+            traced["content"] = self._parts(turn, content)
+        elif content.strip() or not (calls or self._careful):
+            traced["content"] = self._words(turn, content)
+        for key in REASONING_KEYS:
+            reasoning = message.get(key)
+            if isinstance(reasoning, str) and reasoning.strip():
+                traced[key] = self._words(turn, reasoning)
+        if calls and not self._careful:
+            traced["tool_calls"] = [self._call(turn, call) for call in calls]
+        return traced
+
+    def _parts(self, turn: int, parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Returns the parts with a tracer in the last one that has words."""
+        traced = list(parts)
+        for index in reversed(range(len(parts))):
+            if parts[index].get("text", "").strip():
+                traced[index] = {**parts[index], "text": self._words(turn, parts[index]["text"])}
+                break
+        return traced
+
+    def _call(self, turn: int, call: ToolCall) -> ToolCall:
+        name = self._words(turn, call["function"]["name"], is_tool_name=True)
+        return {**call, "function": {**call["function"], "name": name}}
+
+    def _words(self, turn: int, words: str, is_tool_name: bool = False) -> str:
+        cut = len(words.rstrip())  # The tracer goes before trailing white space, which a template may trim.
+        if self._careful:
+            commands = _TRAILING_COMMANDS.search(words, max(0, cut - _MAX_COMMAND_CHARACTERS))
+            assert commands is not None  # The pattern matches the empty string.
+            cut = commands.start()
+            if cut == 0:
+                return words
+        tracer = _Tracer(turn, words[:cut], words[cut:], is_tool_name)
+        self.tracers.append(tracer)
+        return f"{tracer.before}^~@{len(self.tracers) - 1}@~^{tracer.after}"
+
+
+@dataclass(slots=True)
+class _Passage:
+    """A _Passage is a part of the rendered text that holds the tracers of one turn, and none of another's."""
+
+    turn: int
+    first_end: int | None = None
+    """Its first traced words end here. This is None for an answer without a tracer."""
+    last_end: int | None = None
+    """Its last traced words end here."""
+    first_words: str = ""
+    """These are the words that end at `first_end`."""
+    ends_in_call: bool = False
+
+
+class _TurnFinder:
+    """A _TurnFinder finds the turns of one conversation in the text that a template made of it."""
+
+    MAX_STOP_DISTANCE = 64
+    """An answer's stop token lies within so many characters after the end of the chat that is cut off after it."""
+
+    def __init__(
+        self,
+        template: ProbedTemplate,
+        delimiters: TurnDelimiters,
+        messages: Sequence[Message],
+        tools: list[Tool] | None,
+        text: str,
+    ) -> None:
+        self._template = template
+        self._delimiters = delimiters
+        self._messages = messages
+        self._tools = tools
+        self.text = text
+        """`find` appends a stop token to this if the template leaves it off the last turn."""
+
+    def find(self, all_roles: bool) -> list[_TurnSpan]:
+        """Returns the spans of the assistant's turns, or of all turns, in the order of the text."""
+        answers = [turn for turn, message in enumerate(self._messages) if message["role"] == "assistant"]
+        for careful in (False, True):
+            passages = self._trace(careful)
+            if passages is not None:
+                return self._spans_of(self._with_untraced(passages, answers), all_roles)
+        if all_roles:
+            raise Bad("the chat template rewrites the words of its turns, so only the assistant's can be found")
+        return [self._find_by_prefix(turn) for turn in answers]
+
+    def _trace(self, careful: bool) -> list[_Passage] | None:
+        """Returns the passages in the order of the text, or None if tracers change what the template writes."""
+        writer = _TracerWriter(careful)
+        traced = [writer.message(turn, message) for turn, message in enumerate(self._messages)]
+        try:
+            pieces = _TRACER.split(self._template.render(traced, self._tools).text)
+        except Bad:
+            return None
+        texts = pieces[::2]
+        numbers = pieces[1::2]
+        if "".join(texts) != self.text:
+            return None
+
+        passages: list[_Passage] = []
+        position = 0
+        seen = set()
+        for text_before, number in zip(texts, numbers, strict=False):
+            position += len(text_before)
+            if number in seen:  # A template may repeat words, such as a tool's name above its result.
+                continue
+            seen.add(number)
+            tracer = writer.tracers[int(number)]
+            end = position
+            if tracer.after.strip() and self.text.startswith(tracer.after, position):
+                end += len(tracer.after)
+            if passages and passages[-1].turn == tracer.turn:
+                passages[-1].last_end = end
+                passages[-1].ends_in_call = tracer.is_tool_name
+            else:
+                has_untraced_calls = careful and "tool_calls" in self._messages[tracer.turn]
+                ends_in_call = tracer.is_tool_name or has_untraced_calls
+                passages.append(_Passage(tracer.turn, position, end, tracer.before, ends_in_call))
+        return passages
+
+    def _with_untraced(self, passages: list[_Passage], answers: list[int]) -> list[_Passage]:
+        """Returns the passages with one more for each answer without a tracer, before the first later turn."""
+        traced = {passage.turn for passage in passages}
+        waiting = [
+            _Passage(turn, ends_in_call="tool_calls" in self._messages[turn])
+            for turn in reversed(answers)
+            if turn not in traced
+        ]
+        if not waiting:
+            return passages
+        result = []
+        for passage in passages:
+            # Many templates move system turns to the front, so those say nothing about the order.
+            if self._messages[passage.turn]["role"] != "system":
+                while waiting and waiting[-1].turn < passage.turn:
+                    result.append(waiting.pop())
+            result.append(passage)
+        result.extend(reversed(waiting))
+        return result
+
+    def _spans_of(self, passages: list[_Passage], all_roles: bool) -> list[_TurnSpan]:
+        """Widens each passage to its whole turn: an answer from the end of its prompt through its stop token."""
+        limits = self._limits(passages)
+        roles = [self._messages[passage.turn]["role"] for passage in passages]
+        spans: list[_TurnSpan] = []
+        position = 0  # The text up to here belongs to earlier passages.
+        latest_turn = -1
+        previous_answer_stopped = True
+        for index, passage in enumerate(passages):
+            previous_role = roles[index - 1] if index > 0 else ""
+            next_role = roles[index + 1] if index + 1 < len(roles) else ""
+            next_limit = limits[index + 1]
+            follows_in_order = passage.turn <= latest_turn + 1
+            latest_turn = max(latest_turn, passage.turn)
+
+            if roles[index] != "assistant":
+                assert passage.last_end is not None  # Only answers can be without a tracer.
+                if all_roles:
+                    spans.append(self._span_of_other_role(passage, passage.last_end, position, next_limit))
+                position = passage.last_end
+                continue
+
+            prompt = self._delimiters.find_prompt(self.text, previous_role, position, limits[index])
+            if prompt is not None:
+                prompt_start, start = prompt
+                if previous_role == "assistant" and not previous_answer_stopped:
+                    spans[-1] = spans[-1]._replace(end=prompt_start)
+            elif follows_in_order and (previous_role == "assistant" or passage.ends_in_call):
+                start = position  # The template merges this turn with the one before it.
+            else:
+                words_start = self._start_of_words(passage, position)
+                if words_start is None or passage.ends_in_call:
+                    raise _not_found(passage.turn)
+                start = words_start
+
+            words_end = start if passage.last_end is None else passage.last_end
+            end = self._delimiters.find_stop_end(self.text, words_end, next_limit, passage.ends_in_call)
+            previous_answer_stopped = end is not None
+            if end is None:
+                end = self._end_without_stop(passage, words_end, next_limit, next_role)
+            spans.append(_TurnSpan(passage.turn, start, end))
+            position = end
+        return spans
+
+    def _limits(self, passages: list[_Passage]) -> list[int]:
+        """Returns the position of the first tracer in or after each passage, followed by the end of the text."""
+        limits = [len(self.text)]
+        for passage in reversed(passages):
+            limits.append(limits[-1] if passage.first_end is None else passage.first_end)
+        limits.reverse()
+        return limits
+
+    def _span_of_other_role(self, passage: _Passage, words_end: int, position: int, limit: int) -> _TurnSpan:
+        """Returns the span of a turn that is not the assistant's: its words, and any stop token of its own."""
+        start = self._start_of_words(passage, position) or position
+        stop_end = None
+        if not self._delimiters.missing_text_stop:  # Otherwise the token that follows belongs to the next role.
+            stop_end = self._delimiters.find_stop_end(self.text, words_end, limit, after_call=False)
+        return _TurnSpan(passage.turn, start, stop_end or words_end)
+
+    def _start_of_words(self, passage: _Passage, position: int) -> int | None:
+        """Returns where a passage's first words start, if the template wrote them unchanged after `position`."""
+        words = passage.first_words.lstrip()
+        if passage.first_end is None or not self.text.endswith(words, position, passage.first_end):
+            return None
+        return passage.first_end - len(words)
+
+    def _end_without_stop(self, passage: _Passage, words_end: int, limit: int, next_role: str) -> int:
+        """Returns the end of an answer that no stop token follows. The last turn gets the one that it lacks."""
+        delimiters = self._delimiters
+        if not next_role and passage.turn == len(self._messages) - 1:
+            self.text += delimiters.missing_call_stop if passage.ends_in_call else delimiters.missing_text_stop
+            return max(words_end, len(self.text.rstrip()))
+        if not passage.ends_in_call or next_role == "assistant":
+            return words_end
+        # The tracer is in the tool's name, so the arguments are still to come.
+        end = self.text.find(delimiters.before_result, words_end, limit)
+        if end < 0 or not delimiters.before_result.strip():
+            raise _not_found(passage.turn)
+        return end
+
+    def _find_by_prefix(self, turn: int) -> _TurnSpan:
+        """Returns the span of an answer by rendering the chat up to it, and through it.
+
+        This is for a template that cuts or rewrites words, and so the tracers. It must leave earlier turns alone.
+        """
+        before = self._template.render(self._messages[:turn], self._tools, prompt=True).text
+        if not self.text.startswith(before):
+            raise _not_found(turn)
+        through = self._template.render(self._messages[: turn + 1], self._tools).text.rstrip()
+        if self.text.startswith(through) and len(through) > len(before):
+            return _TurnSpan(turn, len(before), len(through))
+        has_calls = "tool_calls" in self._messages[turn]
+        end = self._delimiters.find_stop_end(self.text, len(before), len(through) + self.MAX_STOP_DISTANCE, has_calls)
+        if end is None:
+            raise _not_found(turn)
+        return _TurnSpan(turn, len(before), end)
+
+
+def _not_found(turn: int) -> Bad:
+    return Bad(
+        f"turn {turn} cannot be found in what the chat template makes of it. "
+        "Put {% generation %} blocks around what the assistant writes"
+    )

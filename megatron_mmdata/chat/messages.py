@@ -1,202 +1,516 @@
-"""Messages as OpenAI, Anthropic, ShareGPT, LLaVA and the fine-tuning tools write them, brought to OpenAI's form."""
+"""Normalizes a record's messages, tools and tool calls to OpenAI's form, which chat templates expect.
+
+It reads them as OpenAI, Anthropic, ShareGPT, LLaVA and the fine-tuning tools write them, together with the ways in
+which those say that a turn, or a part of one, is not to be trained on.
+"""
 
 import contextlib
 import json
+import numbers
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..errors import shown
-from ..formats.records import Bad
-from .tools import calls_of, parsed
-from .turn_labels import pop_trained, pop_untrained_parts
+import numpy as np
 
-CALLERS = ("function_call", "tool_call")
+from ..errors import shown
+from ..formats.json_records import parse
+from ..formats.records import Bad
+from ..tokenize.base import Span
+
+Message = dict[str, Any]
+"""A Message is a JSON object with a turn's role and content, and any other keys that a template may read."""
+
+Tool = dict[str, Any]
+"""A Tool is the JSON schema of a tool: {type: function, function: {name, description, parameters}}."""
+
+ToolCall = dict[str, Any]
+"""A ToolCall is {type: function, function: {name, arguments}}, with an `id` if the data has one."""
+
 ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *CALLERS), "assistant"),
-    **dict.fromkeys(("tool", "tool_response", "observation", "observations", "ipython"), "tool"),
-    **dict.fromkeys(("function", "function_response"), "tool"),
-    **dict.fromkeys(("system", "developer"), "system"),
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "tool": "tool",
+    "tool_response": "tool",
+    "observation": "tool",
+    "observations": "tool",
+    "ipython": "tool",
+    "function": "tool",
+    "function_response": "tool",
 }
+"""This maps each name that data gives a speaker to its role."""
+
 EXCHANGE_ROLES = {
     "system": "system",
-    **dict.fromkeys(("user", "human", "input"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "output"), "assistant"),
+    "user": "user",
+    "human": "user",
+    "input": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "output": "assistant",
 }
-"""The keys of an item that holds a question and its answer, in the order of their turns."""
-PART_KINDS = {
+"""An exchange is one item with a question and its answer. These are its keys, in the order of their turns."""
+
+MEDIA_PART_KINDS = {
+    "image": "image",
     "image_url": "image",
     "input_image": "image",
+    "video": "video",
     "video_url": "video",
+    "audio": "audio",
     "audio_url": "audio",
     "input_audio": "audio",
 }
-KINDS = ("image", "video", "audio")
+"""This maps the `type` of a content part to its kind of media."""
 
 
 class Mark(NamedTuple):
-    """Where media stands in a turn."""
+    """A Mark stands where a picture, a video or a sound goes in a turn."""
 
     kind: str
     inline: Any = None
-    """The media, if the turn holds it and not a field beside it."""
+    """This is the media itself, if the turn holds it and not a field beside the conversation."""
 
 
 @dataclass
 class Turn:
+    """A Turn is one normalized message."""
+
     role: str
     parts: list[str | Mark]
-    extras: dict[str, Any] = field(default_factory=dict)
-    """What else a template may use, such as `tool_calls`."""
+    extras: Message = field(default_factory=dict)
+    """These are the other keys that a template may read, such as `tool_calls`."""
     call: str | None = None
-    """ShareGPT's text of `tool_calls`."""
+    """This is the text of `tool_calls` as ShareGPT data has it, for a template that does not render calls."""
     trained: bool | None = None
-    """What the data says of this turn. None leaves it to `train_on`."""
-    untrained: list[tuple[int, int]] = field(default_factory=list, compare=False)
-    """The stretches of its `text` that the data leaves out of the loss, if it is trained."""
+    """This is what the data says of the turn. None leaves the choice to `train_on`."""
+    untrained: list[Span] = field(default_factory=list, compare=False)
+    """The data leaves these spans of `text` out of the loss, even though the turn is trained."""
 
     @property
     def text(self) -> str:
+        """Returns the turn's words, without its media."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
+def parsed(value: object, what: str) -> Any:
+    """Returns the value, parsed if it is a string. Many sets hold a list or a mapping as JSON, which fits any column.
+
+    `what` names the value in the error.
+    """
+    if not isinstance(value, str):
+        return value
+    result = parse(value)
+    if isinstance(result, Bad):
+        raise Bad(f"{what}: {result.cause}")
+    return result
+
+
+def _as_mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _without_nulls(value: Mapping[str, object]) -> Message:
+    """Returns a copy without the nulls, which a table puts in for the keys that only other rows have."""
+    return {key: item for key, item in value.items() if item is not None}
+
+
+# Messages
+
+
 def is_message(keys: Collection[str]) -> bool:
+    """Returns whether an item with these keys is one message."""
     return "role" in keys or "from" in keys
 
 
 def is_exchange(keys: Collection[str]) -> bool:
-    return {"user", "assistant"} <= {EXCHANGE_ROLES.get(key) for key in keys}
+    """Returns whether an item with these keys holds both a question and its answer."""
+    roles = {EXCHANGE_ROLES.get(key) for key in keys}
+    return "user" in roles and "assistant" in roles
 
 
-def turns_of(messages: Any, kinds: Collection[str], unused: set[str]) -> list[Turn]:
-    """`kinds` are the media whose marks, such as <image>, count in a turn that is one string. Phrases for what cannot
-    be used are added to `unused`."""
-    messages = parsed(messages, "its conversation")
-    if isinstance(messages, list):
-        messages = [parsed(each, "a turn") for each in messages]
-    if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
-        raise Bad(f"{shown(messages)} is not a list of messages")
+def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list[Turn]:
+    """Returns the turns of a list of messages, or of its JSON.
+
+    `kinds` are the media whose marks, such as <image>, count in a turn that is one string. A phrase for each thing
+    that cannot be used is added to `unused`.
+    """
+    items = parsed(messages, "its conversation")
+    if isinstance(items, list):
+        items = [parsed(item, "a turn") for item in items]
+    if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
+        raise Bad(f"{shown(items)} is not a list of messages")
+
     turns: list[Turn] = []
-    for speaker, message in _spoken(messages):
-        turn = _turn(speaker, message, kinds, unused)
-        last = turns[-1] if turns else None
-        # ms-swift gives each call a message of its own, after the text that leads up to them.
-        if speaker == "tool_call" and last and last.role == "assistant" and last.trained == turn.trained:
-            last.extras["tool_calls"] = [*last.extras.get("tool_calls", ()), *turn.extras["tool_calls"]]
-            last.call = None
-        else:
-            turns.append(turn)
+    for item in items:
+        for speaker, message in _split_item(_without_nulls(item)):
+            turn = _turn(speaker, message, kinds, unused)
+            # ms-swift gives each call a message of its own, after the text that leads up to them.
+            if speaker == "tool_call" and turns and turns[-1].role == "assistant" and turns[-1].trained == turn.trained:
+                previous = turns[-1]
+                previous.extras["tool_calls"] = [*previous.extras.get("tool_calls", ()), *turn.extras["tool_calls"]]
+                previous.call = None
+            else:
+                turns.append(turn)
     return turns
 
 
-def _spoken(messages: list[Mapping[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each speaker with the rest of its message, which has `content` and no nulls."""
-    for given in messages:
-        message = {key: value for key, value in given.items() if value is not None}
-        if not is_message(message) and (keys := [key for key in EXCHANGE_ROLES if key in message]):
-            others = {key: value for key, value in message.items() if key not in keys}
-            for key in keys:
-                if message[key] or key != "system":
-                    role = EXCHANGE_ROLES[key]
-                    yield role, (others if role == "assistant" else {}) | {"content": message[key]}
+def _split_item(item: Message) -> Iterator[tuple[str, Message]]:
+    """Yields the speaker and the rest of each message that one item of the list holds. The rest has `content`."""
+    if not is_message(item) and any(key in item for key in EXCHANGE_ROLES):
+        yield from _split_exchange(item)
+        return
+    given_speaker = item.pop("role", None) or item.pop("from", "")
+    speaker = str(given_speaker).strip().lower().replace("-", "_")
+    if not speaker:
+        raise Bad("a turn has no `role` or `from`")
+    if speaker not in ROLES:
+        raise Bad(f"a turn is by {shown(speaker)}, which is not system, user, assistant or tool")
+    value = item.pop("value", None)
+    content = item.pop("content", value)
+
+    # Anthropic's tool results are parts of the user's turn.
+    if ROLES[speaker] == "user" and _is_list_of_parts(content):
+        results = [part for part in content if _type_of(part) == "tool_result"]
+        for result in results:
+            message = {"content": result.get("content") or ""}
+            if result.get("tool_use_id"):
+                message["tool_call_id"] = result["tool_use_id"]
+            yield "tool", message
+        content = [part for part in content if _type_of(part) != "tool_result"]
+        if results and not content:
+            return
+    item["content"] = content
+    yield speaker, item
+
+
+def _split_exchange(item: Message) -> Iterator[tuple[str, Message]]:
+    """Yields the role and the message of each turn of an exchange. The item's other keys belong to the answer."""
+    others = {key: value for key, value in item.items() if key not in EXCHANGE_ROLES}
+    for key, role in EXCHANGE_ROLES.items():
+        if key not in item or (role == "system" and not item[key]):
             continue
-        speaker = str(message.pop("role", None) or message.pop("from", "")).strip().lower().replace("-", "_")
-        if not speaker:
-            raise Bad("a turn has no `role` or `from`")
-        if speaker not in ROLES:
-            raise Bad(f"a turn is by {shown(speaker)}, which is not system, user, assistant or tool")
-        content = message.pop("content", message.pop("value", None))
-        if ROLES[speaker] == "user" and _are_parts(content) and any(_type(part) == "tool_result" for part in content):
-            for part in content:  # Anthropic's results are parts of the user's turn
-                if _type(part) == "tool_result":
-                    named = {"tool_call_id": part["tool_use_id"]} if part.get("tool_use_id") else {}
-                    yield "tool", {"content": part.get("content") or "", **named}
-            if not (content := [part for part in content if _type(part) != "tool_result"]):
-                continue
-        yield speaker, message | {"content": content}
+        extras = others if role == "assistant" else {}
+        yield role, {**extras, "content": item[key]}
 
 
-def _turn(speaker: str, message: dict[str, Any], kinds: Collection[str], unused: set[str]) -> Turn:
-    role, content = ROLES[speaker], message.pop("content")
-    turn = Turn(role, [], message, trained=pop_trained(message, role, unused))
-    content = content or message.pop("refusal", content)
-    calls = calls_of(message.pop("tool_calls", None) or message.pop("function_call", None) or None)
+def _turn(speaker: str, message: Message, kinds: Collection[str], unused: set[str]) -> Turn:
+    """Returns the Turn of one message. It pops the keys that it knows, and what remains becomes the `extras`."""
+    role = ROLES[speaker]
+    content = message.pop("content")
+    turn = Turn(role, [], message, trained=_pop_trained(message, role, unused))
+    if not content:
+        content = message.pop("refusal", content)
     if isinstance(message.get("reasoning"), str) and "reasoning_content" not in message:
         message["reasoning_content"] = message.pop("reasoning")
-    if speaker == "tool_call" or (speaker == "function_call" and not isinstance(content, str)):
-        calls += calls_of(content)
-        turn.call, content = content if isinstance(content, str) else None, None
-    elif speaker == "function_call":
-        with contextlib.suppress(Bad):  # in some sets it is the model's own syntax, and so stays text
-            calls += calls_of(content)
-            turn.call, content = content, None
-    if _are_parts(content):
-        content = _without_calls_and_reasoning(content, calls, message)
-        turn.parts = list(map(_part, content))
-    elif content is not None:
-        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-        turn.parts = [text] if role == "assistant" else split_at_marks(text, kinds)
-    elif not calls:
-        raise Bad("a turn has no `content` or `value`")
+
+    calls = _calls_of(message.pop("tool_calls", None) or message.pop("function_call", None) or None)
+    if speaker in ("tool_call", "function_call"):
+        calls_in_content = _calls_in_content(speaker, content)
+        if calls_in_content is not None:
+            calls += calls_in_content
+            turn.call = content if isinstance(content, str) else None
+            content = None
+
+    given_parts: Sequence[object]
+    if _is_list_of_parts(content):
+        given_parts = _take_calls_and_reasoning(content, calls, message)
+        turn.parts = list(map(_part, given_parts))
+    else:
+        if content is not None:
+            text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+            turn.parts = [text] if role == "assistant" else split_at_marks(text, kinds)
+        elif not calls:
+            raise Bad("a turn has no `content` or `value`")
+        given_parts = turn.parts
     if calls:
         message["tool_calls"] = calls
-    if not isinstance(reasoning := message.get("reasoning_content", ""), str):
+
+    reasoning = message.get("reasoning_content", "")
+    if not isinstance(reasoning, str):
         raise Bad(f"a turn's reasoning is {shown(reasoning)}, which is not a string")
-    said = content if _are_parts(content) else turn.parts
-    lengths = [len(part) if isinstance(part, str) else 0 for part in turn.parts]
-    if (untrained := pop_untrained_parts(message, said, lengths)) is not None and turn.trained is not False:
-        turn.trained, turn.untrained = sum(end - start for start, end in untrained) < sum(lengths), untrained
+    _read_untrained_spans(turn, given_parts)
     return turn
 
 
+def _calls_in_content(speaker: str, content: object) -> list[ToolCall] | None:
+    """Returns the calls of a message whose speaker is `tool_call` or `function_call`, or None if it stays text."""
+    if speaker == "tool_call" or not isinstance(content, str):
+        return _calls_of(content)
+    # In some sets a `function_call` is in the model's own syntax.
+    with contextlib.suppress(Bad):
+        return _calls_of(content)
+    return None
+
+
 def split_at_marks(text: str, kinds: Collection[str]) -> list[str | Mark]:
-    pieces = re.split(f"<({'|'.join(kinds)})>", text) if kinds else [text]
-    return [Mark(piece) if n % 2 else piece for n, piece in enumerate(pieces) if piece or len(pieces) == 1]
+    """Returns the text as parts, with a Mark in place of each <image> and the like."""
+    if not kinds or not text:
+        return [text]
+    parts: list[str | Mark] = []
+    # Every second piece is the name in a mark.
+    for index, piece in enumerate(re.split(f"<({'|'.join(kinds)})>", text)):
+        if index % 2 == 1:
+            parts.append(Mark(piece))
+        elif piece:
+            parts.append(piece)
+    return parts
 
 
-def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, str) or _type(part) for part in content)
+def _is_list_of_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(part, str) or _type_of(part) for part in content)
 
 
-def _type(part: Any) -> Any:
-    return _mapping(part).get("type")
+def _type_of(part: object) -> object:
+    return _as_mapping(part).get("type")
 
 
-def _mapping(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+def _take_calls_and_reasoning(parts: list[object], calls: list[ToolCall], extras: Message) -> list[object]:
+    """Moves the parts that are calls or reasoning to `calls` and `extras`, and returns the others.
 
-
-def _without_calls_and_reasoning(parts: list[Any], calls: list[Any], extras: dict[str, Any]) -> list[Any]:
-    """Anthropic and LLaMA-Factory write them as parts. They are moved to `calls` and `extras`."""
-    rest = []
+    Anthropic and LLaMA-Factory write those as parts.
+    """
+    others = []
     for part in parts:
-        if _type(part) in ("tool_use", "tool_call"):
-            calls += calls_of(part.get("value") or part)
-        elif _type(part) in ("thinking", "reasoning"):
-            extras["reasoning_content"] = extras.get("reasoning_content", "") + _words(part)
+        if _type_of(part) in ("tool_use", "tool_call"):
+            calls += _calls_of(_as_mapping(part).get("value") or part)
+        elif _type_of(part) in ("thinking", "reasoning"):
+            extras["reasoning_content"] = extras.get("reasoning_content", "") + _text_of(_as_mapping(part))
         else:
-            rest.append(part)
-    return rest
+            others.append(part)
+    return others
 
 
-def _words(part: Mapping[str, Any]) -> str:
+def _part(given: object) -> str | Mark:
+    """Returns the text or the Mark of one part of a message's content."""
+    if isinstance(given, str):
+        return given
+    part = _as_mapping(given)
+    part_type = str(part["type"])
+    if part_type.endswith(("text", "refusal")):
+        return _text_of(part)
+    if part_type not in MEDIA_PART_KINDS:
+        raise Bad(f"a turn has a part of the type {shown(part_type)}")
+    kind = MEDIA_PART_KINDS[part_type]
+
+    inline = None
+    for key in (part_type, kind, "url", "path", "value", "source"):
+        if part.get(key):
+            inline = part[key]
+            break
+    base64 = _as_mapping(inline).get("data") or part.get("base64")
+    if base64:
+        return Mark(kind, f"data:;base64,{base64}")
+    return Mark(kind, _as_mapping(inline).get("url") or inline)
+
+
+def _text_of(part: Mapping[str, object]) -> str:
     for key in ("text", "value", "content", "thinking", "reasoning", "refusal"):
-        if isinstance(words := part.get(key), str):
-            return words
+        text = part.get(key)
+        if isinstance(text, str):
+            return text
     raise Bad(f"a turn has a part of the type {shown(part['type'])} with no text")
 
 
-def _part(part: Any) -> str | Mark:
-    if isinstance(part, str):
-        return part
-    name = str(part["type"])
-    if name.endswith(("text", "refusal")):
-        return _words(part)
-    if (kind := PART_KINDS.get(name, name)) not in KINDS:
-        raise Bad(f"a turn has a part of the type {shown(name)}")
-    inline = next((part[key] for key in (name, kind, "url", "path", "value", "source") if part.get(key)), None)
-    if data := _mapping(inline).get("data") or part.get("base64"):
-        inline = f"data:;base64,{data}"
-    return Mark(kind, _mapping(inline).get("url") or inline)
+# What the data says about training
+
+WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
+"""OpenAI, ms-swift, LLaMA-Factory and others use these keys. They can only take an assistant's turn out."""
+SWITCH_KEYS = ("train", "training")
+"""Axolotl uses these keys, which can also put the turn of another role in."""
+DETAIL_KEYS = ("train_detail", "training_detail")
+"""Axolotl lists the trained spans of a turn under these keys."""
+_LIKE_A_TRAINING_KEY = re.compile("train|learn|loss|mask|label|weight|ignore|skip|exclude|supervis", re.IGNORECASE)
+_NUMBER_OF_STRING = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
+
+
+def as_number(value: object) -> float | None:
+    """Returns a number, a boolean or a string that spells a boolean as a float, and None for anything else."""
+    if isinstance(value, str):
+        return _NUMBER_OF_STRING.get(value.strip().lower())
+    if isinstance(value, numbers.Real | np.bool_):
+        return float(value)
+    return None
+
+
+def _pop_trained(message: Message, role: str, unused: set[str]) -> bool | None:
+    """Pops the keys that say whether a turn is trained, and returns what they say. If they disagree, it is not."""
+    votes = []
+    for key in (*WEIGHT_KEYS, *SWITCH_KEYS, "masked"):
+        if key not in message:
+            continue
+        value = message.pop(key)
+        number = as_number(value)
+        if number is None or not number >= 0:  # The second test refuses NaN too.
+            raise Bad(f"a turn's `{key}` is {shown(value)}, which is not true, false, 0 or 1")
+        if number not in (0, 1):
+            unused.add(f"a turn's `{key}` other than 0 and 1, which counts as 1 (`loss_weight` weights a whole record)")
+        if role == "assistant" or key in SWITCH_KEYS:
+            votes.append(number == 0 if key == "masked" else number != 0)
+    for key, value in message.items():
+        if _LIKE_A_TRAINING_KEY.search(str(key)) and as_number(value) is not None:
+            unused.add(f"a turn's `{key}`, which may say whether it is trained (say it as `train` with `map`)")
+    return all(votes) if votes else None
+
+
+def _read_untrained_spans(turn: Turn, given_parts: Sequence[object]) -> None:
+    """Sets `turn.untrained` if the data trains only some of the turn's text, in either of Axolotl's two ways."""
+    details = [turn.extras.pop(key) for key in DETAIL_KEYS if key in turn.extras]
+    details = [each for each in details if each]
+    if details:
+        spans: list[Span] | None = _outside_details(details[0], len(turn.text))
+    else:
+        spans = _untrained_parts(given_parts, turn.parts)
+    if spans is not None and turn.trained is not False:
+        turn.untrained = spans
+        turn.trained = sum(end - start for start, end in spans) < len(turn.text)
+
+
+def _untrained_parts(given_parts: Sequence[object], parts: Sequence[str | Mark]) -> list[Span] | None:
+    """Returns the spans of the parts whose own `train` or `weight` is false, or None if no part has such a key."""
+    spans = []
+    has_keys = False
+    start = 0
+    for given, part in zip(given_parts, parts, strict=True):
+        end = start + len(part) if isinstance(part, str) else start
+        if isinstance(given, Mapping):
+            values = [given[key] for key in ("train", "weight") if given.get(key) is not None]
+            if values:
+                has_keys = True
+                if not as_number(values[0]):
+                    spans.append((start, end))
+        start = end
+    return spans if has_keys else None
+
+
+def _outside_details(details: list[Message], length: int) -> list[Span]:
+    """Returns the spans of a text that lie outside the trained ones of a `train_detail`, whose ends are inclusive."""
+    try:
+        trained = sorted((int(each["begin_offset"]), int(each["end_offset"]) + 1) for each in details if each["train"])
+    except (KeyError, TypeError, ValueError):
+        raise Bad(f"{shown(details)} is not a list of `begin_offset`, `end_offset` and `train`") from None
+    untrained = []
+    position = 0
+    for start, end in [*trained, (length, length)]:
+        start = min(start, length)
+        if start > position:
+            untrained.append((position, start))
+        position = max(position, end)
+    return untrained
+
+
+# Tools and their calls
+
+
+def tools_of(value: object) -> list[Tool] | None:
+    """Returns the tools in a record's `tools` field, or None if it has none."""
+    if isinstance(value, str) and not value.strip():
+        return None
+    items = _as_list(parsed(value, "its `tools`"))
+    return [_tool(parsed(item, "its `tools`")) for item in items] or None
+
+
+def _calls_of(value: object) -> list[ToolCall]:
+    """Returns the calls in a value that is one call, a list of calls, the JSON of either, or None."""
+    if value is None:
+        return []
+    items = _as_list(parsed(value, "a tool call"))
+    return [_call(parsed(item, "a tool call")) for item in items]
+
+
+def _as_list(value: object) -> list[object]:
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if item is not None]
+
+
+def _tool(value: object) -> Tool:
+    """Returns one tool in OpenAI's form. It keeps the order of the keys, since templates write them out."""
+    if not isinstance(value, Mapping):
+        raise Bad(f"its `tools` has {shown(value)}, which is not a tool's schema")
+    tool = _schema_without_nulls(value)
+    if "function" not in tool:
+        if "name" not in tool or tool.get("type", "function") != "function":
+            return tool  # It is a provider's own tool, such as {type: web_search}.
+        tool.pop("type", None)
+        tool = {"type": "function", "function": tool}
+
+    given = parsed(tool["function"], "its `tools`")
+    if not isinstance(given, Mapping):
+        raise Bad(f"its `tools` has {shown(given)}, which is not a tool's schema")
+    # Anthropic calls the parameters `input_schema`.
+    function = {"parameters" if key == "input_schema" else key: item for key, item in given.items()}
+    if "parameters" in function:
+        function["parameters"] = parsed(function["parameters"] or {}, "a tool's `parameters`")
+    tool["function"] = function
+    return _with_type(tool)
+
+
+def _schema_without_nulls(schema: object) -> Any:
+    """Returns a copy without the nulls that a table put in. A schema has null only as a default or a constant."""
+    if isinstance(schema, list):
+        return list(map(_schema_without_nulls, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {}
+    for key, value in schema.items():
+        if key in ("default", "const"):
+            result[key] = value
+        elif value is not None:
+            result[key] = _schema_without_nulls(value)
+    return result
+
+
+def _call(value: object) -> ToolCall:
+    """Returns one call in OpenAI's form, with its arguments parsed."""
+    call = _without_nulls(_as_mapping(value))
+    if "function" not in call:
+        bare = call
+        bare.pop("type", None)
+        call = {"id": bare.pop("id")} if "id" in bare else {}
+        call["function"] = bare
+
+    function = _without_nulls(_as_mapping(parsed(call["function"], "a tool call")))
+    if not isinstance(function.get("name"), str):
+        raise Bad(f"the tool call {shown(value)} has no name")
+    if "arguments" not in function:  # Llama calls them `parameters`, and Anthropic `input`.
+        function["arguments"] = function.pop("parameters", None) or function.pop("input", {})
+    if isinstance(function["arguments"], str):
+        what = f"the arguments of {shown(function['name'])}"
+        function["arguments"] = parsed(function["arguments"].strip() or "{}", what)
+    call["function"] = function
+    return _with_type(call)
+
+
+def _with_type(tool_or_call: Tool) -> Tool:
+    return tool_or_call if "type" in tool_or_call else {"type": "function", **tool_or_call}
+
+
+def fit_arguments(call: ToolCall, tools: list[Tool]) -> None:
+    """Undoes what a table does to a call's arguments: it adds the keys of other calls, and makes integers floats."""
+    function = call["function"]
+    declared = [tool["function"] for tool in tools if tool.get("function", {}).get("name") == function["name"]]
+    if not declared or not isinstance(function["arguments"], dict):
+        return
+    properties = _as_mapping(declared[0].get("parameters")).get("properties", {})
+    if not isinstance(properties, Mapping):
+        return
+    arguments = {}
+    for key, value in function["arguments"].items():
+        if value is None and key not in properties:
+            continue
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        if is_whole_float and _as_mapping(properties.get(key)).get("type") == "integer":
+            value = int(value)
+        arguments[key] = value
+    function["arguments"] = arguments

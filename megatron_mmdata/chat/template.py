@@ -1,183 +1,146 @@
-"""A chat template with its variables. Small probes show which form of messages it takes, and what it leaves out."""
+"""Runs a chat template's Jinja as Transformers does, and notes where its {% generation %} blocks lie in the text."""
 
+import itertools
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import ClassVar, NamedTuple
 
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+from jinja2 import nodes
+from jinja2.runtime import Context
+
+from ..errors import RecipeError
 from ..formats.records import Bad
-from ..tokenize.offsets import Span
-from .messages import Mark, Turn
-from .sandbox import Program, to_json
+from ..tokenize.base import Span
 
-Message = dict[str, Any]
+TODAY = datetime(2024, 7, 26)
+"""Some templates write the date, and the stream must not depend on the clock. This is Llama 3's own default."""
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-# The probes' words are ones that no template writes by itself.
-QUESTION, ANSWER, RESULT = Turn("user", ["Qu3stion"]), Turn("assistant", ["An5wer"]), "Re5ult"
-SYSTEM, FOLLOW_UP = Turn("system", ["Sy5tem"]), Turn("user", ["F0llowup"])
-REASONED = Turn("assistant", ANSWER.parts, {"reasoning_content": "Rea5on"})
-TOOL_RESULT = Turn("tool", [RESULT], {"name": "fun1", "tool_call_id": "call0fun1"})
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "fun1", "description": "De5cribed", "parameters": _PARAMETERS}}]
+_OUTPUT_VARIABLE = "the output"
+"""The `generation` filter finds the current _Output under this name, which no template can spell."""
+_BLOCK_EDGE = "\U0010fff0"
+"""This private-use character marks the start and the end of a block, where nothing else shows them."""
 
 
-def calling(*names: str, text: str = "") -> Turn:
-    calls = [
-        {"type": "function", "id": f"call0{name}", "function": {"name": name, "arguments": {"key": f"Va1ue{name}"}}}
-        for name in names
-    ]
-    return Turn("assistant", [text], {"tool_calls": calls})
+class TemplateOutput(NamedTuple):
+    """A TemplateOutput is the text that a template wrote, and the spans of its generation blocks."""
+
+    text: str
+    blocks: list[Span]
 
 
 class Template:
-    def __init__(self, program: Program, variables: Mapping[str, Any], marks: Mapping[str, str], tools: bool) -> None:
-        """`marks` is each kind of media's token. `tools` is whether the chats come with tools."""
-        self.has_blocks = program.has_blocks
-        self._program, self._variables, self._marks = program, {"documents": None, **variables}, marks
-        self._probe_tools = _TOOLS if tools else None
+    """A Template is the compiled Jinja of a chat template. Like Transformers, it runs in Jinja's sandbox."""
 
-        question, words = {"role": "user", "content": "Q?"}, {"type": "text", "text": "Q?"}
-        as_parts = {kind: self._try([question | {"content": [{"type": kind}, words]}]) for kind in marks}
-        rendered = [
-            kind for kind, text in as_parts.items() if marks[kind] in text and "Q?" in text and "'type'" not in text
-        ]
-        self._takes_parts = bool(rendered) or "Q?" not in self._try([question])
-        self._renders = {kind: f"{marks[kind]}\n" in as_parts[kind] for kind in rendered}
-        """The media that it places itself, and whether it starts a new line after one."""
-
-        self._reasoning_keys: Sequence[str] = REASONING_KEYS[:2]  # Transformers fills these two
-        if "Rea5on" not in self.probe(QUESTION, REASONED):
-            self._reasoning_keys = REASONING_KEYS
-
-        self._takes_calls = True
-        self._arguments_as_json = False
-        if not self._shows_call():
-            self._arguments_as_json = True  # some add them to a string
-            self._takes_calls = self._shows_call()
-
-    def _shows_call(self) -> bool:
-        return "fun2" in self.probe(QUESTION, calling("fun2"))
-
-    def render(self, messages: Sequence[Message], tools: Any, prompt: bool = False) -> tuple[str, list[Span]]:
-        """The text, and its generation blocks."""
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        return self._program.run(self._variables | given)
-
-    def probe(self, *turns: Turn, prompt: bool = False) -> str:
-        """Empty if the template refuses them."""
-        return self._try([self.message(turn) for turn in turns], prompt)
-
-    def _try(self, messages: Sequence[Message], prompt: bool = False) -> str:
+    def __init__(self, source: str) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+        )
+        environment.filters.update(tojson=to_json, generation=_note_block)
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
         try:
-            return self.render(messages, self._probe_tools, prompt)[0]
-        except Bad:
-            return ""
+            tree = environment.parse(source)
+            self.has_blocks = any(node.name == "generation" for node in tree.find_all(nodes.Filter))
+            self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            """These are the names that the template reads."""
+            self._compiled = environment.from_string(tree)
+        except jinja2.TemplateError as error:
+            raise RecipeError(f"The chat template is not valid Jinja ({error}). Mend `chat_template`.") from None
+        self._globals = dict(environment.globals)
 
-    def message(self, turn: Turn) -> Message:
-        parts, extras = turn.parts, turn.extras
-        if extras and (reasoning := reasoning_of(extras)) is not None:
-            extras = extras | dict.fromkeys(self._reasoning_keys, reasoning)
-        if "tool_calls" in extras:
-            if not self._takes_calls:  # or the call would be lost
-                extras = dict(extras)
-                calls = map(function_of, extras.pop("tool_calls"))
-                parts = [*parts, turn.call or "\n".join(json.dumps(c, ensure_ascii=False, default=str) for c in calls)]
-            elif self._arguments_as_json:
-                extras = extras | {"tool_calls": list(map(_with_json_arguments, extras["tool_calls"]))}
-        if not self._takes_parts:
-            content = "".join([part if isinstance(part, str) else self._marks[part.kind] for part in parts])
-            return {"role": turn.role, "content": content, **extras}
-        listed = self._listed(parts)
-        if ("tool_calls" in extras or turn.role == "tool") and all("text" in part for part in listed):
-            text = "".join(part["text"] for part in listed)  # templates that know tools take these as strings
-            return {"role": turn.role, "content": text if self._takes_calls else [_text_part(text)], **extras}
-        return {"role": turn.role, "content": listed, **extras}
+    def render(self, variables: Mapping[str, object]) -> TemplateOutput:
+        """Returns what the template writes with these variables. Raises Bad if it fails."""
+        output = self._run(variables, marks_edges=False)
+        text = "".join(output.pieces)
+        if not output.blocks:
+            return TemplateOutput(text, [])
+        if output.blocks_are_pieces():
+            bounds = [0, *itertools.accumulate(map(len, output.pieces))]
+            return TemplateOutput(text, [(bounds[index], bounds[index + 1]) for index, _ in output.blocks])
 
-    def _listed(self, parts: Sequence[str | Mark]) -> list[dict[str, str]]:
-        listed: list[dict[str, str]] = []
-        for part in parts:
-            if isinstance(part, Mark) and part.kind in self._renders:
-                listed.append({"type": part.kind})
-                continue
-            words = self._marks[part.kind] if isinstance(part, Mark) else part
-            if listed and self._renders.get(listed[-1]["type"]):  # LLaVA's data has that new line already
-                words = words.removeprefix("\n")
-            listed.append(_text_part(words))
-        return listed
+        # A block in a macro is written later, among the rest of the macro's text. A second run marks its edges.
+        marked = "".join(self._run(variables, marks_edges=True).pieces)
+        pieces = marked.split(_BLOCK_EDGE)
+        if "".join(pieces) != text or len(pieces) % 2 == 0:
+            raise Bad("the chat template changes the text of a {% generation %} block after it ends")
+        edges = list(itertools.accumulate(map(len, pieces[:-1])))
+        return TemplateOutput(text, list(zip(edges[::2], edges[1::2], strict=True)))
 
-    def unused(self, turns: Sequence[Turn]) -> tuple[str, ...]:
-        """What the turns and their tools hold that the template does not render."""
-        if not self._left_out:
-            return ()
-        held = {*_contents(turns), *(["`tools`"] if self._probe_tools else [])}
-        return tuple(phrase for thing, phrase in self._left_out.items() if thing in held)
-
-    @cached_property
-    def _left_out(self) -> dict[str, str]:
-        probes = {
-            "`tools`": ("fun1", [QUESTION, ANSWER]),
-            "the system turn": ("Sy5tem", [SYSTEM, QUESTION, ANSWER]),
-            "a later system turn": ("Sy5tem", [QUESTION, ANSWER, SYSTEM, FOLLOW_UP, ANSWER]),
-            "tool results": (RESULT, [QUESTION, calling("fun1"), TOOL_RESULT, ANSWER]),
-            "the text beside a tool call": ("An5wer", [QUESTION, calling("fun1", text="An5wer"), TOOL_RESULT]),
-            "a turn's tool calls after its first": ("Va1uefun2", [QUESTION, calling("fun1", "fun2")]),
-            "the last turn's reasoning": ("Rea5on", [QUESTION, REASONED]),
-            "the last turn's <think> block": ("Rea5on", [QUESTION, Turn("assistant", ["<think>Rea5on</think>An5wer"])]),
-        }
-        texts = {thing: self.probe(*turns) for thing, (_, turns) in probes.items()}
-        lost = [thing for thing, (word, _) in probes.items() if texts[thing] and word not in texts[thing]]
-        phrases = {thing: f"{thing}, which the chat template does not render" for thing in lost}
-        if not self._takes_calls:
-            phrases["tool calls"] = "tool calls, which the chat template does not render, so they are written as text"
-        return phrases
+    def _run(self, variables: Mapping[str, object], marks_edges: bool) -> "_Output":
+        output = _Output(marks_edges)
+        context = self._compiled.new_context({**self._globals, **variables, _OUTPUT_VARIABLE: output}, shared=True)
+        try:
+            # The `generation` filter counts the pieces so far, so each must be added as soon as it is written.
+            for piece in self._compiled.root_render_func(context):
+                output.pieces.append(piece)
+        except MemoryError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise Bad(f"the chat template refuses it ({error})") from None
+        return output
 
 
-def _contents(turns: Sequence[Turn]) -> Iterator[str]:
-    """What `Template._left_out` calls the things in these turns."""
-    last = None
-    for number, turn in enumerate(turns):
-        if turn.role == "system" and any(turn.parts):
-            yield "a later system turn" if number else "the system turn"
-        elif turn.role == "tool":
-            yield "tool results"
-        elif turn.role == "assistant":
-            last, calls = turn, turn.extras.get("tool_calls", ())
-            if calls:
-                yield "tool calls"
-            if calls and any(str(part).strip() for part in turn.parts):
-                yield "the text beside a tool call"
-            if len(calls) > 1:
-                yield "a turn's tool calls after its first"
-    if last and reasoning_of(last.extras):
-        yield "the last turn's reasoning"
-    if last and any(re.match(r"\s*<think>\s*(?!</think>)\S", str(part)) for part in last.parts):
-        yield "the last turn's <think> block"
+class _Block(NamedTuple):
+    """A _Block is the text of a generation block, and how many pieces the template had written before it."""
+
+    piece_index: int
+    text: str
 
 
-def reasoning_of(message: Mapping[str, Any]) -> Any:
-    for key in REASONING_KEYS:
-        if key in message:
-            return message[key]
-    return None
+@dataclass
+class _Output:
+    """An _Output collects what one run of a template writes."""
+
+    marks_edges: bool
+    pieces: list[str] = field(default_factory=list)
+    blocks: list[_Block] = field(default_factory=list)
+
+    def blocks_are_pieces(self) -> bool:
+        """Returns whether each block was written at once, as a piece of its own."""
+        return all(index < len(self.pieces) and self.pieces[index] == text for index, text in self.blocks)
 
 
-def function_of(call: Any) -> Any:
-    return call.get("function", call) if isinstance(call, dict) else call
+class _GenerationTag(jinja2.ext.Extension):
+    """This extension turns {% generation %} ... {% endgeneration %} into a block with the `generation` filter."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.FilterBlock(body, nodes.Filter(None, "generation", [], [], None, None)).set_lineno(line)
 
 
-def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    return call | {"function": call["function"] | changes} if "function" in call else call | changes
+@jinja2.pass_context
+def _note_block(context: Context, text: str) -> str:
+    """Records a generation block in the current _Output, and returns the text to write for it."""
+    if not text:
+        return text
+    output = context[_OUTPUT_VARIABLE]
+    output.blocks.append(_Block(len(output.pieces), text))
+    return f"{_BLOCK_EDGE}{text}{_BLOCK_EDGE}" if output.marks_edges else text
 
 
-def _with_json_arguments(call: Any) -> Any:
-    function = function_of(call)
-    if not isinstance(function, dict) or isinstance(function.get("arguments"), str):
-        return call
-    return with_function(call, arguments=to_json(function.get("arguments", {})))
+def _raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
 
 
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+_DEFAULT_JSON_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+def to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Returns the value as JSON. It is Transformers' `tojson` filter, which unlike Jinja's does not escape HTML."""
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _DEFAULT_JSON_ENCODER.encode(value)  # `json.dumps` would make a new encoder for each call.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..chat.messages import Turn
-from ..chat.turn_labels import as_number
+from ..chat.messages import Turn, as_number
+from ..config.sections import Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
 from ..media.base import Modality
-from ..recipe.sections import Source
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .chat import ChatEncoder
@@ -37,7 +36,6 @@ from .sequences import (
     needs_context,
     tokenize_parts,
     without_marks,
-    without_untrained_parts,
 )
 from .shapes import PAIRS, Shape
 from .text import Documents, TextEncoder
@@ -181,8 +179,8 @@ class ExampleEncoder:
                 return None
             rendered = encoder.render(turns, conversations.tools, conversations.template_kwargs)
             unused.update(rendered.unused)
-            rendered = encoder.marked.with_patterns(without_untrained_parts(rendered, turns), media)
-            chats.append(_Chat(turns, rendered, media))
+            marked = encoder.marked.with_patterns(Rendered(rendered.text, rendered.spans), media)
+            chats.append(_Chat(turns, marked, media))
         return chats
 
     def _is_left_out(self, turns: list[Turn]) -> bool:
@@ -212,7 +210,7 @@ class ExampleEncoder:
                 sequences = list(content.tokens(list(map(_good, ids)), self._text))
                 if not all((tokens[0 if media else 1 :] < UNTRAINED).any() for tokens in sequences):
                     raise Bad("it has no token to train on")
-                bos = None if self._text.tokenizer.always_framed else self._text.head
+                bos = None if self._text.tokenizer.always_adds_cls_sep else self._text.head
                 place = int(bool(media) and sequences[0][0] & (UNTRAINED - 1) == bos)
                 results[number] = [Tokenized(tokens, [(place, each) for each in media]) for tokens in sequences]
             except Bad as bad:

@@ -1,28 +1,18 @@
 """Tokenizes text that has special tokens and the marks of media in it, and says which tokens are labels."""
 
 import bisect
-import functools
 import itertools
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..formats.records import Bad, not_utf8
-from ..media.base import Modality
-from ..tokenize.base import UNTRAINED, Tokenizer, as_array
-from ..tokenize.byte_alignment import ByteAligner
-from ..tokenize.engines import Engine
+from ..media.modality import Modality
+from ..tokenize.base import UNTRAINED, Tokenizer, as_array, escape_of, escape_special
 from ..tokenize.offsets import Alignment, Span, any_of
 from .attachments import Attachment
-
-HIDDEN = 0xF0000
-"""A special string in a user's text has its first character moved here, to a private plane, until it is tokenized."""
-
-MOST_ALIGNED = 1 << 24
-"""A conversation whose tokens do not spell it is tokenized whole, at over a hundred bytes for each character."""
 
 
 class Rendered(NamedTuple):
@@ -35,34 +25,28 @@ class Rendered(NamedTuple):
 
 class MarkedText:
     def __init__(self, tokenizer: Tokenizer, media: Sequence[Modality]) -> None:
-        self._text_engine = tokenizer.text_engine()
-        special = self._text_engine.special_tokens()
+        self._plain = tokenizer
+        special = tokenizer.special_tokens()
         self.marks = {each.name: each.mark or special.get(each.token_id, f"<{each.name}>") for each in media}
         """The token that stands for each kind of media."""
         self._new_marks = [mark for mark in dict.fromkeys(self.marks.values()) if mark not in special.values()]
-        knows_marks = self._engine if self._new_marks else self._text_engine
-        self._mark_ids = {knows_marks.token_to_id(self.marks[each.name]): each.token_id for each in media}
+        self._matching = tokenizer.for_indexing().matching_special(self._new_marks)
+        self._mark_ids = {self._matching.token_id(self.marks[each.name]): each.token_id for each in media}
         self._any_mark = any_of([*self.marks.values(), *(each.wrapped_mark or "" for each in media)])
         self.strings = {*special.values(), *self.marks.values()}
         self.special = any_of(self.strings)
-        self._unhide = {HIDDEN + ord(string[0]) % 0xFFFE: string[0] for string in self.strings}
+        self._unhide = {ord(escape_of(string)): string[0] for string in self.strings}
         self._hidden = any_of(map(chr, self._unhide))
         # To a tokenizer with no bytes in its vocabulary, a hidden character is the unknown token.
-        self._unknown = {*self._text_engine.encode(as_array([*map(chr, self._unhide)]))[0].tolist()} & special.keys()
+        self._unknown = {*tokenizer.encode(as_array([*map(chr, self._unhide)]))[0].tolist()} & special.keys()
         self._control_ids = special.keys() - self._unknown
-        suitable = not self._new_marks and ByteAligner.suitable(self._text_engine)
-        self._by_bytes = ByteAligner(tokenizer) if suitable else None
-
-    @functools.cached_property
-    def _engine(self) -> Engine:
-        return self._text_engine.matching_special(self._new_marks)
 
     def joined(self, parts: Sequence[str | Attachment], trained_from: int, hides: bool) -> Rendered:
         """The strings from the part `trained_from` on are trained on. If it `hides`, special strings stay text."""
         texts, spans, reached = [], [], 0
         for number, part in enumerate(parts):
             if isinstance(part, str):
-                text = hide(part, self.special) if hides else part
+                text = escape_special(part, self.special) if hides else part
                 spans += [(reached, reached + len(text))] if text and number >= trained_from else []
             else:
                 text = self._written(part)
@@ -100,15 +84,10 @@ class MarkedText:
         """Media is one untrained placeholder each."""
         texts = [each.text for each in rendered]
         hiding = [not text.isascii() and self._hidden.search(text) is not None for text in texts]
-        aligned: dict[int, Alignment] = {}
-        if self._by_bytes and (plain := [number for number, hides in enumerate(hiding) if not hides]):
-            found = self._by_bytes.align([texts[number] for number in plain])
-            aligned = {number: each for number, each in zip(plain, found, strict=True) if each}
-        too_long = Bad(f"it is longer than the limit of {MOST_ALIGNED >> 20} Mi characters for this tokenizer")
-        if rest := [n for n, text in enumerate(texts) if n not in aligned and len(text) <= MOST_ALIGNED]:
-            aligned.update(zip(rest, self._engine.align([texts[number] for number in rest]), strict=True))
+        aligned = self._matching.align(texts)
         return [
-            self._tokens(each, aligned[n], hiding[n]) if n in aligned else too_long for n, each in enumerate(rendered)
+            alignment if isinstance(alignment, Bad) else self._tokens(each, alignment, hides)
+            for each, alignment, hides in zip(rendered, aligned, hiding, strict=True)
         ]
 
     def _tokens(self, rendered: Rendered, alignment: Alignment, hiding: bool) -> NDArray[np.uint32] | Bad:
@@ -131,10 +110,15 @@ class MarkedText:
         """Tokenizes again, as plain text, each stretch between the template's special tokens that hides a string."""
         ids, masks, first, start = [], [], 0, 0
         span_ends = [end for _, end in spans]
-        special = [token for token in alignment.special_tokens() if alignment.ids[token.number] not in self._unknown]
+        found = alignment.special_tokens()
+        special = [
+            (each.index, each.start, each.end) for each in found if alignment.ids[each.index] not in self._unknown
+        ]
         for stop, end, next_start in [*special, (len(trained), len(text), len(text))]:
             if self._hidden.search(text, start, end):
-                [plain] = self._text_engine.align([text[start:end].translate(self._unhide)])
+                [plain] = self._plain.align([text[start:end].translate(self._unhide)])
+                if isinstance(plain, Bad):
+                    raise plain
                 # A Unigram vocabulary can have special tokens among its pieces. Then the unknown token stays.
                 if self._control_ids.isdisjoint(plain.ids.tolist()):
                     near = spans[bisect.bisect_right(span_ends, start) : bisect.bisect_right(span_ends, end) + 1]
@@ -145,11 +129,3 @@ class MarkedText:
             masks.append(trained[first : stop + 1])
             first, start = stop + 1, next_start
         return np.concatenate(ids), np.concatenate(masks)
-
-
-def hide(value: Any, special: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        return special.sub(lambda found: chr(HIDDEN + ord(found[0][0]) % 0xFFFE) + found[0][1:], value)
-    if isinstance(value, dict):
-        return {hide(key, special): hide(item, special) for key, item in value.items()}
-    return [hide(item, special) for item in value] if isinstance(value, list) else value

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.messages import Turn
-from ..chat.turn_labels import as_number
+from ..chat.messages import as_number
 from ..errors import shown
 from ..formats.records import Bad
 from ..media.base import Modality
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment
-from .marked import MarkedText, Rendered
+from .marked import MarkedText
 from .text import TextEncoder
 
 Ids = NDArray[Any]
@@ -90,29 +89,6 @@ def shared_start(one: Any, other: Any) -> int:
     count = min(len(one), len(other))
     differing = np.flatnonzero(np.asarray(one[:count]) != np.asarray(other[:count]))
     return int(differing[0]) if len(differing) else count
-
-
-def without_untrained_parts(rendered: Rendered, turns: Sequence[Turn]) -> Rendered:
-    """Takes the stretches that the data leaves out of its turns out of the spans."""
-    if not any(turn.untrained and turn.trained for turn in turns):
-        return rendered
-    spans, reached = list(rendered.spans), 0
-    for turn in turns:
-        words = turn.text.strip()
-        if not (turn.untrained and turn.trained):
-            if (found := rendered.text.find(words, reached)) >= 0:
-                reached = found + len(words)
-            continue
-        places = (rendered.text.find(words, max(reached, start), end) for start, end in rendered.spans)
-        if (found := next((place for place in places if place >= 0), -1)) < 0:
-            raise Bad("only a part of a turn is trained, and the chat template rewrites that turn")
-        reached, origin = found + len(words), found - turn.text.index(words)
-        for start, end in turn.untrained:
-            left, right = max(found, origin + start), min(reached, origin + end)
-            if left < right:
-                cut = [((first, min(last, left)), (max(first, right), last)) for first, last in spans]
-                spans = [(first, last) for both in cut for first, last in both if first < last]
-    return rendered._replace(spans=spans)
 
 
 def without_marks(tokens: NDArray[np.uint32], attached: Sequence[Attachment]) -> Tokenized:

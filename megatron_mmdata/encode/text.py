@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +14,9 @@ from ..chat.messages import Turn
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
 from ..tokenize.base import UNTRAINED, Tokenizer, Tokens, as_array
-from ..tokenize.builtin import Dna
 from .attachments import Media
 from .frames import Frame
 from .kinds import kind_of_type, kind_of_value
-
-if TYPE_CHECKING:
-    from ..tokenize.engines import Engine
 
 
 @dataclass
@@ -77,7 +73,7 @@ class TextEncoder:
     ) -> None:
         """`reserved` are the placeholders' ids, which no text may have. With `special_tokens`, a special token's
         string is that token. `untrained` is the source's key."""
-        if untrained and not isinstance(tokenizer, Dna):
+        if untrained and not tokenizer.marks_untrained:
             raise RecipeError(f"`untrained` is for `tokenizer: dna`, not {tokenizer.name!r}. Change one of the two.")
         self._untrained = untrained
         tokenizer = tokenizer.for_indexing()
@@ -211,7 +207,7 @@ class TextEncoder:
     def _encode_strings(self, strings: pa.LargeStringArray) -> Documents:
         ids, lengths = self._tokenize(strings)
         marked = ids
-        if self._untrained and isinstance(self.tokenizer, Dna):
+        if self._untrained:
             marked = ids.astype(np.uint32)
             marked[self.tokenizer.untrained(strings, self._untrained)] |= UNTRAINED
         documents = Documents(*self._frame(marked, lengths), framed=self.is_framed, text_tokens=len(ids))
@@ -251,9 +247,9 @@ class TextEncoder:
         return ids, lengths
 
 
-def _matching_engine(tokenizer: Tokenizer) -> "Engine":
+def _matching_engine(tokenizer: Tokenizer) -> Tokenizer:
     try:
-        return tokenizer.text_engine().matching_special([])
+        return tokenizer.matching_special()
     except TypeError:
         raise RecipeError(
             f"`special_strings` is tokens, but `tokenizer` {tokenizer.name!r} has no special strings. Remove the key."

@@ -1,24 +1,30 @@
-"""Hugging Face tokenizers, through the `tokenizers` library alone: `transformers` takes seconds to import."""
+"""Hugging Face tokenizers, loaded through `tokenizers` alone, since `transformers` takes seconds to import.
+
+A model's folder says more than its tokenizer.json does: which token is EOS, more added tokens, and the chat templates.
+This module reads those files as Transformers reads them.
+"""
 
 import copy
 import hashlib
 import json
 import re
 import weakref
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import pyarrow as pa
 
 from ..errors import RecipeError
+from ..formats.records import Bad
 from ..storage.hub import ModelFiles
-from . import added_tokens, fastokens
-from .base import Tokenizer, Tokens, Vocabulary
+from . import fastokens
+from .base import REPLACEMENT_CHARACTER, AddedToken, Alignment, Tokenizer, Tokens, Vocabulary
 from .engines import MAJOR, Engine, load_engine
-from .esm import esm_definition, esm_vocabulary
+from .offsets import Json
+from .vocab_files import esm_definition, esm_vocabulary
 
-# Older models leave these to their class in `transformers`, and name them in no file.
 USUAL_TOKENS = {
+    "bos": ("<s>", "<|begin_of_text|>", "<bos>", "<|startoftext|>", "[BOS]"),
     "eos": ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "<|eos|>", "<eod>"),
     "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
     "cls": ("[CLS]", "<cls>", "<s>"),
@@ -26,77 +32,115 @@ USUAL_TOKENS = {
     "mask": ("[MASK]", "<mask>"),
     "unk": ("[UNK]", "<unk>"),
 }
-USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "<|startoftext|>", "[BOS]")
+"""These are looked for if no file names a role's token. Older models leave that to their class in `transformers`."""
+
+DeclaredToken = str | Json
+"""A tokenizer_config.json gives a token as its string, or as an object with `content` and some flags."""
 
 
 class HuggingFace(Tokenizer):
-    reads_text = True
+    """HuggingFace is the tokenizer of a tokenizer.json, a model's folder or a model on the Hub."""
+
+    reads_special_strings = True
     library_major = MAJOR
 
     def __init__(self, files: ModelFiles) -> None:
-        self.files = files
+        self._files = files
         self.engine, definition = _load(files)
-        own_folder = files.file is None or files.file.name == "tokenizer.json"
-        self._changes = added_tokens.changes(files, self.engine) if own_folder else []
-        special = self.engine.special_tokens()
-        # A special string in plain text is text, whatever its flags say.
-        in_text = [entry for entry in self._changes if not (entry["special"] and entry["id"] in special)]
-        self._digest = hashlib.sha256((definition + (json.dumps(in_text) if in_text else "")).encode()).hexdigest()
-        if self._changes:
-            self.engine = load_engine(added_tokens.with_changes(definition, self._changes))
-        self._fast: weakref.ref[HuggingFace] | None = None
+        # A file of another name is not the tokenizer that the files beside it describe.
+        is_model_folder = files.file is None or files.file.name == "tokenizer.json"
+        self._declared = _changed_tokens(files, self.engine) if is_model_folder else []
+        self._digest = _digest(definition, self._declared, self.engine)
+        if self._declared:
+            self.engine = load_engine(_with_added_tokens(definition, self._declared))
+        self._copied_from: HuggingFace | None = None
+        self._fast_copy: weakref.ref[HuggingFace] | None = None
         super().__init__(files.name, self._read_vocabulary())
-
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        named = {key: value for key, value in self.files.settings("tokenizer_config.json").items() if value is not None}
-        return self.files.settings("special_tokens_map.json") | named
 
     def content(self) -> str:
         return self._digest
 
+    def text_engine(self) -> Engine:
+        return self.engine
+
     def encode(self, strings: pa.LargeStringArray) -> Tokens:
         return self.engine.encode(strings)
 
+    def align(self, texts: Sequence[str]) -> list[Alignment | Bad]:
+        return self.engine.align(texts)
+
+    def matching_special(self, extra: Sequence[str] = ()) -> Tokenizer:
+        return self._with_engine(self.engine.matching_special(extra))
+
     def for_indexing(self) -> Tokenizer:
-        if isinstance(self.engine, fastokens.FastEngine) or not fastokens.is_wanted():
+        if self._copied_from is not None or not fastokens.is_wanted():
             return self
-        if not (fast := self._fast and self._fast()):
-            fast = copy.copy(self)
-            fast.engine = fastokens.FastEngine(self.engine, self.name)
-            self._fast = weakref.ref(fast)  # sources share it, and its tables go with the last of them
+        # Sources share the copy. The reference is weak, so that its tables are freed with the last of them.
+        fast = self._fast_copy() if self._fast_copy else None
+        if fast is None:
+            fast = self._with_engine(fastokens.FastEngine(self.engine, self.name))
+            self._fast_copy = weakref.ref(fast)
         return fast
 
-    def special_id(self, token: str) -> int | None:
-        number = self.engine.token_to_id(token)
-        return number if number in self.vocabulary.special_ids else None
+    def _with_engine(self, engine: Engine) -> "HuggingFace":
+        """Returns a copy with another engine. The copy keeps this tokenizer alive, so that others can share it."""
+        other = copy.copy(self)
+        other.engine = engine
+        other._copied_from = self
+        return other
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.engine.decode(ids)
+
+    def decode_token(self, token_id: int) -> str:
+        text = self.decode([token_id])
+        if text and REPLACEMENT_CHARACTER not in text:
+            return text
+        return self.engine.id_to_token(token_id) or str(token_id)
 
     def token_id(self, token: str) -> int | None:
         return self.engine.token_to_id(token)
 
-    def letters(self) -> dict[str, int]:
-        return {token: number for number in range(self.vocabulary.size) if (token := self.engine.id_to_token(number))}
+    def special_id(self, token: str) -> int | None:
+        token_id = self.token_id(token)
+        return token_id if token_id in self.vocabulary.special_ids else None
+
+    def special_tokens(self) -> dict[int, str]:
+        return self.engine.special_tokens()
+
+    def spellings(self) -> dict[str, int]:
+        tokens = map(self.engine.id_to_token, range(self.vocabulary.size))
+        return {token: token_id for token_id, token in enumerate(tokens) if token}
 
     def bos_id(self) -> int | None:
-        if (found := self.added_bos()) is None and (found := self._id_of("bos")) is None:
-            found = self.files.settings("config.json").get("bos_token_id")  # as GPT-2 has it
-        return found if isinstance(found, int) and found < self.vocabulary.size else None
+        token_id = self.added_bos()
+        if token_id is None:
+            token_id = self._id_of_role("bos")
+        if token_id is None:
+            token_id = self._files.settings("config.json").get("bos_token_id")  # GPT-2 has it only there.
+        if isinstance(token_id, int) and token_id < self.vocabulary.size:
+            return token_id
+        return None
 
     def added_bos(self) -> int | None:
-        outer = self.engine.settings["post_processor"] or {}
-        for step in outer.get("processors", [outer]):
-            if "cls" in step:
+        post_processor = self.engine.pipeline().post_processor or {}
+        for step in post_processor.get("processors", [post_processor]):
+            if "cls" in step:  # BERT's and RoBERTa's processors give a token and its id.
                 return int(step["cls"][1])
-            if first := step.get("single", [{}])[0].get("SpecialToken"):
-                return int(step["special_tokens"][first["id"]]["ids"][0])
-        return self._id_of("bos") if self.settings.get("add_bos_token") else None
+            first_item = step.get("single", [{}])[0]
+            if first_item.get("SpecialToken"):
+                name = first_item["SpecialToken"]["id"]
+                return int(step["special_tokens"][name]["ids"][0])
+        return self._id_of_role("bos") if self._settings.get("add_bos_token") else None
 
     def end_of_text(self) -> str | None:
-        special = self.engine.special_tokens()
+        special = self.special_tokens()
         if special.get(self.vocabulary.eod_id or 0) in USUAL_TOKENS["eos"]:
             return None
-        other = next((token for token in USUAL_TOKENS["eos"] if token in special.values()), None)
-        return other if other and self.chat_template() else None
+        for token in USUAL_TOKENS["eos"]:
+            if token in special.values():
+                return token if self.chat_template() else None
+        return None
 
     def chat_template(self) -> str | None:
         return self._templates.get("default")
@@ -104,72 +148,85 @@ class HuggingFace(Tokenizer):
     def tool_template(self) -> str | None:
         return self._templates.get("tool_use")
 
+    def named_tokens(self) -> dict[str, str]:
+        named = {"eos_token": str(self.engine.id_to_token(self.vocabulary.eod_id or 0))}
+        for name, token in _named_tokens(self._files).items():
+            named[name] = _string_of(token)
+        return named
+
+    def declared_tokens(self) -> list[AddedToken]:
+        return self._declared
+
     @cached_property
     def _templates(self) -> dict[str, str]:
-        if default := self.files.find("chat_template.jinja"):
-            paths = {"default": default, "tool_use": self.files.find("additional_chat_templates/tool_use.jinja")}
+        """Returns the chat templates by name, from the first kind of file that has any."""
+        default_path = self._files.find("chat_template.jinja")
+        if default_path:
+            paths = {"default": default_path, "tool_use": self._files.find("additional_chat_templates/tool_use.jinja")}
             return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
-        found = self.files.settings("chat_template.json").get("chat_template") or self.settings.get("chat_template")
-        if isinstance(found, list):
-            return {each["name"]: each["template"] for each in found}
-        return found if isinstance(found, dict) else {"default": found} if found else {}
+        given = self._files.settings("chat_template.json").get("chat_template") or self._settings.get("chat_template")
+        if isinstance(given, list):
+            return {item["name"]: item["template"] for item in given}
+        if isinstance(given, dict):
+            return given
+        return {"default": given} if given else {}
 
-    def declared_tokens(self) -> list[dict[str, Any]]:
-        return self._changes
+    @cached_property
+    def _settings(self) -> Json:
+        """Returns tokenizer_config.json, with its gaps filled from special_tokens_map.json."""
+        config = self._files.settings("tokenizer_config.json")
+        given = {key: value for key, value in config.items() if value is not None}
+        return {**self._files.settings("special_tokens_map.json"), **given}
 
-    def named_tokens(self) -> dict[str, str]:
-        named = {key: added_tokens.string_of(token) for key, token in added_tokens.named_tokens(self.files).items()}
-        return {"eos_token": str(self.engine.id_to_token(self.vocabulary.eod_id or 0))} | named
-
-    def text_engine(self) -> Engine:
-        return self.engine
-
-    def _named_token(self, role: str) -> str | None:
-        token = self.settings.get(f"{role}_token")
-        return token.get("content") if isinstance(token, dict) else token
-
-    def _id_of(self, role: str) -> int | None:
-        named = self._named_token(role)
-        if named and (found := self.engine.token_to_id(named)) is not None:
-            return found
-        added = {token.content: number for number, token in self.engine.added_tokens().items()}
-        # BPE has "</s>" as plain text in some vocabularies; there only a declared token counts.
-        lookup = added.get if added else self.engine.token_to_id
-        return next(
-            (found for token in USUAL_TOKENS.get(role, USUAL_BOS) if (found := lookup(token)) is not None), None
-        )
+    def _id_of_role(self, role: str) -> int | None:
+        """Returns the id of the token that the files name for a role, or else that of one of the USUAL_TOKENS."""
+        named = self._settings.get(f"{role}_token")
+        if isinstance(named, dict):
+            named = named.get("content")
+        if named and self.token_id(named) is not None:
+            return self.token_id(named)
+        # Some BPE vocabularies have "</s>" as plain text. So if there are added tokens, only those count.
+        added = {token["content"]: token_id for token_id, token in self.engine.added_tokens().items()}
+        for token in USUAL_TOKENS[role]:
+            token_id = added.get(token) if added else self.token_id(token)
+            if token_id is not None:
+                return token_id
+        return None
 
     def _read_vocabulary(self) -> Vocabulary:
-        ids = {role: self._id_of(role) for role in USUAL_TOKENS}
-        eod = ids["sep"] if ids["eos"] is None else ids["eos"]
-        if eod is None:
+        ids = {role: self._id_of_role(role) for role in ("eos", "pad", "cls", "sep", "mask")}
+        eod_id = ids["sep"] if ids["eos"] is None else ids["eos"]
+        if eod_id is None:
             raise RecipeError(
-                f"`tokenizer` {self.files.name!r} has no end-of-document token. "
+                f"`tokenizer` {self._files.name!r} has no end-of-document token. "
                 "Name one as `eos_token` in a tokenizer_config.json beside its tokenizer.json."
             )
-        special = set(self.engine.special_tokens())
-        special.update(number for number in ids.values() if number is not None)
-        unknown = ids.pop("unk")
+        unknown_id = self._id_of_role("unk")
+        special_ids = set(self.special_tokens())
+        special_ids.update(token_id for token_id in (*ids.values(), unknown_id) if token_id is not None)
+        if unknown_id in ids.values():  # GPT-2 calls its end token unknown too.
+            unknown_id = None
         return Vocabulary(
             size=self.engine.size,
-            pad_id=eod if ids["pad"] is None else ids["pad"],
-            special_ids=tuple(sorted(special)),
+            pad_id=eod_id if ids["pad"] is None else ids["pad"],
+            special_ids=tuple(sorted(special_ids)),
             mask_id=ids["mask"],
-            unknown_id=None if unknown in ids.values() else unknown,  # GPT-2 calls its end token unknown too
-            eod_id=eod,
+            unknown_id=unknown_id,
+            eod_id=eod_id,
             cls_id=ids["cls"],
-            sep_id=eod if ids["sep"] is None else ids["sep"],
+            sep_id=eod_id if ids["sep"] is None else ids["sep"],
         )
 
 
 def _load(files: ModelFiles) -> tuple[Engine, str]:
+    """Returns the engine of the model's tokenizer.json, and the text of that file."""
     path = files.file or files.find("tokenizer.json")
     definition = ""
     try:
         definition = path.read_text("utf-8-sig") if path else _convert(files)
         return load_engine(definition), definition
-    except Exception as error:  # `tokenizers` raises the base class
-        if not MAJOR and re.search(r'"version"\s*:\s*"2\.', definition):
+    except Exception as error:  # `tokenizers` raises the base class.
+        if MAJOR == 0 and re.search(r'"version"\s*:\s*"2\.', definition):
             raise RecipeError(
                 f"`tokenizer`: {path} was saved by tokenizers 1.x, and 0.x is installed, which cannot read it. "
                 "Use the file that it was made from, or `pip install 'tokenizers>=1'`."
@@ -181,9 +238,126 @@ def _load(files: ModelFiles) -> tuple[Engine, str]:
 
 
 def _convert(files: ModelFiles) -> str:
-    """For models that come with a vocab.txt or a SentencePiece file only."""
-    if tokens := esm_vocabulary(files):
-        return esm_definition(tokens)
+    """Returns a tokenizer.json for a model that comes with only a vocab.txt or a SentencePiece file."""
+    esm_tokens = esm_vocabulary(files)
+    if esm_tokens:
+        return esm_definition(esm_tokens)
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(files.folder or files.name, trust_remote_code=False).backend_tokenizer.to_str()
+
+
+def _digest(definition: str, declared: list[AddedToken], engine: Engine) -> str:
+    """Returns a digest of all that shapes the ids of plain text. `engine` runs `definition` as it is."""
+    # A special string in plain text is text, whatever its flags say.
+    special_ids = engine.special_tokens().keys()
+    in_plain_text = [token for token in declared if not (token["special"] and token["id"] in special_ids)]
+    if in_plain_text:
+        definition += json.dumps(in_plain_text)
+    return hashlib.sha256(definition.encode()).hexdigest()
+
+
+# Tokens that are declared outside tokenizer.json
+
+_ROLE_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_NO_ID = -1
+
+
+def _string_of(token: DeclaredToken) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _token_settings(files: ModelFiles) -> Json:
+    """Returns the settings that declare tokens. Transformers reads special_tokens_map.json only in older folders."""
+    settings = files.settings("tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    return {**settings, **files.settings("special_tokens_map.json")}
+
+
+def _named_tokens(files: ModelFiles) -> dict[str, DeclaredToken]:
+    """Returns the tokens that have a name, such as `eos_token`, in the order in which new ones get their ids."""
+    settings = _token_settings(files)
+    named = dict.fromkeys(_ROLE_KEYS)
+    named.update((key, token) for key, token in settings.items() if key.endswith("_token"))
+    if isinstance(settings.get("extra_special_tokens"), dict):
+        named.update(settings["extra_special_tokens"])
+    return {key: token for key, token in named.items() if isinstance(token, str | dict) and _string_of(token)}
+
+
+def _changed_tokens(files: ModelFiles, engine: Engine) -> list[AddedToken]:
+    """Returns the declared tokens that the engine lacks, or has with other flags. New ones get the next free ids."""
+    present = {token["content"]: token for token in engine.added_tokens().values()}
+    try:
+        declared = _declared_tokens(files, present)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise RecipeError(
+            f"`tokenizer`: the added or special tokens of {files.name!r} cannot be read ({error!r}). "
+            "Save it again with `AutoTokenizer.from_pretrained(...).save_pretrained(...)`."
+        ) from error
+
+    changed = []
+    new_count = 0
+    for token in declared:
+        token_id = engine.token_to_id(token["content"])
+        if token_id is None:
+            token_id = engine.size + new_count
+            new_count += 1
+        token["id"] = token_id
+        if token != present.get(token["content"]):
+            changed.append(token)
+    return changed
+
+
+def _declared_tokens(files: ModelFiles, present: Mapping[str, AddedToken]) -> list[AddedToken]:
+    """Returns the added tokens of the files beside tokenizer.json, in Transformers' order, and as yet without ids."""
+    settings = _token_settings(files)
+    named = list(_named_tokens(files).values())
+    listed = settings.get("extra_special_tokens")
+    if not listed or not isinstance(listed, list):
+        listed = settings.get("additional_special_tokens") or []
+    special = [*named, *listed]
+
+    numbered: dict[int, Json] = {}
+    if "added_tokens_decoder" in settings:
+        for token_id, token in settings["added_tokens_decoder"].items():
+            numbered[int(token_id)] = token
+    else:
+        special_strings = set(map(_string_of, special))
+        for string, token_id in files.settings("added_tokens.json").items():
+            if string not in present:
+                numbered[int(token_id)] = {"content": string, "special": string in special_strings}
+    declared = {token["content"]: _entry(token) for _, token in sorted(numbered.items())}
+
+    for string in map(_string_of, named):
+        if string in declared:
+            declared[string]["special"] = True
+    for token in special:
+        string = _string_of(token)
+        if string not in present and string not in declared:
+            flags = token if isinstance(token, dict) else {}
+            declared[string] = _entry({**flags, "content": string, "special": True})
+    return list(declared.values())
+
+
+def _entry(token: Json) -> AddedToken:
+    """Returns a declared token with the library's default for each flag that it lacks."""
+    is_special = bool(token.get("special"))
+    # The names of index files depend on the order of the keys.
+    return AddedToken(
+        content=token["content"],
+        single_word=bool(token.get("single_word")),
+        lstrip=bool(token.get("lstrip")),
+        rstrip=bool(token.get("rstrip")),
+        normalized=bool(token.get("normalized", not is_special)),
+        special=is_special,
+        id=_NO_ID,
+    )
+
+
+def _with_added_tokens(definition: str, changed: list[AddedToken]) -> str:
+    """Returns the text of a tokenizer.json with these tokens added, or put in place of its own."""
+    parsed = json.loads(definition)
+    tokens = {token["content"]: token for token in [*(parsed.get("added_tokens") or []), *changed]}
+    parsed["added_tokens"] = sorted(tokens.values(), key=lambda token: token["id"])
+    return json.dumps(parsed)

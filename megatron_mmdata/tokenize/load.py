@@ -1,8 +1,8 @@
-"""Which tokenizer a recipe names. A new built-in one is one class and one line here."""
+"""Loads the tokenizer that a recipe names. A new built-in tokenizer is one class in builtin.py and one line here."""
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from ..errors import RecipeError
 from ..recipe.schema import suggestion
@@ -10,8 +10,8 @@ from ..recipe.sections import Ids
 from ..recipe.specs import IndexSpec
 from ..storage.hub import ModelFiles
 from .base import Tokenizer, Vocabulary
-from .builtin import Bytes, Codons, Dna, Protein
-from .esm import Esm2, esm_vocabulary
+from .builtin import Bytes, Codons, Dna, Esm2, Protein, TokenIds
+from .vocab_files import esm_vocabulary
 
 BUILT_IN: dict[str, Callable[[], Tokenizer]] = {
     "codon": lambda: Codons(rna=False),
@@ -22,11 +22,17 @@ BUILT_IN: dict[str, Callable[[], Tokenizer]] = {
 }
 
 # The streams of train, valid and test share one tokenizer, which can take 100 MB.
-_IN_USE: weakref.WeakValueDictionary[tuple[object, ...], Tokenizer] = weakref.WeakValueDictionary()
+_IN_USE: weakref.WeakValueDictionary[Hashable, Tokenizer] = weakref.WeakValueDictionary()
 
 
 def load_tokenizer(spec: IndexSpec) -> Tokenizer:
-    tokenizer = _load(spec)
+    """Returns the tokenizer of a recipe, after checking that it suits the recipe's objective."""
+    if isinstance(spec.tokenizer, Ids):
+        tokenizer = _for_ids(spec.tokenizer)
+    elif spec.tokenizer.lower() in BUILT_IN:
+        tokenizer = BUILT_IN[spec.tokenizer.lower()]()
+    else:
+        tokenizer = _from_files(spec.tokenizer, spec.locate(spec.tokenizer))
     if spec.objective == "mlm" and tokenizer.vocabulary.mask_id is None:
         raise RecipeError(
             f"`objective` is mlm, but `tokenizer` {tokenizer.name!r} has no mask token. Use one that has."
@@ -34,30 +40,40 @@ def load_tokenizer(spec: IndexSpec) -> Tokenizer:
     return tokenizer
 
 
-def _load(spec: IndexSpec) -> Tokenizer:
-    name = spec.tokenizer
-    if isinstance(name, Ids):
-        special = {name.pad_id, *name.special_ids} | ({name.mask_id} if name.mask_id is not None else set())
-        return Tokenizer(
-            "ids",
-            Vocabulary(
-                size=name.vocab_size, pad_id=name.pad_id, mask_id=name.mask_id, special_ids=tuple(sorted(special))
-            ),
-        )
-    if name.lower() in BUILT_IN:
-        return BUILT_IN[name.lower()]()
-    path = spec.locate(name)
-    if not os.path.exists(path) and "/" not in name and (near := suggestion(name.lower(), BUILT_IN, cutoff=0.8)):
-        raise RecipeError(f"`tokenizer` is {name!r}.{near} Built in: {', '.join(BUILT_IN)}.")
-    from .huggingface import HuggingFace
-
-    files = ModelFiles("tokenizer", name, path)
-    if tuple(esm_vocabulary(files) or ()) == Esm2.TOKENS:
-        return Esm2(name)
-    saved = (
-        sorted(file for kind in ("*token*", "*template*") for file in files.folder.glob(kind)) if files.folder else []
+def _for_ids(ids: Ids) -> Tokenizer:
+    special_ids = {ids.pad_id, *ids.special_ids}
+    if ids.mask_id is not None:
+        special_ids.add(ids.mask_id)
+    vocabulary = Vocabulary(
+        size=ids.vocab_size, pad_id=ids.pad_id, mask_id=ids.mask_id, special_ids=tuple(sorted(special_ids))
     )
-    key = (files.folder and path, name, *(file.stat().st_ctime_ns for file in saved), files.file and os.stat(path))
-    if (tokenizer := _IN_USE.get(key)) is None:
-        tokenizer = _IN_USE[key] = HuggingFace(files)
+    return TokenIds("ids", vocabulary)
+
+
+def _from_files(name: str, path: str) -> Tokenizer:
+    """Returns the tokenizer at `path`, or else that of the model called `name` on the Hub."""
+    if not os.path.exists(path) and "/" not in name:
+        hint = suggestion(name.lower(), BUILT_IN, cutoff=0.8)
+        if hint:
+            raise RecipeError(f"`tokenizer` is {name!r}.{hint} Built in: {', '.join(BUILT_IN)}.")
+    files = ModelFiles("tokenizer", name, path)
+    if esm_vocabulary(files) == list(Esm2.TOKENS):
+        return Esm2(name)
+
+    key = _cache_key(files, path)
+    tokenizer = _IN_USE.get(key)
+    if tokenizer is None:
+        from .huggingface import HuggingFace  # It imports `tokenizers`, which the built-in tokenizers do without.
+
+        tokenizer = HuggingFace(files)
+        _IN_USE[key] = tokenizer
     return tokenizer
+
+
+def _cache_key(files: ModelFiles, path: str) -> Hashable:
+    """Returns a key that changes when a local tokenizer is saved again."""
+    if files.folder is None:
+        return files.name
+    saved = sorted([*files.folder.glob("*token*"), *files.folder.glob("*template*")])
+    change_times = tuple(file.stat().st_ctime_ns for file in saved)
+    return path, files.name, change_times, os.stat(path) if files.file else None

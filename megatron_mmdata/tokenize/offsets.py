@@ -1,68 +1,384 @@
-"""Which tokens of a text lie in given spans of its characters."""
+"""Three ways to find which tokens of a text lie in given spans of its characters. All three give the same answer.
 
+- `ByteLengthAligner` adds up the tokens' lengths. It is the fastest, and serves byte-level BPE.
+- `OffsetAlignment` uses the offsets that `tokenizers` 0.2x gives.
+- `PrefixAligner` tokenizes prefixes of the text. It serves `tokenizers` 1.x, which gives no offsets.
+"""
+
+import bisect
+import functools
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Span = tuple[int, int]
-"""A first character and an end."""
+from ..errors import shown
+from ..formats.records import Bad
+from .base import AddedToken, Alignment, Span, SpecialToken, any_of, common_prefix_length
+
+Json = dict[str, Any]
+"""Json is an object in a tokenizer.json, whose keys depend on its `type`."""
+
+NFC = {"type": "NFC"}
 
 
-class SpecialToken(NamedTuple):
-    number: int
-    """Its place among the ids."""
-    start: int
-    end: int
+@dataclass(frozen=True)
+class Pipeline:
+    """A Pipeline holds the parts of a tokenizer.json that run before and after its model."""
+
+    normalizer: Json | None
+    pre_tokenizer: Json | None
+    post_processor: Json | None
+
+    @staticmethod
+    def of(definition: Json) -> "Pipeline":
+        """Returns the pipeline of a parsed tokenizer.json."""
+        return Pipeline(definition.get("normalizer"), definition.get("pre_tokenizer"), definition.get("post_processor"))
+
+    def trimming_step(self) -> Json | None:
+        """Returns the step, if there is one, by which the spaces at a token's ends do not count as its characters."""
+        for step in _steps(self.post_processor):
+            if step.get("trim_offsets"):
+                return step
+        return None
 
 
-class Alignment:
-    """The ids of a text, and where in it they lie. Its methods raise Bad where that cannot be told."""
-
-    ids: NDArray[np.uint32]
-
-    def mask(self, spans: Sequence[Span]) -> NDArray[np.bool_]:
-        """Whether each token has a character in some span. They are in order, and may reach past the text."""
-        raise NotImplementedError
-
-    def special_tokens(self) -> list[SpecialToken]:
-        """Each with any white space that it takes in."""
-        raise NotImplementedError
+def _steps(component: object) -> Iterator[Json]:
+    """Yields a component of a tokenizer.json and all that are nested in it, since it may be a sequence of others."""
+    if isinstance(component, dict):
+        yield component
+        yield from _steps(list(component.values()))
+    elif isinstance(component, list):
+        for item in component:
+            yield from _steps(item)
 
 
-class Offsets(Alignment):
-    """From the first character and the end of each token."""
+def _overlapping(
+    starts: NDArray[np.int64], ends: NDArray[np.int64], spans: Sequence[tuple[float, float]]
+) -> NDArray[np.bool_]:
+    """Returns whether each token, given by its start and end, overlaps any of the sorted spans."""
+    bounds = np.array([*spans, (np.inf, np.inf)], np.float64)
+    # A token can only overlap the first span that ends after the token starts.
+    nearest = bounds[:, 1].searchsorted(starts, "right")
+    span_starts = bounds[nearest, 0]
+    # The second test is for tokenizers that give a space no width.
+    return (ends > span_starts) | (starts >= span_starts)
+
+
+class OffsetAlignment(Alignment):
+    """An OffsetAlignment has the start and the end of each token from the library."""
 
     def __init__(self, ids: Sequence[int], offsets: Sequence[Span], special_ids: Sequence[int]) -> None:
-        self.ids, self._offsets = np.array(ids, np.uint32), np.array(offsets, np.int64).reshape(-1, 2)
+        self.ids = np.array(ids, np.uint32)
+        self._offsets = np.array(offsets, np.int64).reshape(-1, 2)
         self._special_ids = special_ids
 
     def mask(self, spans: Sequence[Span]) -> NDArray[np.bool_]:
-        return overlapping(self._offsets[:, 0], self._offsets[:, 1], spans)
+        return _overlapping(self._offsets[:, 0], self._offsets[:, 1], spans)
 
     def special_tokens(self) -> list[SpecialToken]:
-        numbers = np.flatnonzero(np.isin(self.ids, self._special_ids)).tolist()
-        return [SpecialToken(number, *self._offsets[number].tolist()) for number in numbers]
+        indices = np.flatnonzero(np.isin(self.ids, self._special_ids)).tolist()
+        return [SpecialToken(index, *self._offsets[index].tolist()) for index in indices]
 
 
-def overlapping(starts: NDArray[Any], ends: NDArray[Any], spans: Sequence[tuple[float, float]]) -> NDArray[np.bool_]:
-    """The spans must be in order."""
-    bounds = np.array([*spans, (np.inf, np.inf)], np.float64)
-    span_starts = bounds[bounds[:, 1].searchsorted(starts, "right"), 0]  # of the first that ends after a token starts
-    return (ends > span_starts) | (starts >= span_starts)  # some tokenizers give a space no width
+class ByteLengthAligner:
+    """A ByteLengthAligner places tokens by their lengths, for a tokenizer whose tokens spell a text byte for byte.
+
+    It needs only the ids, which every engine gives several times faster than it gives offsets.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, added: Mapping[int, AddedToken], size: int, id_to_token: Callable[[int], str | None]
+    ) -> None:
+        """The tokenizer must be one that this class `supports`. `size` is that of its vocabulary."""
+        self._normalizes = pipeline.normalizer is not None
+        self._id_to_token = id_to_token
+        self._special_ids = [token_id for token_id, token in added.items() if token["special"]]
+        # A token's length is looked up when it is first met, since listing a large vocabulary takes half a second.
+        self._lengths = np.zeros(size, np.int64)
+        for token_id, token in added.items():
+            self._lengths[token_id] = len(token["content"].encode())
+
+    @staticmethod
+    def supports(pipeline: Pipeline, added: Mapping[int, AddedToken]) -> bool:
+        """Returns whether the tokenizer is byte-level, and neither adds nor trims characters."""
+        steps = list(_steps(pipeline.pre_tokenizer))
+        types = {step["type"] for step in steps if "type" in step}
+        if "ByteLevel" not in types or not types <= {"Sequence", "ByteLevel", "Split", "Digits"}:
+            return False
+        if any(step.get("add_prefix_space") for step in steps) or pipeline.trimming_step():
+            return False
+        if any(token["lstrip"] or token["rstrip"] for token in added.values()):
+            return False
+        if pipeline.normalizer is None:
+            return True
+        normalized = [token["content"] for token in added.values() if token["normalized"]]
+        return pipeline.normalizer == NFC and all(unicodedata.is_normalized("NFC", string) for string in normalized)
+
+    def align(
+        self, texts: Sequence[str], ids: NDArray[np.integer], counts: NDArray[np.int64]
+    ) -> list[Alignment | None]:
+        """Returns each text's alignment, or None where its tokens do not spell it, as when it has been normalized.
+
+        `ids` and `counts` are what `encode` gives for the texts.
+        """
+        ids = ids.astype(np.uint32, copy=False)
+        is_new = self._lengths[ids] == 0
+        for token_id in np.unique(ids[is_new]).tolist():
+            # Byte-level BPE writes each byte as one character.
+            self._lengths[token_id] = len(self._id_to_token(token_id) or "")
+
+        alignments = []
+        start = 0
+        for text, end in zip(texts, counts.cumsum().tolist(), strict=True):
+            alignments.append(self._align_text(text, ids[start:end]))
+            start = end
+        return alignments
+
+    def _align_text(self, text: str, ids: NDArray[np.uint32]) -> Alignment | None:
+        byte_ends = self._lengths[ids].cumsum()
+        if not len(ids) or byte_ends[-1] != len(text.encode()):
+            return None
+        if self._normalizes and not unicodedata.is_normalized("NFC", text):
+            return None
+        return _ByteLengthAlignment(text, ids, byte_ends, self._special_ids)
 
 
-def steps(value: Any) -> Iterator[dict[str, Any]]:
-    """The parts of a tokenizer.json's component, which may be a sequence of others."""
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from steps(item)
+class _ByteLengthAlignment(Alignment):
+    """A _ByteLengthAlignment knows at which byte of the text each token ends."""
+
+    def __init__(
+        self, text: str, ids: NDArray[np.uint32], byte_ends: NDArray[np.int64], special_ids: Sequence[int]
+    ) -> None:
+        self.ids = ids
+        self._text = text
+        self._byte_ends = byte_ends
+        self._special_ids = special_ids
+
+    def mask(self, spans: Sequence[Span]) -> NDArray[np.bool_]:
+        first_and_last_bytes = []
+        position = 0
+        byte_position = 0
+        for start, end in spans:
+            start = max(start, position)
+            end = min(end, len(self._text))
+            if start >= end:
+                continue
+            byte_position += len(self._text[position:start].encode())
+            first_and_last_bytes.append(byte_position)
+            byte_position += len(self._text[start:end].encode())
+            first_and_last_bytes.append(byte_position - 1)
+            position = end
+
+        tokens = self._byte_ends.searchsorted(first_and_last_bytes, "right").tolist()
+        mask = np.zeros(len(self.ids), bool)
+        for first, last in zip(tokens[::2], tokens[1::2], strict=True):
+            mask[first : last + 1] = True
+        return mask
+
+    def special_tokens(self) -> list[SpecialToken]:
+        data = self._text.encode()
+        tokens = []
+        position = 0
+        byte_position = 0
+        for index in np.flatnonzero(np.isin(self.ids, self._special_ids)).tolist():
+            byte_start = self._byte_ends.item(index - 1) if index else 0
+            byte_end = self._byte_ends.item(index)
+            start = position + len(data[byte_position:byte_start].decode())
+            position = start + len(data[byte_start:byte_end].decode())
+            byte_position = byte_end
+            tokens.append(SpecialToken(index, start, position))
+        return tokens
 
 
-def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """It finds the longest of them that starts at a place."""
-    return re.compile("|".join(map(re.escape, sorted(filter(None, strings), key=len, reverse=True))) or "(?!)")
+_UNKNOWN_BYTES = b"\xff"
+"""The unknown token is spelled with this byte, which is in no UTF-8."""
+
+_PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(256)) - _PRINTABLE_BYTES), start=0x100))
+"""Byte-level BPE writes a printable byte as in Latin-1, and the other bytes as these characters."""
+
+
+class PrefixAligner:
+    """A PrefixAligner places tokens by tokenizing prefixes of their text.
+
+    Joined together, the tokens of a text spell it as the tokenizer has normalized it. The tokens of a prefix may be
+    cut differently, but they spell a prefix of that. So the length of their bytes says where the prefix ends among the
+    tokens of the whole, and the rules of normalization stay in the library.
+    """
+
+    def __init__(
+        self,
+        definition: Json,
+        added: Mapping[int, AddedToken],
+        token_to_id: Callable[[str], int | None],
+        id_to_token: Callable[[int], str | None],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        """`definition` is the parsed tokenizer.json, and `added` are the added tokens that `encode` matches."""
+        model = definition["model"]
+        pipeline = Pipeline.of(definition)
+        self.encode = encode
+        self._added = added
+        self._id_to_token = id_to_token
+        self._unknown_id = token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        self._subword_prefix = model.get("continuing_subword_prefix") or ""
+        self._word_suffix = model.get("end_of_word_suffix") or ""
+        self._has_byte_fallback = model.get("byte_fallback")
+        steps = _steps([pipeline.normalizer, pipeline.pre_tokenizer])
+        self._is_byte_level = model.get("byte_level") or any(step.get("type") == "ByteLevel" for step in steps)
+        self.trimming_step = pipeline.trimming_step()
+        self.special = {
+            token_id: token for token_id, token in added.items() if token["special"] and token_id != self._unknown_id
+        }
+        self.special_strings = any_of(token["content"] for token in self.special.values())
+        self.bytes_of = functools.cache(self._bytes_of)
+
+    def align(self, text: str, ids: list[int]) -> Alignment:
+        """Returns the alignment of a text that has these ids."""
+        return _PrefixAlignment(self, text, ids)
+
+    def absorbed_before(self, special_id: int) -> int:
+        """Returns how many characters before its string a special token absorbs. Llama 2's </s> is matched as ▁</s>."""
+        token = self._id_to_token(special_id) or ""
+        return max(0, token.find(self.special[special_id]["content"]))
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        """Returns the bytes of normalized text that a token stands for."""
+        if token_id == self._unknown_id:
+            return _UNKNOWN_BYTES
+        if token_id in self._added:
+            return self._added[token_id]["content"].encode()
+        token = self._id_to_token(token_id) or ""
+        if self._has_byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        token = token.removeprefix(self._subword_prefix).removesuffix(self._word_suffix) or token
+        if self._is_byte_level:
+            return token.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+        return token.encode()
+
+
+@dataclass(frozen=True, slots=True)
+class _Prefix:
+    """A _Prefix holds the ids of a text from one of its tokens up to a cut."""
+
+    first_token: int
+    first_character: int
+    ids: list[int]
+
+
+class _PrefixAlignment(Alignment):
+    """A _PrefixAlignment measures positions in the bytes that its tokens spell."""
+
+    def __init__(self, aligner: PrefixAligner, text: str, ids: list[int]) -> None:
+        self.ids = np.array(ids, np.uint32)
+        self._aligner = aligner
+        self._text = text
+        self._tokens = list(map(aligner.bytes_of, ids))
+        self._spelled = b"".join(self._tokens)
+        self._bounds = np.cumsum([0, *map(len, self._tokens)])
+
+        indices = [index for index, token_id in enumerate(ids) if token_id in aligner.special]
+        matches = list(aligner.special_strings.finditer(text))
+        # The two differ where a special string is a token only in some places, such as between words.
+        self._found_all_special = [self._tokens[index] for index in indices] == [match[0].encode() for match in matches]
+        self._special: list[SpecialToken] = []
+        if self._found_all_special:
+            self._special = [SpecialToken(index, *match.span()) for index, match in zip(indices, matches, strict=True)]
+
+    def mask(self, spans: Sequence[Span]) -> NDArray[np.bool_]:
+        starts, ends = self._token_bounds()
+        byte_spans = [(self._byte_position(start), self._byte_position(end)) for start, end in spans]
+        return _overlapping(starts, ends, byte_spans)
+
+    def special_tokens(self) -> list[SpecialToken]:
+        if not self._found_all_special:
+            raise Bad("it holds a special string, and the tokenizer takes only some of the template's for tokens")
+        tokens = []
+        previous_end = 0
+        for special in self._special:
+            token_id = self.ids.item(special.index)
+            flags = self._aligner.special[token_id]
+            start = max(previous_end, special.start - self._aligner.absorbed_before(token_id))
+            while flags["lstrip"] and start > previous_end and self._text[start - 1].isspace():
+                start -= 1
+            end = special.end
+            while flags["rstrip"] and self._text[end : end + 1].isspace():
+                end += 1
+            tokens.append(SpecialToken(special.index, start, end))
+            previous_end = end
+        return tokens
+
+    def _token_bounds(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns the start and the end of each token, trimmed of spaces wherever `tokenizers` 0.2x trims them."""
+        trimming = self._aligner.trimming_step
+        if trimming is None:
+            return self._bounds[:-1], self._bounds[1:]
+        starts = self._bounds[1:] - np.array([len(token.lstrip(b" ")) for token in self._tokens], np.int64)
+        ends = starts + np.array([len(token.strip(b" ")) for token in self._tokens], np.int64)
+        if trimming.get("add_prefix_space") and len(starts) and starts[0] == 1:
+            starts[0] = 0
+        # For a space that the tokenizer put in after a special token, the library trims a character of the text.
+        for special in self._special:
+            following = special.index + 1
+            starts_with_space = following < len(self._tokens) and self._tokens[following].startswith(b" ")
+            if starts_with_space and self._text[special.end] != " ":
+                starts[following] += len(self._text[special.end].encode())
+        return starts, np.maximum(starts, ends)
+
+    def _byte_position(self, cut: int) -> float:
+        """Returns where the first `cut` characters end in the spelled bytes.
+
+        A position that ends in .5 lies inside a token that cannot be divided, such as the unknown token.
+        """
+        if cut < 0:
+            return -math.inf
+        if cut == 0:
+            return 0
+        if cut >= len(self._text):
+            return len(self._spelled) + cut - len(self._text)
+
+        prefix = self._prefix(cut)
+        spelled = b"".join(map(self._aligner.bytes_of, prefix.ids))
+        start = self._bounds.item(prefix.first_token)
+        end = start + len(spelled)
+        expected = self._spelled[start:end]
+        if spelled == expected:
+            return end - 0.5 if self._absorbs_next_character(prefix, cut) else end
+
+        end = start + common_prefix_length(expected, spelled)
+        index = bisect.bisect_right(self._bounds, end) - 1
+        if index == len(self.ids) or self._tokens[index] == _UNKNOWN_BYTES or self.ids[index] in self._aligner.special:
+            return end + 0.5  # That token absorbed the end of the prefix.
+        near = shown(self._text[max(0, cut - 8) : cut + 8])
+        raise Bad(f"a turn starts or ends within characters that the tokenizer rewrites as one, in {near}")
+
+    def _prefix(self, cut: int) -> _Prefix:
+        """Returns the ids of the text up to `cut`, from the last special token before it.
+
+        Nothing before a special token changes what follows it, so a long chat is not tokenized again for each turn.
+        """
+        count_before = bisect.bisect_right(self._special, cut, key=lambda token: token.end)
+        if count_before:
+            special = self._special[count_before - 1]
+            ids = self._aligner.encode(self._text[special.start : cut])
+            if ids and ids[0] == self.ids[special.index]:
+                return _Prefix(special.index, special.start, ids)
+        return _Prefix(0, 0, self._aligner.encode(self._text[:cut]))
+
+    def _absorbs_next_character(self, prefix: _Prefix, cut: int) -> bool:
+        """Returns whether, in the whole text, the prefix's last token covers the character after the cut too."""
+        if not prefix.ids:
+            return False
+        last_id = prefix.ids[-1]
+        following = self._text[cut]
+        if last_id in self._aligner.special:
+            return self._aligner.special[last_id]["rstrip"] and following.isspace()
+        if self._aligner.bytes_of(last_id) != _UNKNOWN_BYTES or not self._aligner.encode(following):
+            return False
+        return self._aligner.encode(self._text[prefix.first_character : cut + 1]) == prefix.ids

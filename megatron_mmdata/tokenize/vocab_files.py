@@ -1,36 +1,40 @@
-"""The tokenizer.json that Megatron's --vocab-file and --merge-file amount to.
+"""Writes a tokenizer.json for tokenizers that come as plain vocabulary files.
 
-It is written out here, since `tokenizers` 1.x has no class for them. The text is what 0.2x saves, byte for byte,
-because the names of index files depend on it.
+Those are Megatron's --vocab-file and --merge-file, and ESM's vocab.txt. The JSON is spelled out here because
+`tokenizers` 1.x has no class for the first, and no version has one for ESM. For Megatron's files the text is what
+0.2x saves, byte for byte. No text may change, because the names of index files depend on it.
 """
 
 import json
+import re
 from pathlib import Path
-from typing import Any
 
 from ..errors import RecipeError, shown
 from ..keys import digest_of
-from ..storage.atomic import publish
-from ..storage.cache import cache_folder
+from ..storage.claim import publish
+from ..storage.hub import ModelFiles
+from ..storage.user_cache import cache_folder
+from .base import special_entry
 
 WORD_PIECE = ("BertWordPieceLowerCase", "BertWordPieceCase")
 _SPACES = " \t\r\v\f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-"""Unicode's white space. Python's own idea of it has four more characters."""
+"""This is Unicode's white space. Python's `strip` would take four more characters."""
+_ESM_SPECIAL_TOKEN = re.compile(r"<\w+>")
 
 
 def from_vocab_files(kind: str, vocab_file: str, merge_file: str | None) -> str:
-    """`kind` is Megatron's --tokenizer-type. Returns the path of a tokenizer.json in the user's cache."""
+    """Returns the path of a tokenizer.json, which it writes to the user's cache. `kind` is --tokenizer-type."""
     if kind == "GPT2BPETokenizer" and merge_file:
-        parts = _gpt2(vocab_file, merge_file)
+        components = _gpt2_components(vocab_file, merge_file)
     elif kind in WORD_PIECE:
-        parts = _bert(vocab_file, lowercase=kind == "BertWordPieceLowerCase")
+        components = _bert_components(vocab_file, lowercase=kind == "BertWordPieceLowerCase")
     else:
         raise RecipeError(
             f"`--tokenizer-type {kind}` cannot be made from `--vocab-file` alone. "
             f"Use GPT2BPETokenizer with `--merge-file`, or {' or '.join(WORD_PIECE)}."
         )
-    settings = {"version": "1.0", "truncation": None, "padding": None, **parts}
-    definition = json.dumps(settings, ensure_ascii=False, separators=(",", ":"))
+    whole = {"version": "1.0", "truncation": None, "padding": None, **components}
+    definition = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
     target = cache_folder() / "tokenizers" / digest_of(definition) / "tokenizer.json"
     try:
         if not target.exists():
@@ -44,17 +48,18 @@ def from_vocab_files(kind: str, vocab_file: str, merge_file: str | None) -> str:
     return str(target)
 
 
-def _gpt2(vocab_file: str, merge_file: str) -> dict[str, Any]:
+def _gpt2_components(vocab_file: str, merge_file: str) -> dict[str, object]:
+    """Returns the components of the tokenizer.json for GPT-2's vocab.json and merges.txt."""
     text = _read("--vocab-file", vocab_file)
     try:
-        vocabulary = _by_id(json.loads(text))
+        ids = _sorted_by_id(json.loads(text))
     except (ValueError, AttributeError, TypeError) as error:
         raise RecipeError(
             f"`--vocab-file` {vocab_file} is no JSON mapping of tokens to ids ({error}). Give GPT-2's vocab.json."
         ) from None
-    merges = [line.split(" ") for line in _lines("--merge-file", merge_file) if not line.startswith("#version")]
+    merges = [line.split(" ") for line in _read_lines("--merge-file", merge_file) if not line.startswith("#version")]
     for pair in merges:
-        if len(pair) != 2 or not all(token in vocabulary for token in (*pair, "".join(pair))):
+        if len(pair) != 2 or not all(token in ids for token in (*pair, "".join(pair))):
             raise RecipeError(
                 f"`--merge-file` {merge_file} has the line {shown(' '.join(pair))}, which does not merge two tokens of "
                 f"{vocab_file} into a third. Give the two files of one tokenizer."
@@ -63,8 +68,8 @@ def _gpt2(vocab_file: str, merge_file: str) -> dict[str, Any]:
     return {
         "added_tokens": [],
         "normalizer": None,
-        "pre_tokenizer": byte_level | {"add_prefix_space": False},
-        "post_processor": byte_level | {"trim_offsets": False},
+        "pre_tokenizer": {**byte_level, "add_prefix_space": False},
+        "post_processor": {**byte_level, "trim_offsets": False},
         "decoder": byte_level,
         "model": {
             "type": "BPE",
@@ -75,22 +80,22 @@ def _gpt2(vocab_file: str, merge_file: str) -> dict[str, Any]:
             "fuse_unk": False,
             "byte_fallback": False,
             "ignore_merges": False,
-            "vocab": vocabulary,
+            "vocab": ids,
             "merges": merges,
         },
     }
 
 
-def _bert(vocab_file: str, lowercase: bool) -> dict[str, Any]:
-    ids = _by_id({line.rstrip(_SPACES): number for number, line in enumerate(_lines("--vocab-file", vocab_file))})
-    if lacking := [token for token in ("[UNK]", "[CLS]", "[SEP]") if token not in ids]:
-        raise RecipeError(f"`--vocab-file` {vocab_file} has no line {lacking[0]}. Give BERT's vocab.txt.")
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+def _bert_components(vocab_file: str, lowercase: bool) -> dict[str, object]:
+    """Returns the components of the tokenizer.json for BERT's vocab.txt."""
+    lines = _read_lines("--vocab-file", vocab_file)
+    ids = _sorted_by_id({line.rstrip(_SPACES): token_id for token_id, line in enumerate(lines)})
+    for token in ("[UNK]", "[CLS]", "[SEP]"):
+        if token not in ids:
+            raise RecipeError(f"`--vocab-file` {vocab_file} has no line {token}. Give BERT's vocab.txt.")
     special = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
     return {
-        "added_tokens": [
-            {"id": number, "content": token, **flags} for token, number in ids.items() if token in special
-        ],
+        "added_tokens": [special_entry(token, token_id) for token, token_id in ids.items() if token in special],
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
@@ -111,13 +116,16 @@ def _bert(vocab_file: str, lowercase: bool) -> dict[str, Any]:
     }
 
 
-def _by_id(vocabulary: dict[str, int]) -> dict[str, int]:
-    return dict(sorted(vocabulary.items(), key=lambda item: item[1]))
+def _sorted_by_id(ids: dict[str, int]) -> dict[str, int]:
+    return dict(sorted(ids.items(), key=lambda item: item[1]))
 
 
-def _lines(flag: str, path: str) -> list[str]:
+def _read_lines(flag: str, path: str) -> list[str]:
+    """Returns a file's lines. `splitlines` would also split at characters that can be tokens."""
     text = _read(flag, path)
-    return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")] if text else []
+    if not text:
+        return []
+    return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]
 
 
 def _read(flag: str, path: str) -> str:
@@ -125,3 +133,40 @@ def _read(flag: str, path: str) -> str:
         return Path(path).read_bytes().decode()
     except (OSError, UnicodeError) as error:
         raise RecipeError(f"`{flag}` {path} cannot be read ({error}). Check the path and the file.") from None
+
+
+def esm_vocabulary(files: ModelFiles) -> list[str] | None:
+    """Returns the tokens of a model that has an EsmTokenizer and no tokenizer.json, and None for any other model."""
+    if files.file or files.find("tokenizer.json"):
+        return None
+    if files.settings("tokenizer_config.json").get("tokenizer_class") != "EsmTokenizer":
+        return None
+    path = files.find("vocab.txt")
+    if path is None:
+        return None
+    return [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+
+
+def esm_definition(tokens: list[str]) -> str:
+    """Returns a tokenizer.json that takes the longest of the tokens at each position, as an EsmTokenizer does."""
+    added = []
+    words = []
+    for token_id, token in enumerate(tokens):
+        if _ESM_SPECIAL_TOKEN.fullmatch(token):
+            added.append(special_entry(token, token_id))
+        else:
+            words.append(token)
+    pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    steps = [
+        {"type": "WhitespaceSplit"},
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+    ]
+    ids = {token: token_id for token_id, token in enumerate(tokens)}
+    return json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": added,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "model": {"type": "WordLevel", "vocab": ids, "unk_token": "<unk>"},
+        }
+    )

@@ -9,7 +9,7 @@ from tokenizer_support import KINDS, needs_version_0
 from megatron_mmdata.formats.records import Bad
 from megatron_mmdata.tokenize.base import as_array
 from megatron_mmdata.tokenize.engines import load_engine
-from megatron_mmdata.tokenize.prefix_alignment import PrefixAligner
+from megatron_mmdata.tokenize.offsets import PrefixAligner
 
 WORDS = ["a", "b", "1", ".", ",", "the", "ing", "é", "中", "😀", "𠀋", "ﬁ", "e\u0301"]
 PIECES = [*WORDS, " ", " ", "  ", "\n", "\t"]
@@ -19,7 +19,7 @@ def by_prefixes(settings, engine):
     def encode(text):
         return engine.encode(as_array([text]))[0].tolist()
 
-    aligner = PrefixAligner(settings, engine.added_tokens(), engine, encode)
+    aligner = PrefixAligner(settings, engine.added_tokens(), engine.token_to_id, engine.id_to_token, encode)
     return lambda text: aligner.align(text, encode(text))
 
 
@@ -58,7 +58,9 @@ def test_a_long_conversation_is_tokenized_a_bounded_number_of_times():
         asked.append(len(text))
         return engine.encode(as_array([text]))[0].tolist()
 
-    alignment = PrefixAligner(settings, engine.added_tokens(), engine, encode).align(text := turn * 200, encode(text))
+    alignment = PrefixAligner(settings, engine.added_tokens(), engine.token_to_id, engine.id_to_token, encode).align(
+        text := turn * 200, encode(text)
+    )
     mask = alignment.mask([(start + turn.index("so."), start + len(turn)) for start in range(0, len(text), len(turn))])
     assert [engine.id_to_token(number) for number in alignment.ids[mask].tolist()] == ["▁so", ".", "</s>"] * 200
     assert sum(asked) < 3 * len(text)

@@ -71,8 +71,8 @@ def made(folder, merges, kind="GPT-2", added=(), normalizer=None, **options):
 
 
 def engines(tokenizer, special_tokens):
-    both = tokenizer.for_indexing().text_engine(), tokenizer.text_engine()
-    return [engine.matching_special([]) for engine in both] if special_tokens else both
+    both = tokenizer.for_indexing(), tokenizer
+    return [each.matching_special().engine if special_tokens else each.engine for each in both]
 
 
 def assert_agree(tokenizer, texts, *, used=True, special_tokens=False):

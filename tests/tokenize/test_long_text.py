@@ -10,7 +10,7 @@ import pytest
 from support import recipe_for, run, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.tokenize import long_text
+from megatron_mmdata.tokenize import engines
 from megatron_mmdata.tokenize.engines import Engine
 from megatron_mmdata.tokenize.load import load_tokenizer
 
@@ -52,7 +52,7 @@ def hard_texts():
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_pieces_give_the_ids_of_the_whole(monkeypatch, name):
-    monkeypatch.setattr(long_text, "BATCH_BYTES", 100)
+    monkeypatch.setattr(engines, "BATCH_BYTES", 100)
     tokenizer, sizes = load_tokenizer(recipe_for("none", name).index_spec()), []
 
     def encode(strings):
@@ -61,7 +61,7 @@ def test_pieces_give_the_ids_of_the_whole(monkeypatch, name):
 
     for number, text in enumerate(hard_texts()):
         strings = pa.array(["a", "", text, *["short " * 9] * 5, text[:13_000]], pa.large_string())
-        ids, lengths = long_text.encode_in_pieces(encode, strings, 12_004, tokenizer.vocabulary.dtype)
+        ids, lengths = engines.encode_in_pieces(encode, strings, 12_004, tokenizer.vocabulary.dtype)
         whole, whole_lengths = tokenizer.engine.encode_whole(strings)
         assert np.array_equal(lengths, whole_lengths) and np.array_equal(ids, whole), number
         assert number or max(sizes) < 13_000
@@ -114,10 +114,10 @@ def test_an_index_of_pieces_is_that_of_the_whole(tmp_path, real_data, monkeypatc
     from transformers import AutoTokenizer
 
     monkeypatch.setenv("MMDATA_FAST_TOKENIZER", fast)
-    monkeypatch.setattr(Engine, "long_bytes", 1 << 17)
+    monkeypatch.setattr(Engine, "max_whole_bytes", 1 << 17)
     text = "\n".join(json.loads(line)["text"] for line in (real_data / "c4.jsonl").read_bytes().splitlines())
     [[shard]] = mm.Stream(recipe_for(write_parquet(tmp_path / "a.parquet", [text]), TOKENIZERS[0])).shards.values()
-    assert len(text) > 4 * Engine.long_bytes
+    assert len(text) > 4 * Engine.max_whole_bytes
     assert shard.arrays()["tokens"][:-1].tolist() == AutoTokenizer.from_pretrained(TOKENIZERS[0])(text).input_ids
 
 
@@ -130,14 +130,11 @@ def test_a_long_conversation_has_the_ids_and_labels_of_a_short_ones_path(tmp_pat
         return mm.Stream(recipe).shards["a.jsonl"][0].arrays()["tokens"].tolist()
 
     whole = tokens("whole")
-    for name, value in {
-        "byte_alignment.LONG_TEXT": 99,
-        "engines.Engine.long_bytes": 12_004,
-        "engines._Version0.long_bytes": 12_004,
-    }.items():
-        monkeypatch.setattr(f"megatron_mmdata.tokenize.{name}", value)
-    monkeypatch.setattr("megatron_mmdata.encode.marked.MOST_ALIGNED", 99)
+    monkeypatch.setattr(engines.Engine, "max_whole_bytes", 12_004)
+    monkeypatch.setattr(engines._Version0Engine, "max_whole_bytes", 12_004)
+    monkeypatch.setattr(engines, "MAX_ALIGNED_CHARACTERS", 99)
     assert tokens("pieces") == whole
-    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}).replace("12", "<|im_end|>"))
+    # This vocabulary lacks the byte 4, so the tokens do not spell the text, and it must be aligned whole.
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}).replace("12", "\\u0004"))
     with pytest.raises(mm.DataError, match="longer than the limit of"):
         tokens("refused")

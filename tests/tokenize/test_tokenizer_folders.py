@@ -10,8 +10,8 @@ from support import one_pass, recipe_for
 from tokenizer_support import needs_version_0, transformers
 
 import megatron_mmdata as mm
-from megatron_mmdata.tokenize.base import UNTRAINED
-from megatron_mmdata.tokenize.byte_alignment import ByteAligner
+from megatron_mmdata.tokenize import engines
+from megatron_mmdata.tokenize.base import UNTRAINED, Alignment
 from megatron_mmdata.tokenize.fastokens import PRE_TOKENIZERS
 from megatron_mmdata.tokenize.load import load_tokenizer
 
@@ -138,7 +138,7 @@ PIECES = [
 @needs_version_0
 @pytest.mark.parametrize("normalizer", [None, {"type": "NFC"}])
 @pytest.mark.parametrize("rules", PRE_TOKENIZERS)
-def test_word_by_word_gives_the_ids_and_offsets_of_the_whole_text(tmp_path, rules, normalizer):
+def test_the_lengths_of_tokens_give_the_offsets_of_the_library(tmp_path, monkeypatch, rules, normalizer):
     """The tokenizer is trained on these texts, so a cut in the wrong place shows."""
     import tokenizers
 
@@ -153,14 +153,16 @@ def test_word_by_word_gives_the_ids_and_offsets_of_the_whole_text(tmp_path, rule
     theirs.add_tokens(["<note>"])
     write(tmp_path, {"tokenizer.json": theirs.to_str(), "tokenizer_config.json": {"eos_token": "<|im_end|>"}})
     tokenizer = load_tokenizer(recipe_for(tmp_path, str(tmp_path)).index_spec())
-    assert ByteAligner.suitable(tokenizer.text_engine())
 
-    aligner, taken = ByteAligner(tokenizer), 0
-    aligned = [*aligner.align(texts[:700]), *aligner.align(texts[700:])]
+    monkeypatch.setattr(engines, "MAX_ALIGNED_CHARACTERS", 0)  # A text that would need offsets is refused.
+    matching, taken = tokenizer.for_indexing().matching_special(), 0
+    aligned = [*matching.align(texts[:700]), *matching.align(texts[700:])]
     for text, found, expected in zip(texts, aligned, theirs.encode_batch(texts), strict=True):
-        if found is not None:
-            start, end = sorted(rng.sample(range(len(text) + 1), 2))
+        if isinstance(found, Alignment):
+            start, end = sorted(rng.sample(range(-2, len(text) + 3), 2))
             assert found.ids.tolist() == expected.ids, text
             assert found.mask([(start, end)]).tolist() == [a < end and b > start for a, b in expected.offsets], text
+            special = [(n, *expected.offsets[n]) for n, token in enumerate(expected.tokens) if token == "<|im_end|>"]
+            assert [(token.index, token.start, token.end) for token in found.special_tokens()] == special, text
             taken += 1
     assert taken > len(texts) / 3

@@ -1,0 +1,181 @@
+"""Renders a recipe's conversations: turns go in, and text with its trained spans comes out.
+
+Nothing here tokenizes, or adds BOS or EOS.
+"""
+
+import json
+import marshal
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..config.schema import suggestion
+from ..config.specs import IndexSpec
+from ..errors import RecipeError
+from ..formats.records import not_utf8
+from ..tokenize.base import Span, Tokenizer, any_of, escape_special
+from ..tokenize.load import load_tokenizer
+from .labels import render_with_labels, without_untrained_spans
+from .messages import Tool, Turn
+from .probe import ProbedTemplate, TurnDelimiters
+from .template import Template
+
+MAX_PROBED_TEMPLATES = 256
+RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
+"""`chat_template_kwargs` cannot set these variables of a template."""
+_THINK_TAG = re.compile(r"\W+think\W+", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class RenderedChat:
+    """A RenderedChat is the text of a conversation. Special strings in the record's own words are escaped in it."""
+
+    text: str
+    spans: list[Span]
+    """These spans of the text are trained on. They are in order, and none is empty."""
+    unused: tuple[str, ...] = ()
+    """This has a phrase for each thing that the record holds and the template does not render."""
+
+
+def template_source(spec: IndexSpec, tokenizer: Tokenizer) -> str | None:
+    """Returns the Jinja of the recipe's chat template, or else that of the tokenizer's."""
+    if spec.chat_template is None:
+        return tokenizer.chat_template()
+    if "{" in spec.chat_template:
+        return spec.chat_template
+    try:
+        with open(spec.locate(spec.chat_template), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise RecipeError(f"`chat_template` cannot be read ({error}). Give a file, or the Jinja itself.") from None
+
+
+def _tool_template_source(spec: IndexSpec, tokenizer: Tokenizer) -> str | None:
+    return tokenizer.tool_template() if spec.chat_template is None else None
+
+
+def chat_settings(spec: IndexSpec) -> dict[str, object]:
+    """Returns what shapes conversations besides the tokenizer.json and the template, for an index's digest.
+
+    Settings at their defaults are left out, so the result is usually empty.
+    """
+    tokenizer = load_tokenizer(spec)
+    settings = {
+        "train_on": None if spec.train_on == "assistant" else spec.train_on,
+        "chat_template_kwargs": spec.chat_template_kwargs.as_json if spec.chat_template_kwargs else None,
+        "tool_use": _tool_template_source(spec, tokenizer),
+        "added_tokens": tokenizer.declared_tokens(),
+    }
+    return {name: value for name, value in settings.items() if value}
+
+
+class ChatRenderer:
+    """A ChatRenderer renders conversations with a recipe's chat template, and finds what is trained on."""
+
+    def __init__(self, spec: IndexSpec, tokenizer: Tokenizer, marks: Mapping[str, str]) -> None:
+        """`marks` has the token that stands for each kind of media, such as {"image": "<image>"}."""
+        source = _usable_template_source(spec, tokenizer, has_media=bool(marks))
+        tool_source = _tool_template_source(spec, tokenizer)
+        self._template = Template(source)
+        self._tool_template = Template(tool_source) if tool_source else self._template
+        self._marks = marks
+        self._train_on = spec.train_on
+        self._probed: dict[tuple[str, bool], tuple[ProbedTemplate, TurnDelimiters]] = {}
+
+        self._settable = (self._template.variables | self._tool_template.variables) - RESERVED_VARIABLES
+        unread = sorted(spec.chat_template_kwargs.keys() - self._settable)
+        if unread:
+            raise RecipeError(
+                f"`chat_template_kwargs` has `{unread[0]}`, which is no variable of the chat template that can be set."
+                f"{suggestion(unread[0], self._settable)} Remove it, or use a template that reads it."
+            )
+        self._variables = {**tokenizer.named_tokens(), **spec.chat_template_kwargs}
+
+        special_strings = {*tokenizer.special_tokens().values(), *marks.values()}
+        self._special = any_of(special_strings)
+        self._special_in_bytes = re.compile(self._special.pattern.encode())
+        # An answer may hold its reasoning inline, and the template must see the tags around it.
+        self._special_in_answers = any_of(string for string in special_strings if not _THINK_TAG.fullmatch(string))
+        self._possible_stops = any_of(special_strings - set(marks.values())).pattern
+
+    def render(
+        self, turns: Sequence[Turn], tools: list[Tool] | None, template_kwargs: Mapping[str, object] | None = None
+    ) -> RenderedChat:
+        """Returns the text and the trained spans of one conversation, or raises Bad.
+
+        A record's own `template_kwargs` win over the recipe's.
+        """
+        template_kwargs = template_kwargs or {}
+        template, delimiters = self._probed_template(template_kwargs, has_tools=tools is not None)
+        unused = template.unused(turns)
+        for name in template_kwargs:
+            if name not in self._settable:
+                unused.append(f"`chat_template_kwargs.{name}`, which the chat template does not read")
+
+        escaped_turns = turns
+        if self._may_hold_special_string(turns, tools):
+            escaped_turns = [self._escaped(turn) for turn in turns]
+            tools = escape_special(tools, self._special)
+        text, spans = render_with_labels(template, delimiters, escaped_turns, tools, self._train_on)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise not_utf8(error) from None
+        return RenderedChat(text, without_untrained_spans(text, spans, turns), tuple(unused))
+
+    def _probed_template(
+        self, template_kwargs: Mapping[str, object], has_tools: bool
+    ) -> tuple[ProbedTemplate, TurnDelimiters]:
+        """Returns the template as probed for one record. Variables and tools can change what it writes around turns."""
+        variables_json = "{}"
+        if template_kwargs:
+            variables = {name: value for name, value in template_kwargs.items() if name in self._settable}
+            variables_json = json.dumps(escape_special(variables, self._special), default=str)
+
+        key = (variables_json, has_tools)
+        probed = self._probed.get(key)
+        if probed is None:
+            compiled = self._tool_template if has_tools else self._template
+            template = ProbedTemplate(
+                compiled, {**self._variables, **json.loads(variables_json)}, self._marks, has_tools
+            )
+            probed = template, TurnDelimiters(template, self._possible_stops)
+            if len(self._probed) >= MAX_PROBED_TEMPLATES:
+                self._probed.clear()
+            self._probed[key] = probed
+        return probed
+
+    def _may_hold_special_string(self, turns: Sequence[Turn], tools: list[Tool] | None) -> bool:
+        """Returns False if no string in the conversation has a special string in it, as is true of nearly all.
+
+        `marshal` writes strings as plain UTF-8, and searching its output is far quicker than visiting each value.
+        """
+        values = [([part for part in turn.parts if isinstance(part, str)], turn.extras, turn.call) for turn in turns]
+        try:
+            return self._special_in_bytes.search(marshal.dumps((values, tools), 2)) is not None
+        except ValueError:  # Some value is of a type that `marshal` does not know.
+            return True
+
+    def _escaped(self, turn: Turn) -> Turn:
+        in_parts = self._special_in_answers if turn.role == "assistant" else self._special
+        return replace(
+            turn,
+            parts=escape_special(turn.parts, in_parts),
+            extras=escape_special(turn.extras, self._special),
+            call=escape_special(turn.call, self._special),
+        )
+
+
+def _usable_template_source(spec: IndexSpec, tokenizer: Tokenizer, has_media: bool) -> str:
+    """Returns the template's Jinja, after checking that the recipe can train on conversations at all."""
+    source = template_source(spec, tokenizer)
+    if spec.objective != "causal" or not tokenizer.reads_special_strings:
+        raise RecipeError("Conversations need `objective: causal` and a `tokenizer` for text. Change the recipe.")
+    if source is None:
+        raise RecipeError(f"`tokenizer` {tokenizer.name!r} has no chat template. Add `chat_template` to the recipe.")
+    if not tokenizer.special_tokens() and not has_media:
+        raise RecipeError(
+            f"`tokenizer` {tokenizer.name!r} declares no special token, so a chat template cannot end a turn. "
+            "Use a tokenizer.json that lists them under `added_tokens`."
+        )
+    return source
