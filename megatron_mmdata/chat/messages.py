@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import shown
-from ..formats.json_records import parse
+from ..formats.json import parse
 from ..formats.records import Bad
 from ..tokenize.base import Span
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..config.schema import suggestion
-from ..config.specs import IndexSpec
 from ..errors import RecipeError
 from ..formats.records import not_utf8
+from ..recipe.schema import suggestion
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import Span, Tokenizer, any_of, escape_special
 from ..tokenize.load import load_tokenizer
 from .labels import render_with_labels, without_untrained_spans

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..chat.renderer import ChatRenderer, RenderedChat
-from ..config.specs import IndexSpec
 from ..formats.records import Bad
-from ..media.modality import Modality
+from ..media.base import Modality
+from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, Tokenizer
 from .marked import MarkedText, Rendered
 

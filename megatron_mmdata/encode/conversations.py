@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..chat.messages import Turn, is_message, turns_of
-from ..chat.tools import Tool, fit_arguments, tools_of
+from ..chat.messages import Tool, Turn, fit_arguments, is_message, tools_of, turns_of
 from ..errors import shown
 from ..formats.json import parse
 from ..formats.records import Bad

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ..chat.renderer import chat_settings, template_source
 from ..errors import DataError, MMDataError, RecipeError, shown
 from ..formats.arrow import Restorer, has_json, restored_rows, stored_rows
 from ..formats.base import damaged
@@ -23,7 +24,7 @@ from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import Tokenizer
 from .captions import CaptionEncoder
-from .chat import ChatEncoder, chat_settings, template_source
+from .chat import ChatEncoder
 from .examples import ExampleEncoder
 from .extras import take_extras
 from .fields import Fields, FirstRows

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..chat.messages import Turn, as_number
-from ..config.sections import Source
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
 from ..media.base import Modality
+from ..recipe.sections import Source
 from ..tokenize.base import UNTRAINED
 from .attachments import Attachment, Media
 from .chat import ChatEncoder

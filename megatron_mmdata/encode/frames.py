@@ -15,7 +15,7 @@ class Frame(NamedTuple):
 
 
 def frame_of(spec: IndexSpec, tokenizer: Tokenizer) -> Frame:
-    vocabulary, has_cls = tokenizer.vocabulary, spec.objective == "mlm" or tokenizer.always_framed
+    vocabulary, has_cls = tokenizer.vocabulary, spec.objective == "mlm" or tokenizer.always_adds_cls_sep
     usual = head, tail = (vocabulary.cls_id, vocabulary.sep_id) if has_cls else (None, vocabulary.eod_id)
     if spec.bos is None and spec.processor_adds_bos and head is None:
         head = tokenizer.bos_id()

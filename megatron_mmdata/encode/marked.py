@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats.records import Bad, not_utf8
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..tokenize.base import UNTRAINED, Tokenizer, as_array, escape_of, escape_special
 from ..tokenize.offsets import Alignment, Span, any_of
 from .attachments import Attachment

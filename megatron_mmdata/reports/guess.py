@@ -179,7 +179,7 @@ class Guess:
         return settings
 
     def _frame(self, tokenizer: Tokenizer) -> Report:
-        if tokenizer.always_framed:
+        if tokenizer.always_adds_cls_sep:
             return {}
         adds, other = tokenizer.added_bos() is not None, tokenizer.end_of_text()
         self._reasons["bos"] = f"this tokenizer puts {'a' if adds else 'no'} BOS before a text: check it for another"

@@ -14,7 +14,7 @@ from ..index.lookup import document_id
 from ..recipe.sections import Source
 from ..runtime.user_code import import_function
 from ..tokenize.base import UNTRAINED
-from ..tokenize.strands import NO_COMPLEMENT, complements_of
+from ..tokenize.builtin import NO_COMPLEMENT, complements_of
 from .documents import Documents, Segment
 
 Ids = NDArray[np.uint32]

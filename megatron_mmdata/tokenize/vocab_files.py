@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..errors import RecipeError, shown
 from ..keys import digest_of
-from ..storage.claim import publish
+from ..storage.atomic import publish
+from ..storage.cache import cache_folder
 from ..storage.hub import ModelFiles
-from ..storage.user_cache import cache_folder
 from .base import special_entry
 
 WORD_PIECE = ("BertWordPieceLowerCase", "BertWordPieceCase")
