@@ -47,7 +47,7 @@ if [[ $(version "$python") != "$(version /usr/bin/python3)" ]]; then
   echo "The base has Debian's Python $(version /usr/bin/python3), so PYTHON must be of that version too." >&2
   exit 2
 fi
-packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+packages=$("$python" -c 'from importlib.metadata import distribution; print(distribution("torch").locate_file(""))')
 mounts=(--volume "$(realpath "${CUDA_HOME:-/usr/local/cuda}"):/usr/local/cuda:ro")
 for folder in "$packages"/{torch,torchgen,functorch,torch-*.dist-info}; do
   mounts+=(--volume "$folder:/opt/venv/lib/python$(version "$python")/site-packages/${folder##*/}:ro")
