@@ -1,7 +1,7 @@
 """The table of everything that this package changes in other people's code, and the functions that apply it.
 
 No other module assigns to Megatron, Megatron-Bridge or Transformers. A patch is applied only when a run needs it, by
-the module whose job it serves: search for its name to find the code. In a dry run, plugin/cpu/ also sends
+the module whose job it serves: search for its name to find the code. In a dry run, plugin/stand_ins/ also sends
 torch's own calls for CUDA to the CPU.
 """
 

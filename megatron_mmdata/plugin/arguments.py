@@ -5,17 +5,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..encode.user_code import import_function
 from ..errors import RecipeError
 from ..models.styles import STYLES
-from ..runtime.user_code import import_function
-from .data_flags import unclassified
-from .megatron import let_the_wheel_start
+from .flags import unclassified
+from .trainer import let_the_wheel_start
 
 OUR_PROVIDER = "megatron_mmdata:provider"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Pass this as Megatron's `extra_args_provider`, or call it from yours."""
+    """Adds our flags to a parser. Pass this as Megatron's `extra_args_provider`, or call it from yours."""
     known = {flag: action for action in parser._actions for flag in action.option_strings}
     if "--mmdata-recipe" in known:
         return parser
@@ -85,15 +85,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def resolve_provider(args: argparse.Namespace | str | None, default: Any = None) -> Callable[..., Any]:
-    """The provider that `--dataset-provider` names, given the parsed flags or the name itself.
+    """Returns the provider that `--dataset-provider` names, given the parsed flags or the name itself.
 
-    If none is named: ours when there is a `--mmdata-recipe` or no `default`, else `default`.
+    If none is named, that is ours when there is a `--mmdata-recipe` or no `default`, and otherwise `default`.
     """
     name = args if isinstance(args, str) else getattr(args, "dataset_provider", None)
-    if default is not None and not (name and ":" in name) and not getattr(args, "mmdata_recipe", None):
-        return default  # also for the short names that a script resolves itself
-    if not name or (default is not None and ":" not in name):
+    if default is not None and ":" not in (name or ""):  # a short name is one that the script resolves itself
+        if not getattr(args, "mmdata_recipe", None):
+            return default
         name = OUR_PROVIDER
+    name = name or OUR_PROVIDER
     if not all(name.partition(":")):
         raise RecipeError(f"`--dataset-provider` is {name!r}. Name a function as module:attr, such as {OUR_PROVIDER}.")
     return import_function("--dataset-provider", name, os.getcwd()).call

@@ -1,25 +1,40 @@
-"""The stream as a map-style dataset, for `--dataloader-type single`."""
+"""The stream as a map-style dataset, for `--dataloader-type single`.
+
+A micro-batch stays compact on its way through the DataLoader, and is expanded where it is first used. Only the
+trainer's thread may launch kernels: a forked worker has no CUDA, and the pin-memory thread does not know the trainer's
+stream. A DataLoader calls nothing of ours in that thread, so `next` gives a dict or a Batch that fills itself in.
+
+    worker               pipe or shared memory      pin-memory thread      trainer's thread
+    Batcher.compact  ->  parcel.packed          ->  pin_memory         ->  Batcher.finish, then the Convert
+"""
 
 import functools
 import operator
+import pickle
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.utils._pytree import register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..batch.batch import Batch, map_tensors
-from ..batch.builder import CPU
+from ..batch.builder import CPU, Compact
+from ..batch.kernels import resolve_device
+from ..config.topology import Topology
 from ..errors import RecipeError
-from ..loader.batcher import Batcher
+from ..loader.batcher import Batcher, pinned
+from ..loader.parcel import packed
 from ..models.inputs import Arguments
 from ..plan.dealer import Dealing
-from ..recipe.topology import Topology
 from ..stream.stream import Stream
-from .deferred import Finisher, Pending
-from .megatron import split_tag
 from .rows import Convert
+from .schedulers import ScheduledRows
+from .trainer import split_tag
 
 MAX_WORKERS = 256
 
@@ -28,36 +43,39 @@ class RowDataset(torch.utils.data.Dataset[Any]):
     """Item g is row g or, where steps are dealt, the row of that step which goes to g's rank and micro-batch.
 
     A DataLoader reads a whole micro-batch at once and stacks nothing. Its workers pass on the compact form, which the
-    trainer expands on its device (see deferred.py). `dataset[g]` is expanded at once, on the host.
+    trainer expands on its device. `dataset[g]` is expanded at once, on the host.
     """
+
+    waited = None
+    """A DataLoader does not tell its dataset how long the trainer waits."""
 
     def __init__(
         self,
         stream: Stream,
         length: int,
         topology: Topology,
-        stock: Convert | None,
+        convert: Convert | None,
         whole_rows: bool,
         stage_only: bool,
         dealing: Dealing | None = None,
         found: torch.Tensor | None = None,
         key: str | None = None,
     ) -> None:
-        """`stock` makes a dict or a scheduler's documents of each Batch. `found` and `key` are for pickled copies."""
+        """`convert` makes a dict or a scheduler's documents of each Batch. `found` and `key` are for pickled copies."""
         if found is None:
             # A DataLoader's workers are other processes. Each keeps its count of bad samples in a line of this.
             found = torch.zeros(MAX_WORKERS, len(stream.shards), dtype=torch.int64).share_memory_()
         key = key or uuid.uuid4().hex
-        self._arguments = (stream, length, topology, stock, whole_rows, stage_only, dealing, found, key)
+        self._arguments = (stream, length, topology, convert, whole_rows, stage_only, dealing, found, key)
         self.stream, self._length, self._dp_size, self._found = stream, length, topology.dp_size, found
         self._dealer = dealing and stream.dealer(dealing)
         self._batcher = Batcher(stream, topology, device=CPU, whole_rows=whole_rows, stage_only=stage_only)
-        self._finisher = Finisher.shared(key, self._batcher, stock)
+        self._finisher = Finisher.shared(key, self._batcher, convert)
         self.collate_fn = _unchanged if self._finisher.gives_documents else torch.utils.data.default_collate
         """Bridge asks the dataset for this. Megatron chooses the same by itself."""
 
     @property
-    def split(self) -> Any:
+    def split(self) -> object:
         return split_tag(self.stream.split)
 
     def __len__(self) -> int:
@@ -75,11 +93,11 @@ class RowDataset(torch.utils.data.Dataset[Any]):
             return [micro_batch.collated()]
         return micro_batch.collated()  # a scheduler's documents, which are not stacked
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RowDataset, self._arguments
 
     def found_bad(self) -> dict[str, int]:
-        """Return the number of bad samples that all workers have found in each source."""
+        """Returns the number of bad samples that all workers have found in each source."""
         return dict(zip(self.stream.shards, self._found.sum(0).tolist(), strict=True))
 
     def _gives_rows(self) -> bool:
@@ -102,7 +120,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
 class _MicroBatch:
     """The rows of one read, between the dataset and the `collate_fn`."""
 
-    def __init__(self, pending: Pending, count: int, may_defer: bool) -> None:
+    def __init__(self, pending: "Pending", count: int, may_defer: bool) -> None:
         self._pending, self.count, self._may_defer = pending, count, may_defer
 
     @functools.cached_property
@@ -129,7 +147,7 @@ class _Row(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.micro_batch.on_host)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)
 
     def _own_part(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -141,11 +159,11 @@ class _Row(Mapping[str, Any]):
         return tensor[self.number]
 
 
-def _unchanged(documents: Any) -> Any:
+def _unchanged(documents: object) -> object:
     return documents
 
 
-def _collate_rows(rows: Sequence[_Row], **_: Any) -> Arguments:
+def _collate_rows(rows: Sequence[_Row], **_: object) -> Arguments:
     micro_batch = rows[0].micro_batch
     in_order = all(row.micro_batch is micro_batch and row.number == place for place, row in enumerate(rows))
     collated: Arguments
@@ -156,7 +174,7 @@ def _collate_rows(rows: Sequence[_Row], **_: Any) -> Arguments:
     return collated
 
 
-def _collate_batches(batches: Sequence[Batch], **_: Any) -> Batch:
+def _collate_batches(batches: Sequence[Batch], **_: object) -> Batch:
     if len(batches) > 1:
         raise RecipeError("Batches cannot be stacked. Give the DataLoader this dataset itself, with a batch sampler.")
     return batches[0]
@@ -165,3 +183,198 @@ def _collate_batches(batches: Sequence[Batch], **_: Any) -> Batch:
 # Torch documents this table as the way to teach `default_collate` a type.
 default_collate_fn_map[_Row] = _collate_rows
 default_collate_fn_map[Batch] = _collate_batches
+
+
+# Deferring the expansion.
+
+
+class Finisher:
+    """Turns a dataset's compact micro-batches into what the script reads."""
+
+    _by_key: ClassVar["weakref.WeakValueDictionary[str, Finisher]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, key: str, batcher: Batcher, convert: Convert | None) -> None:
+        self.key, self._batcher, self._convert = key, batcher, convert
+        self.gives_batches = convert is None
+        self.gives_documents = isinstance(convert, ScheduledRows)
+
+    @classmethod
+    def shared(cls, key: str, batcher: Batcher, convert: Convert | None) -> "Finisher":
+        """Returns the one Finisher of all copies of a dataset in this process. Their workers name it by `key`."""
+        return cls._by_key.setdefault(key, cls(key, batcher, convert))
+
+    @classmethod
+    def named(cls, key: str) -> "Finisher":
+        return cls._by_key[key]
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """The trainer's device. It is looked up at the first batch, since a worker must not start CUDA."""
+        return trainer_device()
+
+    def finish(self, compact: Compact, device: torch.device) -> Any:
+        batch = self._batcher.finish(compact, device)
+        return self._convert(batch) if self._convert else batch
+
+
+class Pending(NamedTuple):
+    """A micro-batch that has been read, and not yet expanded."""
+
+    finisher: Finisher
+    compact: Compact
+
+    def finish(self) -> Any:
+        """Expands it on the trainer's device, in the caller's stream. Each call gives new tensors."""
+        in_worker = torch.utils.data.get_worker_info() is not None
+        return self.finisher.finish(self.compact, CPU if in_worker else self.finisher.device)
+
+    def finish_on_host(self) -> Any:
+        return self.finisher.finish(self.compact, CPU)
+
+    def pinned(self) -> "Pending":
+        return Pending(self.finisher, pinned(self.compact))
+
+    def for_dataloader(self) -> Any:
+        """Returns the object that stands for this micro-batch in a DataLoader, in a worker or in the trainer."""
+        in_trainer = torch.utils.data.get_worker_info() is None
+        if self.finisher.gives_batches:
+            return DeferredBatch(self)
+        if self.finisher.gives_documents:
+            # A scheduler reads the length of each document, and on a GPU it would wait for each.
+            return self.finish_on_host() if in_trainer else _WorkerDocuments(self)
+        if in_trainer and not torch_lets_dicts_pin_themselves():
+            return self.finish_on_host()
+        return DeferredDict.of(self)
+
+
+def trainer_device() -> torch.device:
+    return resolve_device("cuda") if torch.cuda.is_available() else CPU
+
+
+class DeferredDict(Arguments):
+    """A script's dict of tensors, which is filled in before any of its methods runs."""
+
+    _pending: Pending | None = None
+
+    @classmethod
+    def of(cls, pending: Pending) -> "DeferredDict":
+        rows = cls()
+        rows._pending = pending
+        return rows
+
+    def _fill(self) -> None:
+        if self._pending is not None:
+            dict.update(self, self._pending.finish())
+            self._pending = None
+
+    def pin_memory(self) -> Arguments:
+        if self._pending is not None:
+            return self.of(self._pending.pinned())
+        return dict(map_tensors(self, _pinned_if_on_host))
+
+    def __copy__(self) -> Arguments:
+        """Megatron keeps a copy of each micro-batch of a step for reruns. A compact one takes no memory on the GPU."""
+        return dict(self) if self._pending is None else self.of(self._pending)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
+def _after_filling(method: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(method)
+    def call(self: DeferredDict, /, *arguments: object, **named: object) -> object:
+        self._fill()
+        return method(self, *arguments, **named)
+
+    return call
+
+
+# Python takes its shortcut for `dict(rows)` and `**rows` only if a subclass has left `__iter__` alone.
+for _name in (
+    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__reversed__", "__len__", "__repr__"),
+    *("__eq__", "__ne__", "__or__", "__ror__", "__ior__"),
+    *("get", "keys", "values", "items", "pop", "popitem", "setdefault", "update", "clear", "copy"),
+):
+    setattr(DeferredDict, _name, _after_filling(getattr(dict, _name)))
+
+# `tree_map` knows a container by its exact type, and would pass over this one in silence.
+register_pytree_node(
+    DeferredDict,
+    lambda rows: (list(rows.values()), list(rows)),
+    lambda values, keys: dict(zip(keys, values, strict=True)),
+)
+
+
+class DeferredBatch(Batch):
+    """A Batch that is expanded when any of its attributes is first read, and then is an ordinary Batch."""
+
+    _pending: Pending
+
+    def __init__(self, pending: Pending) -> None:
+        object.__setattr__(self, "_pending", pending)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_pending", "__class__", "__copy__", "pin_memory"):  # all that torch and Megatron need on the way
+            return object.__getattribute__(self, name)
+        object.__setattr__(self, "__dict__", vars(self._pending.finish()))
+        object.__setattr__(self, "__class__", Batch)
+        return getattr(self, name)
+
+    def pin_memory(self) -> Batch:
+        return DeferredBatch(self._pending.pinned())
+
+    def __copy__(self) -> Batch:
+        return DeferredBatch(self._pending)
+
+
+class _WorkerDocuments(Sequence[Any]):
+    """A scheduler's documents in a worker. They arrive as a list, and are made here only if a `collate_fn` looks."""
+
+    def __init__(self, pending: Pending) -> None:
+        self._pending: Pending | None = pending
+        self._documents: list[Any] = []
+
+    def _filled(self) -> list[Any]:
+        if self._pending is not None:
+            self._documents, self._pending = self._pending.finish_on_host(), None
+        return self._documents
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._filled()[index]
+
+    def __len__(self) -> int:
+        return len(self._filled())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (self._filled(),)
+
+
+def _send(deferred: DeferredDict | DeferredBatch | _WorkerDocuments) -> Any:
+    """Reduces a worker's result to its compact form. Any other process is sent the finished tensors."""
+    pending = deferred._pending
+    if pending is None or torch.utils.data.get_worker_info() is None:
+        return deferred.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return _receive, (pending.finisher.key, packed(pending.compact._asdict()))
+
+
+def _receive(key: str, compact: Arguments) -> Any:
+    return Pending(Finisher.named(key), Compact(**compact)).for_dataloader()
+
+
+for _kind in (DeferredDict, DeferredBatch, _WorkerDocuments):
+    ForkingPickler.register(_kind, _send)
+
+
+def _pinned_if_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
+
+
+@functools.cache
+def torch_lets_dicts_pin_themselves() -> bool:
+    """Older versions ignore a dict's `pin_memory` method and read its values, which would expand it in their thread."""
+
+    class Probe(Arguments):
+        def pin_memory(self) -> bool:
+            return True
+
+    return pin_memory(Probe()) is True

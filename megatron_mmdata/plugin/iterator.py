@@ -2,30 +2,33 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..batch.batch import Batch
 from ..errors import RecipeError
-from ..loader.loader import REST, Loader, end_of_step
+from ..loader.loader import REST, Loader, State, end_of_step
 from ..stream.fingerprint import saved_fingerprint
-from .lengths import next_change
+from ..stream.stream import Stream
 from .rows import Convert
+from .steps import next_length_change
 
 
 class SharedLoader:
-    """One Loader for all virtual pipeline stages of a rank, which read the same batches a few steps apart."""
+    """A SharedLoader serves all virtual pipeline stages of a rank, which read the same batches a little apart."""
 
-    def __init__(self, open_loader: Callable[..., Loader], most_lag: int, **start: Any) -> None:
-        """`start` is the Loader's `consumed` or `state`."""
-        self.open_loader, self.loader = open_loader, open_loader(**start)
+    def __init__(self, open_loader: Callable[..., Loader], max_lag: int, **start: object) -> None:
+        """Opens the Loader at `start`, which is its `consumed` or its `state`."""
+        self.open_loader = open_loader
+        self.loader = open_loader(**start)
         self.start = self.loader.consumed
         self.stride = self.loader.topology.dp_size * self.loader.micro_batch_size
-        self._kept: deque[Batch] = deque(maxlen=most_lag)
+        """The rows of one micro-batch on all dp ranks."""
+        self._kept: deque[Batch] = deque(maxlen=max_lag)
         self._read = 0
 
     def get(self, number: int) -> Batch | None:
-        """None if it has been let go. No stage skips a number."""
+        """Returns a micro-batch by its number, or None if it is no longer kept. No stage may skip a number."""
         if number < self._read:
             behind = self._read - number
             return self._kept[-behind] if behind <= len(self._kept) else None
@@ -39,15 +42,33 @@ class SharedLoader:
 
 
 class BatchIterator:
-    """One virtual stage's way through a SharedLoader."""
+    """A BatchIterator takes one virtual stage through a SharedLoader."""
 
-    def __init__(self, shared: SharedLoader, stock: Convert | None) -> None:
-        self._shared, self._stock, self._taken = shared, stock, 0
-        self._change = None if self.loader.stream.once else next_change(self.loader.stream.recipe, shared.start)
+    def __init__(self, shared: SharedLoader, convert: Convert | None) -> None:
+        self._convert = convert
+        self._read_from(shared)
+
+    def _read_from(self, shared: SharedLoader) -> None:
+        self._shared = shared
+        self._taken = 0
+        stream = self.loader.stream
+        self._length_change = None if stream.once else next_length_change(stream.recipe, shared.start)
 
     @property
     def loader(self) -> Loader:
         return self._shared.loader
+
+    @property
+    def stream(self) -> Stream:
+        return self.loader.stream
+
+    @property
+    def waited(self) -> float:
+        return self.loader.waited
+
+    def found_bad(self) -> dict[str, int]:
+        """Returns the number of bad samples that this rank has found in each source."""
+        return self.stream.reader.bad_samples.counts()
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -57,17 +78,17 @@ class BatchIterator:
         if batch is None:  # further behind than any of Megatron's schedules: go on alone
             self._restart(self.save_state())
             return next(self)
-        if self._change is not None and self.consumed() + self._shared.stride > self._change:
+        if self._length_change is not None and self.consumed() + self._shared.stride > self._length_change:
             raise RecipeError(
-                f"`seq_length` changes at row {self._change:,}. Stop there, and resume with the new length."
+                f"`seq_length` changes at row {self._length_change:,}. Stop there, and resume with the new length."
             )
         self._taken += 1
-        return self._stock(batch) if self._stock else batch
+        return self._convert(batch) if self._convert else batch
 
     def save_state(self) -> dict[str, Any]:
         return self.loader.state_at(self.consumed())
 
-    def restore_state(self, state: Mapping[str, Any]) -> None:
+    def restore_state(self, state: State) -> None:
         self.loader.stream.check_resume(
             saved_fingerprint(state), end_of_step(state), "Undo the change, or restore no state."
         )
@@ -78,12 +99,12 @@ class BatchIterator:
         """Returns the rows that all dp ranks have taken."""
         return self._shared.start + self._taken * self._shared.stride
 
-    def _restart(self, state: Mapping[str, Any]) -> None:
-        BatchIterator.__init__(self, SharedLoader(self._shared.open_loader, 0, state=state), self._stock)
+    def _restart(self, state: State) -> None:
+        self._read_from(SharedLoader(self._shared.open_loader, 0, state=state))
 
 
 class PassIterator(BatchIterator):
-    """For `--full-validation`, which wants a length, and a new pass from each `iter`."""
+    """A PassIterator serves `--full-validation`, which wants a length, and a new pass from each `iter`."""
 
     def __len__(self) -> int:
         return -(-len(self.loader.stream) // self._shared.stride)

@@ -5,20 +5,38 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 import torch
+
+from ..config.recipe import Recipe
+
+
+class Wording:
+    """A Wording lets a message name a setting as the job's user writes it. This one has Megatron's flags."""
+
+    noun = "flags"
+    verb = "Pass"
+    own_script = "If your script calls megatron_mmdata.get_batch, pass `--mmdata-style batch`."
+
+    def setting(self, name: str, value: object = None) -> str:
+        flag = "--" + name.replace("_", "-")
+        return f"`{flag}`" if value is None else f"`{flag} {value}`"
+
+    def vocabulary(self, size: int) -> str:
+        """Returns the settings that give the model a vocabulary of this size."""
+        return f"`--tokenizer-type NullTokenizer --vocab-size {size}`"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A flag that this Megatron lacks, or that a training loop of your own leaves out, has the default below.
+    """A Job holds the flags that the plugin reads.
 
-    Where that is None although the flag is a switch, None means that there is no such flag to complain of.
+    A flag that this Megatron lacks, or that a training loop of the user's own leaves out, has the default below. Where
+    a switch has the default None, None means that the job has no such flag, so that no message can ask for it.
     """
 
+    wording: Wording = field(default_factory=Wording)
     script: str = field(default_factory=lambda: os.path.basename(sys.argv[0]))
-    """Under Bridge, the module of the forward step."""
 
     mmdata_recipe: str | None = None
     mmdata_style: str = "auto"
@@ -78,12 +96,12 @@ class Job:
     eod_mask_loss: bool = False
     bert_binary_head: bool = False
     model_provider: str | None = None
-    """Of examples/mimo/train.py."""
+    """Only examples/mimo/train.py has this flag."""
     language_model_type: str | None = None
-    """Of examples/multimodal/train.py."""
+    """Only examples/multimodal/train.py has this flag."""
     use_packed_sequence: bool | None = None
     disable_vision_class_token: bool = False
-    """These two are pretrain_vlm.py's."""
+    """Only pretrain_vlm.py has these two flags."""
     img_h: int = 224
     img_w: int = 224
     patch_dim: int = 16
@@ -108,10 +126,10 @@ class Job:
     full_validation: bool = False
     multiple_validation_sets: bool = False
     mmdata_one_validation_set: bool = False
-    """Whether it was we who set the flag above."""
+    """Whether the plugin has set the flag above, for a job that has one set."""
     validation_set_names: Sequence[str] | None = None
     iterations_to_skip: Sequence[int] = ()
-    phase_transition_iterations: Any = None
+    phase_transition_iterations: Sequence[int] | str | None = None
     train_full_dataset: bool = False
     log_interval: int = 1
     tensorboard_dir: str | None = None
@@ -139,7 +157,7 @@ class Job:
     params_dtype: torch.dtype = torch.float32
     calculate_per_token_loss: bool | None = None
     transformer_impl: str | None = None
-    attention_backend: Any = None
+    attention_backend: object = None
     position_embedding_type: str | None = None
     hybrid_layer_pattern: str | None = None
     mtp_num_layers: int = 0
@@ -151,16 +169,37 @@ class Job:
     fp8_recipe: str | None = None
     fp4: str | None = None
     cuda_graph_impl: str = "none"
-    cuda_graph_modules: Sequence[Any] = ()
+    cuda_graph_modules: Sequence[object] = ()
 
     @classmethod
     def from_args(cls, args: Namespace) -> "Job":
-        flags = vars(args) | getattr(args, "mmdata_real_flags", {})  # a dry run is checked as the real one would be
+        flags = dict(vars(args))
+        flags.update(getattr(args, "mmdata_real_flags", {}))  # a dry run is checked as the real one would be
         if flags.get("dataloader_seq_length"):  # pretrain_vlm.py gives `seq_length` to its vision model
-            flags |= {"seq_length": flags["dataloader_seq_length"], "encoder_seq_length": None}
-        given = {each.name: flags.get(each.name) for each in fields(cls)}
-        given["script"] = flags.get("mmdata_script")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+            flags.update(seq_length=flags["dataloader_seq_length"], encoder_seq_length=None)
+        flags.update(wording=flags.get("mmdata_wording"), script=None)
+        return cls(**{each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None})
+
+    def flag(self, name: str, value: object = None) -> str:
+        """Returns a setting as a message should name it."""
+        return self.wording.setting(name, value)
+
+    def first_given(self, *names: str) -> str | None:
+        """Returns the name of the first of these flags that is set."""
+        for name in names:
+            if getattr(self, name):
+                return name
+        return None
+
+    def style(self, recipe: Recipe) -> str:
+        """Returns what the script reads: the name of a style, `batch` for a Batch, or `bridge`."""
+        if self.mmdata_style != "auto":
+            return self.mmdata_style
+        if recipe.has_media:
+            return "mimo" if self.use_packed_sequence is None else "llava"
+        if recipe.objective == "mlm" and not (recipe.layout == "thd" and self.takes_packed_rows):
+            return "bert"
+        return "gpt"
 
     @property
     def has_validation_sets(self) -> bool:
@@ -168,9 +207,8 @@ class Job:
 
     @property
     def scheduler(self) -> str | None:
-        """The flag by which Megatron takes each step's documents, and deals them out itself."""
-        names = ("hybrid_context_parallel", "dynamic_context_parallel", "sequence_packing_scheduler")
-        return next((name for name in names if getattr(self, name)), None)
+        """The name of the flag under which Megatron takes each step's documents and deals them out itself."""
+        return self.first_given("hybrid_context_parallel", "dynamic_context_parallel", "sequence_packing_scheduler")
 
     @property
     def has_dynamic_cp(self) -> bool:
@@ -192,7 +230,7 @@ class Job:
 
     @property
     def token_multiple(self) -> int:
-        """What the number of tokens in each rank's matrix products must be a multiple of."""
+        """Each rank's matrix products need a number of tokens that is a multiple of this."""
         if self.fp4 or (self.fp8 and self.fp8_recipe == "blockwise"):
             return 128
         if self.fp8:
@@ -202,7 +240,6 @@ class Job:
     def rows_in_micro_batch(self, split: str) -> int:
         return self.micro_batch_size if split == "train" else self.eval_micro_batch_size or self.micro_batch_size
 
-
-def dashed(name: str) -> str:
-    """A flag as messages write it."""
-    return f"`--{name.replace('_', '-')}`"
+    @property
+    def largest_micro_batch(self) -> int:
+        return max(self.rows_in_micro_batch("train"), self.rows_in_micro_batch("valid"))

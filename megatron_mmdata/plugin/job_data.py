@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,30 +10,33 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import RecipeError
+from ..config.recipe import Recipe
+from ..config.sections import SPLITS
+from ..config.topology import Topology
+from ..errors import DataError
+from ..formats.paths import NoFiles
 from ..loader.loader import Loader
-from ..recipe.sections import SPLITS
-from ..recipe.topology import Topology
-from ..runtime import process
+from ..runtime import launcher
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
-from .balance import dealing_of, described
-from .checks import check_encoder_use, check_flags, check_loss_inputs, style_of
+from ..stream.subsets import EmptySplit
+from .checkpoint import Fingerprint, Record
+from .checks import check_encoder_use, check_flags, check_streams, validation_set_names
 from .dataset import RowDataset
-from .flag_recipe import recipe_of
+from .flags import recipe_of
 from .iterator import BatchIterator, PassIterator, SharedLoader
 from .job import Job
-from .lengths import check_length, next_change, rows_of_run
 from .loss import check_loss
-from .megatron import let_full_validation_run, model_vocab_size
-from .record import Fingerprint, Record
 from .resume import Tracker, check_that_ranks_agree
 from .rows import Convert, ScriptRows
 from .schedulers import ScheduledRows, settle_align
-from .validation import open_sets
-from .vision_scripts import check_media
+from .steps import check_length, dealing_of, describe_dealing, next_length_change, rows_of_run
+from .trainer import let_full_validation_run, model_vocab_size
 
 log = logging.getLogger("megatron_mmdata")
+
+Data = RowDataset | BatchIterator
+"""What the trainer reads a split from, under `single` and under `external`."""
 
 
 class Progress(NamedTuple):
@@ -45,7 +49,14 @@ class Progress(NamedTuple):
 
 
 class JobData:
-    """What the virtual pipeline stages of one rank share."""
+    """JobData holds the open streams of one rank, which its virtual pipeline stages share.
+
+    Args:
+        counts: The numbers of train, valid and test samples that the trainer asks for. None asks for one pass.
+        under_trainer: Whether the caller is Megatron's or Bridge's trainer, and not a loop of the user's own.
+        model: The model's shape, if that is not among the flags.
+        convert: Turns a Batch of whole rows into what the forward step reads, if that is none of Megatron's scripts.
+    """
 
     def __init__(
         self,
@@ -58,170 +69,218 @@ class JobData:
         model: Mapping[str, Any] | None = None,
         convert: Convert | None = None,
     ) -> None:
-        """`model` has the model's shape, if that is not among the flags. `convert` turns a Batch of whole rows into
-        what the forward step reads, if that is none of Megatron's scripts."""
-        self.args, self.stages = args, set[int | None]()
+        self.args = args
         self.job = job = Job.from_args(args)
-        self._resumed = progress.record if progress.consumed["train"] else None
-        self._saved = self._resumed.stream_at(progress.consumed["train"] - 1) if self._resumed else None
-        self.recipe = recipe_of(job, saved=self._saved)
-        self.topology = self._reading = replace(
-            topology, sequence_parallel=job.sequence_parallel, token_multiple=job.token_multiple
-        )
-        check_flags(args, self.recipe, self.topology, is_resumed=self._saved is not None)
-        style = style_of(job, self.recipe)
-        self._stock: Convert | None = None if style == "batch" else convert or ScriptRows(style, job, self.recipe)
-        # A model with media may slice for itself, and `get_batch` does it for one that does not.
-        self._whole_rows = style != "batch" or self.recipe.has_media
-        self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage
-        if job.scheduler:  # it slices, and chooses what each stage gets
-            self._stock = ScheduledRows(job, self.topology)
-            self._reading = Topology(dp_rank=self.topology.dp_rank, dp_size=self.topology.dp_size)
-        self._counts = dict(zip(SPLITS, counts, strict=True))
-        if job.full_validation and under_trainer and not job.multiple_validation_sets:
-            let_full_validation_run(args)
-        if job.full_validation and (under_trainer or job.multiple_validation_sets) and sources_in(self.recipe, "test"):
-            log.warning("megatron-mmdata: Megatron cannot score a test split under `--full-validation`. It is skipped.")
-            self._counts["test"] = 0
-        self._consumed, self._iteration = dict(progress.consumed), progress.iteration
-        if job.skip_train or self._counts["valid"] is None:
-            self._consumed["valid"] = 0
-        done = self._consumed["train"], self._iteration
-        self._counts["train"] = rows = rows_of_run(job, *done, self._counts["train"])
-        check_length(job, self.recipe, *done, rows)
+        self.topology = replace(topology, sequence_parallel=job.sequence_parallel, token_multiple=job.token_multiple)
+        self.stages: set[int | None] = set()
+        """The virtual stages that have asked for their data. It holds None in a job that has no virtual stages."""
+
+        first_row = progress.consumed["train"]
+        resumed = progress.record if first_row else None
+        saved = resumed.stream_at(first_row - 1) if resumed else None
+        self.recipe = recipe_of(job, saved=saved)
+        check_flags(args, self.recipe, self.topology, is_resumed=saved is not None)
+        self._choose_form(convert)
+        self._settle_counts(counts, progress, under_trainer)
+
+        run_rows = self._counts["train"]
+        check_length(job, self.recipe, first_row, progress.iteration, run_rows)
         self.dealing = None
-        if rows and not job.skip_train:
-            self.dealing = dealing_of(job, model or vars(args), self.topology, *done, rows)
-        self._streams = self._open_streams()
+        if run_rows and not job.skip_train:
+            self.dealing = dealing_of(job, model or vars(args), self.topology, first_row, progress.iteration, run_rows)
+
+        self._streams = self._open_streams(self._settle_align(saved))
+        self._loaders: dict[Stream, SharedLoader] = {}
         self.tracker = None
         """This follows the training stream, unless the job does not train."""
         if "train" in self._streams and not job.skip_train:
-            self.tracker = self._start_training(self._streams["train"][0], under_trainer)
+            self.tracker = self._start_training(resumed, progress.iteration, under_trainer)
         for stream in self._streams.get("valid", ()):
             stream.plan.prepare()
-        if under_trainer and self.dealing and self.topology.dp_size > 1 and process.rank() == 0:
-            print(f"megatron-mmdata: {described(job)}", flush=True)
-        self._loaders: dict[Stream, SharedLoader] = {}
+        if under_trainer and self.dealing and self.topology.dp_size > 1 and launcher.rank() == 0:
+            print(f"megatron-mmdata: {describe_dealing(job)}", flush=True)
 
     def data(self, split: str) -> Any:
+        """Returns a split's Data. It is None if the split is not needed, and a list for several validation sets."""
         found = [self._data_of(split, stream) for stream in self._streams.get(split, ())]
-        return found if found[1:] else found[0] if found else None
+        if len(found) > 1:
+            return found
+        return found[0] if found else None
 
-    def _data_of(self, split: str, stream: Stream) -> Any:
-        if self.job.dataloader_type == "external":
-            if stream not in self._loaders:
-                self._loaders[stream] = SharedLoader(
-                    self._opener(split, stream), self._lag(), consumed=self._consumed[split]
-                )
-            data: Any = (PassIterator if stream.once else BatchIterator)(self._loaders[stream], self._stock)
-            # Other ranks and virtual stages may not read at all: that is for the script to decide.
-            reads_always = self.topology.tp_rank == self.topology.cp_rank == self.topology.pp_rank == 0
-            if split == "train" and self.tracker and reads_always and len(self.stages) <= 1:
-                self.tracker.next_row = data.consumed
-        else:
-            stream.plan.check_micro_batches(self._consumed[split], self.job.rows_in_micro_batch(split))
-            data = RowDataset(
-                stream,
-                self._length(split, stream),
-                self._reading,
-                self._stock,
-                self._whole_rows,
-                self._stage_only,
-                self.dealing if split == "train" else None,
-            )
-        if None not in self.stages:
-            data.run = self  # keeps this alive for the next virtual stage
-        return data
+    def _choose_form(self, convert: Convert | None) -> None:
+        """Decides which part of a micro-batch this rank reads, and what the script is given."""
+        job = self.job
+        style = job.style(self.recipe)
+        # A model with media may slice for itself, and `get_batch` does it for one that does not.
+        self._whole_rows = style != "batch" or self.recipe.has_media
+        self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage
+        self._reading_topology = self.topology
+        self._convert: Convert | None = None
+        if job.scheduler:  # it slices, and chooses what each stage gets
+            self._convert = ScheduledRows(job, self.topology)
+            self._reading_topology = Topology(dp_rank=self.topology.dp_rank, dp_size=self.topology.dp_size)
+        elif style != "batch":
+            self._convert = convert or ScriptRows(style, job, self.recipe)
 
-    def _open_streams(self) -> dict[str, list[Stream]]:
-        job, recipe = self.job, self.recipe
-        align = self._settle_align(self._saved)
-        streams = {
-            split: self._open(split, align, once=count is None)
-            for split, count in self._counts.items()
-            if count != 0 and (sources_in(recipe, split) or (split == "train" and not job.skip_train))
-        }
-        opened = [stream for each in streams.values() for stream in each]
-        check_loss_inputs(job, recipe, {name: s.known() for each in opened for name, s in each.shards.items()})
-        size = max((stream.tokenizer.vocabulary.size for stream in opened), default=0)
-        if size > (room := model_vocab_size(job) or size):
-            raise RecipeError(
-                f"The recipe has {size} ids, but the model only {room}. Give Megatron the same "
-                f"tokenizer, or `--tokenizer-type NullTokenizer --vocab-size {size}`."
-            )
-        for stream in opened:
-            check_media(job, style_of(job, recipe), stream)
+    def _settle_counts(self, counts: Sequence[int | None], progress: Progress, under_trainer: bool) -> None:
+        """Decides at which row each split starts, and how many rows it needs."""
+        job = self.job
+        self._counts = dict(zip(SPLITS, counts, strict=True))
+        self._counts["train"] = rows_of_run(job, progress.consumed["train"], progress.iteration, self._counts["train"])
+        if job.full_validation and under_trainer and not job.multiple_validation_sets:
+            let_full_validation_run(self.args)
+        if job.full_validation and (under_trainer or job.multiple_validation_sets) and sources_in(self.recipe, "test"):
+            message = "megatron-mmdata: Megatron cannot score a test split under %s. It is skipped."
+            log.warning(message, job.flag("full_validation"))
+            self._counts["test"] = 0
+        self._consumed = dict(progress.consumed)
+        if job.skip_train or self._counts["valid"] is None:
+            self._consumed["valid"] = 0
+
+    def _settle_align(self, saved: Fingerprint | None) -> int:
+        job = self.job
+        recorded = saved["settings"]["align"] if saved else None
+        if recorded and job.mmdata_allow_changed_stream and recorded % self.topology.cp_chunks:
+            recorded = None
+        recipe = self.recipe if job.mmdata_align is None else self.recipe.with_align(job.mmdata_align)
+        if job.scheduler:
+            return settle_align(job, self.topology, recipe, recorded)
+        return self.topology.settle_align(recipe, recorded)
+
+    def _open_streams(self, align: int) -> dict[str, list[Stream]]:
+        streams = {}
+        for split, count in self._counts.items():
+            must_exist = split == "train" and not self.job.skip_train  # opening it then says why it has no source
+            if count != 0 and (sources_in(self.recipe, split) or must_exist):
+                streams[split] = self._open_split(split, align, once=count is None)
+        all_streams = [stream for each in streams.values() for stream in each]
+        check_streams(self.job, self.recipe, all_streams, model_vocab_size(self.job))
         return streams
 
-    def _start_training(self, train: Stream, under_trainer: bool) -> Tracker:
-        """Checks that the job can train on this stream from its first row, and records its start."""
-        job, consumed = self.job, self._consumed["train"]
+    def _open_split(self, split: str, align: int, once: bool) -> list[Stream]:
+        recipe = self.recipe if split == "train" else self.recipe.with_seq_length(self._seq_length())
+        open_stream = functools.partial(Stream, recipe, split, align=align, once=once)
+        if split == "valid" and self.job.has_validation_sets:
+            return _open_validation_sets(self.job, recipe, lambda name: open_stream(source=name))
+        return [open_stream()]
+
+    def _seq_length(self) -> int:
+        """Returns which of the recipe's lengths this job's model is set up for."""
+        for given in (self.job.total_seq_length, self.job.seq_length):
+            if given and given in self.recipe.seq_lengths.values():
+                return given
+        return self.recipe.seq_length_at(self._consumed["train"])
+
+    def _start_training(self, resumed: Record | None, iteration: int, under_trainer: bool) -> Tracker:
+        """Checks that the job can train from its first row, and records its start."""
+        job = self.job
+        [train] = self._streams["train"]
+        first_row = self._consumed["train"]
         if train.modalities:
             check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.known()))
-        check_loss(job, train, may_keep_mean=self._resumed is not None and not self._resumed.per_token_loss)
-        tracker = Tracker(job, train, self._resumed, self._iteration, consumed, self.dealing)
+        check_loss(job, train, may_keep_mean=resumed is not None and not resumed.per_token_loss)
+        tracker = Tracker(job, train, resumed, iteration, first_row, self.dealing)
         _check_end(train, self._counts["train"])
         if under_trainer:
-            check_that_ranks_agree(train, consumed)
-        if job.save and process.rank() == 0:
+            check_that_ranks_agree(train, first_row)
+        if job.save and launcher.rank() == 0:
             tracker.write_run_record(keep_current=not under_trainer)
         return tracker
 
-    def _open(self, split: str, align: int, once: bool) -> list[Stream]:
-        job, recipe = self.job, self.recipe
-        if split != "train":  # its rows are as long as this job's
-            lengths = [job.total_seq_length, job.seq_length, recipe.seq_length_at(self._consumed["train"])]
-            recipe = recipe.with_seq_length(next(n for n in lengths if n and n in recipe.seq_lengths.values()))
-        opened = functools.partial(Stream, recipe, split, align=align, once=once)
-        if split == "valid" and job.has_validation_sets:
-            return open_sets(job, recipe, lambda name: opened(source=name))
-        return [opened()]
+    def _data_of(self, split: str, stream: Stream) -> Data:
+        is_external = self.job.dataloader_type == "external"
+        data = self._iterator(split, stream) if is_external else self._dataset(split, stream)
+        if None not in self.stages:
+            vars(data)["run"] = self  # keeps this alive for the next virtual stage
+        return data
 
-    def _settle_align(self, saved: Fingerprint | None) -> int:
-        kept = saved["settings"]["align"] if saved else None
-        if kept and self.job.mmdata_allow_changed_stream and kept % self.topology.cp_chunks:
-            kept = None
-        recipe = self.recipe if self.job.mmdata_align is None else self.recipe.with_align(self.job.mmdata_align)
-        if self.job.scheduler:
-            return settle_align(self.job, self.topology, recipe, kept)
-        return self.topology.settle_align(recipe, kept)
+    def _iterator(self, split: str, stream: Stream) -> BatchIterator:
+        if stream not in self._loaders:
+            open_loader = self._loader_opener(split, stream)
+            self._loaders[stream] = SharedLoader(open_loader, self._max_stage_lag(), consumed=self._consumed[split])
+        kind = PassIterator if stream.once else BatchIterator
+        iterator = kind(self._loaders[stream], self._convert)
+        # Other ranks and virtual stages may not read at all: that is for the script to decide.
+        reads_always = self.topology.tp_rank == self.topology.cp_rank == self.topology.pp_rank == 0
+        if split == "train" and self.tracker and reads_always and len(self.stages) <= 1:
+            self.tracker.next_row = iterator.consumed
+        return iterator
 
-    def _length(self, split: str, stream: Stream) -> int:
-        if stream.once:  # filled up, so that every rank makes the same number of steps
-            stride = self.topology.dp_size * self.job.rows_in_micro_batch(split)
-            return -(-len(stream) // stride) * stride
-        # Megatron's count assumes that the batch size has never changed.
-        length = (self._counts[split] or 0) + self._consumed[split]
-        return min(length, next_change(stream.recipe, self._consumed[split]) or length)
-
-    def _opener(self, split: str, stream: Stream) -> Callable[..., Loader]:
-        job, dealt = self.job, dict[str, Any]()
-        if split == "train" and (dealing := self.dealing) and dealing.moves != "nothing":
-            whole = dealing.moves == "micro_batches"
-            dealt = {"global_batch_size": dealing.steps.sizes, "cost": dealing.cost, "whole_micro_batches": whole}
-        return functools.partial(
+    def _loader_opener(self, split: str, stream: Stream) -> Callable[..., Loader]:
+        job = self.job
+        open_loader = functools.partial(
             Loader,
             stream,
-            **dealt,
-            micro_batch_size=self.job.rows_in_micro_batch(split),
-            topology=self._reading,
-            workers=process.default_workers() if job.mmdata_workers is None else job.mmdata_workers,
+            micro_batch_size=job.rows_in_micro_batch(split),
+            topology=self._reading_topology,
+            workers=job.mmdata_workers,
             device="cuda" if torch.cuda.is_available() and not job.scheduler else "cpu",
             whole_rows=self._whole_rows,
             broadcast="pp" if job.mmdata_broadcast == "pp" else bool(job.mmdata_broadcast),
             stage_only=self._stage_only,
         )
+        dealing = self.dealing
+        if split != "train" or not dealing or dealing.moves == "nothing":
+            return open_loader
+        return functools.partial(
+            open_loader,
+            global_batch_size=dealing.steps.sizes,
+            cost=dealing.cost,
+            whole_micro_batches=dealing.moves == "micro_batches",
+        )
 
-    def _lag(self) -> int:
-        """How far one virtual stage can be behind another."""
+    def _max_stage_lag(self) -> int:
+        """Returns how many micro-batches one virtual stage can be behind another."""
         if None in self.stages:
             return 0
         return 2 * max(self.topology.pp_size, self.job.microbatch_group_size_per_vp_stage)
 
+    def _dataset(self, split: str, stream: Stream) -> RowDataset:
+        consumed = self._consumed[split]
+        micro_batch_size = self.job.rows_in_micro_batch(split)
+        stream.plan.check_micro_batches(consumed, micro_batch_size)
+        if stream.once:  # filled up, so that every rank makes the same number of steps
+            stride = self.topology.dp_size * micro_batch_size
+            length = math.ceil(len(stream) / stride) * stride
+        else:  # Megatron's count assumes that the batch size has never changed, so the consumed rows are added
+            length = (self._counts[split] or 0) + consumed
+            length = min(length, next_length_change(stream.recipe, consumed) or length)
+        dealing = self.dealing if split == "train" else None
+        return RowDataset(
+            stream, length, self._reading_topology, self._convert, self._whole_rows, self._stage_only, dealing
+        )
 
-def _check_end(train: Stream, rows: int | None) -> None:
-    """A stream that may end before the run does is planned that far, if that needs no more indexing."""
+
+def _check_end(train: Stream, run_rows: int | None) -> None:
+    """Raises now if the stream will end before the run does, as far as that can be told with no more indexing."""
     sources = [shards.source for shards in train.shards.values()]
     may_end = any(each.max_epochs for each in sources) and all(map(train.recipe.retires, sources))
-    if rows and may_end and not any(shards.missing for shards in train.shards.values()):
-        train.plan.retired(rows)
+    if run_rows and may_end and not any(shards.missing for shards in train.shards.values()):
+        train.plan.retired(run_rows)
+
+
+def _open_validation_sets(job: Job, recipe: Recipe, open_set: Callable[[str], Stream]) -> list[Stream]:
+    """Returns the streams of `--multiple-validation-sets`. A set that the user has not named may have no documents."""
+    streams = []
+    empty: dict[str, DataError] = {}
+    for name in validation_set_names(job, recipe):
+        try:
+            streams.append(open_set(name))
+        except EmptySplit as error:
+            if job.validation_set_names:
+                raise
+            empty[name] = error
+        except NoFiles as error:  # the files of a source that is no longer trained on may have been deleted
+            members = [source for source in recipe.sources if name in dict(source.lineage())]
+            if job.validation_set_names or not all(map(recipe.retires, members)):
+                raise
+            empty[name] = error
+    if not streams:
+        raise next(iter(empty.values()))
+    if launcher.rank() == 0:
+        for name, cause in empty.items():
+            log.warning("megatron-mmdata: %r gets no validation loss. %s", name, cause)
+        labels = job.validation_set_names or range(len(streams))
+        listing = ", ".join(f"validation-{label} is {each.source}" for label, each in zip(labels, streams, strict=True))
+        print(f"megatron-mmdata: {listing}", flush=True)
+    return streams

@@ -16,9 +16,7 @@ from ..compat import Patch, wrap
 from ..errors import RecipeError
 from ..recipe.recipe import Recipe
 from ..stream.stream import Stream
-from .job import Job
-
-MEAN_FLAG = "`--mmdata-mean-loss`"
+from .job import Job, Wording
 
 
 def loss_flags(job: Job, had_per_token_loss: bool | None) -> dict[str, object]:
@@ -37,8 +35,10 @@ def loss_flags(job: Job, had_per_token_loss: bool | None) -> dict[str, object]:
 
 def check_loss(job: Job, stream: Stream, may_keep_mean: bool) -> None:
     """Raises if the job would weigh this stream's tokens wrongly. A run that had Megatron's mean `may_keep_mean`."""
+    per_token, mean = job.flag("calculate_per_token_loss"), job.flag("mmdata_mean_loss")
+    verb = job.wording.verb
     if job.calculate_per_token_loss and job.mmdata_mean_loss:
-        raise RecipeError(f"`--calculate-per-token-loss` and {MEAN_FLAG} ask for different losses. Remove one.")
+        raise RecipeError(f"{per_token} and {mean} ask for different losses. Remove one.")
     if job.calculate_per_token_loss is not False or job.mmdata_mean_loss or may_keep_mean or _rows_are_alike(stream):
         return
     problem = (
@@ -47,10 +47,10 @@ def check_loss(job: Job, stream: Stream, may_keep_mean: bool) -> None:
     )
     if job.use_torch_fsdp2:
         raise RecipeError(
-            f"{problem} Under `--use-torch-fsdp2` it cannot divide by a step's tokens. Use `--use-megatron-fsdp`, or "
-            f"pass {MEAN_FLAG} to accept the mean."
+            f"{problem} Under {job.flag('use_torch_fsdp2')} it cannot divide by a step's tokens. Use "
+            f"{job.flag('use_megatron_fsdp')}, or {verb.lower()} {mean} to accept the mean."
         )
-    raise RecipeError(f"{problem} Pass `--calculate-per-token-loss`, or pass {MEAN_FLAG} to keep Megatron's mean.")
+    raise RecipeError(f"{problem} {verb} {per_token}, or {verb.lower()} {mean} to keep Megatron's mean.")
 
 
 def _rows_are_alike(stream: Stream) -> bool:
@@ -69,25 +69,26 @@ def _has_weights(recipe: Recipe) -> bool:
 class _TokenCounter:
     """Completes the count of tokens that a script's loss function gives to the per-token loss."""
 
+    wording = Wording()
     is_on = False
     is_bert = False
     is_weighted = False
     _fractions: torch.Tensor | float = 0.0
     """The sum, over this step's micro-batches, of what the script has rounded off their weights."""
 
-    def calculate_loss(self, forward_step_calc_loss: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    def calculate_loss(self, forward_step_calc_loss: Callable[..., object], call: inspect.BoundArguments) -> object:
         if not self.is_on:
             return forward_step_calc_loss(*call.args, **call.kwargs)
         if not call.arguments["config"].calculate_per_token_loss:
             raise RecipeError(
-                "`--calculate-per-token-loss` is given, but the model's configuration does not have it. Set "
-                f"`calculate_per_token_loss` where the script makes that, or pass {MEAN_FLAG} in its place."
+                f"{self.wording.setting('calculate_per_token_loss')} is given, but the model's configuration does not "
+                f"have it. Set `calculate_per_token_loss` where the script makes that, or {self._keep_the_mean()}."
             )
         if loss_func := call.arguments["loss_func"]:
             call.arguments["loss_func"] = functools.partial(self._count, loss_func)
         return forward_step_calc_loss(*call.args, **call.kwargs)
 
-    def _count(self, loss_func: Callable[..., Any], output: Any, **options: Any) -> Any:
+    def _count(self, loss_func: Callable[..., Any], output: object, **options: object) -> object:
         result = loss_func(output, **options)
         if options:  # it was asked for data other than the loss
             return result
@@ -95,8 +96,8 @@ class _TokenCounter:
         if len(result) == 2:
             if not self.is_bert or loss_mask is None:
                 raise RecipeError(
-                    "The script's loss function returns a mean, and `--calculate-per-token-loss` needs a sum and a "
-                    f"count. Return (loss summed over tokens, number of tokens, report), or pass {MEAN_FLAG}."
+                    "The script's loss function returns a mean, and the per-token loss needs a sum and a count. Return "
+                    f"(loss summed over tokens, number of tokens, report), or {self._keep_the_mean()}."
                 )
             mean, report = result
             return mean * loss_mask.sum(), loss_mask.sum().int(), report
@@ -104,7 +105,10 @@ class _TokenCounter:
             self._restore_fraction(loss_mask.sum(), *result[1:])
         return result
 
-    def _restore_fraction(self, weight: torch.Tensor, count: torch.Tensor, report: dict[str, Any]) -> None:
+    def _keep_the_mean(self) -> str:
+        return f"{self.wording.verb.lower()} {self.wording.setting('mmdata_mean_loss')}"
+
+    def _restore_fraction(self, weight: torch.Tensor, count: torch.Tensor, report: dict[str, object]) -> None:
         # A script that counts something else, such as pairs, has rounded nothing off. `where` does not synchronise.
         fraction = torch.where(count == weight.floor(), weight - count, 0.0).detach()
         if torch.is_grad_enabled():
@@ -120,7 +124,7 @@ class _TokenCounter:
         finalize_model_grads(*call.args, **call.kwargs)
 
 
-def _loss_mask_of(loss_func: Callable[..., Any]) -> torch.Tensor | None:
+def _loss_mask_of(loss_func: Callable[..., object]) -> torch.Tensor | None:
     """Returns the mask of a loss function that is `partial(f, loss_mask)`, as in all of Megatron's scripts."""
     first = loss_func.args[0] if isinstance(loss_func, functools.partial) and loss_func.args else None
     return first if isinstance(first, torch.Tensor) else None
@@ -129,9 +133,11 @@ def _loss_mask_of(loss_func: Callable[..., Any]) -> torch.Tensor | None:
 _counter = _TokenCounter()
 
 
-def count_tokens_exactly(recipe: Recipe, style: str) -> None:
+def count_tokens_exactly(recipe: Recipe, style: str, wording: Wording) -> None:
     """Has the trainer's per-token loss divide each step's gradients by the exact sum of its tokens' weights."""
-    _counter.is_bert, _counter.is_weighted = style == "bert", _has_weights(recipe)
+    _counter.wording = wording
+    _counter.is_bert = style == "bert"
+    _counter.is_weighted = _has_weights(recipe)
     _counter.is_on = True
     wrap(Patch.COUNT_TOKENS, _counter.calculate_loss)
     wrap(Patch.DIVIDE_BY_WEIGHTS, _counter.finalize_gradients)

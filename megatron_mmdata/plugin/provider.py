@@ -11,12 +11,14 @@ from ..compat import Patch, wrap
 from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology, current_topology
 from .checkpoint import as_path, find_record, read_record, resumed_iteration
-from .checks import style_of
-from .hybrid_cp import let_hybrid_cp_train
 from .job import Job
-from .job_data import JobData, Progress
+from .job_data import Data, JobData, Progress
 from .loss import count_tokens_exactly
-from .megatron import (
+from .reporting import Reporter
+from .resume import follow_trainer
+from .rows import give_models_the_padding, needs_padding_mask
+from .schedulers import let_hybrid_cp_train
+from .trainer import (
     consumed_samples,
     iteration,
     let_mimo_train,
@@ -25,9 +27,6 @@ from .megatron import (
     training,
     warn_if_untested,
 )
-from .padding import give_models_the_padding, needs_padding_mask
-from .reporting import Reporter
-from .resume import follow_trainer
 
 
 def provider(
@@ -36,16 +35,18 @@ def provider(
     *,
     args: Namespace | None = None,
     topology: Topology | None = None,
-    **_: Any,
-) -> tuple[Any, Any, Any]:
+    **_: object,
+) -> tuple[Any, ...]:
     """Returns the train, valid and test datasets or, with `--dataloader-type external`, iterators.
 
     A split that is not needed is None, and several validation sets are a list. A training loop that does not use
     `megatron.training` gives its flags as `args`, and a `topology` unless Megatron's `parallel_state` has it.
     """
     global _latest
-    under_trainer, args = args is None, args or training().get_args()
+    under_trainer = args is None
+    args = args or training().get_args()
     run = _latest() if _latest else None
+    # The trainer calls once for each virtual stage, and those calls share their streams.
     if run is None or vp_stage is None or vp_stage in run.stages or run.args is not args:
         if under_trainer:
             warn_if_untested()
@@ -78,14 +79,14 @@ def _progress_of(args: Namespace, under_trainer: bool) -> Progress:
     return Progress(done, consumed, record)
 
 
-def _prepare_trainer(run: JobData, train: Any, *, has_virtual_stages: bool) -> None:
+def _prepare_trainer(run: JobData, train: Data | None, *, has_virtual_stages: bool) -> None:
     """Applies the patches that this job needs."""
     global _reporter
-    job, style = run.job, style_of(run.job, run.recipe)
+    job, style = run.job, run.job.style(run.recipe)
     if run.tracker:
         follow_trainer(run.tracker, functools.partial(consumed_samples, run.args, "train"))
     if job.calculate_per_token_loss:
-        count_tokens_exactly(run.recipe, style)
+        count_tokens_exactly(run.recipe, style, job.wording)
     every_rank_reads = style == "batch" or bool(job.scheduler)
     if needs_padding_mask(job, run.recipe, style):
         give_models_the_padding()
@@ -103,9 +104,10 @@ def _prepare_trainer(run: JobData, train: Any, *, has_virtual_stages: bool) -> N
         wrap(Patch.LOG_STATISTICS, _then_report)
 
 
-def _then_report(training_log: Callable[..., Any], call: inspect.BoundArguments) -> Any:
-    result, trainer = training_log(*call.args, **call.kwargs), training()
+def _then_report(training_log: Callable[..., object], call: inspect.BoundArguments) -> object:
+    result = training_log(*call.args, **call.kwargs)
     if _reporter:
+        trainer = training()
         consumed = consumed_samples(trainer.get_args(), "train")
         _reporter.report(
             call.arguments["iteration"], consumed, trainer.get_tensorboard_writer(), trainer.get_wandb_writer()

@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch.distributed as dist
 
@@ -15,10 +14,8 @@ from ..plan.dealer import Dealing
 from ..runtime import process
 from ..stream.stream import Stream
 from . import checkpoint
+from .checkpoint import Fingerprint, JobStart, Record
 from .job import Job
-from .record import Fingerprint, JobStart, Record
-
-SWITCH = "`--mmdata-allow-changed-stream`"
 
 
 class Tracker:
@@ -35,7 +32,10 @@ class Tracker:
         stream.check_start(consumed)
         stream.fingerprint_at(consumed)  # any indexing up to that row comes now, while no rank is in a collective
 
-        self.job, self._stream, self._first_row, self._dealing = job, stream, consumed, dealing
+        self.job = job
+        self._stream = stream
+        self._first_row = consumed
+        self._dealing = dealing
         record = replace(resumed or Record(), per_token_loss=job.calculate_per_token_loss, consumed=None)
         self._record = record.with_job(JobStart(iteration, dealing, job.scheduler)) if dealing else record
         self._is_first_step = True
@@ -74,19 +74,20 @@ class Tracker:
 
 
 def _check_resume(job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int) -> None:
+    switch = f"{job.wording.verb.lower()} {job.flag('mmdata_allow_changed_stream')}"
     saved = resumed.stream_at(consumed - 1) if resumed else None
     if not resumed or not saved:
         raise RecipeError(
             f"The checkpoint of iteration {iteration} in {job.load} has no record of its stream ({checkpoint.FILE}), "
-            f"so nothing shows that this job would go on with the same data. Restore that file, or pass {SWITCH} to "
+            f"so nothing shows that this job would go on with the same data. Restore that file, or {switch} to "
             f"go on from row {consumed:,} unchecked."
         )
     if resumed.consumed not in (None, consumed) and job.override_ckpt_iteration is None:
         raise RecipeError(
             f"The checkpoint of iteration {iteration} in {job.load} was saved at row {resumed.consumed:,}, but the "
-            f"trainer resumes at row {consumed:,}. Restore the checkpoint's own {checkpoint.FILE}, or pass {SWITCH}."
+            f"trainer resumes at row {consumed:,}. Restore the checkpoint's own {checkpoint.FILE}, or {switch}."
         )
-    stream.check_resume(saved, consumed, f"Undo the change, or pass {SWITCH} to go on.")
+    stream.check_resume(saved, consumed, f"Undo the change, or {switch} to go on.")
 
 
 def _write_run_record(job: Job, record: Record, first_row: int, fingerprint: Fingerprint) -> None:
@@ -102,7 +103,7 @@ def check_that_ranks_agree(stream: Stream, consumed: int) -> None:
         return
     store = dist.distributed_c10d._get_default_store()
     start = store.add(f"mmdata/starts/{dist.get_rank()}", 1)
-    views: dict[str, Any] = {
+    views: dict[str, object] = {
         "reached": stream.fingerprint_at(consumed, stream.shards),
         "on disk": sorted(stream.shards),
     }
@@ -133,7 +134,7 @@ class _TrainerHooks:
             self.tracker.check_step(call.arguments["consumed_samples"])
         update_num_microbatches(*call.args, **call.kwargs)
 
-    def save(self, save_checkpoint: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    def save(self, save_checkpoint: Callable[..., object], call: inspect.BoundArguments) -> object:
         job = self.tracker.job
         if process.rank() == 0 and job.save and not call.arguments.get("non_persistent_ckpt"):
             # If another branch of the run has saved this iteration, its record must not outlive its weights.

@@ -1,14 +1,25 @@
-"""Chooses what a job's script reads in the place of a Batch."""
+"""Gives one of Megatron's own scripts its rows, and its MoE layers the padding mask that the script leaves out.
 
-from collections.abc import Callable
+The scripts read a micro-batch on tp rank 0 alone, on some pipeline stages only, and drop the keys that they do not
+know. Every rank has our iterator, though. So where the model has experts, each rank takes the micro-batch before the
+script's forward step begins, and the language model is given its mask when the script calls it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..batch.batch import Batch
+import torch
+
+from ..batch.batch import Batch, real_tokens_of
+from ..compat import Patch, wrap
+from ..config.recipe import Recipe
 from ..models.inputs import Arguments, Target
+from ..models.megatron import padding_for_models
 from ..models.styles import STYLES
-from ..recipe.recipe import Recipe
 from .job import Job
-from .padding import PADDING_KEY, needs_padding_mask, padding_of
+
+PADDING_KEY = "padding_mask"
 
 Convert = Callable[[Batch], Any]
 """A Convert makes what a script reads. It is pickled with a dataset."""
@@ -36,3 +47,49 @@ class ScriptRows:
         if self._adds_padding:
             rows[PADDING_KEY] = padding_of(batch)
         return rows
+
+
+def needs_padding_mask(job: Job, recipe: Recipe, style: str) -> bool:
+    """Returns whether the job has MoE layers that would otherwise be told nothing of its rows' padding."""
+    if not job.num_experts or job.scheduler:  # a scheduler makes a mask of its own
+        return False
+    if style == "batch":
+        return recipe.has_media  # `get_batch` gives the mask to any model but MimoModel
+    return style in ("gpt", "mimo")  # the scripts for BERT and LLaVA cannot build MoE layers
+
+
+def padding_of(batch: Batch) -> torch.Tensor:
+    """Returns [rows, length], true on the padding of a Batch of whole rows."""
+    is_joined = batch.layout == "thd" and batch.pad == "tight"  # its rows differ in length
+    return ~real_tokens_of(batch).view(1 if is_joined else len(batch.rows), -1)
+
+
+def give_models_the_padding() -> None:
+    wrap(Patch.READ_PADDING_FIRST, _forward_with_padding)
+
+
+def _forward_with_padding(forward_step: Callable[..., object], call: inspect.BoundArguments) -> object:
+    iterator = call.arguments["data_iterator"]
+    micro_batch = next(iterator)
+    if isinstance(micro_batch, Batch):
+        padding = padding_of(micro_batch)
+    else:
+        micro_batch = dict(micro_batch)  # a rerun reads the same object again
+        padding = micro_batch.pop(PADDING_KEY)
+    call.arguments["data_iterator"] = _StartingWith(micro_batch, iterator)
+    with padding_for_models(padding):
+        return forward_step(*call.args, **call.kwargs)
+
+
+class _StartingWith:
+    """An iterator that gives back a micro-batch that was taken early, and then goes on with the rest."""
+
+    def __init__(self, first: object, rest: Iterator[object]) -> None:
+        self._first = [first]
+        self._rest = rest
+
+    def __iter__(self) -> Iterator[object]:
+        return self
+
+    def __next__(self) -> object:
+        return self._first.pop() if self._first else next(self._rest)

@@ -5,7 +5,6 @@ import runpy
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import Any
 
 from ..compat import Patch, wrap
 from ..recipe.recipe import Recipe
@@ -13,20 +12,19 @@ from ..runtime import process
 from ..stream.splits import sources_in
 from ..tokenize.load import load_tokenizer
 from .arguments import add_arguments, resolve_provider
-from .checkpoint import find_record, resumed_iteration
-from .checks import shapes_vary_between_stages, style_of
-from .flag_recipe import recipe_of
+from .checkpoint import Record, find_record, resumed_iteration
+from .checks import shapes_vary_between_stages
+from .flags import recipe_of
 from .job import Job
 from .loss import loss_flags, use_per_token_loss_in_every_config
-from .megatron import flags_in_checkpoint, training
 from .provider import provider
-from .record import Record
+from .trainer import flags_in_checkpoint, training
 
-NULL = "NullTokenizer"
+NULL_TOKENIZER = "NullTokenizer"
 
 
 def run_script(script: str, arguments: list[str]) -> None:
-    """The script's folder is on `sys.path` already: a Megatron-LM checkout brings its own `megatron`."""
+    """Runs a script whose folder is on `sys.path` already, since a Megatron-LM checkout brings its own `megatron`."""
     sys.argv = [script, *arguments]
     training()
     wrap(Patch.USE_OUR_PROVIDER, _with_provider)
@@ -36,9 +34,10 @@ def run_script(script: str, arguments: list[str]) -> None:
 
 
 def needed_flags(args: Namespace, recipe: Recipe) -> dict[str, object]:
-    """What the runner changes in the flags that it was given."""
-    job, wanted = Job.from_args(args), dict[str, object]()
-    style = style_of(job, recipe)
+    """Returns the flags that must change for the script to read the recipe's rows."""
+    job = Job.from_args(args)
+    style = job.style(recipe)
+    wanted: dict[str, object] = {}
     if job.seq_length is None and job.encoder_seq_length is None:
         wanted["seq_length"] = recipe.seq_length
     if job.max_position_embeddings is None:
@@ -53,20 +52,28 @@ def needed_flags(args: Namespace, recipe: Recipe) -> dict[str, object]:
         wanted["bert_binary_head"] = False
     if not job.full_validation and not sources_in(recipe, "valid"):
         wanted["eval_iters"] = 0
-    if job.eval_interval is None and (length := job.train_iters or job.train_samples):
+    length = job.train_iters or job.train_samples
+    if job.eval_interval is None and length:
         wanted["eval_interval"] = length + 1  # never: the trainer divides by it
     varying = shapes_vary_between_stages(job, recipe)
     if varying and job.moe_token_dispatcher_type == "allgather":
         wanted["moe_token_dispatcher_type"] = "alltoall"  # even with no experts, varying lengths rule the other out
     changes = {name: value for name, value in wanted.items() if getattr(args, name, value) != value}
-    return changes | {"variable_seq_lengths": True} if varying else changes
+    if varying:
+        changes["variable_seq_lengths"] = True  # which is no flag of the parser's, so `args` may lack it
+    return changes
 
 
 def _tokenizer_flags(job: Job) -> dict[str, object]:
-    """The recipe tokenizes, so unless Megatron is given a tokenizer it needs only the number of ids."""
-    if not job.mmdata_recipe or job.tokenizer_model or job.vocab_file or job.tokenizer_type not in (None, NULL):
+    """Returns the flags of a NullTokenizer of the recipe's size, unless Megatron is given a tokenizer of its own."""
+    if (
+        not job.mmdata_recipe
+        or job.tokenizer_model
+        or job.vocab_file
+        or job.tokenizer_type not in (None, NULL_TOKENIZER)
+    ):
         return {}
-    flags: dict[str, object] = {} if job.tokenizer_type else {"tokenizer_type": NULL}
+    flags: dict[str, object] = {} if job.tokenizer_type else {"tokenizer_type": NULL_TOKENIZER}
     if job.vocab_size is None:
         flags["vocab_size"] = load_tokenizer(Recipe.load(job.mmdata_recipe).index_spec()).vocabulary.size
     return flags
@@ -92,7 +99,7 @@ def _had_per_token_loss(args: Namespace, record: Record | None) -> bool | None:
     return getattr(stored, "calculate_per_token_loss", None)
 
 
-def _with_our_flags(parse_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _with_our_flags(parse_args: Callable[..., object], call: inspect.BoundArguments) -> object:
     add_their_arguments = call.arguments.get("extra_args_provider") or (lambda parser: parser)
 
     def add_all_arguments(parser: ArgumentParser) -> ArgumentParser:
@@ -105,7 +112,7 @@ def _with_our_flags(parse_args: Callable[..., Any], call: inspect.BoundArguments
     return parse_args(*call.args, **call.kwargs)
 
 
-def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _with_needed_flags(validate_args: Callable[..., object], call: inspect.BoundArguments) -> object:
     args = call.args[0]
     if resolve_provider(args, default=validate_args) is not provider:
         if args.num_workers is None:
@@ -144,24 +151,24 @@ def _with_needed_flags(validate_args: Callable[..., Any], call: inspect.BoundArg
     return validated
 
 
-def _with_provider(pretrain: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _with_provider(pretrain: Callable[..., object], call: inspect.BoundArguments) -> object:
     own = call.arguments["train_valid_test_dataset_provider"]
-    call.arguments["train_valid_test_dataset_provider"] = _Chosen(own)
+    call.arguments["train_valid_test_dataset_provider"] = _ChosenProvider(own)
     return pretrain(*call.args, **call.kwargs)
 
 
-class _Chosen:
-    """Resolved when it is used: older scripts parse their flags only inside `pretrain`."""
+class _ChosenProvider:
+    """Stands for the provider that the flags name, which older scripts parse only inside `pretrain`."""
 
-    def __init__(self, own: Callable[..., Any]) -> None:
+    def __init__(self, own: Callable[..., object]) -> None:
         self._own = own
 
     @property
     def is_distributed(self) -> bool:
         return bool(getattr(self._resolve(), "is_distributed", False))
 
-    def __call__(self, counts: Any, vp_stage: int | None = None) -> Any:
+    def __call__(self, counts: object, vp_stage: int | None = None) -> object:
         return self._resolve()(counts, **({} if vp_stage is None else {"vp_stage": vp_stage}))
 
-    def _resolve(self) -> Callable[..., Any]:
+    def _resolve(self) -> Callable[..., object]:
         return resolve_provider(training().get_args(), default=self._own)

@@ -18,14 +18,14 @@ import torch
 from support import recipe_for, take
 
 import megatron_mmdata as mm
-from megatron_mmdata.plugin.cpu.cuda import stand_in_for_cuda
+from megatron_mmdata.plugin.stand_ins.cuda import stand_in_for_cuda
 
 stand_in_for_cuda()  # first, or Megatron would take the mocks for the real thing
 
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType  # noqa: E402
 
-from megatron_mmdata.plugin.cpu.attention import Attention  # noqa: E402
-from megatron_mmdata.plugin.cpu.backends import GPUS, usable_backends  # noqa: E402
+from megatron_mmdata.plugin.stand_ins.attention import Attention  # noqa: E402
+from megatron_mmdata.plugin.stand_ins.backends import GPUS, usable_backends  # noqa: E402
 
 ATTENTION = "transformer_engine.pytorch.attention.dot_product_attention"
 REAL = [f"{ATTENTION}.{name}" for name in ("utils", "backends", "softmax")]

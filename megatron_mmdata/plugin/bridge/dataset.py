@@ -7,7 +7,6 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from megatron.bridge.data.base import DatasetBuildContext, DatasetProvider
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
@@ -19,8 +18,8 @@ from ...runtime import process
 from ...stream.splits import sources_in
 from ..job import Job
 from ..loss import loss_flags
-from ..megatron import let_the_wheel_start
-from .flags import flags_of, has_scheduler, in_its_words, transformer_of
+from ..trainer import let_the_wheel_start
+from .flags import Config, flags_of, has_scheduler, transformer_of
 from .records import had_per_token_loss
 from .run import current_run, pretrain_with_our_data
 
@@ -45,13 +44,13 @@ class RecipeDataset(DatasetProvider):
     skip_getting_attention_mask_from_dataset = False  # or a middle pipeline stage would get no `cu_seqlens`
     enable_in_batch_packing = enable_global_batch_packing = yields_unpacked_samples = False
 
-    def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, Any, Any]:
+    def build_datasets(self, context: DatasetBuildContext) -> tuple[object, ...]:
         run = current_run()
         if not run or run.config.dataset is not self:
             raise RecipeError("This dataset needs the progress of a run. Give it to Bridge's `pretrain` or `finetune`.")
         return run.build_datasets(context)
 
-    def prepare(self, config: Any) -> None:
+    def prepare(self, config: Config) -> None:
         """Sets what the rows need in the configuration, before Bridge checks it and derives other settings."""
         recipe = Recipe.load(self.recipe)
         if self.dataloader_type != "single":
@@ -75,7 +74,7 @@ class RecipeDataset(DatasetProvider):
             transformer_of(config)._enable_in_batch_packing = True  # pipeline stages then tell each other their shapes
 
 
-def _choose_loss(config: Any) -> None:
+def _choose_loss(config: Config) -> None:
     """Turns the per-token loss on, unless the user or the resumed run has Megatron's mean."""
     model = transformer_of(config)
     job = replace(Job.from_args(flags_of(config)), use_torch_fsdp2=config.dist.use_torch_fsdp2)
@@ -85,15 +84,14 @@ def _choose_loss(config: Any) -> None:
         config.ddp.average_in_collective = False  # the gradients are summed, and then divided by the tokens
 
 
-def _prepare_config(update: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _prepare_config(update: Callable[..., object], call: inspect.BoundArguments) -> object:
     config = call.args[0]
     if isinstance(config.dataset, RecipeDataset):
-        with in_its_words(config):
-            config.dataset.prepare(config)
+        config.dataset.prepare(config)
     return update(*call.args, **call.kwargs)
 
 
-def _join_the_run(pretrain: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _join_the_run(pretrain: Callable[..., object], call: inspect.BoundArguments) -> object:
     if isinstance(call.arguments["state"].cfg.dataset, RecipeDataset):
         return pretrain_with_our_data(pretrain, call)
     return pretrain(*call.args, **call.kwargs)

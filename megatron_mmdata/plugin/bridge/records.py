@@ -13,13 +13,13 @@ import yaml
 from megatron.bridge.training.utils.checkpoint_utils import is_checkpoint_iteration_directory
 
 from .. import checkpoint
-from ..checkpoint import as_path, iteration_folder, read_record
+from ..checkpoint import Record, as_path, iteration_folder, read_record
 from ..job import Job
-from ..record import Record
 from ..resume import Tracker
+from .flags import Config
 
 
-def find_record(settings: Any, step: int) -> Record | None:
+def find_record(settings: Config, step: int) -> Record | None:
     """Returns the record of the checkpoint that Bridge has loaded at this step. `settings` is `config.checkpoint`."""
     # An older run has one record for all of its checkpoints. It is read first, since rank 0 may be moving it.
     run_folder = settings.load or settings.save
@@ -36,7 +36,7 @@ def find_record(settings: Any, step: int) -> Record | None:
     return record
 
 
-def had_per_token_loss(config: Any) -> bool | None:
+def had_per_token_loss(config: Config) -> bool | None:
     """Returns whether the run that Bridge is about to resume had the per-token loss, or None if the run is new."""
     if config.checkpoint.finetune and config.peft is None:  # under PEFT, Bridge resumes in spite of `finetune`
         return None
@@ -53,7 +53,7 @@ def had_per_token_loss(config: Any) -> bool | None:
     return bool(model.get("transformer", model).get("calculate_per_token_loss"))
 
 
-def remove_record(settings: Any, step: int) -> None:
+def remove_record(settings: Config, step: int) -> None:
     """Removes what another branch of the run has saved for this step, so that it cannot outlive its weights."""
     (iteration_folder(as_path(settings.save), step) / checkpoint.FILE).unlink(missing_ok=True)
 
@@ -69,7 +69,7 @@ def write_record(tracker: Tracker, train_state: Any, run_folder: str | None) -> 
         checkpoint.write_run_record(tracker.job, replace(record, consumed=None))
 
 
-def _resumed_folder(settings: Any, step: int | None = None) -> Path | None:
+def _resumed_folder(settings: Config, step: int | None = None) -> Path | None:
     """Returns the checkpoint that Bridge has loaded at `step` or, with no step, the one that it will load."""
     if is_checkpoint_iteration_directory(settings.load):
         return as_path(settings.load)
@@ -87,7 +87,7 @@ def _resumed_folder(settings: Any, step: int | None = None) -> Path | None:
     return None
 
 
-def _non_persistent_folders(settings: Any) -> list[str]:
+def _non_persistent_folders(settings: Config) -> list[str]:
     """Returns the folders in the order in which Bridge prefers them."""
     if settings.non_persistent_ckpt_type is None:
         return []

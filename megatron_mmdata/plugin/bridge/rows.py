@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
 
-from ...batch.batch import Batch
+from ...batch.batch import Batch, real_tokens_of
 from ...batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 
 MicroBatch = dict[str, Any]
@@ -58,9 +58,7 @@ def micro_batch_of(batch: Batch, *, with_padding_mask: bool) -> MicroBatch:
         # The steps read this on the host, so a copy on the device would make them wait for it.
         rows["max_seqlen_q"] = rows["max_seqlen_kv"] = torch.tensor(batch.max_seqlen, dtype=torch.int32, device="cpu")
     if with_padding_mask:
-        is_token = batch.token_mask if batch.layout == "thd" else batch.attention_mask
-        assert is_token is not None
-        rows["padding_mask"] = ~is_token
+        rows["padding_mask"] = ~real_tokens_of(batch)
     return rows
 
 

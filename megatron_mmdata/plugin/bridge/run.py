@@ -13,19 +13,19 @@ from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
 from ...compat import Patch, wrap
+from ...config.recipe import Recipe
+from ...config.sections import SPLITS
+from ...config.topology import Topology
 from ...errors import MMDataError
-from ...recipe.recipe import Recipe
-from ...recipe.sections import SPLITS
-from ...recipe.topology import Topology
-from ...runtime import process
-from ..deferred import torch_lets_dicts_pin_themselves
+from ...runtime import launcher
+from ..dataset import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
-from ..megatron import warn_if_untested
 from ..reporting import Reporter
 from ..resume import Tracker
+from ..trainer import warn_if_untested
 from . import records
-from .flags import flags_of, has_scheduler, in_its_words, shape_of, transformer_of
+from .flags import Config, ConfigWording, flags_of, has_scheduler, shape_of, transformer_of
 from .rows import Converter
 from .steps import ForwardStep
 from .watch import WatchedStep
@@ -44,7 +44,7 @@ class Run:
         self._converter = Converter(with_padding_mask=_router_takes_padding_mask(self.config))
         self._reporter: Reporter | None = None
 
-    def build_datasets(self, context: DatasetBuildContext) -> tuple[Any, Any, Any]:
+    def build_datasets(self, context: DatasetBuildContext) -> tuple[object, ...]:
         config, done = self.config, self._state.train_state
         consumed = {"train": done.consumed_train_samples, "valid": done.consumed_valid_samples, "test": 0}
         topology = Topology.from_megatron(context.pg_collection)
@@ -52,18 +52,17 @@ class Run:
         flags = flags_of(config)
         if consumed["train"] and not flags.calculate_per_token_loss:  # the run has had the mean, and keeps it
             flags.mmdata_mean_loss = True
-        with in_its_words(config):  # before Bridge logs an error
-            record = records.find_record(config.checkpoint, done.step) if consumed["train"] else None
-            data = JobData(
-                flags,
-                (context.train_samples, context.valid_samples, context.test_samples),
-                Progress(done.step, consumed, record),
-                topology,
-                under_trainer=True,
-                model=shape_of(config),
-                convert=self._converter,
-            )
-            train, valid, test = map(data.data, SPLITS)
+        record = records.find_record(config.checkpoint, done.step) if consumed["train"] else None
+        data = JobData(
+            flags,
+            (context.train_samples, context.valid_samples, context.test_samples),
+            Progress(done.step, consumed, record),
+            topology,
+            under_trainer=True,
+            model=shape_of(config),
+            convert=self._converter,
+        )
+        train, valid, test = map(data.data, SPLITS)
         for dataset in filter(None, (train, valid, test)):
             self._step.check_stream(dataset.stream)
         self.tracker = data.tracker
@@ -98,7 +97,7 @@ def current_run() -> Run | None:
     return _run
 
 
-def pretrain_with_our_data(pretrain: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def pretrain_with_our_data(pretrain: Callable[..., object], call: inspect.BoundArguments) -> object:
     """Checks the forward step before the model is built, adds our callbacks, and calls Bridge's `_pretrain`."""
     global _run
     state, given = call.arguments["state"], call.arguments["forward_step_func"]
@@ -121,10 +120,9 @@ def pretrain_with_our_data(pretrain: Callable[..., Any], call: inspect.BoundArgu
 
     _run = Run(state, step)
     if transformer_of(config).calculate_per_token_loss:
-        count_tokens_exactly(recipe, "bridge")
+        count_tokens_exactly(recipe, "bridge", ConfigWording(config))
     try:
-        with in_its_words(config):
-            return pretrain(*call.args, **call.kwargs)
+        return pretrain(*call.args, **call.kwargs)
     finally:
         _run = None
         stop_counting_tokens()
@@ -147,11 +145,11 @@ class _Hooks(Callback):
         if _run:
             _run.end_step()
 
-    def save(self, save_checkpoint: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    def save(self, save_checkpoint: Callable[..., object], call: inspect.BoundArguments) -> object:
         state = call.arguments["state"]
         if not _run or state.cfg is not _run.config:
             return save_checkpoint(*call.args, **call.kwargs)
-        if process.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
+        if launcher.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
             records.remove_record(state.cfg.checkpoint, state.train_state.step)
         self._saving = call
         try:
@@ -172,12 +170,12 @@ class _Hooks(Callback):
 _hooks = _Hooks()
 
 
-def _router_takes_padding_mask(config: Any) -> bool:
+def _router_takes_padding_mask(config: Config) -> bool:
     model = transformer_of(config)
     if not model.num_moe_experts:
         return False
     if "quantile_balancing" in model.moe_router_load_balancing_type:
-        if process.rank() == 0:
+        if launcher.rank() == 0:
             log.warning("megatron-mmdata: Megatron's quantile balancing takes no padding mask, so it counts padding.")
         return False
     return True

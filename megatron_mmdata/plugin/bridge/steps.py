@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import RecipeError
 from ...recipe.recipe import Recipe
 from ...stream.stream import Stream
-from .flags import has_scheduler, transformer_of
+from .flags import Config, has_scheduler, transformer_of
 
 BRIDGE = "megatron.bridge."
 PADDED_ROWS = "`layout: bshd` with `packing: none`"
@@ -66,7 +66,7 @@ class ForwardStep:
         self.name = f"{defined.__module__}.{defined.__qualname__}"
         self.takes = STEPS.get(self.name.removeprefix(BRIDGE)) if self.name.startswith(BRIDGE) else OWN_STEP
 
-    def check_recipe(self, recipe: Recipe, config: Any) -> None:
+    def check_recipe(self, recipe: Recipe, config: Config) -> None:
         """Raises one error that names every reason why this step cannot train on the recipe."""
         if faults := list(self._faults(recipe, config)):
             raise RecipeError(f"`{self.name}` cannot train on this recipe:\n  " + "\n  ".join(faults))
@@ -85,7 +85,7 @@ class ForwardStep:
                     f"Source {source!r} has `loss_weight`, but `{self.name}` takes a mask of 0 and 1. Remove the key."
                 )
 
-    def _faults(self, recipe: Recipe, config: Any) -> Iterator[str]:
+    def _faults(self, recipe: Recipe, config: Config) -> Iterator[str]:
         takes = self.takes
         model = transformer_of(config)
         is_packed = recipe.layout == "thd"

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...batch.batch import cp_slots
 from ...errors import RecipeError
+from ...models.inputs import Arguments
 from .rows import MicroBatch
 from .steps import PADDED_ROWS, ForwardStep
 
@@ -40,7 +41,7 @@ class WatchedStep:
         self._scheduled = scheduled
         self._watch_of = functools.cache(functools.partial(_ChunkWatch, step=step, packed=packed))
 
-    def __call__(self, data_iterator: Any, model: Module, *more: Any, **options: Any) -> Any:
+    def __call__(self, data_iterator: Any, model: Module, *more: object, **options: object) -> object:
         watch = self._watch_of(model)
         watch.begin_micro_batch()
         if data_iterator is not None and not self._scheduled:  # a scheduler packs and slices in its own way
@@ -48,7 +49,7 @@ class WatchedStep:
         return self._call(data_iterator, model, *more, **options)
 
     @staticmethod
-    def reads_batch_on_skip(config: Any, groups: Any) -> bool:
+    def reads_batch_on_skip(config: object, groups: object) -> bool:
         """Tells Bridge to pass over the rows of `iterations_to_skip` on every pipeline stage, since all read them."""
         return True
 
@@ -115,7 +116,7 @@ class _ChunkWatch:
         if self._checks and self._boundaries is not None and len(self._boundaries) == 2:
             self._checks_left += 1
 
-    def _check_mixer(self, mixer: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def _check_mixer(self, mixer: Module, positional: tuple[object, ...], named: Arguments) -> None:
         # Each hook runs once, since a recomputation may later call the layer for an earlier micro-batch.
         self._checks.pop(mixer).remove()
         inputs = [*positional, *named.values()]
@@ -159,7 +160,7 @@ class _ChunkWatch:
         if getattr(model, "mtp", None) is not None:
             model.mtp.register_forward_pre_hook(self._give_mtp_the_mask, with_kwargs=True)
 
-    def _give_decoder_the_mask(self, decoder: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _give_decoder_the_mask(self, decoder: Any, positional: tuple[object, ...], named: Arguments) -> object:
         self._supplied_mask = None
         if self._padding_mask is None or named.get("padding_mask") is not None:
             return None
@@ -176,7 +177,7 @@ class _ChunkWatch:
         self._supplied_mask = mask
         return positional, named | {"padding_mask": mask}
 
-    def _give_mtp_the_mask(self, mtp: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _give_mtp_the_mask(self, mtp: Module, positional: tuple[object, ...], named: Arguments) -> object:
         if self._supplied_mask is None or "padding_mask" not in named:
             return None
         return positional, named | {"padding_mask": self._supplied_mask}

@@ -1,4 +1,4 @@
-"""All that differs between versions of Megatron's trainer. It detects features, not version numbers."""
+"""Reads the state of Megatron's trainer, and mends what it cannot do. Versions are told apart by their features."""
 
 import contextlib
 import copy
@@ -20,6 +20,7 @@ log = logging.getLogger("megatron_mmdata")
 
 
 def training() -> Any:
+    """Imports and returns `megatron.training`."""
     try:
         return importlib.import_module("megatron.training")
     except ModuleNotFoundError as error:
@@ -32,7 +33,7 @@ def training() -> Any:
 
 
 def let_the_wheel_start() -> None:
-    """The trainer starts by running `make` for its dataset helpers. A wheel has them built, and has no Makefile."""
+    """Skips the `make` with which the trainer starts, if a wheel has built its helpers and has no Makefile."""
     if "megatron.core" in sys.modules:
         wrap(Patch.START_FROM_A_WHEEL, _compile_if_possible)
 
@@ -46,7 +47,7 @@ def _compile_if_possible(compile_helpers: Callable[[], None], _: inspect.BoundAr
 
 
 def skip_iterations_on_every_rank() -> None:
-    """For `--iterations-to-skip`. Megatron's own way advances tp rank 0 alone, and wants the rows of its scripts."""
+    """Has `--iterations-to-skip` advance the iterators of all ranks, for a job in which all of them read."""
     wrap(Patch.SKIP_ON_EVERY_RANK, _skip_step)
 
 
@@ -55,15 +56,16 @@ def _skip_step(_: Callable[..., None], call: inspect.BoundArguments) -> None:
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
     data = call.arguments["data_iterator"]
+    stages = data if isinstance(data, list) else [data]
+    step_is_one_item = Job.from_args(training().get_args()).hybrid_context_parallel
     while get_rerun_state_machine().should_run_forward_backward(data):
-        is_one_item = Job.from_args(training().get_args()).hybrid_context_parallel
-        for _micro_batch in range(1 if is_one_item else get_num_microbatches()):
-            for stage in filter(None, data if isinstance(data, list) else [data]):
+        for _item in range(1 if step_is_one_item else get_num_microbatches()):
+            for stage in filter(None, stages):
                 next(stage)
 
 
 def let_mimo_train() -> None:
-    """The trainer of 0.19 asks every model for its process groups, and MimoModel has none."""
+    """Gives MimoModel the `pg_collection` for which the trainer of 0.19 asks every model."""
     from megatron.core.models.mimo import MimoModel
 
     if "pg_collection" not in inspect.getsource(MimoModel.__init__):
@@ -71,27 +73,29 @@ def let_mimo_train() -> None:
 
 
 def let_full_validation_run(args: Namespace) -> None:
-    """Megatron fails at the first full validation unless it takes the one set for a list of several."""
+    """Has Megatron take the one validation set for a list of sets, without which its full validation fails."""
     args.multiple_validation_sets = args.mmdata_one_validation_set = True
     if config := trainer_config():
         config.validation.multiple_validation_sets = True
 
 
 def let_virtual_stages_validate() -> None:
-    """Megatron keeps each virtual stage's list of validation sets, and then takes the stages for the sets."""
+    """Keeps Megatron from taking the virtual stages' lists of validation sets for the sets themselves."""
     wrap(Patch.VALIDATION_SETS_BY_STAGE, _by_set)
     wrap(Patch.VALIDATION_LENGTH_BY_STAGE, _with_one_count)
 
 
-def _with_one_count(build: Callable[..., Any], call: inspect.BoundArguments) -> Any:
-    """The stage before has left a list in `eval_iters`. This stage computes with it, and then makes the list again."""
+def _with_one_count(build: Callable[..., object], call: inspect.BoundArguments) -> object:
+    """Resets the list that the last virtual stage has left in `eval_iters`, which this stage would compute with."""
     config = trainer_config()
-    for owner in (training().get_args(), *([config.validation] if config else [])):
-        owner.eval_iters = 0 if isinstance(owner.eval_iters, list) else owner.eval_iters
+    owners = [training().get_args(), config.validation] if config else [training().get_args()]
+    for owner in owners:
+        if isinstance(owner.eval_iters, list):
+            owner.eval_iters = 0
     return build(*call.args, **call.kwargs)
 
 
-def _by_set(evaluate: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+def _by_set(evaluate: Callable[..., object], call: inspect.BoundArguments) -> object:
     data = call.arguments["data_iterator"]
     if isinstance(data, list) and all(isinstance(stage, list) for stage in data):
         call.arguments["data_iterator"] = list(map(list, zip(*data, strict=True)))
@@ -107,7 +111,7 @@ def iteration(args: Namespace) -> int:
     return int(getattr(_progress(args), "iteration", 0) or 0)
 
 
-def _progress(args: Namespace) -> Any:
+def _progress(args: Namespace) -> object:
     """Returns the object into which the trainer restores its counts.
 
     0.20 has a train state already, but restores only `args`. So the train state counts only where `args` has none.
@@ -136,25 +140,32 @@ def warn_if_untested() -> None:
 
 
 def batch_sizes(job: Job, consumed: int, steps: int, rows: int) -> dict[int, int]:
-    """The global batch size at `consumed`, and from each later row at which a ramp-up changes it, for at least so many
-    steps and up to so many rows. Nothing if that is not known."""
+    """Returns the global batch size at row `consumed`, and at each later row from which a ramp-up changes it.
+
+    It looks at least `steps` ahead, and up to row `rows`. The result is empty if the sizes are not known.
+    """
     module: Any = sys.modules.get("megatron.core.num_microbatches_calculator")
-    if not (calculator := copy.copy(getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None))):
-        is_constant = job.global_batch_size and not (job.rampup_batch_size or job.step_batch_size_schedule)
-        return {consumed: job.global_batch_size or 0} if is_constant else {}
+    calculator = copy.copy(getattr(module, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None))
+    if not calculator:
+        has_ramp_up = job.rampup_batch_size or job.step_batch_size_schedule
+        return {consumed: job.global_batch_size} if job.global_batch_size and not has_ramp_up else {}
     if isinstance(calculator, module.ConstantNumMicroBatchesCalculator):
         steps = rows = 0
-    sizes, size = dict[int, int](), 0
+    sizes: dict[int, int] = {}
+    previous_size = 0
     while not sizes or steps > 0 or consumed < rows:
         calculator.update(consumed, False)
-        if size != (size := max(1, calculator.get_current_running_global_batch_size())):
+        size = max(1, calculator.get_current_running_global_batch_size())
+        if size != previous_size:
             sizes[consumed] = size
-        consumed, steps = consumed + size, steps - 1
+        previous_size = size
+        consumed += size
+        steps -= 1
     return sizes
 
 
 def tokenizer_size(job: Job) -> int | None:
-    """Whether the NullTokenizer adds an id to `--vocab-size` depends on the version, so ask it once it is built."""
+    """Returns the size of Megatron's tokenizer. In some versions the NullTokenizer adds an id to `--vocab-size`."""
     tokenizer = trainer_tokenizer()
     return job.vocab_size if tokenizer is None else int(tokenizer.vocab_size)
 
@@ -164,8 +175,8 @@ def model_vocab_size(job: Job) -> int | None:
     return job.padded_vocab_size or (config and config.tokenizer.padded_vocab_size)
 
 
-def split_tag(split: str) -> Any:
-    """By this, Megatron gives a dataset the sampler and the batch size of evaluation."""
+def split_tag(split: str) -> object:
+    """Returns the tag by which Megatron gives a dataset the sampler and the batch size of evaluation."""
     from megatron.core.datasets.utils import Split
 
     return Split[split]

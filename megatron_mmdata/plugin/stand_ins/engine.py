@@ -25,15 +25,15 @@ def stand_in_for_transformer_engine(gpu: str = "h100") -> None:
     replace(Patch.ENGINE_VISION_NORM, tuple(Norm if each is torch.nn.LayerNorm else each for each in defaults))
 
 
-def _has_packing(version: str, *arguments: Any, **options: Any) -> bool:
-    """Only the packing scheduler's question is answered with yes: it needs nothing but attention."""
+def _has_packing(version: str, *arguments: object, **options: object) -> bool:
+    """Answers yes to the packing scheduler's question for Transformer Engine, as it needs nothing but attention."""
     return version == "2.9.0" or is_te_min_version(version, *arguments, **options)
 
 
 class Norm:
-    """Megatron's own refuses sequence parallelism, for which the weights need only be marked."""
+    """Makes a norm that takes sequence parallelism. Megatron's own refuses it, though weights need only be marked."""
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
+    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, **_: object) -> Any:
         is_rms = config.normalization == "RMSNorm"
         norm = torch.nn.RMSNorm(hidden_size, eps) if is_rms else torch.nn.LayerNorm(hidden_size, eps)
         if is_rms:

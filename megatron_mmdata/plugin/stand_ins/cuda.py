@@ -31,7 +31,7 @@ FACTORIES = (
 class _Idle:
     """A stream or an event with nothing to wait for."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -42,13 +42,13 @@ def returns(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def _is_cuda(device: Any) -> bool:
+def _is_cuda(device: object) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         options.pop("pin_memory", None)
         if _is_cuda(options.get("device")):
             options["device"] = "cpu"
@@ -59,7 +59,7 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def stand_in_for_cuda() -> None:
-    """Enough for Megatron-Core's models and schedules. Call it before anything has used CUDA."""
+    """Lets Megatron-Core's models and schedules run on the CPU. Call it before anything has used CUDA."""
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a page of advice to install Transformer Engine and Apex
@@ -90,7 +90,9 @@ def stand_in_for_cuda() -> None:
 
 
 class Overlay:
-    def __init__(self, module: Any, **replaced: Any) -> None:
+    """An Overlay is a module with some of its names replaced, for one importer of that module alone."""
+
+    def __init__(self, module: object, **replaced: object) -> None:
         vars(self).update(replaced, _module=module)
 
     def __getattr__(self, name: str) -> Any:
