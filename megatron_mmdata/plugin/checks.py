@@ -13,7 +13,7 @@ from ..config.recipe import Recipe
 from ..config.topology import Topology
 from ..errors import RecipeError
 from ..index.shard import Shard
-from ..media.modality import Modality
+from ..media.base import Modality
 from ..models.scripts import MIMO_IDS, MIMO_KINDS
 from ..runtime import launcher
 from ..stream.sources import validation_sets
@@ -365,7 +365,7 @@ def _llava_media(job: Job, stream: Stream) -> Iterator[str]:
         yield "It cannot broadcast a micro-batch with no picture, and some documents have none. Leave those out."
     if any(each.media > each.documents + each.breaks for each in summaries):
         embeddings = (job.img_h // job.patch_dim) * (job.img_w // job.patch_dim) + (not job.disable_vision_class_token)
-        if images.buckets[0].tokens < embeddings:
+        if (images.buckets[0].tokens or 0) < embeddings:
             yield f"It would cut the text after several pictures. Write `image.tokens: {embeddings}`, as its model has."
         if job.context_parallel_size > 1 or job.sequence_parallel:
             yield "Under cp or sequence parallelism it takes one picture a row, and some documents have more."

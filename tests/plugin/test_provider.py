@@ -15,8 +15,8 @@ from support import assert_same, segments, take, write_parquet
 from trainer_support import flags_for
 
 import megatron_mmdata as mm
-from megatron_mmdata.plugin import data_flags
-from megatron_mmdata.plugin.flag_recipe import recipe_of
+from megatron_mmdata.plugin import flags as data_flags
+from megatron_mmdata.plugin.flags import recipe_of
 from megatron_mmdata.plugin.job import Job
 from megatron_mmdata.plugin.runner import needed_flags
 
@@ -192,7 +192,7 @@ def test_every_data_flag_of_the_installed_megatron_is_classified():
 def test_the_job_reads_only_flags_that_exist():
     arguments = pytest.importorskip("megatron.training.arguments")
     parser = mm.add_arguments(arguments.add_megatron_arguments(argparse.ArgumentParser()))
-    derived = {"script", "params_dtype", "variable_seq_lengths", "mmdata_one_validation_set"}
+    derived = {"script", "wording", "params_dtype", "variable_seq_lengths", "mmdata_one_validation_set"}
     of_mimos_script = {"image_size", "image_seq_length", "total_seq_length", "image_token_id", "pad_token_id"}
     of_mimos_script |= {"model_provider", "language_model_type", "use_packed_sequence", "disable_vision_class_token"}
     newer = {"train_full_dataset", "dynamic_context_parallel", "sequence_packing_scheduler"}
