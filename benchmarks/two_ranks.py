@@ -25,7 +25,7 @@ def one_rank(recipe: str) -> None:
 
     import megatron_mmdata as mm
     from megatron_mmdata.demo.train import Trainer
-    from megatron_mmdata.plugin.cpu.cuda import stand_in_for_cuda
+    from megatron_mmdata.plugin.stand_ins.cuda import stand_in_for_cuda
 
     stand_in_for_cuda()
     from megatron.core import parallel_state

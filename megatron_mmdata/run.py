@@ -5,7 +5,7 @@ import os
 import sys
 
 from .errors import MMDataError
-from .plugin.cpu.backends import GPUS
+from .plugin.stand_ins.backends import GPUS
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     sys.path.insert(0, os.path.dirname(os.path.abspath(options.script)))  # as `python SCRIPT` does
 
     try:
-        from .plugin.cpu.trainer import stand_in_for_missing_engine, stand_in_for_trainer
+        from .plugin.stand_ins.trainer import stand_in_for_missing_engine, stand_in_for_trainer
 
         if options.cpu:
             stand_in_for_trainer(options.gpu)

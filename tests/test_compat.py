@@ -8,7 +8,7 @@ from support import ROOT
 from trainer_support import TINY, needs_trainer, train, write_recipe
 
 from megatron_mmdata import compat
-from megatron_mmdata.plugin.megatron import warn_if_untested
+from megatron_mmdata.plugin.trainer import warn_if_untested
 
 pytestmark = pytest.mark.every_megatron
 

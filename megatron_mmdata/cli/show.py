@@ -9,8 +9,7 @@ from pathlib import Path
 from ..errors import MMDataError, RecipeError
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps, sizes_of
-from ..plugin.checkpoint import FILE, read_record
-from ..plugin.record import Fingerprint, JobStart, Record
+from ..plugin.checkpoint import FILE, Fingerprint, JobStart, Record, read_record
 from ..recipe.recipe import Recipe
 from ..reports import Report
 from ..reports.pictures import pictures_of

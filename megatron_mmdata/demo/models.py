@@ -10,8 +10,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from ..plugin.cpu.attention import Attention
-from ..plugin.cpu.engine import Norm
+from ..plugin.stand_ins.attention import Attention
+from ..plugin.stand_ins.engine import Norm
 
 
 def tiny_config(**changes: Any) -> TransformerConfig:

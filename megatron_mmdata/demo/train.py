@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ..errors import MMDataError
 from ..models.get_batch import get_batch
 from ..plugin.arguments import add_arguments, resolve_provider
-from ..plugin.cpu.cuda import stand_in_for_cuda
+from ..plugin.stand_ins.cuda import stand_in_for_cuda
 
 LEARNING_RATE = 3e-3
 

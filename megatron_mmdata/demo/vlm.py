@@ -12,7 +12,7 @@ from megatron.core.models.vision.clip_vit_model import CLIPViTModel
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from ..errors import RecipeError
-from ..plugin.cpu.engine import Norm
+from ..plugin.stand_ins.engine import Norm
 from . import models
 
 

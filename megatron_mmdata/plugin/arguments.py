@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ..encode.user_code import import_function
 from ..errors import RecipeError
 from ..models.styles import STYLES
+from ..runtime.user_code import import_function
 from .flags import unclassified
 from .trainer import let_the_wheel_start
 

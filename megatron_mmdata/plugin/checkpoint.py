@@ -18,7 +18,7 @@ from ..errors import DataError, RecipeError
 from ..plan.cost import Cost
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps
-from ..storage.claim import publish
+from ..storage.atomic import publish
 from ..storage.urls import is_url
 from ..stream.fingerprint import joined, saved_fingerprint
 from ..stream.migrations import migrate_record

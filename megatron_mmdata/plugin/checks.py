@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from ..config.recipe import Recipe
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..index.shard import Shard
 from ..media.base import Modality
 from ..models.scripts import MIMO_IDS, MIMO_KINDS
-from ..runtime import launcher
+from ..recipe.recipe import Recipe
+from ..recipe.topology import Topology
+from ..runtime import process
 from ..stream.sources import validation_sets
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
@@ -62,7 +62,7 @@ def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resum
     if faults:
         raise RecipeError(f"These {job.wording.noun} would hang or train wrongly:\n  " + "\n  ".join(faults))
     doubts = [*ignored_flags(args, recipe), *_doubts(args, job, recipe), *schedulers.doubts(job, topology)]
-    if launcher.rank() == 0 and doubts:
+    if process.rank() == 0 and doubts:
         log.warning("megatron-mmdata: check these %s:\n  %s", job.wording.noun, "\n  ".join(doubts))
 
 
@@ -292,7 +292,7 @@ def check_encoder_use(job: Job, shards: Iterable[Shard]) -> None:
     message = f"Some micro-batches may be text only, and {job.flag(name)} hangs if a rank skips a trained encoder."
     if job.mmdata_style != "batch":
         raise RecipeError(f"{message} Remove it.")
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         log.warning("megatron-mmdata: %s Freeze the encoder, run it on a blank picture, or remove the flag.", message)
 
 
@@ -317,7 +317,7 @@ def _check_loss_inputs(job: Job, style: str, source: str, shards: Sequence[Shard
         raise RecipeError(
             f"Source {source!r} has `loss_weight`, but Megatron's BERT takes a mask of 0 and 1. Remove the key. {hint}"
         )
-    if has_kept_fields and launcher.rank() == 0:
+    if has_kept_fields and process.rank() == 0:
         log.warning("megatron-mmdata: Megatron's scripts read no `keep` field of source %r. %s", source, hint)
 
 

@@ -25,12 +25,12 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from ..batch.batch import Batch, map_tensors
 from ..batch.builder import CPU, Compact
 from ..batch.kernels import resolve_device
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..loader.batcher import Batcher, pinned
 from ..loader.parcel import packed
 from ..models.inputs import Arguments
 from ..plan.dealer import Dealing
+from ..recipe.topology import Topology
 from ..stream.stream import Stream
 from .rows import Convert
 from .schedulers import ScheduledRows

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..compat import trainer_tokenizer
-from ..config.recipe import Recipe
-from ..config.sections import SPLITS
 from ..errors import RecipeError, shown
+from ..recipe.recipe import Recipe
+from ..recipe.sections import SPLITS
 from ..tokenize.vocab_files import from_vocab_files
 from .job import Job, Wording
 from .trainer import tokenizer_size

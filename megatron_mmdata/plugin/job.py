@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 
 import torch
 
-from ..config.recipe import Recipe
+from ..recipe.recipe import Recipe
 
 
 class Wording:

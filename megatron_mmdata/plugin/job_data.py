@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..config.recipe import Recipe
-from ..config.sections import SPLITS
-from ..config.topology import Topology
 from ..errors import DataError
-from ..formats.paths import NoFiles
 from ..loader.loader import Loader
-from ..runtime import launcher
+from ..recipe.recipe import Recipe
+from ..recipe.sections import SPLITS
+from ..recipe.topology import Topology
+from ..runtime import process
+from ..sources.discover import NoFiles
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
 from ..stream.subsets import EmptySplit
@@ -97,7 +97,7 @@ class JobData:
             self.tracker = self._start_training(resumed, progress.iteration, under_trainer)
         for stream in self._streams.get("valid", ()):
             stream.plan.prepare()
-        if under_trainer and self.dealing and self.topology.dp_size > 1 and launcher.rank() == 0:
+        if under_trainer and self.dealing and self.topology.dp_size > 1 and process.rank() == 0:
             print(f"megatron-mmdata: {describe_dealing(job)}", flush=True)
 
     def data(self, split: str) -> Any:
@@ -183,7 +183,7 @@ class JobData:
         _check_end(train, self._counts["train"])
         if under_trainer:
             check_that_ranks_agree(train, first_row)
-        if job.save and launcher.rank() == 0:
+        if job.save and process.rank() == 0:
             tracker.write_run_record(keep_current=not under_trainer)
         return tracker
 
@@ -277,7 +277,7 @@ def _open_validation_sets(job: Job, recipe: Recipe, open_set: Callable[[str], St
             empty[name] = error
     if not streams:
         raise next(iter(empty.values()))
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         for name, cause in empty.items():
             log.warning("megatron-mmdata: %r gets no validation loss. %s", name, cause)
         labels = job.validation_set_names or range(len(streams))

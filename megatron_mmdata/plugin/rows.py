@@ -13,10 +13,10 @@ import torch
 
 from ..batch.batch import Batch, real_tokens_of
 from ..compat import Patch, wrap
-from ..config.recipe import Recipe
 from ..models.inputs import Arguments, Target
 from ..models.megatron import padding_for_models
 from ..models.styles import STYLES
+from ..recipe.recipe import Recipe
 from .job import Job
 
 PADDING_KEY = "padding_mask"

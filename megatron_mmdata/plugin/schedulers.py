@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 from ..batch.batch import Batch
 from ..batch.fields import NO_LABEL
 from ..compat import Patch, replace, wrap
-from ..config.recipe import Recipe, nearest_multiples
-from ..config.topology import Topology
 from ..errors import RecipeError
+from ..recipe.recipe import Recipe, nearest_multiples
+from ..recipe.topology import Topology
 from .job import Job
 
 Document = dict[str, torch.Tensor]

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..config.recipe import Recipe
-from ..config.topology import Topology
 from ..errors import RecipeError
 from ..plan.cost import Cost
 from ..plan.dealer import Dealing
 from ..plan.steps import Steps
+from ..recipe.recipe import Recipe
+from ..recipe.topology import Topology
 from .job import Job
 from .trainer import batch_sizes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..plugin.record import JobStart
+from ..plugin.checkpoint import JobStart
 from ..stream.stream import Stream
 from . import Report
 

@@ -14,8 +14,9 @@ from trainer_support import OURS, TINY, losses_in, train
 
 import megatron_mmdata as mm
 from megatron_mmdata.plan import blocks
-from megatron_mmdata.plugin import data_flags, flag_recipe
-from megatron_mmdata.plugin.flag_recipe import recipe_of
+from megatron_mmdata.plugin import flags as data_flags
+from megatron_mmdata.plugin import flags as flag_recipe
+from megatron_mmdata.plugin.flags import recipe_of
 from megatron_mmdata.plugin.job import Job
 from megatron_mmdata.stream.fingerprint import saved_fingerprint
 

@@ -25,7 +25,7 @@ def test_on_a_gpu_the_stand_ins_refuse_a_model_that_they_would_change(monkeypatc
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.enums import AttnMaskType
 
-    from megatron_mmdata.plugin.cpu.attention import Attention
+    from megatron_mmdata.plugin.stand_ins.attention import Attention
 
     shape = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
     plain, other = TransformerConfig(**shape), TransformerConfig(**shape, **setting)

@@ -22,7 +22,7 @@ from trainer_support import flags_for
 import megatron_mmdata as mm
 from megatron_mmdata.batch.builder import Builder
 from megatron_mmdata.loader import parcel
-from megatron_mmdata.plugin import deferred
+from megatron_mmdata.plugin import dataset as deferred
 from megatron_mmdata.plugin.dataset import RowDataset
 from megatron_mmdata.stream.reader import Reader
 

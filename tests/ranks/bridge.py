@@ -16,8 +16,8 @@ from unittest import mock
 import torch
 
 import megatron_mmdata as mm
-from megatron_mmdata.plugin.cpu import cuda
-from megatron_mmdata.plugin.cpu.trainer import stand_in_for_trainer
+from megatron_mmdata.plugin.stand_ins import cuda
+from megatron_mmdata.plugin.stand_ins.trainer import stand_in_for_trainer
 
 stand_in_for_trainer("h100")
 from megatron.core import parallel_state  # noqa: E402
@@ -25,7 +25,7 @@ from megatron.core.extensions import transformer_engine as extensions  # noqa: E
 from megatron.core.msc_utils import MultiStorageClientFeature  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 
-from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine  # noqa: E402
+from megatron_mmdata.plugin.stand_ins.engine import stand_in_for_transformer_engine  # noqa: E402
 
 stand_in_for_transformer_engine()
 

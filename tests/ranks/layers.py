@@ -15,7 +15,7 @@ from support import segments, take
 
 import megatron_mmdata as mm
 from megatron_mmdata.demo import models
-from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine
+from megatron_mmdata.plugin.stand_ins.engine import stand_in_for_transformer_engine
 
 stand_in_for_transformer_engine()
 TEXT, PICTURES = (mm.Recipe.load(FOLDER / f"{name}.yaml") for name in ("text", "pictures"))

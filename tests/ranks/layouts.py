@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_mmdata.plugin.cpu.cuda import stand_in_for_cuda
+from megatron_mmdata.plugin.stand_ins.cuda import stand_in_for_cuda
 
 stand_in_for_cuda()
 

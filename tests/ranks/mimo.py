@@ -16,7 +16,7 @@ from support import assert_same, take
 import megatron_mmdata as mm
 from megatron_mmdata.demo import models, vlm
 from megatron_mmdata.models.megatron import mimo_slices_for_cp
-from megatron_mmdata.plugin.cpu.engine import stand_in_for_transformer_engine
+from megatron_mmdata.plugin.stand_ins.engine import stand_in_for_transformer_engine
 
 stand_in_for_transformer_engine()
 FOLDER, ROWS = Path(sys.argv[1]), 4

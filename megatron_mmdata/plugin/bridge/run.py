@@ -13,11 +13,11 @@ from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
 from ...compat import Patch, wrap
-from ...config.recipe import Recipe
-from ...config.sections import SPLITS
-from ...config.topology import Topology
 from ...errors import MMDataError
-from ...runtime import launcher
+from ...recipe.recipe import Recipe
+from ...recipe.sections import SPLITS
+from ...recipe.topology import Topology
+from ...runtime import process
 from ..dataset import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
@@ -149,7 +149,7 @@ class _Hooks(Callback):
         state = call.arguments["state"]
         if not _run or state.cfg is not _run.config:
             return save_checkpoint(*call.args, **call.kwargs)
-        if launcher.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
+        if process.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
             records.remove_record(state.cfg.checkpoint, state.train_state.step)
         self._saving = call
         try:
@@ -175,7 +175,7 @@ def _router_takes_padding_mask(config: Config) -> bool:
     if not model.num_moe_experts:
         return False
     if "quantile_balancing" in model.moe_router_load_balancing_type:
-        if launcher.rank() == 0:
+        if process.rank() == 0:
             log.warning("megatron-mmdata: Megatron's quantile balancing takes no padding mask, so it counts padding.")
         return False
     return True

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...compat import Patch, replace, wrap
-from ...runtime import launcher
+from ...runtime import process
 from ..trainer import training
 from .backends import GPUS
 from .cuda import Overlay, returns, stand_in_for_cuda
@@ -90,7 +90,7 @@ def _parse_with_stand_ins(
 
 @functools.cache  # some versions parse their flags twice
 def _say_that_it_is_slow() -> None:
-    if launcher.rank() == 0:
+    if process.rank() == 0:
         print(
             "megatron-mmdata: Transformer Engine is not installed, so attention and norms run in plain torch. That is "
             "slow, and its memory grows with the square of a document's length. Install Transformer Engine for real "
