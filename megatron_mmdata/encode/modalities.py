@@ -1,14 +1,17 @@
-"""The kinds of media that a recipe has, each built in or left to a Transformers processor."""
+"""This module makes the modalities that a recipe asks for, each either built in or left to a Transformers processor.
+
+The modules of `media` that import torch are imported only where they are needed. A process that indexes text must not
+wait seconds for them.
+"""
 
 import json
 import logging
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..errors import RecipeError
-from ..media.base import WRAPPERS, Modality
+from ..media.base import WRAPPERS, BuiltInGroup, BuiltInModality, Modality
 from ..recipe.media import KINDS, Audio, Image, Video
 from ..recipe.specs import IndexSpec
 from ..runtime import process
@@ -18,158 +21,251 @@ from ..tokenize.base import Tokenizer
 from .frames import frame_of
 
 if TYPE_CHECKING:
-    from ..media.processing import Processing
+    from ..media.decode import Augment
+    from ..media.hf.group import ProcessorGroup
 
 log = logging.getLogger("megatron_mmdata")
 
-# The streams of train, valid and test share one, which takes a second to probe.
-_IN_USE: "weakref.WeakValueDictionary[str, Processing]" = weakref.WeakValueDictionary()
+BUILT_IN_FAMILIES = {
+    "image": ("", "CLIP", "Siglip", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL"),
+    "video": ("", "CLIP", "Siglip", "Llava", "Qwen2VL", "Qwen2_5_VL"),
+    "audio": ("", "Whisper"),
+}
+"""Only the settings files of these processors are read. A family is the name of the class without "Processor", and is
+empty if the files name no class."""
+
+# The streams of train, valid and test share one group, since probing a processor takes a second.
+_GROUPS_IN_USE: "weakref.WeakValueDictionary[str, ProcessorGroup]" = weakref.WeakValueDictionary()
 
 
 def load_modalities(spec: IndexSpec, tokenizer: Tokenizer) -> list[Modality]:
-    """In the order image, video, audio."""
-    if not (spec.processor or spec.image or spec.video or spec.audio):
-        return []
-    found: dict[str, Modality] = {each.name: each for each in _processed(spec, tokenizer)}
-    built_in = _BuiltIn(spec, tokenizer, found)
-    for kind in KINDS:
-        if kind not in found and (section := getattr(spec, kind)):
-            found[kind] = getattr(built_in, kind)(section)
+    """Returns the recipe's modalities, in the order image, video, audio."""
+    found: dict[str, Modality] = {}
+    for files, kinds in _named_processors(spec):
+        if not _is_built_in(files, spec, kinds):
+            found.update(_processor_group(spec, tokenizer, files, kinds).modalities)
+
+    factory = _BuiltInFactory(spec, tokenizer, taken_ids=[modality.token_id for modality in found.values()])
+    built_in = []
+    if spec.image and "image" not in found:
+        built_in.append(factory.images(spec.image))
+    if spec.video and "video" not in found:
+        built_in.append(factory.videos(spec.video))
+    if spec.audio and "audio" not in found:
+        built_in.append(factory.sounds(spec.audio))
+    for modality in BuiltInGroup(built_in).modalities:
+        found[modality.name] = modality
     return [found[kind] for kind in KINDS if kind in found]
 
 
-def _files(spec: IndexSpec, kind: str) -> ModelFiles | None:
-    """Video goes with pictures, and so does audio if their processor takes it."""
-    keys = dict.fromkeys([kind, "image"] if getattr(spec, kind) else [])
-    named = {f"{key}.processor": getattr(getattr(spec, key), "processor", None) for key in keys}
-    for key, name in (named | {"processor": spec.processor}).items():
+def _processor_files(spec: IndexSpec, kind: str) -> ModelFiles | None:
+    """Returns the files of the processor that is offered one kind of media.
+
+    A section's own processor comes first. Video and audio then try that of the pictures, and last the recipe's.
+    """
+    candidates = {}
+    section = getattr(spec, kind)
+    if section:
+        candidates[f"{kind}.processor"] = section.processor
+        if spec.image:
+            candidates["image.processor"] = spec.image.processor
+    candidates["processor"] = spec.processor
+    for key, name in candidates.items():
         if name:
             return ModelFiles(key, name, spec.locate(name))
     return None
 
 
-def _processed(spec: IndexSpec, tokenizer: Tokenizer) -> list[Modality]:
-    """Those that a processor makes."""
+def _named_processors(spec: IndexSpec) -> list[tuple[ModelFiles, list[str]]]:
+    """Returns each processor that the recipe names, with the kinds of media that it is offered."""
     by_name: dict[str, tuple[ModelFiles, list[str]]] = {}
     for kind in KINDS:
-        if files := _files(spec, kind):
-            by_name.setdefault(files.name, (files, []))[1].append(kind)
-    if not by_name:
-        return []
-    from ..media.families import is_built_in, once_was_built_in
-    from ..media.processor import Unsupported
-
-    found: list[Modality] = []
-    for name, (files, kinds) in by_name.items():
-        if name != spec.processor and not spec.processor_kwargs and is_built_in(files, spec, kinds):
-            continue
-        try:
-            found += _processing(spec, tokenizer, files, kinds).modalities
-        except Unsupported as fault:
-            if name == spec.processor or not once_was_built_in(files, spec):
-                raise
-            if process.rank() == 0:
-                log.warning("%s Only its sizes are used, with plain placeholders that the model may not know.", fault)
-    return found
+        files = _processor_files(spec, kind)
+        if files:
+            _, kinds = by_name.setdefault(files.name, (files, []))
+            kinds.append(kind)
+    return list(by_name.values())
 
 
-def _processing(spec: IndexSpec, tokenizer: Tokenizer, files: ModelFiles, kinds: list[str]) -> "Processing":
-    from ..media.families import open_processing
-
-    saved = sorted(files.folder.glob("*.j*")) if files.folder else []
-    sections = [spec.processor_kwargs, spec.image, spec.video, spec.audio, spec.folder, tokenizer.content()]
-    key = json.dumps(
-        [files.folder, files.name, kinds, sections, [each.stat().st_ctime_ns for each in saved]], default=repr
-    )
-    if (processing := _IN_USE.get(key)) is None:
-        augments = {kind: _augment(spec, kind) for kind in ("image", "video")}
-        built_in = _BuiltIn(spec, tokenizer, {})
-        processing = open_processing(files, spec, kinds, augments, built_in.image_id)
-        _check_tokens(processing, tokenizer)
-        _IN_USE[key] = processing
-    return processing
+def _is_built_in(files: ModelFiles, spec: IndexSpec, kinds: list[str]) -> bool:
+    """Returns whether the built-in modalities do a processor's work, so that Transformers is not needed."""
+    if files.name == spec.processor or spec.processor_kwargs:
+        return False
+    if kinds == ["audio"]:
+        return _family_of(files) in BUILT_IN_FAMILIES["audio"]
+    if spec.image is None or spec.image.processor != files.name:
+        return False
+    if not _settings_give_sizes(files, spec.image, spec.video):
+        return False
+    if spec.image.tokens or spec.image.token_id is not None:  # The recipe itself says what the placeholders are.
+        return True
+    return _family_of(files) in BUILT_IN_FAMILIES["video" if spec.video else "image"]
 
 
-def _check_tokens(processing: "Processing", tokenizer: Tokenizer) -> None:
-    for token, number in processing.tokens().items():
-        if (own := tokenizer.token_id(token)) != number:
-            has = "lacks it" if own is None else f"has it as {own}"
+def _family_of(files: ModelFiles) -> str:
+    from ..media.hf.processor import SETTINGS_FILES
+
+    for name in (*SETTINGS_FILES, "tokenizer_config.json"):
+        class_name = files.settings(name).get("processor_class")
+        if class_name:
+            return str(class_name).removesuffix("Processor")
+    return ""
+
+
+def _settings_give_sizes(files: ModelFiles, image: Image, video: Video | None) -> bool:
+    """Returns whether a processor's settings and the recipe are enough to size every picture and video."""
+    from ..media.images import NotBuiltIn, geometry_of
+
+    if video and not (video.frames or video.fps):
+        return False
+    try:
+        geometry_of(image, files)
+        if video:
+            geometry_of(video.as_image(image), files, "video")
+    except NotBuiltIn:
+        return False
+    except RecipeError:  # The recipe lacks a key, which is reported when the modality is made.
+        return True
+    return True
+
+
+def _processor_group(spec: IndexSpec, tokenizer: Tokenizer, files: ModelFiles, kinds: list[str]) -> "ProcessorGroup":
+    """Returns the group of a processor, which is shared with any other stream that uses it in the same way."""
+    from ..media.hf.group import open_group
+
+    saved_files = sorted(files.folder.glob("*.j*")) if files.folder else []
+    changed_at = [path.stat().st_ctime_ns for path in saved_files]
+    recipe = [spec.processor_kwargs, spec.image, spec.video, spec.audio, spec.folder, tokenizer.content()]
+    key = json.dumps([files.folder, files.name, kinds, recipe, changed_at], default=repr)
+    group = _GROUPS_IN_USE.get(key)
+    if group is None:
+        augments = {"image": _augment(spec, "image"), "video": _augment(spec, "video")}
+        group = open_group(files, spec, kinds, augments, _BuiltInFactory(spec, tokenizer).image_token_id)
+        _check_same_ids(group, tokenizer)
+        _GROUPS_IN_USE[key] = group
+    return group
+
+
+def _check_same_ids(group: "ProcessorGroup", tokenizer: Tokenizer) -> None:
+    """Refuses a tokenizer that gives the processor's special tokens other ids."""
+    for token, token_id in group.written_tokens().items():
+        own_id = tokenizer.token_id(token)
+        if own_id != token_id:
+            difference = "lacks it" if own_id is None else f"has it as {own_id}"
             raise RecipeError(
-                f"{processing.processor.name} writes {token} as the id {number}, but `tokenizer` {tokenizer.name!r} "
-                f"{has}. Leave `tokenizer` out, so that the processor's is used."
+                f"{group.processor.name} writes {token} as the id {token_id}, but `tokenizer` {tokenizer.name!r} "
+                f"{difference}. Leave `tokenizer` out, so that the processor's is used."
             )
 
 
-def _augment(spec: IndexSpec, kind: str) -> Callable[..., Any] | None:
-    name = getattr(getattr(spec, kind), "augment", None)
-    return import_function(f"{kind}.augment", name, spec.folder).call if name else None
+def _augment(spec: IndexSpec, kind: str) -> "Augment | None":
+    """Returns the user's function for `image.augment` or `video.augment`, if the recipe names one."""
+    section = getattr(spec, kind)
+    if not section or not section.augment:
+        return None
+    return import_function(f"{kind}.augment", section.augment, spec.folder).call
 
 
-class _BuiltIn:
-    def __init__(self, spec: IndexSpec, tokenizer: Tokenizer, found: dict[str, Modality]) -> None:
-        self._spec, self._tokenizer, self._found = spec, tokenizer, found
+def _tokens_per_second(files: ModelFiles) -> float | None:
+    """Returns how far a second of video advances the positions of Qwen2.5-VL, and None for any other model."""
+    from ..media.hf.rope import DEFAULT_TOKENS_PER_SECOND
 
-    def image_id(self) -> int:
-        from ..media.images import Images
+    config = files.settings("config.json")
+    if config.get("model_type") != "qwen2_5_vl" and _family_of(files) != "Qwen2_5_VL":
+        return None
+    saved = config.get("vision_config", {}).get("tokens_per_second")
+    if saved is None and process.rank() == 0:
+        message = "`%s` %r has no config.json with `tokens_per_second`, so video's positions take it to be %d."
+        log.warning(message, files.key, files.name, DEFAULT_TOKENS_PER_SECOND)
+    return float(saved or DEFAULT_TOKENS_PER_SECOND)
 
-        return self._token_id(Images, self._spec.image.token_id if self._spec.image else None)
 
-    def image(self, image: Image) -> Modality:
-        from ..media.geometry import geometry_of
-        from ..media.images import Images
+class _BuiltInFactory:
+    """A _BuiltInFactory makes the built-in modalities, and gives each a placeholder that nothing else uses."""
 
-        if not (image.processor or image.size or image.buckets):
+    def __init__(self, spec: IndexSpec, tokenizer: Tokenizer, taken_ids: Sequence[int] = ()) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._taken_ids = set(taken_ids)
+
+    def images(self, section: Image) -> BuiltInModality:
+        """Returns the modality for the recipe's `image` section."""
+        from ..media.images import Images, geometry_of
+
+        if not (section.processor or section.size or section.buckets):
             raise RecipeError("The processor takes no pictures. Give `image` a `size` and `tokens`, or remove it.")
-        geometry = geometry_of(image, _files(self._spec, "image") if image.processor else None)
-        images = Images(geometry, self.image_id(), _augment(self._spec, "image"), image.decode == "fast")
-        images.decode_settings |= {"augment": image.augment, "decode": image.decode}
-        if (most := max((each.tokens or 0 for each in geometry.buckets), default=0)) > self._spec.seq_length:
-            raise RecipeError(f"`image.processor` gives {most} placeholders, more than `seq_length` holds. Raise that.")
-        return self._with_wrapper(images)
+        geometry = geometry_of(section, _processor_files(self._spec, "image") if section.processor else None)
+        images = Images(geometry, self.image_token_id(), section, _augment(self._spec, "image"))
+        max_tokens = max((bucket.tokens or 0 for bucket in geometry.buckets), default=0)
+        if max_tokens > self._spec.seq_length:
+            raise RecipeError(
+                f"`image.processor` gives {max_tokens} placeholders, more than `seq_length` holds. Raise that."
+            )
+        images.wrapper = self._wrapper_for(images)
+        return images
 
-    def video(self, video: Video) -> Modality:
-        from ..media.families import tokens_per_second
-        from ..media.geometry import geometry_of
+    def videos(self, section: Video) -> BuiltInModality:
+        """Returns the modality for the recipe's `video` section."""
+        from ..media.images import geometry_of
         from ..media.video import Videos
 
-        frames = video.as_image(self._spec.image)
-        if not (frames.size or frames.buckets or frames.processor):
+        frame = section.as_image(self._spec.image)
+        if not (frame.size or frame.buckets or frame.processor):
             raise RecipeError("The processor takes no video. Give `video` a `size` and `tokens`, or remove it.")
-        files = _files(self._spec, "video") if frames.processor else None
-        geometry, token_id = geometry_of(frames, files, "video"), self._token_id(Videos, video.token_id)
-        rate = tokens_per_second(files) if files else None
-        videos = Videos(geometry, token_id, video, _augment(self._spec, "video"), rate)
-        videos.decode_settings |= {"augment": video.augment} if video.augment else {}
-        videos.frame_rate = video.rate_of_lists()
-        return self._with_wrapper(videos)
+        files = _processor_files(self._spec, "video") if frame.processor else None
+        geometry = geometry_of(frame, files, "video")
+        token_id = self._claim_token_id(Videos, section.token_id)
+        tokens_per_second = _tokens_per_second(files) if files else None
+        videos = Videos(geometry, token_id, section, _augment(self._spec, "video"), tokens_per_second)
+        videos.wrapper = self._wrapper_for(videos)
+        return videos
 
-    def audio(self, audio: Audio) -> Modality:
-        from ..media.audio import Sounds
-        from ..media.families import whisper_settings
+    def sounds(self, section: Audio) -> BuiltInModality:
+        """Returns the modality for the recipe's `audio` section."""
+        from ..media.audio import Sounds, with_whisper_settings
 
-        if audio.processor:
-            audio = replace(
-                audio,
-                **whisper_settings(ModelFiles("audio.processor", audio.processor, self._spec.locate(audio.processor))),
+        if section.processor:
+            files = ModelFiles("audio.processor", section.processor, self._spec.locate(section.processor))
+            section = with_whisper_settings(section, files)
+        return Sounds(self._claim_token_id(Sounds, section.token_id), section)
+
+    def image_token_id(self) -> int:
+        """Chooses the placeholder for pictures."""
+        from ..media.images import Images
+
+        return self._claim_token_id(Images, self._spec.image.token_id if self._spec.image else None)
+
+    def _claim_token_id(self, modality_type: type[Modality], given: int | None) -> int:
+        """Returns the recipe's placeholder or else the default one, and refuses an id that has another use."""
+        token_id = self._default_token_id(modality_type) if given is None else given
+        vocabulary = self._tokenizer.vocabulary
+        delimiters = frame_of(self._spec, self._tokenizer)[:2]
+        if token_id in {*self._taken_ids, vocabulary.pad_id, vocabulary.mask_id, *delimiters}:
+            raise RecipeError(
+                f"`{modality_type.name}.token_id` is {token_id}, which has another use. Give it an id of its own."
             )
-        return Sounds(self._token_id(Sounds, audio.token_id), audio)
+        self._taken_ids.add(token_id)
+        return token_id
 
-    def _with_wrapper(self, modality: Modality) -> Modality:
-        for mark, around in WRAPPERS.items() if modality.has_grid else ():
-            ids = [number for token in around if (number := self._tokenizer.token_id(token)) is not None]
-            if self._tokenizer.token_id(mark) == modality.token_id and len(ids) == 2:
-                modality.wrapper = ids[0], ids[1]
-        return modality
+    def _default_token_id(self, modality_type: type[Modality]) -> int:
+        """Returns the tokenizer's own placeholder for a kind of media, or the first free id after its vocabulary."""
+        for token in modality_type.usual_tokens:
+            special_id = self._tokenizer.special_id(token)
+            if special_id is not None:
+                return special_id
+        token_id = self._tokenizer.vocabulary.size
+        while token_id in self._taken_ids:
+            token_id += 1
+        return token_id
 
-    def _token_id(self, kind: type[Modality], given: int | None) -> int:
-        tokenizer, taken = self._tokenizer, {modality.token_id for modality in self._found.values()}
-        if given is None:
-            given = next(
-                (number for name in kind.usual_tokens if (number := tokenizer.special_id(name)) is not None), None
-            )
-        if given is None:
-            given = min(set(range(tokenizer.vocabulary.size, tokenizer.vocabulary.size + 3)) - taken)
-        vocabulary = tokenizer.vocabulary
-        if given in {*taken, vocabulary.pad_id, vocabulary.mask_id, *frame_of(self._spec, tokenizer)[:2]}:
-            raise RecipeError(f"`{kind.name}.token_id` is {given}, which has another use. Give it an id of its own.")
-        return given
+    def _wrapper_for(self, modality: BuiltInModality) -> tuple[int, int] | None:
+        """Returns the ids that Qwen expects around a grid of its placeholders, if the tokenizer has them."""
+        if not modality.has_grid:
+            return None
+        for mark, (start, end) in WRAPPERS.items():
+            if self._tokenizer.token_id(mark) == modality.token_id:
+                start_id = self._tokenizer.token_id(start)
+                end_id = self._tokenizer.token_id(end)
+                if start_id is not None and end_id is not None:
+                    return start_id, end_id
+        return None

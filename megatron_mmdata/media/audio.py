@@ -1,31 +1,65 @@
-"""Audio: mono at one rate, as Whisper's log-mel features."""
+"""This module has the built-in modality for sound, which gives Whisper's log-mel features.
+
+A sound travels as its samples, and the features are computed on the device.
+"""
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 import torch
-from numpy.typing import NDArray
 
+from ..errors import RecipeError
 from ..formats.records import Bad, Blob
 from ..recipe.media import Audio
-from .base import Measure, Modality, Tensors
-from .containers import on_this_thread, open_stream, require_av
+from ..storage.hub import ModelFiles
+from .base import BuiltInModality, Measure, MediaItem, Previews, StoredItem, Tensors, decode_or_blank
+from .decode import Samples, ceil_div, decode_sound, require_av
 
-WINDOW, HOP = 400, 160
-MOST_SAMPLES = 1 << 30
-Samples = NDArray[np.float32]
+WINDOW = 400
+"""Whisper's Fourier transform spans this many samples."""
+HOP = 160
+"""One frame of features follows another after this many samples."""
+ENCODER_STRIDE = 2
+"""Whisper's encoder makes one token of this many frames."""
 
 
-class Sounds(Modality):
-    name, values = "audio", "input_features"
-    has_one_shape = True
+def with_whisper_settings(audio: Audio, files: ModelFiles) -> Audio:
+    """Returns the recipe's `audio` section with the rate, mels and length that a Whisper processor has saved."""
+    settings = files.settings("processor_config.json").get("feature_extractor")
+    if not settings:
+        settings = files.settings("preprocessor_config.json")
+    is_whisper = (
+        settings.get("feature_extractor_type") == "WhisperFeatureExtractor"
+        and settings.get("n_fft", WINDOW) == WINDOW
+        and settings.get("hop_length", HOP) == HOP
+    )
+    if not is_whisper:
+        raise RecipeError(
+            f"`audio.processor` {files.name!r} is not Whisper's, and does not say which tokens stand for a sound. "
+            "Name the processor of the whole model."
+        )
+    return replace(
+        audio,
+        sample_rate=settings.get("sampling_rate", audio.sample_rate),
+        mels=settings.get("feature_size", audio.mels),
+        max_seconds=settings.get("chunk_length", audio.max_seconds),
+    )
+
+
+class Sounds(BuiltInModality):
+    """Sounds is the built-in modality for audio. Every sound is padded to `audio.max_seconds`."""
+
+    name = "audio"
+    values = "input_features"
     usual_tokens = ("<|AUDIO|>", "<|audio_pad|>", "<audio>")
+    has_one_shape = True
 
     def __init__(self, token_id: int, settings: Audio) -> None:
         require_av("audio")
-        self.token_id, self._settings = token_id, settings
-        self._frames = round(settings.max_seconds * settings.sample_rate) // HOP
+        self.token_id = token_id
         self.index_settings = {
             "sample_rate": settings.sample_rate,
             "mels": settings.mels,
@@ -34,78 +68,64 @@ class Sounds(Modality):
             "token_id": token_id,
         }
         self.decode_settings = {}
+        self._settings = settings
+        self._max_frames = round(settings.max_seconds * settings.sample_rate) // HOP
+        self._max_samples = self._max_frames * HOP
 
     def measure(self, blob: Blob) -> Measure:
-        """It decodes: the length in the header of an MP3 or Ogg is a guess."""
-        frames = -(-len(self._samples(blob.read())) // HOP)
-        tokens = (frames + 1) // 2 // self._settings.pool  # Whisper's encoder has a stride of 2
+        """Returns a sound's measure. It decodes the sound, because the header of an MP3 or Ogg only has a guess."""
+        frames = ceil_div(len(self._samples_of(blob.read())), HOP)
+        tokens = ceil_div(frames, ENCODER_STRIDE) // self._settings.pool
         if tokens == 0:
             raise Bad("its audio is too short for one token")
         return Measure(tokens, frames=frames)
 
     def decode(self, data: bytes, measure: Measure, seed: int | None) -> Samples:
-        return self._samples(data)
+        return self._samples_of(data)
 
-    def blank(self, measure: Measure) -> Samples:
-        return np.zeros(0, np.float32)
-
-    def join(self, decoded: Sequence[Samples], measures: Sequence[Measure]) -> Tensors:
-        waves = np.zeros((len(decoded), self._frames * HOP), np.float32)
-        for wave, samples in zip(waves, decoded, strict=True):
-            wave[: len(samples)] = samples
-        lengths = torch.tensor([measure.frames for measure in measures], dtype=torch.int64)
-        return {"input_features": torch.from_numpy(waves), "audio_feature_lengths": lengths}
-
-    def finish(self, joined: Tensors) -> Tensors:
-        waves = joined["input_features"]
-        window, filters = _transform(self._settings.sample_rate, self._settings.mels, waves.device)
-        features = _log_mel(waves, window, filters) if len(waves) else waves.new_empty(0, len(filters), self._frames)
-        real = torch.arange(self._frames, device=waves.device) < joined["audio_feature_lengths"][:, None]
-        return joined | {"input_features": features, "audio_attention_mask": real}
-
-    def _samples(self, data: bytes) -> Samples:
-        most = self._frames * HOP
-        if len(samples := samples_of(data, self._settings.sample_rate, most)) > most:
-            # Cut, it would no longer say what its text says.
+    def _samples_of(self, data: bytes) -> Samples:
+        samples = decode_sound(data, self._settings.sample_rate, self._max_samples)
+        if len(samples) > self._max_samples:
+            # If it were cut, it would no longer say what its text says.
             raise Bad(f"its audio is longer than `audio.max_seconds` ({self._settings.max_seconds:g})")
         return samples
 
+    def _blank(self, measure: Measure) -> Samples:
+        return np.zeros(0, np.float32)
 
-def samples_of(data: bytes, rate: int, most: int = MOST_SAMPLES) -> Samples:
-    """It stops once it has more than `most`."""
-    require_av("audio")
-    import av
+    def load(self, items: Sequence[MediaItem]) -> Tensors:
+        waves = np.zeros((len(items), self._max_samples), np.float32)
+        for wave, item in zip(waves, items, strict=True):
+            samples = decode_or_blank(item, self.decode, self._blank)
+            wave[: len(samples)] = samples
+        lengths = torch.tensor([item.measure.frames for item in items], dtype=torch.int64)
+        return {self.values: torch.from_numpy(waves), "audio_feature_lengths": lengths}
 
-    resampler = on_this_thread(av.AudioResampler, "fltp", rate=rate)
-    parts, count = [np.zeros(0, np.float32)], 0
-    with open_stream(data, "audio") as (container, stream):
-        frames = container.decode(stream)
-        for frame in iter(lambda: next(frames, None), 0):  # None, at the end, flushes the resampler
-            for resampled in resampler.resample(frame):
-                parts.append(resampled.to_ndarray().mean(0))
-                count += len(parts[-1])
-            if frame is None or count > most:
-                break
-    return np.concatenate(parts)
+    def finish(self, tensors: Tensors) -> Tensors:
+        waves = tensors[self.values]
+        if len(waves):
+            features = _log_mel(waves, self._settings.sample_rate, self._settings.mels)
+        else:  # The Fourier transform refuses an empty batch.
+            features = waves.new_empty(0, self._settings.mels, self._max_frames)
+        is_real = torch.arange(self._max_frames, device=waves.device) < tensors["audio_feature_lengths"][:, None]
+        return {**tensors, self.values: features, "audio_attention_mask": is_real}
 
-
-def count_samples(blob: Blob, rate: int) -> int:
-    """From the header of a WAV or FLAC at that rate. Any other's is a guess, so it is decoded."""
-    require_av("audio")
-    data, count = blob.read(), 0
-    with open_stream(data, "audio") as (container, stream):
-        is_exact = stream.codec_context.name.startswith(("pcm_", "flac")) and container.format.name in ("wav", "flac")
-        if is_exact and stream.codec_context.sample_rate == rate and stream.duration:
-            count = int(stream.duration * stream.time_base * rate)
-    if (count := count or len(samples_of(data, rate))) > MOST_SAMPLES:
-        raise Bad(f"its audio has more than the limit of {MOST_SAMPLES:,} samples")
-    return count
+    def previews(self, tensors: Tensors, items: Sequence[StoredItem]) -> list[Previews]:
+        """Returns the spectrogram of each sound, with its low frequencies at the bottom."""
+        previews = []
+        for features, item in zip(tensors[self.values], items, strict=True):
+            levels = features[:, : item.measure.frames].flip(0)
+            brightness = (levels - levels.min()) / (levels.max() - levels.min()).clamp(min=1e-6)
+            grey = (brightness * 255).round().clamp(0, 255).byte().contiguous().numpy()
+            previews.append([PIL.Image.fromarray(grey).convert("RGB")])
+        return previews
 
 
-def _log_mel(waves: torch.Tensor, window: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+def _log_mel(waves: torch.Tensor, rate: int, mels: int) -> torch.Tensor:
     """Returns [sounds, mels, frames] in float32, whatever precision the caller has chosen for its model."""
+    window, filters = _transform(rate, mels, waves.device)
     spectrum = torch.stft(waves, WINDOW, HOP, window=window, return_complex=True)[..., :-1]
-    power = spectrum.real.square() + spectrum.imag.square()  # on a GPU, a complex `abs` is compiled at its first use
+    power = spectrum.real.square() + spectrum.imag.square()  # On a GPU, a complex `abs` is compiled at its first use.
     # Autocast and TF32 would both round a float32 product. They leave float64 alone, and the switch for TF32
     # belongs to the whole process, so it cannot be turned off here while another thread trains.
     energies = (filters @ power.double()).float()
@@ -116,12 +136,20 @@ def _log_mel(waves: torch.Tensor, window: torch.Tensor, filters: torch.Tensor) -
 
 @functools.lru_cache(maxsize=8)
 def _transform(rate: int, mels: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The window, and triangles of equal area on Slaney's scale: linear up to 1 kHz, then logarithmic."""
-    step = np.log(6.4) / 27
-    edges = np.linspace(0, 15 + np.log(min(rate / 2, 8000) / 1000) / step, mels + 2)
-    edges = np.where(edges < 15, edges * 200 / 3, 1000 * np.exp(step * (edges - 15)))[:, None]
+    """Returns the Hann window and the mel filters, on a device."""
+    # The window is computed on the CPU, so that every device has the same bits.
+    window = torch.hann_window(WINDOW, dtype=torch.float32, device="cpu")
+    return window.to(device), _mel_filters(rate, mels).to(device)
+
+
+def _mel_filters(rate: int, mels: int) -> torch.Tensor:
+    """Returns triangles of equal area on Slaney's scale, which is linear up to 1 kHz (15 mels) and then logarithmic."""
+    log_step = np.log(6.4) / 27
+    highest = 15 + np.log(min(rate / 2, 8000) / 1000) / log_step
+    in_mels = np.linspace(0, highest, mels + 2)
+    edges = np.where(in_mels < 15, in_mels * 200 / 3, 1000 * np.exp(log_step * (in_mels - 15)))[:, None]
+    lower, peak, upper = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.linspace(0, rate / 2, WINDOW // 2 + 1)
-    rising, falling = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2]), (edges[2:] - hertz) / (edges[2:] - edges[1:-1])
-    filters = np.minimum(rising, falling).clip(0) * 2 / (edges[2:] - edges[:-2])
-    window = torch.hann_window(WINDOW, dtype=torch.float32, device="cpu")  # so that every device has the same bits
-    return window.to(device), torch.from_numpy(filters).to(device)
+    rising = (hertz - lower) / (peak - lower)
+    falling = (upper - hertz) / (upper - peak)
+    return torch.from_numpy(np.minimum(rising, falling).clip(0) * 2 / (upper - lower))

@@ -1,84 +1,33 @@
-"""What the rest of the package needs of a kind of media."""
+"""This module defines the interface between a kind of media and the rest of the package.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+An item is one picture, video or sound. It passes through three steps:
+
+1. Indexing calls `Modality.examine`, which says what stands for the item in its document.
+2. A loader thread calls `ModalityGroup.load`, which decodes a micro-batch's items into compact tensors.
+3. The trainer's thread calls `Modality.finish`, which turns those into the model's tensors on the device.
+
+A process that only indexes text imports this module too, so it must not import torch or Pillow at the top.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _native
 from ..formats.records import Bad, Blob
 from ..recipe.media import Bucket
 from ..runtime.threads import sleep_or_cancel
 from ..storage.files import Status
 
-if TYPE_CHECKING:  # a process that only indexes text must not wait seconds for it
+if TYPE_CHECKING:
+    import PIL.Image
     import torch
 
-    from .processing import Processing
-
-
-class Measure(NamedTuple):
-    """What is settled when a sample is indexed. The sizes are those that it will be given."""
-
-    tokens: int
-    height: int = 0
-    width: int = 0
-    frames: int = 1
-    bucket: int = 0
-
-
-TIED = 2**31
-"""As a `bucket`, it says that an item's tokens depend on the others of its document, so that they are never parted."""
-
-
-class Pattern(NamedTuple):
-    """What stands for one item in a document."""
-
-    ids: NDArray[np.uint32]
-    """Its placeholders, and the special tokens around and among them. They are never cut."""
-    lead: str = ""
-    trail: str = ""
-    """Text before and after those, which is tokenized with the text beside it."""
-
-
-_VISION, _OF_OMNI = ("<|vision_start|>", "<|vision_end|>"), ("<|vision_bos|>", "<|vision_eos|>")
-WRAPPERS = {
-    **dict.fromkeys(("<|image_pad|>", "<|video_pad|>"), _VISION),
-    **dict.fromkeys(("<|IMAGE|>", "<|VIDEO|>"), _OF_OMNI),
-    "<|AUDIO|>": ("<|audio_bos|>", "<|audio_eos|>"),
-    "<|audio_pad|>": ("<|audio_start|>", "<|audio_end|>"),
-}
-"""What Qwen's models expect around a mark. Their chat templates write it, and their processors do not."""
-
 Tensors = dict[str, "torch.Tensor"]
-
-
-class FileRange(NamedTuple):
-    path: bytes
-    offset: int
-    size: int
-    status: Status | None
-    """The file's, when it was indexed."""
-
-
-class MediaItem(Protocol):
-    """A picture, video or sound of a micro-batch."""
-
-    measure: Measure
-    seed: int | None
-
-    def read(self) -> bytes:
-        """It tries again, and raises DataError in the end."""
-
-    def local_range(self) -> FileRange | None:
-        """Where its bytes lie, if that is a file of this machine."""
-
-    def describe(self) -> str:
-        """Its file and its sample."""
-
-    def mark_bad(self, bad: Bad) -> None:
-        """Its document is not trained on."""
-
+Previews = list["PIL.Image.Image"]
+Decoded = TypeVar("Decoded")
 
 SUFFIXES = {
     "image": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif"),
@@ -90,103 +39,322 @@ USUAL_FIELDS = {
     "video": ("video", "videos", "video_path"),
     "audio": ("audio", "audios", "audio_path", "audio_filepath"),
 }
+WRAPPERS = {
+    "<|image_pad|>": ("<|vision_start|>", "<|vision_end|>"),
+    "<|video_pad|>": ("<|vision_start|>", "<|vision_end|>"),
+    "<|audio_pad|>": ("<|audio_start|>", "<|audio_end|>"),
+    "<|IMAGE|>": ("<|vision_bos|>", "<|vision_eos|>"),
+    "<|VIDEO|>": ("<|vision_bos|>", "<|vision_eos|>"),
+    "<|AUDIO|>": ("<|audio_bos|>", "<|audio_eos|>"),
+}
+"""Qwen's models expect these tokens around a mark. Their chat templates write them, but their processors do not."""
+
+TIED = 2**31
+"""This value of `Measure.bucket` says that an item's tokens depend on the other items of its document. Such items are
+never separated."""
 
 
 def is_named_like(kind: str, field: str) -> bool:
-    return field.lower() in USUAL_FIELDS[kind] or field.rpartition(".")[2].lower() in SUFFIXES[kind]
+    """Returns whether the name of a record's field suggests that it holds this kind of media."""
+    suffix = field.rpartition(".")[2]
+    return field.lower() in USUAL_FIELDS[kind] or suffix.lower() in SUFFIXES[kind]
+
+
+class Measure(NamedTuple):
+    """A Measure is what the index stores about an item: its number of tokens, and the size at which it is loaded."""
+
+    tokens: int
+    height: int = 0
+    width: int = 0
+    frames: int = 1
+    bucket: int = 0
+
+
+class Pattern(NamedTuple):
+    """A Pattern is what stands for one item in a document."""
+
+    ids: NDArray[np.uint32]
+    """The placeholders, with the special tokens around and among them. Truncation never cuts through these."""
+    lead: str = ""
+    """Text that comes before the ids. It is tokenized together with the document's own text."""
+    trail: str = ""
+    """Text that comes after the ids, and is tokenized in the same way."""
+
+
+class FileRange(NamedTuple):
+    """A FileRange says where an item's bytes lie in a local file, so that native code can read them."""
+
+    path: bytes
+    offset: int
+    size: int
+    status: Status | None
+    """The status that the file had when it was indexed."""
+
+
+class MediaItem(Protocol):
+    """A MediaItem is one picture, video or sound of a micro-batch."""
+
+    modality: "Modality"
+    measure: Measure
+    seed: int | None
+    """The seed for augmentation, or None in a split that is not augmented."""
+    document: int
+    """The number of the item's document within the micro-batch."""
+    position: int
+    """The index of the item's first token within that document."""
+
+    def read(self) -> bytes:
+        """Returns the item's bytes. It retries after a failure, and raises DataError if that does not help."""
+
+    def local_range(self) -> FileRange | None:
+        """Returns where the item's bytes lie, or None unless that is a file on this machine."""
+
+    def describe(self) -> str:
+        """Returns the item's file and record, for a message."""
+
+    def mark_bad(self, bad: Bad) -> None:
+        """Reports that the item cannot be decoded, and masks the loss of its document."""
+
+
+class StoredItem(NamedTuple):
+    """A StoredItem is an item of a batch that has already been loaded, with a way to read its bytes again."""
+
+    measure: Measure
+    read: Callable[[], bytes]
+
+
+class TokenLayout(Protocol):
+    """A TokenLayout says where the documents of a micro-batch lie. A slot is an index into its flattened tokens."""
+
+    slots: int
+
+    def segment_ends(self) -> Sequence[int]:
+        """Returns the slots at which positions start again from zero."""
+
+    def first_slot(self, document: int) -> int:
+        """Returns the slot of a document's first token."""
+
+    def ids(self, document: int) -> NDArray[np.uint32]:
+        """Returns a document's token ids."""
+
+
+class TokenGrid(NamedTuple):
+    """A TokenGrid is the block of tokens of a picture or a video that has positions in time, height and width."""
+
+    first_slot: int
+    frames: int
+    height: int
+    width: int
+    time_step: float = 1.0
+    """The difference between the time positions of two consecutive frames."""
 
 
 class Modality:
+    """A Modality measures, decodes and finishes one kind of media.
+
+    There is one for each kind that a recipe has. Any thread may call it.
+    """
+
     name: ClassVar[str]
-    usual_tokens: ClassVar[tuple[str, ...]]
+    """The kind: "image", "video" or "audio"."""
     values: ClassVar[str]
-    """The name of its main tensor in a batch."""
+    """The name of the compact tensor that `finish` works on. It is called only for a micro-batch that has one."""
+    usual_tokens: ClassVar[tuple[str, ...]] = ()
+    """The special tokens that serve as the placeholder if the recipe names none, in order of preference."""
+
+    group: "ModalityGroup"
     token_id: int
-    index_settings: Any
-    """All that `measure` depends on, as JSON."""
-    decode_settings: Any
-    """All else that the tensors depend on, as JSON."""
-    processing: "Processing | None" = None
-    """If it has one, that loads its items, together with those of other kinds."""
-    mark: str | None = None
-    wrapped_mark: str | None = None
-    """What stands for an item in a processor's text, alone and with the tokens around it."""
-    wrapper: tuple[int, int] | None = None
-    """The ids around its placeholders, where no chat template writes them."""
-    tokens_per_second: float | None = None
-    """If positions count a video's time, which is known only once it is loaded."""
-    frame_rate = 2.0
-    """Of a video that is a list of pictures."""
+    """The id of the placeholder."""
+    index_settings: dict[str, object]
+    """Everything that `examine` depends on, as JSON. The names of index files and saved states depend on it."""
+    decode_settings: dict[str, object]
+    """Everything else that the tensors depend on, as JSON. Saved states depend on it."""
 
     has_plain_placeholders = True
+    """Whether every item is a plain run of `token_id`, so that `measure` and `wrapper` alone say what stands for it."""
+    wrapper: tuple[int, int] | None = None
+    """The ids that go before and after the placeholders where no chat template writes them."""
+    mark: str | None = None
+    """The string that stands for an item in a processor's text."""
+    wrapped_mark: str | None = None
+    """The mark, with the tokens that a chat template writes around it."""
+    buckets: tuple[Bucket, ...] = ()
+    """The sizes that the recipe fixes. It is empty if each item gets a size of its own."""
     has_one_shape = False
-    buckets: "tuple[Bucket, ...]" = ()
+    """Whether every picture, frame or sound gives a tensor of the same shape."""
+    frame_rate = 2.0
+    """The frames per second of a video that a record gives as a list of pictures."""
+    tokens_per_second: float | None = None
+    """How far a second of video advances the positions, or None if they count frames."""
+
+    @property
+    def processing(self) -> "ModalityGroup | None":  # SHIM
+        return None if self.has_plain_placeholders else self.group
 
     @property
     def adds_bos(self) -> bool:
-        return self.processing is not None and self.processing.adds_bos
-
-    def synthetic_measures(self) -> list[Measure]:
-        return []
-
-    def measure(self, blob: Blob) -> Measure:
-        """From its header. Raises Bad."""
-        raise NotImplementedError
+        """Whether the model's processor puts BOS before a text."""
+        return self.group.adds_bos
 
     def examine(self, blob: Blob) -> tuple[Measure, Pattern | None]:
-        """With no pattern, it is as many placeholders as it has tokens."""
+        """Returns an item's measure and its pattern, which is None for a plain run of placeholders. Raises Bad."""
         return self.measure(blob), None
 
+    def measure(self, blob: Blob) -> Measure:
+        """Returns an item's measure, from its header alone wherever that is exact. Raises Bad."""
+        raise NotImplementedError
+
     def wrapped(self, tokens: int) -> Pattern:
-        ids = np.full(tokens + 2, self.token_id, np.uint32)
+        """Returns the pattern of that many placeholders between the ids of `wrapper`."""
         assert self.wrapper
+        ids = np.full(tokens + 2, self.token_id, np.uint32)
         ids[0], ids[-1] = self.wrapper
         return Pattern(ids)
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Any:
-        """`seed` is for augmentation, and None where there is none. Raises Bad."""
+    def synthetic_measures(self) -> list[Measure]:
+        """Returns the measures for the items of a synthetic source, or none if this modality cannot load those."""
+        return []
+
+    def decode(self, data: bytes, measure: Measure, seed: int | None) -> object:
+        """Decodes one item into a form that only this modality and its group know. Raises Bad."""
         raise NotImplementedError
+
+    def finish(self, tensors: Tensors) -> Tensors:
+        """Returns `tensors` with this modality's compact ones replaced by the model's, on the device they are on."""
+        raise NotImplementedError
+
+    def previews(self, tensors: Tensors, items: Sequence[StoredItem]) -> list[Previews]:
+        """Returns pictures that show a person each of its items in a batch, whose finished media are `tensors`."""
+        raise NotImplementedError
+
+
+class ModalityGroup:
+    """A ModalityGroup holds the modalities whose items are loaded together and share one set of positions.
+
+    The built-in modalities are one group. Those of a Transformers processor are another, since it takes all the media
+    of a sample in one call.
+    """
+
+    adds_bos = False
+    positions_need_decoding = False
+    """Whether `token_tensors` needs what `load` returns. If so, every pipeline stage has to decode."""
+
+    def measure_together(
+        self, media: Sequence[tuple[Modality, Measure]], *, as_one: bool
+    ) -> dict[int, tuple[Measure, Pattern]]:
+        """Does the work of the function `measure_together` for the items that belong to this group."""
+        return {}
+
+    def together(
+        self, media: Sequence[tuple[Modality, Measure]], *, as_one: bool
+    ) -> dict[int, tuple[Measure, Pattern]]:  # SHIM
+        return self.measure_together(media, as_one=as_one)
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
-        """The compact form, which travels."""
-        return self.join([self.decode_or_blank(item) for item in items], [item.measure for item in items])
-
-    def decode_or_blank(self, item: MediaItem, data: bytes | None = None) -> Any:
-        """`data` is its bytes, if they have been read."""
-        sleep_or_cancel()  # the Loader may have been closed
-        try:
-            return self.decode(item.read() if data is None else data, item.measure, item.seed)
-        except Bad as bad:
-            item.mark_bad(bad)
-            return self.blank(item.measure)
-
-    def blank(self, measure: Measure) -> Any:
-        """Takes the place of one that failed to decode."""
+        """Returns the compact tensors of a micro-batch's items, which are given in the order of their slots."""
         raise NotImplementedError
 
-    def join(self, decoded: Sequence[Any], measures: Sequence[Measure]) -> Tensors:
-        """The compact form of what is decoded."""
+    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
+        """Returns the tensors that have an entry for each slot, such as positions with several axes."""
         raise NotImplementedError
 
-    def finish(self, joined: Tensors) -> Tensors:
-        """What models take, on the device that `joined` is on."""
+
+class BuiltInModality(Modality):
+    """A BuiltInModality needs no Transformers, and loads its items without regard to those of other kinds."""
+
+    has_grid = False
+    """Whether its tokens have positions in time, height and width."""
+
+    def load(self, items: Sequence[MediaItem]) -> Tensors:
+        """Returns the compact tensors of its items in a micro-batch. They are empty if it has none."""
         raise NotImplementedError
 
-    def grid(self, measure: Measure) -> tuple[int, int, int] | None:
-        """Its tokens in time, height and width, if they have three-axis positions."""
-        return None
+    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
+        """Returns the grid of each item. It is called only if `has_grid` is true."""
+        raise NotImplementedError
 
-    @property
-    def has_grid(self) -> bool:
-        return False
+
+class BuiltInGroup(ModalityGroup):
+    """The BuiltInGroup loads each built-in modality in turn, and gives their tokens Qwen2-VL's positions if needed."""
+
+    def __init__(self, modalities: Sequence[BuiltInModality]) -> None:
+        self.modalities = modalities
+        # A video's frame rate is known only once it has been opened.
+        self.positions_need_decoding = any(modality.tokens_per_second for modality in modalities)
+        for modality in modalities:
+            modality.group = self
+
+    def load(self, items: Sequence[MediaItem]) -> Tensors:
+        tensors: Tensors = {}
+        for modality in self.modalities:
+            tensors.update(modality.load(items_of(modality, items)))
+        return tensors
+
+    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
+        with_grids = [modality for modality in self.modalities if modality.has_grid]
+        if not with_grids:
+            return {}
+        grids = []
+        for modality in with_grids:
+            grids += modality.token_grids(items_of(modality, items), layout, loaded)
+        return {"mrope_position_ids": grid_positions(layout, grids)}
 
 
 def measure_together(media: Sequence[tuple[Modality, Measure]], *, as_one: bool) -> dict[int, tuple[Measure, Pattern]]:
-    """Returns the new measure and pattern of each of a document's items that changes beside the others."""
+    """Returns a new measure and pattern, by index, for each item of a document that changes beside the others.
+
+    `as_one` says that a processor gets the document as one sample, as it does a chat, and not item by item. Raises Bad
+    if the items cannot share a document.
+    """
+    if len(media) < 2:
+        return {}
     changes = {}
-    for processing in dict.fromkeys(modality.processing for modality, _ in media):
-        if processing and len(media) > 1:
-            places = [place for place, (modality, _) in enumerate(media) if modality.processing is processing]
-            for number, change in processing.together([media[place] for place in places], as_one=as_one).items():
-                changes[places[number]] = change
+    for group in dict.fromkeys(modality.group for modality, _ in media):
+        indices = [index for index, (modality, _) in enumerate(media) if modality.group is group]
+        changed = group.measure_together([media[index] for index in indices], as_one=as_one)
+        for index_in_group, change in changed.items():
+            changes[indices[index_in_group]] = change
     return changes
+
+
+def items_of(modality: Modality, items: Sequence[MediaItem]) -> list[MediaItem]:
+    """Returns the items that belong to one modality."""
+    return [item for item in items if item.modality is modality]
+
+
+def decode_or_blank(
+    item: MediaItem,
+    decode: Callable[[bytes, Measure, int | None], Decoded],
+    blank: Callable[[Measure], Decoded],
+    data: bytes | None = None,
+) -> Decoded:
+    """Decodes an item. If that fails, it marks the item as bad and returns a blank of the same size in its place.
+
+    `data` is the item's bytes, if the caller has already read them.
+    """
+    sleep_or_cancel()  # The Loader may have been closed.
+    try:
+        if data is None:
+            data = item.read()
+        return decode(data, item.measure, item.seed)
+    except Bad as bad:
+        item.mark_bad(bad)
+        return blank(item.measure)
+
+
+def item_ids(item: MediaItem, layout: TokenLayout) -> NDArray[np.uint32]:
+    """Returns the ids that stand for an item in its document."""
+    return layout.ids(item.document)[item.position : item.position + item.measure.tokens]
+
+
+def first_placeholder_slot(item: MediaItem, layout: TokenLayout) -> int:
+    """Returns the slot of an item's first placeholder, which follows any special tokens that open the item."""
+    is_placeholder = item_ids(item, layout) == item.modality.token_id
+    return layout.first_slot(item.document) + item.position + int(is_placeholder.argmax())
+
+
+def grid_positions(layout: TokenLayout, grids: Sequence[TokenGrid]) -> "torch.Tensor":
+    """Returns Qwen2-VL's positions, of shape [3, slots], for a micro-batch that has these grids among its text."""
+    import torch
+
+    return torch.from_numpy(_native.grid_positions(layout.segment_ends(), sorted(grids)))

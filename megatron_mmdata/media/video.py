@@ -1,32 +1,37 @@
-"""Video: a few frames, evenly spaced."""
+"""This module has the built-in modality for video, which takes a few evenly spaced frames of each."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..formats.records import Bad, Blob
 from ..recipe.media import Video
-from .base import Measure, Tensors
-from .clips import Timing, augmented, open_clip
-from .geometry import Geometry
-from .images import Visual
-from .pixels import Pixels, fit
+from .base import Measure, MediaItem, Tensors, TokenGrid, TokenLayout, decode_or_blank
+from .decode import Augment, Clip, Pixels, Size, Timing, augment_frames, open_clip
+from .images import Geometry, Visual
 
-USUAL_MAX_FRAMES = 64
+DEFAULT_MAX_FRAMES = 64
+BLANK_RATE = 2.0
 
 
-class Clip(NamedTuple):
-    frames: Pixels
+class SampledFrames(NamedTuple):
+    """SampledFrames has the frames that were taken from one video."""
+
+    tiles: Pixels
+    """The resized frames as one flat array, in the order in which they travel."""
     seconds: list[float]
-    """At which each is shown."""
+    """The time at which each frame is shown."""
     rate: float
-    """Of these frames, had they been taken evenly."""
+    """The frames per second that these frames would have if they were spaced exactly evenly."""
 
 
 class Videos(Visual):
-    name, values = "video", "pixel_values_videos"
+    """Videos is the built-in modality for video."""
+
+    name = "video"
+    values = "pixel_values_videos"
     usual_tokens = ("<|video_pad|>", "<video>")
 
     def __init__(
@@ -34,72 +39,115 @@ class Videos(Visual):
         geometry: Geometry,
         token_id: int,
         settings: Video,
-        augment: Callable[..., Any] | None = None,
-        tokens_per_second: float | None = None,
+        augment: Augment | None,
+        tokens_per_second: float | None,
     ) -> None:
-        """With `tokens_per_second`, positions count time and not frames, as Qwen2.5-VL's do."""
-        super().__init__(geometry, token_id)
-        self._settings, self._depth = settings, geometry.patches.frames if geometry.patches else 1
-        self._augment, self.tokens_per_second = augment, tokens_per_second
-        self._most = settings.max_frames or USUAL_MAX_FRAMES
-        self.index_settings |= {"frames": settings.frames, "fps": settings.fps, "max_frames": self._most}
+        """Makes the modality. If `tokens_per_second` is given, positions count time, as Qwen2.5-VL's do."""
+        super().__init__(geometry, token_id, augment)
+        self.depth = geometry.patches.frames if geometry.patches else 1
+        self.frame_rate = settings.rate_of_lists()
+        self.tokens_per_second = tokens_per_second
+        self._settings = settings
+        self._max_frames = settings.max_frames or DEFAULT_MAX_FRAMES
+        self.index_settings.update(frames=settings.frames, fps=settings.fps, max_frames=self._max_frames)
         if settings.buckets:
             self.index_settings["bucket_frames"] = [bucket.frames for bucket in settings.buckets]
+        if settings.augment:
+            self.decode_settings["augment"] = settings.augment
 
     def measure(self, blob: Blob) -> Measure:
         with open_clip(blob) as clip:
             timing = clip.timing()
+        one_frame = self._geometry.measure(timing.height, timing.width)
         if self._settings.buckets:
-            return self._in_bucket(timing)
-        frames = max(1, (self._settings.frames or self._available(timing, self._most)) // self._depth) * self._depth
-        each = self.geometry.measure(timing.height, timing.width)
-        return each._replace(tokens=each.tokens * frames // self._depth, frames=frames)
+            return self._measure_in_bucket(timing, Size(one_frame.height, one_frame.width))
+        wanted = self._settings.frames or min(self._available_frames(timing), self._max_frames)
+        steps = max(1, wanted // self.depth)
+        return one_frame._replace(tokens=one_frame.tokens * steps, frames=self.depth * steps)
 
-    def _available(self, timing: Timing, most: int) -> int:
-        fps = self._settings.fps
-        return min(int(timing.count / timing.rate * fps) if fps else timing.count, most, timing.count)
+    def _available_frames(self, timing: Timing) -> int:
+        """Returns the number of frames that a video has at `video.fps`. No frame counts twice."""
+        if not self._settings.fps:
+            return timing.frame_count
+        return min(int(timing.frame_count / timing.rate * self._settings.fps), timing.frame_count)
 
-    def _in_bucket(self, timing: Timing) -> Measure:
-        """Of the nearest ratio, the longest that it fills."""
-        buckets, size = self.geometry.buckets, self.geometry.measure(timing.height, timing.width)[1:3]
-        lengths = {n: each.frames or self._settings.frames or 0 for n, each in enumerate(buckets) if each.size == size}
-        available = self._available(timing, timing.count)
-        if not (filled := [n for n, frames in lengths.items() if frames <= available or not buckets[n].frames]):
+    def _measure_in_bucket(self, timing: Timing, size: Size) -> Measure:
+        """Returns the measure of the longest bucket of this size that the video fills."""
+        lengths = {
+            index: bucket.frames or self._settings.frames or 0
+            for index, bucket in enumerate(self.buckets)
+            if bucket.size == size
+        }
+        available = self._available_frames(timing)
+        # A bucket with no length of its own takes any video, and repeats frames if it must.
+        filled = [index for index, length in lengths.items() if length <= available or not self.buckets[index].frames]
+        if not filled:
             raise Bad(f"its video gives {available} frames, and its shortest bucket has {min(lengths.values())}")
-        best = max(filled, key=lengths.__getitem__)
-        return Measure((buckets[best].tokens or 0) * lengths[best], *size, lengths[best], best)
+        best = max(filled, key=lambda index: lengths[index])
+        tokens = (self.buckets[best].tokens or 0) * lengths[best]
+        return Measure(tokens, size.height, size.width, frames=lengths[best], bucket=best)
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Clip:
+    def decode(self, data: bytes, measure: Measure, seed: int | None) -> SampledFrames:
+        size = Size(measure.height, measure.width)
         with open_clip(Blob.of(data)) as clip:
-            span = clip.count
-            if self._settings.buckets and self._settings.fps:  # a bucket's frames keep that rate, from the start
-                span = min(span, max(measure.frames, round(measure.frames * clip.rate / self._settings.fps)))
-            numbers = [number * span // measure.frames for number in range(measure.frames)]
-            frames: Any = clip.frames(numbers)
+            span = self._sampled_span(clip, measure.frames)
+            numbers = [index * span // measure.frames for index in range(measure.frames)]
+            frames: Iterable[Pixels] = clip.frames(numbers)
             if self._augment and seed is not None:
-                frames = list(frames)
-                if any(frame.shape != frames[0].shape for frame in frames):
-                    raise Bad("its frames differ in size, so `video.augment` cannot take them as one array")
-                frames = augmented(self._augment, np.stack(frames), seed)
-            fitted = np.stack([fit(frame, measure.height, measure.width, self.geometry) for frame in frames])
-            return Clip(fitted, list(map(clip.seconds, numbers)), measure.frames / span * clip.rate)
+                frames = augment_frames(self._augment, _stacked(list(frames)), seed)
+            tiles = self._joined([self._tiler.fit(frame, size) for frame in frames])
+            seconds = [clip.seconds(number) for number in numbers]
+            return SampledFrames(tiles, seconds, rate=measure.frames / span * clip.rate)
 
-    def blank(self, measure: Measure) -> Clip:
-        return Clip(np.zeros((measure.frames, measure.height, measure.width, 3), np.uint8), [0.0] * measure.frames, 2)
+    def _sampled_span(self, clip: Clip, frames: int) -> int:
+        """Returns the number of the video's frames, from its start, over which the sampled ones are spread."""
+        if self._settings.buckets and self._settings.fps:  # A bucket's frames keep that rate, and may end early.
+            return min(clip.frame_count, max(frames, round(frames * clip.rate / self._settings.fps)))
+        return clip.frame_count
 
-    def join(self, decoded: Sequence[Clip], measures: Sequence[Measure]) -> Tensors:
-        clips = [self.laid_out(clip.frames, self._depth) for clip in decoded]
-        joined = self.compact(np.concatenate([np.empty(0, np.uint8), *clips]), measures, self._depth)
+    def _joined(self, frames: list[Pixels]) -> Pixels:
+        """Joins the tiles of a video's frames. The tiles at one place of `depth` consecutive frames make one patch."""
+        tiles = np.stack(frames)
+        if self.depth > 1:
+            tile_bytes = 3 * self._tiler.tiling.side**2
+            tiles = tiles.reshape(len(frames) // self.depth, self.depth, -1, tile_bytes).swapaxes(1, 2)
+        return tiles.reshape(-1)
+
+    def _blank(self, measure: Measure) -> SampledFrames:
+        tiles = np.zeros(3 * measure.frames * measure.height * measure.width, np.uint8)
+        return SampledFrames(tiles, [0.0] * measure.frames, BLANK_RATE)
+
+    def load(self, items: Sequence[MediaItem]) -> Tensors:
+        videos = [decode_or_blank(item, self.decode, self._blank) for item in items]
+        tiles = np.concatenate([video.tiles for video in videos]) if videos else np.empty(0, np.uint8)
+        tensors = self._compact(tiles, items)
         if not self.has_grid:
-            joined["video_grid_thw"] = torch.tensor([(m.frames, 1, 1) for m in measures], dtype=torch.int64).view(-1, 3)
+            grids = [(item.measure.frames, 1, 1) for item in items]
+            tensors["video_grid_thw"] = torch.tensor(grids, dtype=torch.int64).view(-1, 3)
         if self.tokens_per_second:
-            joined["second_per_grid_ts"] = torch.tensor([self._depth / clip.rate for clip in decoded])
-        return joined | {"video_timestamp": torch.tensor([time for clip in decoded for time in clip.seconds])}
+            tensors["second_per_grid_ts"] = torch.tensor([self.depth / video.rate for video in videos])
+        tensors["video_timestamp"] = torch.tensor([time for video in videos for time in video.seconds])
+        return tensors
 
-    def finish(self, joined: Tensors) -> Tensors:
-        finished = super().finish(joined)
-        if (self._settings.frames or self._settings.buckets) and not self.has_grid:
-            videos, values = len(joined["video_grid_thw"]), finished[self.values]
+    def finish(self, tensors: Tensors) -> Tensors:
+        finished = super().finish(tensors)
+        has_one_length = self._settings.frames or self._settings.buckets
+        if has_one_length and not self.has_grid:  # The videos of a micro-batch then stack, with an axis for time.
+            values = finished[self.values]
+            videos = len(tensors["video_grid_thw"])
             frames = len(values) // videos if videos else self._settings.frames or 0
             finished[self.values] = values.unflatten(0, (videos, frames))
         return finished
+
+    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
+        grids = super().token_grids(items, layout, loaded)
+        if not self.tokens_per_second:
+            return grids
+        steps = (self.tokens_per_second * loaded["second_per_grid_ts"]).tolist()
+        return [grid._replace(time_step=step) for grid, step in zip(grids, steps, strict=True)]
+
+
+def _stacked(frames: list[Pixels]) -> Pixels:
+    if any(frame.shape != frames[0].shape for frame in frames):
+        raise Bad("its frames differ in size, so `video.augment` cannot take them as one array")
+    return np.stack(frames)

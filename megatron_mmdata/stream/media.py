@@ -1,12 +1,9 @@
-"""The document stage that reads and decodes media."""
+"""This module has the document stage that reads and decodes media, and finds where the bytes of media lie."""
 
-import itertools
-import math
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,144 +14,189 @@ from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.file import Arrays, media_range
-from ..media.base import FileRange, Measure, Modality, Tensors
+from ..index.kept import payloads_of
+from ..index.shard import IndexedShard, record_of
+from ..media.base import FileRange, Measure, Modality, items_of
 from ..storage.files import Range
+from ..storage.urls import is_url
 from ..tokenize.base import UNTRAINED
 from .bad_samples import BadSamples
 from .documents import Documents, Segment
-from .remote import kept_records, source_of
-
-if TYPE_CHECKING:
-    from ..media.processing import Processing
-    from ..media.rope import Rope
 
 
-@dataclass(slots=True)
+class MediaRecord(NamedTuple):
+    """A MediaRecord is the index's entry for an item that lies within a segment."""
+
+    number: int
+    """The entry's number in its shard's table of media."""
+    position: int
+    """The index of the item's first token within the segment."""
+    kind: int
+    """The index of the item's modality among the recipe's."""
+    measure: Measure
+
+
+def kept_records(segment: Segment, arrays: Arrays) -> Iterator[MediaRecord]:
+    """Yields the items of a document that lie wholly within one of its segments."""
+    numbers = media_range(arrays, segment.document)
+    for number in range(numbers.start, numbers.stop):
+        _document, position, kind, *sizes, _size, _offset = arrays["media"].item(number)
+        measure = Measure(*sizes)
+        if position + measure.tokens > segment.start + segment.length:
+            break
+        if position >= segment.start:
+            yield MediaRecord(number, position - segment.start, kind, measure)
+
+
+def source_of(segment: Segment, arrays: Arrays, number: int, section: str = "media") -> FileRange | Range | None:
+    """Returns where the bytes of an entry of "media" or "payloads" lie, or None if the index itself holds them."""
+    shard = segment.shard
+    *_, size, offset = arrays[section].item(number)
+    if offset < 0 or not size or not isinstance(shard, IndexedShard):
+        return None
+    path, status = shard.media_file(arrays, number, section)
+    if is_url(path):
+        return Range(path, offset, size, status, f"{path}, {shard.key(arrays, segment.document)}")
+    return FileRange(os.fsencode(path), offset, size, status)
+
+
+def remote_ranges(segments: Iterable[Segment]) -> list[Range]:
+    """Returns all that the stages will need from object storage for these segments, so it can be fetched at once."""
+    sources = []
+    for segment in segments:
+        summary = segment.shard.summary
+        if not (summary.media or summary.kept):
+            continue
+        arrays = segment.shard.held_arrays()
+        for record in kept_records(segment, arrays):
+            sources.append(source_of(segment, arrays, record.number))
+        for number in payloads_of(arrays, record_of(arrays, segment.document)):
+            sources.append(source_of(segment, arrays, number, "payloads"))
+    return [source for source in sources if isinstance(source, Range)]
+
+
+@dataclass(slots=True, kw_only=True)
 class _Item:
-    """A `MediaItem`."""
+    """An _Item is the `MediaItem` of one entry in the index."""
 
     modality: Modality
     measure: Measure
     seed: int | None
+    document: int
+    position: int
+
+    number: int
+    source: FileRange | Range | None
     segment: Segment
     arrays: Arrays
-    record: int
     documents: Documents
-    place: int
-    position: int
     bad_samples: BadSamples
-    source: FileRange | Range | None
 
     def read(self) -> bytes:
         if isinstance(self.source, Range):
             return self.documents.fetched(self.source)
-        return self.segment.shard.read_media(self.arrays, self.record)
+        return self.segment.shard.read_media(self.arrays, self.number)
 
     def local_range(self) -> FileRange | None:
         return self.source if isinstance(self.source, FileRange) else None
 
     def describe(self) -> str:
-        found = self.local_range()
-        return f"{os.fsdecode(found.path) if found else self.segment.shard.path}, {self._key()}"
+        local = self.local_range()
+        path = os.fsdecode(local.path) if local else self.segment.shard.path
+        return f"{path}, {self._key()}"
 
     def mark_bad(self, bad: Bad) -> None:
         self.bad_samples.add(self.segment, self._key(), bad.cause, self.documents.readers)
-        self.documents.mask_loss(self.place)
+        self.documents.mask_loss(self.document)
 
     def _key(self) -> str:
         return self.segment.shard.key(self.arrays, self.segment.document)
 
 
+class _Layout:
+    """A _Layout is the `TokenLayout` of a micro-batch's documents."""
+
+    def __init__(self, documents: Documents) -> None:
+        self.slots = documents.compact.slots
+        self._table = documents.table
+        self._ids: dict[int, NDArray[np.uint32]] = {}
+
+    def segment_ends(self) -> Sequence[int]:
+        return self._table.ends()
+
+    def first_slot(self, document: int) -> int:
+        return self._table.first_slot(document)
+
+    def ids(self, document: int) -> NDArray[np.uint32]:
+        if document not in self._ids:
+            self._ids[document] = self._table.tokens(document) & np.uint32(UNTRAINED - 1)  # This clears the flag.
+        return self._ids[document]
+
+
 class MediaStage:
-    """Adds the media, and what they mean for each slot. It masks the loss of a document whose media fails to decode."""
+    """The MediaStage adds a micro-batch's media, and the tensors that say what they mean for each slot.
+
+    If an item cannot be decoded, a blank takes its place and the loss of its document is masked.
+    """
 
     def __init__(self, catalog: Catalog, bad_samples: BadSamples, augment: bool) -> None:
         self._modalities = catalog.modalities
-        self._bad_samples, self._augment = bad_samples, augment
-        self._processings = list(dict.fromkeys(each.processing for each in self._modalities if each.processing))
-        # Every pipeline stage needs the positions.
-        self._always_decodes = any(each.rope for each in self._processings)
-        self._always_decodes |= any(each.tokens_per_second for each in self._modalities)
+        self._groups = list(dict.fromkeys(modality.group for modality in self._modalities))
+        self._bad_samples = bad_samples
+        self._augment = augment
+        # A middle pipeline stage needs no media, but it does need the positions.
+        self._always_decodes = any(group.positions_need_decoding for group in self._groups)
 
     def __call__(self, documents: Documents) -> None:
-        decode, table, extras = documents.decode or self._always_decodes, documents.table, documents.compact.extras
-        items = [item for place in range(len(documents.segments)) for item in self._items(documents, place, decode)]
-        grids: list[tuple[int, int, int, int, float]] = []
-        for modality in self._modalities:
-            own = [item for item in items if item.modality is modality]
-            if decode and not modality.processing:
-                extras |= modality.load(own)
-            stretches = [(item.place, item.position, item.measure.tokens) for item in own]
-            numbers = table.number_placeholders(stretches, modality.token_id)
-            extras[f"{modality.name}_token_index"] = torch.from_numpy(numbers)
-            grids += _grids(modality, own, extras) if modality.has_grid else []
-        if any(modality.has_grid for modality in self._modalities):
-            extras["mrope_position_ids"] = torch.from_numpy(_native.grid_positions(table.ends(), sorted(grids)))
-        for processing in self._processings:
-            _process(processing, [item for item in items if item.modality.processing is processing], documents, decode)
+        decode = documents.decode or self._always_decodes
+        extras = documents.compact.extras
+        layout = _Layout(documents)
+        items: list[_Item] = []
+        for document in range(len(documents.segments)):
+            items += self._items_in(documents, document, decode)
 
-    def _items(self, documents: Documents, place: int, decode: bool) -> Iterator[_Item]:
-        if not (segment := documents.segments[place]).shard.summary.media:
+        for modality in self._modalities:
+            spans = [(item.document, item.position, item.measure.tokens) for item in items_of(modality, items)]
+            numbers = documents.table.number_placeholders(spans, modality.token_id)
+            extras[f"{modality.name}_token_index"] = torch.from_numpy(numbers)
+
+        for group in self._groups:
+            of_group = [item for item in items if item.modality.group is group]
+            if decode:
+                for name, tensor in group.load(of_group).items():
+                    extras[_field_name(name)] = tensor
+            extras.update(group.token_tensors(of_group, layout, extras))
+
+    def _items_in(self, documents: Documents, document: int, decode: bool) -> Iterator[_Item]:
+        """Yields the items of one document of the micro-batch."""
+        segment = documents.segments[document]
+        if not segment.shard.summary.media:
             return
         arrays = segment.shard.held_arrays()
-        first = media_range(arrays, segment.document).start if segment.start else None
-        key = documents.table.key(documents.together(place)[0])  # both answers of a pair see the same picture
-        for record, position, kind, measure in kept_records(segment, arrays):
-            first = record if first is None else first
-            seed = _native.derive(key, record - first) if self._augment else None
-            source = source_of(segment, arrays, record) if decode else None
-            modality = self._modalities[kind]
+        records = list(kept_records(segment, arrays))
+        if not records:
+            return
+        # An item's seed comes from its document's key and its number within the whole document. A pair uses the key
+        # of its first answer, so that both answers see the same picture.
+        key = documents.table.key(documents.together(document)[0])
+        first_number = media_range(arrays, segment.document).start if segment.start else records[0].number
+        for record in records:
             yield _Item(
-                modality, measure, seed, segment, arrays, record, documents, place, position, self._bad_samples, source
+                modality=self._modalities[record.kind],
+                measure=record.measure,
+                seed=_native.derive(key, record.number - first_number) if self._augment else None,
+                document=document,
+                position=record.position,
+                number=record.number,
+                source=source_of(segment, arrays, record.number) if decode else None,
+                segment=segment,
+                arrays=arrays,
+                documents=documents,
+                bad_samples=self._bad_samples,
             )
 
 
-def _grids(modality: Modality, items: list[_Item], loaded: Tensors) -> Iterator[tuple[int, int, int, int, float]]:
-    rate = modality.tokens_per_second
-    steps = (rate * loaded["second_per_grid_ts"]).tolist() if rate else [1.0] * len(items)
-    for item, step in zip(items, steps, strict=True):
-        if grid := modality.grid(item.measure):
-            wrapper = (item.measure.tokens - math.prod(grid)) // 2
-            yield item.documents.table.first_slot(item.place) + item.position + wrapper, *grid, step
-
-
-def _process(processing: "Processing", items: list[_Item], documents: Documents, decode: bool) -> None:
-    table, extras = documents.table, documents.compact.extras
-    by_place = {place: list(own) for place, own in itertools.groupby(items, lambda item: item.place)}
-    ids = {place: table.tokens(place) & (UNTRAINED - 1) for place in by_place}
-    if decode:
-        loaded = processing.load([[(item.modality, item) for item in own] for own in by_place.values()])
-        extras |= {PROCESSOR_PREFIX * (FIELDS.get(name, ITEM) != ITEM) + name: value for name, value in loaded.items()}
-    media = [
-        (table.first_slot(item.place) + item.position, ids[item.place][item.position :][: item.measure.tokens])
-        for item in items
-    ]
-    extras |= (types := processing.type_ids(documents.compact.slots, media))
-    if processing.rope:
-        extras["mrope_position_ids"] = _positions(processing.rope, by_place, ids, types, documents)
-
-
-def _positions(
-    rope: "Rope", by_place: dict[int, list[_Item]], ids: dict[int, NDArray[Any]], types: Tensors, documents: Documents
-) -> torch.Tensor:
-    table, extras = documents.table, documents.compact.extras
-    sides, before = rope.grids(extras), Counter[str]()
-    grids, asked = list[tuple[int, int, int, int, float]](), dict[int, dict[str, slice]]()
-    for place, own in by_place.items():
-        counts = Counter(item.modality.name for item in own)
-        rows = {kind: slice(before[kind], before[kind] + count) for kind, count in counts.items()}
-        before += counts
-        if sides and rows.keys() == {"image"}:
-            for item, grid in zip(own, sides[rows["image"]], strict=True):
-                wrapper = int((ids[place][item.position :] == item.modality.token_id).argmax())
-                grids.append((table.first_slot(place) + item.position + wrapper, *grid, 1.0))
-        else:
-            asked[place] = rows
-    positions = torch.from_numpy(_native.grid_positions(table.ends(), grids))
-    for place, rows in asked.items():
-        slots = slice(first := table.first_slot(place), first + len(ids[place]))
-        tensors = extras | {name: value[slots] for name, value in types.items()}
-        found = rope.positions(torch.from_numpy(ids[place].astype(np.int64)), tensors, rows)
-        positions = positions.to(found.dtype) if found.is_floating_point() else positions
-        positions[:, slots] = found
-    return positions
+def _field_name(name: str) -> str:
+    """Returns the name in a batch of a media tensor. A processor's gets a prefix if one of our fields has its name."""
+    is_reserved = name in FIELDS and FIELDS[name] != ITEM
+    return PROCESSOR_PREFIX + name if is_reserved else name

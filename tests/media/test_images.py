@@ -25,7 +25,8 @@ from PIL import Image, ImageOps
 from support import X, assert_same, one_pass, recipe_for, take, write_parquet, zigzag
 
 import megatron_mmdata as mm
-from megatron_mmdata.media import pixels
+from megatron_mmdata.formats.records import Blob
+from megatron_mmdata.media.decode import decode_picture, upright_size
 from megatron_mmdata.media.images import Images
 
 
@@ -112,8 +113,8 @@ def test_every_exif_orientation(kind):
         exif[0x0112] = orientation
         data = saved(noise(6, 4), kind, exif=exif)
         upright = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
-        assert pixels.upright_size(pixels.Blob.of(data)) == upright.shape[:2]
-        assert np.abs(pixels.decode(data).astype(int) - upright).max() <= 1
+        assert upright_size(Blob.of(data)) == upright.shape[:2]
+        assert np.abs(decode_picture(data).astype(int) - upright).max() <= 1
 
 
 def test_real_exif_pictures(tmp_path, real_data):

@@ -16,8 +16,8 @@ from support import ROOT, assert_same, one_pass, recipe_for, run, take, write_pa
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.media import images, jpeg, pixels
-from megatron_mmdata.media.geometry import Geometry
+from megatron_mmdata.media import images, tiler
+from megatron_mmdata.media.decode import Size
 
 
 def turned(orientation):
@@ -69,9 +69,9 @@ def test_pixels_of_the_bilinear_filter_and_of_views_are_pillows():
     for number in range(200):
         width, height, *size = (draw.randint(1, 50) for _ in range(4))
         view = np.rot90(np.array(noise(width, height, number)), number)
-        geometry = Geometry(filter="bilinear", mean=(0,) * 3, std=(1,) * 3)
+        fitted = images.Geometry(filter="bilinear").tiler().fit(view, Size(size[1], size[0]))
         expected = pillow_fit(Image.fromarray(view), size, "stretch", Image.Resampling.BILINEAR)
-        assert np.array_equal(pixels.fit(view, size[1], size[0], geometry), expected)
+        assert np.array_equal(fitted.reshape(size[1], size[0], 3), expected)
 
 
 @pytest.mark.launch
@@ -89,9 +89,9 @@ def test_every_path_gives_the_same_pixels(tmp_path, monkeypatch, decode):
     native = loaded(path, **settings)
     cells = write_parquet(tmp_path / "a.parquet", image=files, text=[str(n) for n in range(len(files))])
     assert torch.equal(loaded(cells, **settings), native) and torch.equal(native[0], native[-1])
-    monkeypatch.setattr(jpeg, "libjpeg", lambda: None)
+    monkeypatch.setattr(tiler, "libjpeg", lambda: None)
     assert torch.equal(loaded(path, **settings), native)  # one by one, and whole
-    monkeypatch.setattr(pixels, "libjpeg", lambda: None)
+    monkeypatch.setattr("megatron_mmdata.media.decode.libjpeg", lambda: None)
     assert torch.equal(loaded(path, **settings), native)  # by Pillow
 
 
@@ -114,8 +114,9 @@ def test_patches_are_laid_out_as_for_other_formats(tmp_path, monkeypatch):
 @pytest.mark.parametrize("repeats", [1, 2])
 def test_the_host_and_a_device_are_normalised_alike(repeats):
     rgb, levels = np.array(noise(77, 5)), ((122.7, 116.7, 104.1), (1 / 68.5, 1 / 66.6, 1 / 70.3))
-    host = _native.normalise(rgb, repeats, *levels)
-    assert np.array_equal(host, images._normalised(torch.from_numpy(rgb), repeats, levels))
+    normalization = tiler.Normalization(*levels)
+    host = normalization.apply(torch.from_numpy(rgb), repeats).numpy()
+    assert np.array_equal(host, normalization.apply_with_torch(torch.from_numpy(rgb), repeats))
     assert np.allclose(host[:, :, -1], ((rgb - np.array(levels[0])) * levels[1]).transpose(0, 2, 1), atol=1e-6)
 
 
@@ -139,7 +140,7 @@ def test_a_changed_file_is_refused(tmp_path):
 def test_work_goes_on_where_a_stint_ended(tmp_path, monkeypatch):
     recipe = image_recipe(tar_of(tmp_path, random_jpegs(9, longest=40)))
     [expected] = take(recipe, 1, micro_batch_size=3)
-    monkeypatch.setattr(jpeg, "CANCEL_CHECK_SECONDS", 0)
+    monkeypatch.setattr(tiler, "CANCEL_CHECK_SECONDS", 0)
     assert_same(take(recipe, 1, micro_batch_size=3, workers=2)[0], expected)
 
 

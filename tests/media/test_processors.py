@@ -15,6 +15,7 @@ from support import X, assert_same, one_pass, take
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
+from megatron_mmdata.media import tiler
 
 pytest.importorskip("torchvision")
 pytest.importorskip("av")
@@ -223,7 +224,7 @@ def test_captions_prompts_and_interleaved_text(family, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [name for name in OF_PICTURES if name != "pixtral"])
-def test_the_native_twin_is_the_processor_at_any_size(family, tmp_path, name):
+def test_the_fast_path_is_the_processor_at_any_size(family, tmp_path, name):
     model, processor = family(name)
     [images, *_] = mm.Stream(recipe_of(tmp_path, model, [chat()])).modalities
     rng, mark = np.random.default_rng(0), MARKS.get(name, processor.image_token)
@@ -232,10 +233,11 @@ def test_the_native_twin_is_the_processor_at_any_size(family, tmp_path, name):
         made = processor(text=[mark] * 3, images=[[each] for each in pictures], padding=True, return_tensors="pt")
         measured = [images.examine(mm.formats.records.Blob.of(saved(each))) for each in pictures]
         media = [[images.decode(saved(each), found[0], None)] for each, found in zip(pictures, measured, strict=True)]
-        compact = images.twin.load(media)
+        compact = images.fast_path.load(media)
         for key, value in (finished := images.finish(compact)).items():
             assert torch.equal(value, made[key]), key
-        on_any_device = images.twin.normalised(compact["tiles"], compact.get("tile_groups", []))
+        tiles, groups = compact["tiles"], compact.get("tile_groups", [])
+        on_any_device = images.fast_path.normalization.apply_with_torch(tiles, images.fast_path.repeats, groups)
         assert torch.equal(on_any_device.flatten(), finished["pixel_values"].flatten())
         counts = (made["input_ids"] == images.token_id).sum(1).tolist()
         assert [(pattern.ids == images.token_id).sum() for _, pattern in measured] == counts
@@ -249,12 +251,14 @@ def test_media_does_not_follow_the_trainers_precision(family, tmp_path, name):
     with torch.autocast("cpu", torch.bfloat16):
         assert_same(stream[0], expected)
     if name in OF_PICTURES:
-        twin, tiles = stream.modalities[0].twin, torch.arange(255, dtype=torch.uint8).view(1, -1, 3)
-        normalised = twin.normalised(tiles, [])
+        fast_path, tiles = stream.modalities[0].fast_path, torch.arange(255, dtype=torch.uint8).view(1, -1, 3)
+        normalised = fast_path.normalization.apply_with_torch(tiles)
         torch.set_default_dtype(torch.bfloat16)
         try:
-            assert torch.equal(twin.normalised(tiles, []), normalised)
-            assert torch.equal(type(twin)(stream.modalities[0].processor, False).normalised(tiles, []), normalised)
+            tiler._constants_on.cache_clear()  # so that the constants are made under this default too
+            assert torch.equal(fast_path.normalization.apply_with_torch(tiles), normalised)
+            made_now = type(fast_path)(stream.modalities[0].processor, False)
+            assert torch.equal(made_now.normalization.apply_with_torch(tiles), normalised)
         finally:
             torch.set_default_dtype(torch.float32)
 
