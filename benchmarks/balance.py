@@ -18,7 +18,7 @@ from measure import real_data, table
 import megatron_mmdata as mm
 from megatron_mmdata.plan.dealer import Dealing
 from megatron_mmdata.plan.steps import Steps
-from megatron_mmdata.stream.remote import kept_records
+from megatron_mmdata.stream.media import kept_records
 
 DP, STEPS = 64, 16
 QWEN = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}

@@ -12,11 +12,11 @@ from ..plan.steps import Steps, sizes_of
 from ..plugin.checkpoint import FILE, Fingerprint, JobStart, Record, read_record
 from ..recipe.recipe import Recipe
 from ..reports import Report
-from ..reports.pictures import pictures_of
 from ..reports.ranks import ranks_of, rows_of_step
 from ..reports.rows import RowReader
 from ..reports.streams import settled_align
 from ..runtime.progress import Progress
+from ..stream.previews import pictures_of
 from ..stream.stream import Stream
 from . import captions
 from .page import Page

@@ -63,7 +63,7 @@ class Media:
 def attach(value: Any, modality: Modality, kind: int, root: str | None) -> Attachment:
     """`root` is the folder that file names start from; None in an archive, which may name nothing outside it."""
     if isinstance(value, Frames):
-        from ..media.clips import frame_list
+        from ..media.decode import frame_list
 
         blob = frame_list([blob_of(each, "frame", root) for each in value], modality.frame_rate)
     else:

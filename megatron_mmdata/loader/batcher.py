@@ -16,7 +16,7 @@ from ..batch.kernels import has_kernels
 from ..recipe.topology import Topology
 from ..runtime.threads import ThreadPool
 from ..storage.prefetch import Fetch, FetchAhead
-from ..stream.remote import remote_ranges
+from ..stream.media import remote_ranges
 from ..stream.stream import Stream
 
 NO_STEP_SECONDS = 1e-4

@@ -10,7 +10,7 @@ from ..index.lookup import document_id
 from ..plan.exclusions import document_number
 from ..stream.documents import Segment
 from ..stream.fim import fim_rule
-from ..stream.remote import kept_records
+from ..stream.media import kept_records
 from ..stream.stream import Stream
 from . import Report
 from .detokenize import detokenizer_of

@@ -9,7 +9,7 @@ import torch
 from ..index.shards import Shards
 from ..storage.files import Range
 from .documents import Documents, Segment
-from .remote import source_of
+from .media import source_of
 
 
 class LossInputsStage:

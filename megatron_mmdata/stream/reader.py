@@ -19,8 +19,7 @@ from .documents import Documents, Segment, Stage, segments_of
 from .draws import DrawsStage
 from .eod import EodStage
 from .loss_inputs import LossInputsStage
-from .media import MediaStage
-from .remote import remote_ranges
+from .media import MediaStage, remote_ranges
 from .shard_watch import ShardWatch
 
 
