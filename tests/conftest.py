@@ -59,18 +59,17 @@ def slurm(slurm_cluster):
 
 @pytest.fixture
 def packed_windows(monkeypatch):
-    """The place of each window that a plan asks for from now on."""
+    """Collects the place of each window that a plan asks for from now on."""
     from megatron_mmdata.plan.windows import Windows
 
     places = []
+    pack = Windows.pack
 
-    class Watched(Windows):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            pack = self.pack
-            self.pack = lambda place: places.append(place) or pack(place)
+    def watched_pack(windows, place):
+        places.append(place)
+        return pack(windows, place)
 
-    monkeypatch.setattr("megatron_mmdata.stream.subsets.Windows", Watched)
+    monkeypatch.setattr(Windows, "pack", watched_pack)
     return places
 
 

@@ -1,4 +1,8 @@
-"""Counts the rows of a source's windows in order, as far as anyone asks. A counted row is a bisection away."""
+"""Keeps running totals of the rows in a source's windows, so that a row's window can be found by bisection.
+
+Only packing a window shows how many rows it has. The windows are therefore counted in order, as far as anyone asks,
+and the totals are stored so that a resume need not pack them all again.
+"""
 
 import bisect
 import math
@@ -6,128 +10,233 @@ import time
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..runtime.progress import Progress
 from ..runtime.threads import sleep_or_cancel
 from .windows import Place, Windows
 
-SAVE_EVERY = 32
-"""Windows. A job that is killed packs no more than about so many again."""
-SAVE_SECONDS = 5
-SHOW_SECONDS = 0.1
-WORTH_SAVING = 4
+SAVE_EVERY_WINDOWS = 32
+"""A job that is killed has to pack about this many windows again, at most."""
+SAVE_EVERY_SECONDS = 5
+MIN_WINDOWS_TO_SAVE = 4
+SHOW_EVERY_SECONDS = 0.1
+PROGRESS_STEPS = 1000
+
+
+class Totals(NamedTuple):
+    """Totals are the columns that are counted and stored. Windows and blocks are numbered on through all epochs.
+
+    Each column but the last begins with 0, and ends with the total so far.
+    """
+
+    rows_before_window: "array[int]"
+    tokens_before_window: "array[int]"
+    windows_before_block: "array[int]"
+    blocks_before_epoch: "array[int]"
+    block_digests: "array[int]"
+
+    @classmethod
+    def empty(cls) -> "Totals":
+        return cls(array("q", [0]), array("q", [0]), array("q", [0]), array("q", [0]), array("q"))
+
+    @property
+    def rows(self) -> int:
+        """Returns the rows of all the windows that have been counted."""
+        return self.rows_before_window[-1]
+
+    @property
+    def windows(self) -> int:
+        """Returns how many windows have been counted."""
+        return len(self.rows_before_window) - 1
+
+    @property
+    def blocks(self) -> int:
+        """Returns how many blocks have been begun. The last may have windows that are not counted yet."""
+        return len(self.windows_before_block) - 1
+
+    @property
+    def epochs(self) -> int:
+        """Returns how many epochs have been counted to their end."""
+        return len(self.blocks_before_epoch) - 1
+
+    def windows_before_epoch(self, epoch: int) -> int:
+        return self.windows_before_block[self.blocks_before_epoch[epoch]]
 
 
 class CountStore(Protocol):
-    def load(self, epoch: int) -> "list[array[int]] | None": ...
-    def save(self, epoch: int, columns: "Sequence[array[int]]", is_outdated: bool) -> None: ...
+    """A CountStore keeps the columns of Totals between jobs, under the epoch from which they count."""
+
+    def load(self, epoch: int) -> "list[array[int]] | None":
+        """Returns the columns that were saved, if any."""
+
+    def save(self, epoch: int, columns: "Sequence[array[int]]", is_outdated: bool) -> None:
+        """Saves the columns. With `is_outdated`, they replace the stored ones even if those are longer."""
+
+
+class WindowSpan(NamedTuple):
+    """A WindowSpan says which of a source's rows and tokens lie in one window."""
+
+    place: Place
+    epoch: int
+    """The epoch that these rows belong to. It is not the place's if every epoch repeats the first."""
+    first_row: int
+    end_row: int
+    first_token: int
+    end_token: int
+
+    def shifted(self, rows: int, tokens: int) -> "WindowSpan":
+        """Returns the span as it is when so many rows and tokens come before the first that was counted."""
+        return self._replace(
+            first_row=self.first_row + rows,
+            end_row=self.end_row + rows,
+            first_token=self.first_token + tokens,
+            end_token=self.end_token + tokens,
+        )
+
+    def share_before(self, row: int) -> float:
+        """Returns the share of the window's rows that come before a row of the source."""
+        return (row - self.first_row) / (self.end_row - self.first_row)
+
+
+class EpochSize(NamedTuple):
+    """An EpochSize is how much one epoch of a source holds."""
+
+    windows: int
+    rows: int
+    tokens: int
 
 
 class Counts:
-    """From the start of `epoch` on. What is stored is believed block by block, as each is seen to be unchanged."""
+    """Counts a source's rows from the start of `first_epoch` on, where its row 0 is.
 
-    def __init__(self, windows: Windows, epoch: int, store: CountStore | None) -> None:
-        self._windows, self.epoch, self._store = windows, epoch, store
-        self._columns = [*(array("q", [0]) for _ in range(4)), array("q")]
-        # The rows and the tokens before each window, the windows before each block, the blocks before each epoch.
-        # And the digest of each block.
-        self._rows, self._tokens, self._blocks, self._epochs, self._digests = self._columns
-        self._stored, self._is_outdated = (store and store.load(epoch)) or None, False
-        self._saved = len(self._stored[0]) if self._stored else 1
+    Stored totals are adopted block by block, as each block's digest shows that its shards are unchanged.
+    """
 
-    def reach(self, row: float, epochs: float = math.inf) -> bool:
-        """Counts until `row` is found or so many epochs are done. Returns whether it is in them."""
-        if self._rows[-1] <= row and self._end_of(epochs) is None:
-            self._count_to(row, epochs)
-        end = self._end_of(epochs)
-        # A long file is rewritten less often.
-        self.save(max(SAVE_EVERY, len(self._rows) >> 10) if self._rows[-1] > row else 1)
-        return row < self._rows[-1 if end is None else end]
+    def __init__(self, windows: Windows, first_epoch: int, store: CountStore) -> None:
+        self.first_epoch = first_epoch
+        self._windows = windows
+        self._store = store
+        self._totals = Totals.empty()
+        columns = store.load(first_epoch)
+        self._stored = Totals(*columns) if columns else None
+        self._saved_windows = self._stored.windows if self._stored else 0
+        self._store_is_outdated = False
 
-    def find(self, row: int) -> tuple[Place, int, int, int, int]:
-        """The window of a row that has been reached, its first row and its end, and the tokens before each of those."""
-        window = bisect.bisect_right(self._rows, row) - 1
-        return (
-            self._place(window),
-            self._rows[window],
-            self._rows[window + 1],
-            self._tokens[window],
-            self._tokens[window + 1],
-        )
+    def reach(self, row: float, max_epochs: float = math.inf) -> bool:
+        """Counts on until `row` is found or `max_epochs` are complete. Returns whether the row is in those epochs."""
+        if self._must_count_on(row, max_epochs):
+            self._count_to(row, max_epochs)
+        totals = self._totals
+        if row < totals.rows:
+            self.save(min_new_windows=max(SAVE_EVERY_WINDOWS, totals.windows // 1024))  # a long file costs more
+        else:
+            self.save()
+        if totals.epochs < max_epochs:
+            return row < totals.rows
+        return row < totals.rows_before_window[totals.windows_before_epoch(int(max_epochs))]
 
-    def first_epoch(self) -> tuple[int, int, int]:
-        """Its windows, rows and tokens, once it is counted."""
-        end = self._blocks[self._epochs[1]]
-        return end, self._rows[end], self._tokens[end]
+    def find(self, row: int) -> WindowSpan:
+        """Returns the window that holds a row. The row must have been reached."""
+        rows = self._totals.rows_before_window
+        tokens = self._totals.tokens_before_window
+        window = bisect.bisect_right(rows, row) - 1
+        place = self._place_of(window)
+        return WindowSpan(place, place.epoch, rows[window], rows[window + 1], tokens[window], tokens[window + 1])
 
-    def save(self, least: int = 1) -> None:
-        if self._store and len(self._rows) - self._saved >= least and len(self._rows) > WORTH_SAVING:
-            self._store.save(self.epoch, self._columns, self._is_outdated)
-            self._saved, self._is_outdated = len(self._rows), False
+    def size_of_first_epoch(self) -> EpochSize:
+        """Returns the size of the first epoch, which must have been counted to its end."""
+        totals = self._totals
+        windows = totals.windows_before_epoch(1)
+        return EpochSize(windows, totals.rows_before_window[windows], totals.tokens_before_window[windows])
 
-    def _end_of(self, epochs: float) -> int | None:
-        """The windows of so many epochs, if all are counted."""
-        return self._blocks[self._epochs[int(epochs)]] if epochs < len(self._epochs) else None
+    def save(self, min_new_windows: int = 1) -> None:
+        """Stores the totals, if so many windows have been counted since they were last stored."""
+        windows = self._totals.windows
+        if windows >= MIN_WINDOWS_TO_SAVE and windows - self._saved_windows >= min_new_windows:
+            self._store.save(self.first_epoch, self._totals, self._store_is_outdated)
+            self._saved_windows = windows
+            self._store_is_outdated = False
 
-    def _count_to(self, row: float, epochs: float) -> None:
-        """A resume far into a run may take minutes here. What is counted by then is kept if it is interrupted."""
-        first, saved = self._rows[-1], (shown := time.monotonic())
-        with Progress("planning" if row == math.inf else f"planning to row {row:,} of a source", 1000, "") as bar:
-            while self._rows[-1] <= row and self._end_of(epochs) is None:
+    def _must_count_on(self, row: float, max_epochs: float) -> bool:
+        return self._totals.rows <= row and self._totals.epochs < max_epochs
+
+    def _count_to(self, row: float, max_epochs: float) -> None:
+        """Counts with a progress bar, since a resume far into a run may take minutes. An interruption loses nothing."""
+        first_row = self._totals.rows
+        shown_at = saved_at = time.monotonic()
+        title = "planning" if row == math.inf else f"planning to row {row:,} of a source"
+        with Progress(title, PROGRESS_STEPS, "") as bar:
+            while self._must_count_on(row, max_epochs):
                 try:
                     sleep_or_cancel()
-                    self._count_on()
+                    self._advance()
                 except CancelledError:
                     self.save()
                     raise
-                done = (self._rows[-1] - first) / (row + 1 - first)
-                if time.monotonic() - shown > SHOW_SECONDS:
-                    done = max(done, self._share_of_first_epoch()) if epochs == 1 else done
-                    bar.update(min(1000, int(1000 * done)) - bar.n)
-                    shown = time.monotonic()
-                if time.monotonic() - saved > SAVE_SECONDS:
+                if time.monotonic() - shown_at > SHOW_EVERY_SECONDS:
+                    done = (self._totals.rows - first_row) / (row + 1 - first_row)
+                    if max_epochs == 1:
+                        done = max(done, self._counted_share_of_first_epoch())
+                    bar.update(min(PROGRESS_STEPS, int(PROGRESS_STEPS * done)) - bar.n)
+                    shown_at = time.monotonic()
+                if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
                     self.save()
-                    saved = time.monotonic()
+                    saved_at = time.monotonic()
 
-    def _share_of_first_epoch(self) -> float:
-        if len(self._epochs) > 1 or len(self._rows) < 2:
-            return float(len(self._epochs) > 1)
-        of_block = (len(self._rows) - 1 - self._blocks[-2]) / max(1, self._blocks[-1] - self._blocks[-2])
-        return self._windows.blocks.share_done(self.epoch, len(self._blocks) - 2, of_block)
+    def _counted_share_of_first_epoch(self) -> float:
+        totals = self._totals
+        if totals.epochs > 0:
+            return 1.0
+        if totals.windows == 0:
+            return 0.0
+        first, end = totals.windows_before_block[-2:]
+        share_of_block = (totals.windows - first) / max(1, end - first)
+        return self._windows.blocks.share_of_epoch(self.first_epoch, totals.blocks - 1, share_of_block)
 
-    def _count_on(self) -> None:
-        window, block, epoch = len(self._rows) - 1, len(self._blocks) - 1, self.epoch + len(self._epochs) - 1
-        if window < self._blocks[-1]:
-            packed = self._windows.pack(self._place(window))
-            self._tokens.append(self._tokens[-1] + packed.tokens(len(packed)))
-            self._rows.append(self._rows[-1] + len(packed))
-        elif self._windows.blocks.has(epoch, block - self._epochs[-1]):
-            self._begin_block(epoch, block)
-        elif self._stored and self._stored[4:] and len(self._stored[3]) > len(self._epochs):
-            # A whole epoch has shown all the shards to be unchanged.
-            for column, stored in zip(self._columns, self._stored, strict=True):
-                column[:] = stored
+    def _advance(self) -> None:
+        """Counts the block's next window, or else begins the epoch's next block, or else ends the epoch."""
+        totals = self._totals
+        if totals.windows < totals.windows_before_block[-1]:
+            window = self._windows.pack(self._place_of(totals.windows))
+            totals.tokens_before_window.append(totals.tokens_before_window[-1] + window.tokens(len(window)))
+            totals.rows_before_window.append(totals.rows + len(window))
+            return
+        epoch = self.first_epoch + totals.epochs
+        block_in_epoch = totals.blocks - totals.blocks_before_epoch[-1]
+        if self._windows.blocks.has(epoch, block_in_epoch):
+            self._begin_block(epoch, block_in_epoch)
+        elif self._stored and self._stored.epochs > totals.epochs:
+            # A whole epoch has shown all the shards to be unchanged, so the later epochs need no check.
+            self._totals = self._stored
             self._stored = None
         else:
-            self._epochs.append(block)
+            totals.blocks_before_epoch.append(totals.blocks)
 
-    def _begin_block(self, epoch: int, block: int) -> None:
-        digest, window = self._windows.block_digest(epoch, block - self._epochs[-1]), self._blocks[-1]
-        rows, tokens, blocks, _, *digests = self._stored or [array("q")] * 4
-        if (is_stored := block + 1 < len(blocks)) and all(column[block] == digest for column in digests):
-            end = blocks[block + 1]
-            self._rows += rows[window + 1 : end + 1]
-            self._tokens += tokens[window + 1 : end + 1]
+    def _begin_block(self, epoch: int, block_in_epoch: int) -> None:
+        """Adds a block to the totals, with the stored counts of its windows if those are for the same shards."""
+        totals = self._totals
+        stored = self._stored
+        block = totals.blocks
+        first_window = totals.windows_before_block[-1]
+        digest = self._windows.block_digest(epoch, block_in_epoch)
+        if stored and block < stored.blocks and stored.block_digests[block] == digest:
+            end_window = stored.windows_before_block[block + 1]
+            totals.rows_before_window.extend(stored.rows_before_window[first_window + 1 : end_window + 1])
+            totals.tokens_before_window.extend(stored.tokens_before_window[first_window + 1 : end_window + 1])
         else:
-            end = window + self._windows.count(epoch, block - self._epochs[-1])
-            if is_stored:
-                self._saved, self._is_outdated = 1, True
+            end_window = first_window + self._windows.count(epoch, block_in_epoch)
+            if stored and block < stored.blocks:
+                self._saved_windows = 0
+                self._store_is_outdated = True
             self._stored = None
-        self._blocks.append(end)
-        self._digests.append(digest)
+        totals.windows_before_block.append(end_window)
+        totals.block_digests.append(digest)
 
-    def _place(self, window: int) -> Place:
-        block = bisect.bisect_right(self._blocks, window) - 1
-        epoch = bisect.bisect_right(self._epochs, block) - 1
-        return Place(self.epoch + epoch, block - self._epochs[epoch], window - self._blocks[block])
+    def _place_of(self, window: int) -> Place:
+        """Returns the address of the window that has this number in the totals."""
+        windows_before_block = self._totals.windows_before_block
+        blocks_before_epoch = self._totals.blocks_before_epoch
+        block = bisect.bisect_right(windows_before_block, window) - 1
+        epoch = bisect.bisect_right(blocks_before_epoch, block) - 1
+        return Place(self.first_epoch + epoch, block - blocks_before_epoch[epoch], window - windows_before_block[block])

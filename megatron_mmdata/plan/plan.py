@@ -1,32 +1,35 @@
-"""Which rows of which sources make each row of a stream."""
+"""Joins the blend and the sources' own rows, to say which documents are in each row of a stream."""
 
+import math
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import RecipeError
-from .mixture import Chain, Mixture
-from .phases import Phases, Schedule
-from .source import RowRange
-from .subset import Record, Subset
+from .blend import OnePassOrder, PhasedOrder, RowOrder, Schedule, round_up
+from .source import RetiredSource, RowRange, Subset
+
+NO_MEDIA_BUCKET = -1
+"""In a source with buckets, this bucket has the documents without media. Its rows go with those of any bucket."""
 
 
 class Located(NamedTuple):
-    """Consecutive rows of the stream that lie in one window."""
+    """A Located is some consecutive rows of the stream that lie in one window."""
 
     source: str
     row: int
-    """The first of them."""
+    """The number of the first of them in the stream."""
     range: RowRange
 
 
 class Surveyed(NamedTuple):
-    """Consecutive rows of a window, and their places among some rows of the stream."""
+    """A Surveyed is some consecutive rows of one window, which may lie apart in the stream."""
 
     places: NDArray[np.intp]
+    """The position of each among the rows that were surveyed."""
     bucket: int | None
     range: RowRange
 
@@ -34,141 +37,227 @@ class Surveyed(NamedTuple):
 Survey = list[Surveyed]
 
 
+class SourceProgress(TypedDict):
+    """A SourceProgress is what one source has given to the first rows of a stream. Padding is not among its tokens."""
+
+    rows: int
+    tokens: int
+    epochs: float
+
+
 class Plan:
-    """Any thread may use it. With no `schedule`, it is one epoch of each subset, and has a `length`."""
+    """A Plan maps each row of a stream to a row of one of its subsets' windows. Any thread may use it.
+
+    Without a `schedule`, the stream is one epoch of each subset and has a `length`. With one, it is endless.
+    """
 
     def __init__(self, subsets: Sequence[Subset], schedule: Schedule | None, bucket_run: int) -> None:
-        self.subsets, self._bucket_run, self._lock = subsets, bucket_run, threading.Lock()
-        self.length: int | None = None
-        self._phases = Phases(subsets, schedule) if schedule else None
-        self._mixture: Mixture
-        if self._phases:
-            self._mixture = self._phases
-        else:
-            self._mixture = Chain([-(-subset.epoch_rows() // bucket_run) * bucket_run for subset in subsets])
-            self.length = self._mixture.length
+        self.subsets = subsets
+        self._bucket_run = bucket_run
+        self._lock = threading.Lock()
+        self._order: RowOrder = PhasedOrder(subsets, schedule) if schedule else OnePassOrder(subsets, bucket_run)
+        self.length = self._order.length
+        self._has_several_buckets = len(_media_buckets(subsets)) > 1
 
     @property
     def latest_change(self) -> int:
-        """The row at which the blend last changes, as far as it has been worked out."""
-        return self._phases.starts[-1] if self._phases and self._phases.starts else 0
+        """Returns the row at which the blend last changes, as far as that has been worked out."""
+        return self._order.latest_change()
 
     @property
     def has_buckets(self) -> bool:
+        """Returns whether the rows come in runs, each of which has one bucket."""
         return self._bucket_run > 1
 
     def locate(self, rows: Sequence[int]) -> list[Located]:
-        """In their order. Those past an end are left out."""
-        located, buckets = [], set()
+        """Returns where the rows of a micro-batch lie, in their order. Fillers are left out."""
+        located = []
+        subsets_read = []
         with self._lock:
-            for first, count in self._stretches(rows):
-                for number, own_row, own_count in self._mixture.ranges(first, count):
+            for run in self._consecutive_runs(rows):
+                next_row = run.start
+                for number, own_row, count in self._order.ranges(run.start, len(run)):
                     subset = self.subsets[number]
-                    buckets.add(subset.bucket)
-                    row, first = first, first + own_count
+                    subsets_read.append(subset)
+                    row = next_row
+                    next_row += count
                     if self.length is not None:
-                        own_count = max(0, min(own_count, subset.epoch_rows() - own_row))
-                    for found in subset.ranges(own_row, own_count):
+                        count = max(0, min(count, subset.epoch_rows() - own_row))
+                    for found in subset.ranges(own_row, count):
                         located.append(Located(subset.source, row, found))
-                        row += found[2]
-        if len(buckets) > 1 and len(buckets - {None, -1}) > 1:
+                        row += found.size
+        if self._has_several_buckets and len(_media_buckets(subsets_read)) > 1:
             raise RecipeError(f"The rows {list(rows)} lie in several buckets. Keep to runs of `image.bucket_run`.")
         return located
 
     def survey(self, rows: range) -> Survey:
-        """Like `locate`, with no Python for each row. While the answer is held, its windows are not packed again.
-        None of the rows is past the end."""
-        found: Survey = []
+        """Returns where many rows lie, subset by subset, with no Python for each row. None may be past the end.
+
+        The windows are not packed again for as long as the answer is kept.
+        """
+        survey = []
         with self._lock:
-            sources = self._mixture.sources(rows.start, len(rows))
-            places = np.argsort(sources.astype(np.int16 if len(self.subsets) < 2**15 else np.int32), kind="stable")
-            at = 0
-            for subset, first, end in zip(self.subsets, *map(self._mixture.counts, (rows[0], rows.stop)), strict=True):
-                own, at = places[at : at + end - first], at + end - first
-                last = end if self.length is None else min(end, subset.epoch_rows())
-                for each in subset.all_ranges(first, last) if first < last else ():
-                    found.append(Surveyed(own[: each[2]], subset.bucket, each))
-                    own = own[each[2] :]
-        return found
+            subset_of_row = self._order.sources(rows.start, len(rows))
+            if len(self.subsets) < 2**15:
+                subset_of_row = subset_of_row.astype(np.int16)  # NumPy sorts these in linear time
+            places = np.argsort(subset_of_row, kind="stable")
+            firsts = self._order.counts(rows.start)
+            ends = self._order.counts(rows.stop)
+            subset_offset = 0
+            for subset, first, end in zip(self.subsets, firsts, ends, strict=True):
+                offset = subset_offset
+                subset_offset += end - first
+                real_end = self._without_fillers(subset, end)
+                if first >= real_end:
+                    continue
+                for found in subset.ranges_of_any_length(first, real_end):
+                    survey.append(Surveyed(places[offset : offset + found.size], subset.bucket, found))
+                    offset += found.size
+        return survey
 
     def check_micro_batches(self, first: int, size: int) -> None:
-        if self._bucket_run > 1 and (self._bucket_run % size or first % size):
+        """Raises if micro-batches of this size, from row `first` on, would not each lie within one run of a bucket."""
+        if self.has_buckets and (self._bucket_run % size or first % size):
             raise RecipeError(
                 f"Micro-batches of {size} rows from row {first} would mix buckets. The micro-batch size must "
                 f"divide both `image.bucket_run` ({self._bucket_run}) and `consumed`."
             )
 
-    def progress(self, rows: int) -> dict[str, dict[str, Any]]:
-        """The `rows`, real `tokens` and `epochs` that each source gives to the first rows of the stream."""
-        found = {subset.source: {"rows": 0, "tokens": 0, "epochs": 0.0} for subset in self.subsets}
+    def progress(self, rows: int) -> dict[str, SourceProgress]:
+        """Returns what each source gives to the first rows of the stream."""
+        progress = {subset.source: SourceProgress(rows=0, tokens=0, epochs=0.0) for subset in self.subsets}
         with self._lock:
-            for subset, count in zip(self.subsets, self._mixture.counts(rows), strict=True):
-                count = count if self.length is None else min(count, subset.epoch_rows())
-                (epochs, tokens), source = subset.progress(count), subset.source
+            for subset, count in zip(self.subsets, self._order.counts(rows), strict=True):
+                real_rows = self._without_fillers(subset, count)
+                epochs, tokens = subset.progress(real_rows)
                 if subset.bucket is not None:
-                    epochs *= subset.epoch_rows() / sum(s.epoch_rows() for s in self.subsets if s.source == source)
-                found[source]["rows"] += count
-                found[source]["tokens"] += tokens
-                found[source]["epochs"] += epochs
-        return found
+                    source_rows = sum(other.epoch_rows() for other in self.subsets if other.source == subset.source)
+                    epochs *= subset.epoch_rows() / source_rows
+                total = progress[subset.source]
+                total["rows"] += real_rows
+                total["tokens"] += tokens
+                total["epochs"] += epochs
+        return progress
 
     def first_among(self, documents: Mapping[str, Collection[int]], first: int, end: int) -> tuple[str, int] | None:
-        """One of each source's `documents` that is in the rows from `first` to `end`."""
+        """Returns the source and number of one of these documents that is in the rows from `first` to `end`."""
         with self._lock:
-            for subset, *own in zip(self.subsets, self._mixture.counts(first), self._mixture.counts(end), strict=True):
-                if (document := subset.first_among(documents.get(subset.source, ()), *own)) is not None:
+            firsts = self._order.counts(first)
+            ends = self._order.counts(end)
+            for subset, own_first, own_end in zip(self.subsets, firsts, ends, strict=True):
+                document = subset.first_among(documents.get(subset.source, ()), own_first, own_end)
+                if document is not None:
                     return subset.source, document
         return None
 
-    def shards_in(self, rows: int, sources: Collection[str], least: int) -> dict[str, set[int]]:
-        """Of these sources, the shards of the blocks that the first rows of the stream lie in, with at `least` so
-        many rows of each. It indexes them."""
-        found: dict[str, set[int]] = {source: set() for source in sources}
+    def shards_in(self, rows: int, sources: Collection[str], min_rows_each: int) -> dict[str, set[int]]:
+        """Returns, for these sources, the shards of the blocks that the first rows lie in. It has them indexed."""
+        shards: dict[str, set[int]] = {source: set() for source in sources}
         with self._lock:
-            for subset, count in zip(self.subsets, self._mixture.counts(rows), strict=True):
-                if subset.source in found:
-                    found[subset.source].update(subset.shards_in(max(count, least)))
-        return found
+            for subset, count in zip(self.subsets, self._order.counts(rows), strict=True):
+                if subset.source in shards:
+                    shards[subset.source].update(subset.shards_in(max(count, min_rows_each)))
+        return shards
 
     def is_limited(self, source: str, rows: int, epochs: float | None) -> bool:
-        """Whether the first rows depend on the source's `most_epochs`, or would on a limit of so many."""
+        """Returns whether the first rows depend on the source's `max_epochs`, or would on a limit of `epochs`."""
+        rows = round_up(rows, self._bucket_run)
         with self._lock:
-            counts = self._mixture.counts(rows := -(-rows // self._bucket_run) * self._bucket_run)
-            exhausted = self._phases.exhausted(rows) if self._phases else ()
-            own = [(number, each) for number, each in enumerate(self.subsets) if each.source == source]
-            return any(n in exhausted or (epochs and each.exceeds(counts[n], epochs)) for n, each in own)
+            counts = self._order.counts(rows)
+            exhausted = self._order.exhausted(rows)
+            for number, subset in enumerate(self.subsets):
+                if subset.source != source:
+                    continue
+                if number in exhausted or (epochs and subset.exceeds(counts[number], epochs)):
+                    return True
+        return False
 
-    def retired(self, rows: int) -> dict[str, Record | None]:
-        """The sources that give no row after the first rows."""
+    def retired(self, rows: int) -> dict[str, RetiredSource | None]:
+        """Returns the sources that give no row after the first rows, each with its record if one can be made."""
         with self._lock:
-            retired = self._phases.retired(rows) if self._phases else ()
-            going = {subset.source for number, subset in enumerate(self.subsets) if number not in retired}
-            counts = self._mixture.counts(rows) if retired else []
-            found = zip(self.subsets, counts, strict=False)
-            return {subset.source: subset.record(count) for subset, count in found if subset.source not in going}
+            retired = self._order.retired(rows)
+            if not retired:
+                return {}
+            live = {subset.source for number, subset in enumerate(self.subsets) if number not in retired}
+            return {
+                subset.source: subset.retirement_record(count)
+                for subset, count in zip(self.subsets, self._order.counts(rows), strict=True)
+                if subset.source not in live
+            }
 
     def prepare(self) -> None:
         """Has the first block of each source indexed in the background."""
         with self._lock:
             for subset in self.subsets:
-                subset.prepare()
+                subset.start_indexing()
 
     def save(self, *, rest: bool = False) -> None:
-        """Keeps what has been planned for the next start. With `rest`, indexing ahead ends until more is read."""
-        if self._lock.acquire(timeout=1):  # a thread that hangs on a dead mount must not hold up the exit
-            try:
-                for subset in self.subsets:
-                    subset.save(rest)
-            finally:
-                self._lock.release()
-
-    def _stretches(self, rows: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The first row and the count of each stretch of consecutive rows."""
-        if isinstance(rows, range) and rows.step == 1 and self._bucket_run == 1:
-            yield rows.start, len(rows)
+        """Stores what has been planned, for the next job. With `rest`, indexing ahead stops until more rows are read."""
+        if not self._lock.acquire(timeout=1):  # a thread that hangs on a dead mount must not hold up the exit
             return
-        start = 0
-        for end, row in enumerate([*rows[1:], None] if rows else [], 1):
-            if row != rows[end - 1] + 1 or (self._bucket_run > 1 and row % self._bucket_run == 0):
-                yield rows[start], end - start
-                start = end
+        try:
+            for subset in self.subsets:
+                subset.save()
+                if rest:
+                    subset.stop_indexing()
+        finally:
+            self._lock.release()
+
+    def _without_fillers(self, subset: Subset, rows: int) -> int:
+        """Returns how many of a subset's first rows are real. One pass ends each subset's last run with fillers."""
+        return rows if self.length is None else min(rows, subset.epoch_rows())
+
+    def _consecutive_runs(self, rows: Sequence[int]) -> list[range]:
+        """Cuts the rows wherever they are not consecutive, and wherever a run of one bucket ends."""
+        has_buckets = self._bucket_run > 1
+        if isinstance(rows, range) and rows.step == 1 and not has_buckets:
+            return [rows]
+        runs: list[range] = []
+        for row in rows:
+            begins_bucket = has_buckets and row % self._bucket_run == 0
+            if runs and runs[-1].stop == row and not begins_bucket:
+                runs[-1] = range(runs[-1].start, row + 1)
+            else:
+                runs.append(range(row, row + 1))
+        return runs
+
+
+def _media_buckets(subsets: Sequence[Subset]) -> set[int | None]:
+    return {subset.bucket for subset in subsets} - {None, NO_MEDIA_BUCKET}
+
+
+class Exclusions:
+    """Exclusions are the documents that are not trained on from some row on. They keep their slots, so no row moves."""
+
+    def __init__(self, starts: Mapping[str, Mapping[int, int]]) -> None:
+        """`starts` has, for each source and `document_number`, the row from which that document is excluded."""
+        self._starts = starts
+        self._sorted_documents = {source: np.array(sorted(found), np.uint64) for source, found in starts.items()}
+
+    def holds(self, source: str, document: int, row: int) -> bool:
+        """Returns whether a document is excluded in this row."""
+        return self._starts.get(source, {}).get(document, math.inf) <= row
+
+    def among(self, located: Sequence[Located]) -> list[int]:
+        """Returns the positions of the excluded segments among all the segments of these rows."""
+        positions = []
+        segments_before = 0
+        for source, row, (window, first, count) in located:
+            if source in self._sorted_documents:
+                for row_offset, position, document in window.find(self._sorted_documents[source], first, count):
+                    if self._starts[source][document] <= row + row_offset:
+                        positions.append(segments_before + position)
+            segments_before += window.segment_count(first, count)
+        return positions
+
+    def before_excluded(self, located: Sequence[Located]) -> list[int]:
+        """Returns the positions of the segments that end a row, and whose successor in another row is excluded."""
+        positions = []
+        segments_so_far = 0
+        for source, row, (window, first, count) in located:
+            for row_offset in range(count):
+                segments_so_far += window.segment_count(first + row_offset, 1)
+                successor = window.successor(first + row_offset)
+                if successor is not None and self.holds(source, successor, row + row_offset):
+                    positions.append(segments_so_far - 1)
+        return positions

@@ -20,7 +20,7 @@ from support import (
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.plan import blocks, windows
+from megatron_mmdata.plan import windows
 from megatron_mmdata.plan.mixture import blend
 
 
@@ -63,7 +63,7 @@ def test_each_token_is_a_label_once_an_epoch(tmp_path, packing, align):
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_epochs_of_many_blocks_and_windows(tmp_path, monkeypatch, packing):
     for name, value in {"BLOCK_SHARDS": 2, "BLOCK_DOCUMENTS": 50, "WINDOW_SEGMENTS": 20}.items():
-        monkeypatch.setattr(windows if name.startswith("WINDOW") else blocks, name, value)
+        monkeypatch.setattr(windows, name, value)
     documents = numbered(random_lengths(300, 24))
     recipe = ids_recipe(tmp_path, documents, shards=11, packing=packing)
     rows = take(recipe, 1300)

@@ -14,7 +14,7 @@ import pytest
 from support import X, assert_same, segments, take, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan import blocks, phases, windows
+from megatron_mmdata.plan import blend, windows
 
 BOS, EOS, PREFIX, MIDDLE, SUFFIX = 5, 6, 7, 8, 9
 FIM = {"prefix": PREFIX, "middle": MIDDLE, "suffix": SUFFIX}
@@ -23,10 +23,10 @@ ROWS = 600
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_SHARDS", 2)
-    monkeypatch.setattr(blocks, "BLOCK_DOCUMENTS", 30)
+    monkeypatch.setattr(windows, "BLOCK_SHARDS", 2)
+    monkeypatch.setattr(windows, "BLOCK_DOCUMENTS", 30)
     monkeypatch.setattr(windows, "WINDOW_SEGMENTS", 8)
-    monkeypatch.setattr(phases, "FIRST_ESTIMATE_ROWS", 64)
+    monkeypatch.setattr(blend, "FIRST_ESTIMATE_ROWS", 64)
 
 
 def write_source(folder, name, rng, first):
