@@ -192,7 +192,7 @@ class Plan:
                 subset.start_indexing()
 
     def save(self, *, rest: bool = False) -> None:
-        """Stores what has been planned, for the next job. With `rest`, indexing ahead stops until more rows are read."""
+        """Stores what has been planned, for the next job. With `rest`, indexing ahead stops until more is read."""
         if not self._lock.acquire(timeout=1):  # a thread that hangs on a dead mount must not hold up the exit
             return
         try:

@@ -13,8 +13,8 @@ from ..index.catalog import Catalog
 from ..index.shard import Shard
 from ..index.shards import Shards
 from ..keys import digest_of
+from ..plan.blend import Blend, Blends, stated_shares
 from ..plan.plan import Plan
-from ..plan.shares import Blend, Blends, stated_shares, stored_groups
 from ..recipe.recipe import Recipe
 from ..recipe.specs import PlanSpec
 from .fim import fim_rule
@@ -104,6 +104,10 @@ def with_retired(
 def _weights_in(blend: Blend) -> dict[str, Any]:
     weights = {name: share and float(share) for name, share in stated_shares(blend).items()}
     return {"weights": weights} | ({"groups": stored_groups(blend)} if any(each.members for each in blend) else {})
+
+
+def stored_groups(blend: Blend) -> dict[str, Any]:
+    return {name: [share and float(share), stored_groups(members)] for name, share, members in blend}
 
 
 def _described(spec: PlanSpec, catalog: Catalog, shards: Shards, only: Collection[int] | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from .. import _native
 from ..errors import DataError, RecipeError
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
@@ -13,11 +14,9 @@ from ..index.shard import Shard
 from ..index.shards import Check, Shards
 from ..index.truncation import Fit, limits, may_be_too_long, too_long, uncut
 from ..keys import key_of
-from ..plan.blocks import Blocks
-from ..plan.shares import Stated
-from ..plan.source import SourcePlan
-from ..plan.subset import Subset
-from ..plan.windows import Rules, Windows
+from ..plan.blend import StatedShares
+from ..plan.source import OpenSubset, SourcePlan, Subset
+from ..plan.windows import Blocks, SourceRules, Windows
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
@@ -37,6 +36,22 @@ class EmptySplit(DataError):
     """A source has no document in a split that is needed."""
 
 
+class _Opener:
+    """Opens a source's shards for the plan, with only the documents of one bucket if that is given."""
+
+    def __init__(self, shards: Shards, fit: Fit, bucket: int | None) -> None:
+        self._shards = shards
+        self._fit = fit
+        self._bucket = bucket
+
+    def open(self, number: int, seq_length: int) -> _native.Shard:
+        return self._shards[number].open(self._fit._replace(seq_length=seq_length), self._bucket)
+
+    def identity(self, number: int) -> object:
+        summary = self._shards[number].summary
+        return self._shards.names[number], summary.digest, summary.framed
+
+
 def key_of_source(spec: PlanSpec, name: str, bucket: int | None = None) -> int:
     return key_of("source", spec.seed, name, spec.split, *[] if bucket is None else [bucket])
 
@@ -52,7 +67,7 @@ def open_subsets(
     spec: PlanSpec,
     catalog: Catalog,
     shards: Mapping[str, Shards],
-    blends: Stated | None,
+    blends: StatedShares | None,
     works_ahead: Callable[[], bool],
 ) -> list[Subset]:
     """With no `blends` the stream is one pass."""
@@ -82,7 +97,7 @@ def open_subsets(
     return subsets
 
 
-def _lengths_of(name: str, spec: PlanSpec, blends: Stated) -> list[int]:
+def _lengths_of(name: str, spec: PlanSpec, blends: StatedShares) -> list[int]:
     """Those at which a source gives rows. One that is counted by its size is counted at the first."""
     found, length, shares = set[int](), spec.seq_length, blends[0]
     for row in sorted({*spec.seq_lengths, *blends}):
@@ -110,27 +125,22 @@ def _subsets_of(
     selection = selection_of(spec, catalog, shards)
 
     def subset(bucket: int | None) -> Subset:
-        rules = Rules(
+        rules = SourceRules(
             seq_length=spec.seq_length,
             align=spec.align,
             packing=spec.packing,
             overlong=fit.overlong,
-            mlm=spec.objective == "mlm",
-            split=selection,
+            is_mlm=spec.objective == "mlm",
+            selection=selection,
             key=key_of_source(spec, source.name, bucket),
-            reshuffle=spec.split == "train",
-            most_documents=spec.max_documents,
+            reshuffles=spec.split == "train",
+            max_documents=spec.max_documents,
             fim=fim_rule(source, catalog),
             one_of=bool(source.one_of),
         )
-        windows = Windows(
-            Blocks(Ahead(shards, works_ahead), rules.key),
-            lambda number, seq_length: shards[number].open(fit._replace(seq_length=seq_length), bucket),
-            lambda number: (shards.names[number], shards[number].summary.digest, shards[number].summary.framed),
-            rules,
-        )
+        windows = Windows(Blocks(Ahead(shards, works_ahead), rules.key), _Opener(shards, fit, bucket), rules)
         plan = SourcePlan(windows, lambda each: RowCounts(shards, each.digest))
-        return Subset(source.name, plan, bucket, source.max_epochs if spec.split == "train" else None)
+        return OpenSubset(source.name, plan, bucket, source.max_epochs if spec.split == "train" else None)
 
     # Bucket -1 has the documents with no media.
     has_buckets = spec.buckets and any(shard.summary.media for shard in known)
