@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import RecipeError
 from .blend import OnePassOrder, PhasedOrder, RowOrder, Schedule, round_up
-from .source import RetiredSource, RowRange, Subset
+from .source import RetiredSource, Subset, WindowRows
 
 NO_MEDIA_BUCKET = -1
 """In a source with buckets, this bucket has the documents without media. Its rows go with those of any bucket."""
@@ -22,7 +22,7 @@ class Located(NamedTuple):
     source: str
     row: int
     """The number of the first of them in the stream."""
-    range: RowRange
+    range: WindowRows
 
 
 class Surveyed(NamedTuple):
@@ -31,7 +31,7 @@ class Surveyed(NamedTuple):
     places: NDArray[np.intp]
     """The position of each among the rows that were surveyed."""
     bucket: int | None
-    range: RowRange
+    range: WindowRows
 
 
 Survey = list[Surveyed]

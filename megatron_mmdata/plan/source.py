@@ -34,8 +34,12 @@ def document_number(shard: int, document: int) -> int:
     return shard << SHARD_SHIFT | document
 
 
-class RowRange(NamedTuple):
-    """A RowRange is some consecutive rows of one window."""
+RowRange = tuple[_native.Window, int, int]
+"""A RowRange is what the extension gathers: any tuple with the fields of WindowRows."""
+
+
+class WindowRows(NamedTuple):
+    """WindowRows are some consecutive rows of one window."""
 
     window: _native.Window
     first: int
@@ -80,7 +84,7 @@ class SourcePlan:
         # If all epochs have the same number of rows, only the first and the one in use are counted.
         self._current_epoch = self._whole_epochs
 
-    def ranges(self, row: int, count: int) -> list[RowRange]:
+    def ranges(self, row: int, count: int) -> list[WindowRows]:
         """Returns where `count` consecutive rows lie, as one range for each window."""
         ranges = []
         while count:
@@ -92,7 +96,7 @@ class SourcePlan:
                 share_of_block = (span.place.window + span.share_before(row)) / windows_in_block
                 self._blocks.supply.keep_ahead(self._blocks, span.place.block, share_of_block)
             taken = min(count, span.end_row - row)
-            ranges.append(RowRange(window, row - span.first_row, taken))
+            ranges.append(WindowRows(window, row - span.first_row, taken))
             row += taken
             count -= taken
         return ranges
@@ -273,11 +277,11 @@ class Subset(ABC):
         """Gives the rows from this one on another length. None of them may have been asked for yet."""
 
     @abstractmethod
-    def ranges(self, row: int, count: int) -> list[RowRange]:
+    def ranges(self, row: int, count: int) -> list[WindowRows]:
         """Returns where `count` consecutive rows lie. They must all have one `seq_length`."""
 
     @abstractmethod
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
         """Returns where the rows from `first` to `end` lie, among which `seq_length` may change."""
 
     @abstractmethod
@@ -355,11 +359,11 @@ class OpenSubset(Subset):
             self._stretch_lengths[-1] = seq_length
             self._stretch_plans.pop(len(self._stretch_starts) - 1, None)
 
-    def ranges(self, row: int, count: int) -> list[RowRange]:
+    def ranges(self, row: int, count: int) -> list[WindowRows]:
         plan, start = self._plan_and_start(row)
         return plan.ranges(row - start, count)
 
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
         ranges = []
         for stretch in self._stretches(first, end):
             ranges += stretch.plan.ranges(stretch.first, stretch.end - stretch.first)
@@ -466,10 +470,10 @@ class GoneSubset(Subset):
     def resize(self, row: int, seq_length: int) -> None:
         self._seq_length = seq_length
 
-    def ranges(self, row: int, count: int) -> list[RowRange]:
+    def ranges(self, row: int, count: int) -> list[WindowRows]:
         return self.plan.ranges(row, count)
 
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
         return self.plan.ranges(first, end - first)
 
     def epoch_rows(self) -> int:

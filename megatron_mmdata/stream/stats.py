@@ -6,7 +6,7 @@ from typing import Any
 from .stream import Stream
 
 
-def progress_of(stream: Stream, rows: int) -> dict[str, dict[str, Any]]:
+def progress_of(stream: Stream, rows: int) -> dict[str, Any]:
     """A small source may have nothing in a held-out split, and so no plan."""
     return {name: {"rows": 0, "tokens": 0, "epochs": 0.0} for name in stream.shards} | stream.plan.progress(rows)
 
