@@ -16,8 +16,7 @@ from images import write_tar
 from measure import real_data, table
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan.dealer import Dealing
-from megatron_mmdata.plan.steps import Steps
+from megatron_mmdata.plan.balance import BalanceSpec, Steps
 from megatron_mmdata.stream.media import kept_records
 
 DP, STEPS = 64, 16
@@ -70,7 +69,7 @@ def costs_of(stream: mm.Stream, rows: int) -> np.ndarray:
 
 
 def waits(stream: mm.Stream, costs: np.ndarray, rows: int, micro_batch: int) -> list[str]:
-    dealing = Dealing(steps=Steps(0, {0: DP * rows}), dp_size=DP, micro_batch_size=micro_batch)
+    dealing = BalanceSpec(steps=Steps(0, {0: DP * rows}), dp_size=DP, micro_batch_size=micro_batch)
     places = range(STEPS * DP * rows)
     orders = [
         costs[each].reshape(STEPS, -1, DP, micro_batch).sum(3) for each in (places, stream.dealer(dealing).rows(places))
@@ -82,7 +81,7 @@ def waits(stream: mm.Stream, costs: np.ndarray, rows: int, micro_batch: int) -> 
 
 def milliseconds(stream: mm.Stream, dp: int) -> list[str]:
     """Every rank plans all of a step's rows, dealt or not."""
-    dealer = stream.dealer(Dealing(steps=Steps(1 << 14, {0: 8192}), dp_size=dp, micro_batch_size=1))
+    dealer = stream.dealer(BalanceSpec(steps=Steps(1 << 14, {0: 8192}), dp_size=dp, micro_batch_size=1))
     planning, dealing = [], []
     for step in map(dealer.dealing.steps.__getitem__, range(9)):
         began = time.process_time()

@@ -25,7 +25,7 @@ import megatron_mmdata as mm
 from megatron_mmdata.index import task
 from megatron_mmdata.index.catalog import Catalog
 from megatron_mmdata.index.scan import LOOK_UP_THREADS
-from megatron_mmdata.plan.blocks import BLOCK_SHARDS, Blocks
+from megatron_mmdata.plan.windows import BLOCK_SHARDS, Blocks
 
 TOKENS, SHARDS, GPUS = 15 * 10**12, 20_000, 1024
 CORES, SPARE_CORES = 8, 1

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import MMDataError, RecipeError
-from ..plan.dealer import Dealing
-from ..plan.steps import Steps, sizes_of
+from ..plan.balance import BalanceSpec, Steps, check_batch_sizes
 from ..plugin.checkpoint import FILE, Fingerprint, JobStart, Record, read_record
 from ..recipe.recipe import Recipe
 from ..reports import Report
@@ -62,8 +61,8 @@ def report(options: Namespace) -> Report:
 def _starts(options: Namespace) -> list[JobStart]:
     if options.dp:
         size = options.micro_batch_size or 1
-        steps = Steps(0, sizes_of(options.global_batch_size, options.dp * size, 0))
-        return [JobStart(0, Dealing(steps=steps, dp_size=options.dp, micro_batch_size=size), None)]
+        steps = Steps(0, check_batch_sizes(options.global_batch_size, options.dp * size, 0))
+        return [JobStart(0, BalanceSpec(steps=steps, dp_size=options.dp, micro_batch_size=size), None)]
     return list(_record_in(options.checkpoint).jobs) if options.checkpoint and options.split == "train" else []
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..errors import MMDataError
-from ..plan.blocks import Blocks
+from ..plan.windows import Blocks
 from ..runtime import process
 from ..runtime.process import Background, BackgroundThread, WorkStatus
 from .build import place_for

@@ -12,10 +12,8 @@ from ..batch.broadcast import Channel
 from ..batch.builder import Compact
 from ..batch.kernels import resolve_device
 from ..errors import MMDataError, RecipeError, check_count, shown
+from ..plan.balance import BalanceSpec, BatchSizes, Sampler, Steps, check_batch_sizes
 from ..plan.cost import Cost, RowCost
-from ..plan.dealer import Dealing
-from ..plan.sampler import Sampler
-from ..plan.steps import Sizes, Steps, sizes_of
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology, current_topology
 from ..runtime import process
@@ -73,7 +71,7 @@ class Loader:
         broadcast: bool | str = False,
         stage_only: bool | None = None,
         source: str | None = None,
-        global_batch_size: int | Sizes | None = None,
+        global_batch_size: int | BatchSizes | None = None,
         cost: Cost | RowCost | None = None,
         whole_micro_batches: bool = False,
     ) -> None:
@@ -292,21 +290,21 @@ def _check_buckets(stream: Stream, rows: list[int], micro_batch_size: int) -> No
 
 
 def _make_dealing(
-    sampler: Sampler, global_batch_size: int | Sizes, cost: Cost | RowCost | None, whole: bool, *, is_at_step: bool
-) -> Dealing:
+    sampler: Sampler, global_batch_size: int | BatchSizes, cost: Cost | RowCost | None, whole: bool, *, is_at_step: bool
+) -> BalanceSpec:
     """Returns how the steps are dealt. Unless the start `is_at_step` for certain, the sizes must put a step there."""
     start = sampler.start + len(sampler.begun)
-    sizes = sizes_of(global_batch_size, sampler.dp_size * sampler.micro_batch_size, start)
+    sizes = check_batch_sizes(global_batch_size, sampler.dp_size * sampler.micro_batch_size, start)
     if not (cost is None or isinstance(cost, Cost) or callable(cost)):
         raise RecipeError(f"`cost` is {shown(cost)}. Give a Cost, or a function of a row's lengths and media tokens.")
     first_row = min(sizes)
-    if not is_at_step and (start < first_row or Steps(first_row, sizes).around(start).start != start):
+    if not is_at_step and (start < first_row or Steps(first_row, sizes).containing(start).start != start):
         raise RecipeError(
             f"`consumed` is {start}, where no step of `global_batch_size` {shown(global_batch_size)} begins, and a "
             "count does not say which rows of a dealt step are left. Pass `state=loader.state_dict()`. If a step does "
             f"begin there, say so: `global_batch_size={{{start}: {len(Steps(start, sizes)[0])}}}`."
         )
-    return Dealing(
+    return BalanceSpec(
         steps=Steps(start, sizes),
         dp_size=sampler.dp_size,
         micro_batch_size=sampler.micro_batch_size,

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..config.specs import BatchSpec
 from ..errors import RecipeError, check_count
+from ..recipe.specs import BatchSpec
 from .blend import round_up
 from .cost import UNLIMITED_WINDOW, Cost, RowCost, Work, check_cost
 from .plan import NO_MEDIA_BUCKET, Plan, Survey

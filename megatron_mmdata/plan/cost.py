@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.specs import BatchSpec
 from ..errors import RecipeError, check_count, shown
+from ..recipe.specs import BatchSpec
 
 UNLIMITED_WINDOW = 2**31
 ENCODER_MULTIPLICATIONS = 2e9

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import DataError, RecipeError
+from ..plan.balance import BalanceSpec, Steps
 from ..plan.cost import Cost
-from ..plan.dealer import Dealing
-from ..plan.steps import Steps
 from ..storage.atomic import publish
 from ..storage.urls import is_url
 from ..stream.fingerprint import joined, saved_fingerprint
@@ -48,7 +47,7 @@ class JobStart(NamedTuple):
     """A job began after this iteration, and dealt its steps in this way. Only `mmdata show` needs to know."""
 
     iteration: int
-    dealing: Dealing
+    dealing: BalanceSpec
     scheduler: str | None
 
     def to_json(self) -> dict[str, Any]:
@@ -61,7 +60,7 @@ class JobStart(NamedTuple):
     def from_json(cls, stored: Mapping[str, Any]) -> "JobStart":
         first, sizes = stored["dealing"]["steps"]
         numbers = {"steps": Steps(first, dict(sizes)), "cost": Cost(**stored["dealing"]["cost"])}
-        return cls(int(stored["iteration"]), Dealing(**stored["dealing"] | numbers), stored["scheduler"])
+        return cls(int(stored["iteration"]), BalanceSpec(**stored["dealing"] | numbers), stored["scheduler"])
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from ..errors import RecipeError
 from ..loader.batcher import Batcher, pinned
 from ..loader.parcel import packed
 from ..models.inputs import Arguments
-from ..plan.dealer import Dealing
+from ..plan.balance import BalanceSpec
 from ..recipe.topology import Topology
 from ..stream.stream import Stream
 from .rows import Convert
@@ -57,7 +57,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         convert: Convert | None,
         whole_rows: bool,
         stage_only: bool,
-        dealing: Dealing | None = None,
+        dealing: BalanceSpec | None = None,
         found: torch.Tensor | None = None,
         key: str | None = None,
     ) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..plan.dealer import Dealing
+from ..plan.balance import BalanceSpec
 from ..recipe.topology import Topology
 from ..stream.stats import stats_of
 from .dataset import RowDataset
@@ -21,7 +21,9 @@ class Reporter:
     because a collective would hang if one rank had not called the provider.
     """
 
-    def __init__(self, job: Job, topology: Topology, data: BatchIterator | RowDataset, dealing: Dealing | None) -> None:
+    def __init__(
+        self, job: Job, topology: Topology, data: BatchIterator | RowDataset, dealing: BalanceSpec | None
+    ) -> None:
         self._topology = topology
         self._data = data
         self._stream = data.stream

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ..compat import Patch, wrap
 from ..errors import DataError, MMDataError, RecipeError
 from ..keys import digest_of
-from ..plan.dealer import Dealing
+from ..plan.balance import BalanceSpec
 from ..runtime import process
 from ..stream.stream import Stream
 from . import checkpoint
@@ -22,7 +22,13 @@ class Tracker:
     """Follows one job's training stream, from the row at which the job started."""
 
     def __init__(
-        self, job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int, dealing: Dealing | None
+        self,
+        job: Job,
+        stream: Stream,
+        resumed: Record | None,
+        iteration: int,
+        consumed: int,
+        dealing: BalanceSpec | None,
     ) -> None:
         """Raises unless `stream` goes on from the `resumed` record at row `consumed`."""
         if job.save:
@@ -61,7 +67,7 @@ class Tracker:
         elif self.next_row:
             our_row = self.next_row()
         elif self._dealing:  # Megatron's own sampler chooses the rows, but we have dealt them in steps
-            our_row = self._dealing.steps.around(max(trainers_row, self._first_row)).start
+            our_row = self._dealing.steps.containing(max(trainers_row, self._first_row)).start
         else:
             return
         self._is_first_step = False

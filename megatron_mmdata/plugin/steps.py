@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import RecipeError
+from ..plan.balance import BalanceSpec, Steps
 from ..plan.cost import Cost
-from ..plan.dealer import Dealing
-from ..plan.steps import Steps
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology
 from .job import Job
@@ -47,7 +46,7 @@ def check_length(job: Job, recipe: Recipe, consumed: int, iteration: int, run_ro
     step_start = step_end = consumed
     while step_end < change:
         step_start = step_end
-        step_end = steps.around(step_start).stop
+        step_end = steps.containing(step_start).stop
         iteration += 1
         exits = job.exit_interval and iteration % job.exit_interval == 0
         if (exits or iteration == job.train_iters) and step_end <= change:
@@ -70,7 +69,7 @@ def check_length(job: Job, recipe: Recipe, consumed: int, iteration: int, run_ro
 
 def dealing_of(
     job: Job, model_shape: Mapping[str, Any], topology: Topology, consumed: int, iteration: int, run_rows: int
-) -> Dealing | None:
+) -> BalanceSpec | None:
     """Returns how the job's steps are dealt, or None if their sizes are not known."""
     sizes = batch_sizes(job, consumed, (job.train_iters or 0) - iteration, run_rows)
     if not sizes or any(size % (topology.dp_size * job.micro_batch_size) for size in sizes.values()):
@@ -79,7 +78,7 @@ def dealing_of(
     cost = Cost.of_model(model_shape) if is_shape_known else Cost()
     if job.mmdata_media_cost is not None:
         cost = replace(cost, media_token=job.mmdata_media_cost)
-    return Dealing(
+    return BalanceSpec(
         steps=Steps(consumed, sizes),
         dp_size=topology.dp_size,
         micro_batch_size=job.micro_batch_size,

@@ -22,6 +22,8 @@ def ranks_of(stream: Stream, starts: Sequence[JobStart], rows: range) -> Iterato
             continue
         steps, ranks, size = start.dealing.steps, start.dealing.dp_size, start.dealing.micro_batch_size
         if row not in places or row == steps.first:
-            places = {each: place for place, each in enumerate(stream.dealer(start.dealing).rows(steps.around(row)))}
+            places = {
+                each: place for place, each in enumerate(stream.dealer(start.dealing).rows(steps.containing(row)))
+            }
         micro_batch, rank = (None, None) if start.scheduler else divmod(places[row] // size, ranks)
         yield {"step": start.iteration + steps.number_of(row) + 1, "dp_rank": rank, "micro_batch": micro_batch}

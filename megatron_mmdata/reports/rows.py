@@ -7,7 +7,7 @@ from ..batch.batch import Batch
 from ..batch.fields import NO_LABEL
 from ..index.file import Arrays
 from ..index.lookup import document_id
-from ..plan.exclusions import document_number
+from ..plan.source import document_number
 from ..stream.documents import Segment
 from ..stream.fim import fim_rule
 from ..stream.media import kept_records

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from ..errors import RecipeError, shown
 from ..index.lookup import document_id, find_documents
 from ..index.shards import Shards
-from ..plan.exclusions import Exclusions, document_number
+from ..plan.plan import Exclusions
+from ..plan.source import document_number
 from ..recipe.recipe import Recipe
 
 

@@ -8,8 +8,7 @@ from ..errors import DataError
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
 from ..index.shards import Shards
-from ..plan.exclusions import Exclusions
-from ..plan.plan import Plan
+from ..plan.plan import Exclusions, Plan
 from ..recipe.recipe import Recipe
 from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher

@@ -8,8 +8,8 @@ from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.shards import Shards
 from ..index.synthetic import is_synthetic
-from ..plan.shares import Blends, blends_of
-from ..plan.subset import GoneSubset
+from ..plan.blend import Blends, blends_of
+from ..plan.source import GoneSubset
 from ..recipe.recipe import Recipe
 from ..recipe.schema import suggestion
 from ..recipe.sections import Source

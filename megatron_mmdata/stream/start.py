@@ -8,8 +8,8 @@ from ..index.ahead import Ahead
 from ..index.lookup import shards_named
 from ..index.shards import FileShards, Shards, index_now
 from ..index.unlike import unlike
-from ..plan.blocks import Blocks, may_be_several
-from ..plan.shares import Stated
+from ..plan.blend import StatedShares
+from ..plan.windows import Blocks, may_span_blocks
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
@@ -18,7 +18,7 @@ from .subsets import key_of_source
 log = logging.getLogger("megatron_mmdata")
 
 
-def why_whole(source: Source, spec: PlanSpec, blends: Stated | None) -> str:
+def why_whole(source: Source, spec: PlanSpec, blends: StatedShares | None) -> str:
     """Why the first row depends on all of this source's shards, if it does, and the remedy."""
     if blends is None:
         return "one pass needs to know its length."
@@ -37,17 +37,21 @@ def why_whole(source: Source, spec: PlanSpec, blends: Stated | None) -> str:
 
 
 def index_for_start(
-    spec: PlanSpec, sources: Mapping[str, Shards], blends: Stated | None, excluded: Collection[str], everything: bool
+    spec: PlanSpec,
+    sources: Mapping[str, Shards],
+    blends: StatedShares | None,
+    excluded: Collection[str],
+    everything: bool,
 ) -> None:
     """With no `blends` the stream is one pass."""
     wanted = {name: set(numbers) for name, numbers in shards_named(sources, excluded).items()}
     for name, shards in sources.items():
         why = why_whole(shards.source, spec, blends)
-        if everything or why or not may_be_several(len(shards)):
+        if everything or why or not may_span_blocks(len(shards)):
             wanted[name] = set(range(len(shards)))
         elif len(wanted[name]) == len(shards):
             why = "`exclude` has a bare key, which may be in any. Write SOURCE/SHARD:KEY, as `mmdata show` prints it."
-        if why and not everything and may_be_several(shards.missing) and process.rank() == 0:
+        if why and not everything and may_span_blocks(shards.missing) and process.rank() == 0:
             message = "Source %r: %d shards must be indexed before the first row, since %s `mmdata index` does it too."
             log.warning(message, name, shards.missing, why)
         # A shard that seems damaged is looked at first, and not after the wait for all the others.
@@ -86,11 +90,11 @@ def index_for_resume(
         digests = dict(saved["sources"][name]["shards"]) if shards.missing and name in saved["sources"] else {}
         lost[name] = shards.unknown(number for number, shard in enumerate(shards.names) if digests.get(shard))
     # A few have probably changed. Many mean that the index was left behind, or that the data was copied.
-    if few := [(sources[name], each) for name, each in lost.items() if each and not may_be_several(len(each))]:
+    if few := [(sources[name], each) for name, each in lost.items() if each and not may_span_blocks(len(each))]:
         index_now(few, budgeted=True)
         yield
     for name, numbers in lost.items() if process.rank() == 0 else ():
-        if may_be_several(len(numbers)):
+        if may_span_blocks(len(numbers)):
             log.warning(
                 "Source %r: %d shards of the saved state have no index here yet. Those that the run has reached get "
                 "one now, and are checked. The others have given no row, and are taken as they come.",

@@ -15,11 +15,10 @@ from ..batch.builder import Builder
 from ..errors import DataError, RecipeError, check_count, shown
 from ..index.catalog import Catalog
 from ..index.lookup import find_documents
-from ..plan.dealer import Dealer, Dealing
-from ..plan.exclusions import document_number
-from ..plan.phases import Schedule
+from ..plan.balance import Balancer, BalanceSpec
+from ..plan.blend import Schedule, stated_by_row
 from ..plan.plan import Plan
-from ..plan.shares import stated_by_row
+from ..plan.source import document_number
 from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
@@ -144,8 +143,8 @@ class Stream:
             spec, vocabulary, topology, self.modalities, whole_rows=whole_rows, names=Namer(self.reader.names)
         )
 
-    def dealer(self, dealing: Dealing) -> Dealer:
-        return Dealer(self.plan, self.recipe.batch_spec(self.align), dealing)
+    def dealer(self, dealing: BalanceSpec) -> Balancer:
+        return Balancer(self.plan, self.recipe.batch_spec(self.align), dealing)
 
     @property
     def fingerprint(self) -> dict[str, Any]:

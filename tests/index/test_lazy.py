@@ -17,7 +17,8 @@ from trainer_support import start_run
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.index import ahead, helper, scan
-from megatron_mmdata.plan import blocks, windows
+from megatron_mmdata.plan import windows
+from megatron_mmdata.plan import windows as blocks
 
 SHARDS = 160
 

@@ -17,7 +17,7 @@ from support import assert_same, one_pass, recipe_for, take, texts_of, write_bin
 
 import megatron_mmdata as mm
 from megatron_mmdata.encode.encoder import Encoder
-from megatron_mmdata.plan import blocks
+from megatron_mmdata.plan import windows
 
 mmdata = pytest.fixture(command)
 RECORDS = [
@@ -109,7 +109,7 @@ def test_a_resume_notices_only_a_filter_that_keeps_other_records(tmp_path):
 
 
 def test_a_lazy_source_is_filtered_block_by_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_DOCUMENTS", 64)
+    monkeypatch.setattr(windows, "BLOCK_DOCUMENTS", 64)
     for shard in range(128):
         write_parquet(tmp_path / "data" / f"{shard}.parquet", text=[f"{shard} {n}" for n in range(4)], n=range(4))
     recipe = filtered(tmp_path / "data", [["n", "<", 2]], packing="none")

@@ -21,7 +21,7 @@ from support import (
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.plan import windows
-from megatron_mmdata.plan.mixture import blend
+from megatron_mmdata.plan.blend import weighted_mixture
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_every_prefix_of_a_blend_is_within_two_rows(seed):
     rng = random.Random(seed)
     weights = [[rng.random() ** 4 + 1e-4 for _ in range(51)], [1] * 33, [1.618**n for n in range(14)]][min(seed % 6, 2)]
     shares = np.array(weights) / sum(weights)
-    mixture, counts = blend(weights), np.zeros(len(weights))
+    mixture, counts = weighted_mixture(weights), np.zeros(len(weights))
     for row in range(5000):
         [(source, its_row, _)] = mixture.ranges(row, 1)
         assert its_row == counts[source]

@@ -12,7 +12,7 @@ from support import segments
 from trainer_support import flags_for, needs_trainer
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan.model_shape import multiplications
+from megatron_mmdata.plan.cost import multiplications
 from megatron_mmdata.plugin.checkpoint import read_record
 from megatron_mmdata.reports.ranks import ranks_of
 
