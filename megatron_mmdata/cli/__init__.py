@@ -1,4 +1,6 @@
-"""The `mmdata` command: one module for each subcommand.
+"""The `mmdata` command, with one module for each subcommand.
 
-A module's `report` gives what `--json` prints, and its `lines` turns that into text.
+Such a module has `SUMMARY` and `EXAMPLES` for the help, `add_arguments(parser)`, and `run(options)`, which returns
+the exit status. It is listed in `main.COMMANDS`. Help must appear at once and torch takes seconds to load, so these
+modules import the rest of the package inside their functions.
 """

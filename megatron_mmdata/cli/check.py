@@ -1,140 +1,272 @@
-"""mmdata check"""
+"""`mmdata check` lists the faults of a recipe's data, and tries the recipe against a job's parallel layout.
 
-from argparse import Namespace
+The reading and decoding are in `checker`.
+"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..errors import MMDataError, RecipeError
-from ..index.catalog import Catalog
-from ..plugin.checks import shapes_vary_between_stages
-from ..plugin.job import Job
-from ..recipe.recipe import Recipe, nearest_multiples
-from ..recipe.topology import Topology
-from ..reports import Report
-from ..reports.faults import Checker
-from ..reports.streams import open_streams, settled_align, sources_on_disk
-from ..runtime import process
-from ..runtime.threads import ThreadPool
-from .terminal import Line, Styled, counted
+from .base import (
+    FAILED,
+    Line,
+    Styled,
+    add_align,
+    add_count,
+    add_json,
+    add_recipe,
+    counted,
+    print_report,
+    settled_align,
+    stdout_to_stderr,
+    whole_number,
+)
+from .index import open_streams, sources_on_disk
 
-JOB = ("tp", "cp", "pp", "dp", "sequence_parallel", "micro_batch_size", "global_batch_size")
-MOST_CHARACTERS, MOST_STRETCHES = 160, 12
-"""Of a stretch of a sample, and of a sample. The middle of a longer one is left out."""
+if TYPE_CHECKING:
+    from ..recipe.recipe import Recipe
+    from .checker import ShownSample, SourceCheck, Stretch
+
+SUMMARY = "decode everything, show what is trained, list the faults, and try a parallel layout"
+EXAMPLES = """
+    mmdata check pictures.yaml
+    mmdata check recipe.yaml --no-decode --tp 4 --cp 2 --sequence-parallel
+"""
+PARALLELISMS = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
+# The middle of a longer stretch of text, and of a sample with more stretches, is not printed.
+MAX_CHARACTERS = 160
+MAX_STRETCHES = 12
 
 
-def report(options: Namespace) -> Report:
+@dataclass(frozen=True, kw_only=True)
+class JobCheck:
+    """A job's layout and batch sizes, with the `errors` that would stop it on this recipe."""
+
+    tp: int
+    cp: int
+    pp: int
+    dp: int
+    sequence_parallel: bool
+    micro_batch_size: int
+    global_batch_size: int | None
+    align: int | None
+    errors: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    """What `mmdata check` prints. The `errors` are the faults of the data that would stop a run."""
+
+    ok: bool
+    objective: str
+    sources: list[SourceCheck]
+    errors: list[str]
+    job: JobCheck
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    add_json(parser)
+    parser.add_argument(
+        "--no-decode", action="store_true", help="decode no media, no ids of a .bin, and only the first chats"
+    )
+    parser.add_argument(
+        "--workers", type=whole_number(1, 1024), metavar="N", help="threads (default: one for each core)"
+    )
+    job = parser.add_argument_group("the job that the recipe must suit")
+    for axis, name in PARALLELISMS.items():
+        add_count(job, f"--{axis}", f"the {name}-parallel size", default=1)
+    job.add_argument("--sequence-parallel", action="store_true", help="as in Megatron")
+    add_count(job, "--micro-batch-size", "rows in a micro-batch", default=1)
+    add_count(job, "--global-batch-size", "rows in a step")
+    add_align(job, "as --cp needs")
+
+
+def run(options: Namespace) -> int:
+    with stdout_to_stderr():
+        report = _check(options)
+    print_report(report, _lines(report), as_json=options.json)
+    return 0 if report.ok else FAILED
+
+
+def _check(options: Namespace) -> CheckReport:
+    from ..index.catalog import Catalog
+    from ..recipe.recipe import Recipe
+    from ..runtime import process
+    from ..runtime.threads import ThreadPool
+    from .checker import SourceChecker
+
     recipe = Recipe.load(options.recipe)
-    job = _job(recipe, options)
+    job = _check_job(recipe, options)
     catalog = Catalog(recipe.index_spec())
-    workers = None if options.no_decode else ThreadPool(options.workers or process.cores(), "mmdata-check")
+    decoders = None if options.no_decode else ThreadPool(options.workers or process.cores(), "mmdata-check")
+    sources = []
+    errors: list[str] = []
     try:
-        sources = [
-            Checker(catalog=catalog, source=source, workers=workers).report()
-            for source in sources_on_disk(recipe, catalog)
-        ]
+        for source in sources_on_disk(recipe, catalog):
+            checker = SourceChecker(catalog, source, decoders)
+            sources.append(checker.check())
+            errors += checker.errors
     finally:
-        if workers:
-            workers.close()
-    errors = [error for source in sources for error in source.pop("errors")]
-    try:
-        if not errors:  # some faults show only when rows are planned
-            open_streams(recipe, job["align"] or settled_align(recipe, None))
-    except MMDataError as error:
-        errors.append(str(error))
-    ok = not (errors or job["errors"] or any(source["bad"] or _is_misread(source) for source in sources))
-    return {"ok": ok, "objective": recipe.objective, "sources": sources, "errors": errors, "job": job}
+        if decoders:
+            decoders.close()
+
+    if not errors:
+        try:  # some faults show only when rows are planned
+            open_streams(recipe, job.align or settled_align(recipe, None))
+        except MMDataError as error:
+            errors.append(str(error))
+    has_faults = any(source.bad or source.review.is_misread for source in sources)
+    ok = not (errors or job.errors or has_faults)
+    return CheckReport(ok=ok, objective=recipe.objective, sources=sources, errors=errors, job=job)
 
 
-def _job(recipe: Recipe, options: Namespace) -> Report:
-    """Whether the recipe suits the parallel layout and the batch sizes."""
-    sizes = {f"{axis}_size": getattr(options, axis) for axis in ("tp", "cp", "pp", "dp")}
-    align, errors, notes = None, [], []
+def _check_job(recipe: Recipe, options: Namespace) -> JobCheck:
+    """Checks whether the recipe suits the parallel layout and the batch sizes."""
+    from ..plugin.checks import shapes_vary_between_stages
+    from ..plugin.job import Job
+    from ..recipe.recipe import nearest_multiples
+    from ..recipe.topology import Topology
+
+    errors = []
+    notes = []
+    align = None
+    topology = Topology(
+        tp_size=options.tp,
+        cp_size=options.cp,
+        pp_size=options.pp,
+        dp_size=options.dp,
+        sequence_parallel=options.sequence_parallel,
+    )
     try:
-        align = settled_align(recipe, options.align, Topology(**sizes, sequence_parallel=options.sequence_parallel))
+        align = settled_align(recipe, options.align, topology)
     except RecipeError as error:
         errors.append(str(error))
-    micro, whole = options.micro_batch_size, options.global_batch_size
-    if whole and whole % (stride := micro * options.dp):
-        errors.append(
-            f"A step of {whole} rows is not whole micro-batches of {micro} on each of {options.dp} dp ranks. "
-            f"Use `--global-batch-size` {nearest_multiples(whole, stride)}."
-        )
-    for row in (row for row in recipe.seq_lengths if whole and row % whole):
-        notes.append(f"`seq_length` changes at row {row:,}, inside a step. Megatron can change it only between two.")
-    if recipe.buckets:
-        if (run := recipe.bucket_run) % micro:
+
+    micro_batch = options.micro_batch_size
+    step = options.global_batch_size
+    if step:
+        if step % (micro_batch * options.dp):
             errors.append(
-                f"Micro-batches of {micro} rows would mix buckets, since `image.bucket_run` is {run}. "
-                f"Use `image.bucket_run` {nearest_multiples(run, micro)}."
+                f"A step of {step} rows is not whole micro-batches of {micro_batch} on each of {options.dp} dp ranks. "
+                f"Use `--global-batch-size` {nearest_multiples(step, micro_batch * options.dp)}."
             )
-        elif whole and run % whole:
-            notes.append(f"A step can mix buckets, since its {whole} rows do not divide `image.bucket_run` ({run}).")
-    if shapes_vary_between_stages(Job(pipeline_model_parallel_size=options.pp, micro_batch_size=micro), recipe):
+        for row in recipe.seq_lengths:
+            if row % step:
+                notes.append(
+                    f"`seq_length` changes at row {row:,}, inside a step. Megatron can change it only between two."
+                )
+
+    if recipe.buckets:
+        bucket_run = recipe.bucket_run
+        if bucket_run % micro_batch:
+            errors.append(
+                f"Micro-batches of {micro_batch} rows would mix buckets, since `image.bucket_run` is {bucket_run}. "
+                f"Use `image.bucket_run` {nearest_multiples(bucket_run, micro_batch)}."
+            )
+        elif step and bucket_run % step:
+            notes.append(
+                f"A step can mix buckets, since its {step} rows do not divide `image.bucket_run` ({bucket_run})."
+            )
+
+    if shapes_vary_between_stages(Job(pipeline_model_parallel_size=options.pp, micro_batch_size=micro_batch), recipe):
         notes.append(
             "The pipeline stages need `variable_seq_lengths`. The runner sets it; a script of your own must too."
         )
-    return {name: getattr(options, name) for name in JOB} | {"align": align, "errors": errors, "notes": notes}
+    return JobCheck(
+        tp=options.tp,
+        cp=options.cp,
+        pp=options.pp,
+        dp=options.dp,
+        sequence_parallel=options.sequence_parallel,
+        micro_batch_size=micro_batch,
+        global_batch_size=step,
+        align=align,
+        errors=errors,
+        notes=notes,
+    )
 
 
-def _is_misread(source: Report) -> bool:
-    return bool(source["wrong_labels"] or source["unused"] or source["spells_tokens"])
+def _lines(report: CheckReport) -> Iterator[Line]:
+    for source in report.sources:
+        yield from _source_lines(source, report.objective)
+    yield from _job_lines(report.job)
+    for error in report.errors:
+        yield [(f"A run would stop. {error}", "red")]
+
+    if report.ok:
+        yield [("No fault was found.", "green")]
+    elif not report.errors and not report.job.errors:
+        if any(source.bad for source in report.sources):
+            yield [("A run would go on without the bad samples: `max_bad` allows so many.", "yellow")]
+        if any(source.review.is_misread for source in report.sources):
+            yield [("A run would go on, but would not train on what the data says.", "red")]
 
 
-def _source_lines(source: Report, objective: str) -> Iterator[Line]:
-    decoded = f", {source['decoded']:,} media decoded" if source["decoded"] else ""
-    yield [
-        (source["name"], "bold"),
-        (f": {counted(source['samples'], 'sample')}{decoded}, {len(source['bad']):,} bad", ""),
-    ]
-    yield from ("  {file}, {key}: {cause}".format_map(sample) for sample in source["bad"])
-    if source["shown"]:
+def _job_lines(job: JobCheck) -> Iterator[Line]:
+    layout = f"tp {job.tp}, cp {job.cp}, pp {job.pp}, dp {job.dp}"
+    if job.sequence_parallel:
+        layout += ", sequence parallelism"
+    layout += f" and micro-batches of {job.micro_batch_size}"
+    if job.errors:
+        yield f"The recipe does not suit {layout}."
+    else:
+        yield f"The recipe suits {layout}, with align {job.align}."
+    for note in job.notes:
+        yield f"  {note}"
+    for error in job.errors:
+        yield [(f"  {error}", "red")]
+
+
+def _source_lines(source: SourceCheck, objective: str) -> Iterator[Line]:
+    decoded = f", {source.decoded:,} media decoded" if source.decoded else ""
+    yield [(source.name, "bold"), (f": {counted(source.samples, 'sample')}{decoded}, {len(source.bad):,} bad", "")]
+    for fault in source.bad:
+        yield f"  {fault}"
+
+    review = source.review
+    if review.shown:
         marked = "what may be masked and predicted" if objective == "mlm" else "what is trained on"
         yield f"  Its first samples, with {marked} in [[ ]]:"
-    for sample in source["shown"]:
-        for number, stretches in enumerate(sample["text"]):
-            part = f", sequence {number + 1} of {sample['sequences']}" if sample["sequences"] > 1 else ""
-            part = (", chosen", ", rejected")[number] if sample["paired"] else part
-            yield [(f"    {sample['key']}{part}: ", "dim"), *_marked(stretches)]
-    if source["wrong_labels"]:
+    for sample in review.shown:
+        yield from _sample_lines(sample)
+    if review.wrong_labels:
         remedy = "Mend the chat template, or name another as `chat_template`."
-        yield [(f"  Wrong labels in {counted(source['wrong_labels'], 'sample')}. {remedy}", "red")]
-        yield from ("    {file}, {key}: {cause}".format_map(sample) for sample in source["wrong"])
-    for phrase, count in source["unused"].items():
+        yield [(f"  Wrong labels in {counted(review.wrong_labels, 'sample')}. {remedy}", "red")]
+        for fault in review.wrong:
+            yield f"    {fault}"
+    for phrase, count in review.unused.items():
         yield [(f"  Not used in {counted(count, 'sample')}: {phrase}.", "red")]
-    if source["spells_tokens"]:
+    if review.spells_tokens:
         remedy = "Add `special_strings: tokens` if a template has rendered them, or else `special_strings: text`."
         yield [(f"  Most of its samples spell out special tokens, which are trained on as letters. {remedy}", "red")]
 
 
-def _marked(stretches: list[Report]) -> Styled:
+def _sample_lines(sample: ShownSample) -> Iterator[Line]:
+    for number, stretches in enumerate(sample.text):
+        name = sample.key
+        if sample.paired:
+            name += ", chosen" if number == 0 else ", rejected"
+        elif sample.sequences > 1:
+            name += f", sequence {number + 1} of {sample.sequences}"
+        yield [(f"    {name}: ", "dim"), *_mark_trained(stretches)]
+
+
+def _mark_trained(stretches: list[Stretch]) -> Styled:
+    """Returns a sequence's text, shortened, with [[ ]] around what is trained on."""
     styled = []
     for stretch in stretches:
-        text, half = stretch["text"], MOST_CHARACTERS // 2
-        text = text if len(text) <= MOST_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-        styled.append((f"[[{text}]]", "green") if stretch["trained"] else (text, ""))
-    half = MOST_STRETCHES // 2
-    return styled if len(styled) <= MOST_STRETCHES else [*styled[:half], (" ... ", "dim"), *styled[-half:]]
-
-
-def lines(report: Report) -> Iterator[Line]:
-    for source in report["sources"]:
-        yield from _source_lines(source, report["objective"])
-    job = report["job"]
-    layout = "tp {tp}, cp {cp}, pp {pp}, dp {dp}".format_map(job)
-    if job["sequence_parallel"]:
-        layout += ", sequence parallelism"
-    layout += f" and micro-batches of {job['micro_batch_size']}"
-    yield (
-        f"The recipe does not suit {layout}."
-        if job["errors"]
-        else f"The recipe suits {layout}, with align {job['align']}."
-    )
-    yield from (f"  {note}" for note in job["notes"])
-    yield from ([(f"  {error}", "red")] for error in job["errors"])
-    yield from ([(f"A run would stop. {error}", "red")] for error in report["errors"])
-    if report["ok"]:
-        yield [("No fault was found.", "green")]
-    elif not report["errors"] and not job["errors"]:
-        if any(source["bad"] for source in report["sources"]):
-            yield [("A run would go on without the bad samples: `max_bad` allows so many.", "yellow")]
-        if any(map(_is_misread, report["sources"])):
-            yield [("A run would go on, but would not train on what the data says.", "red")]
+        text = stretch.text
+        if len(text) > MAX_CHARACTERS:
+            half = MAX_CHARACTERS // 2
+            text = f"{text[:half]} ... {text[-half:]}"
+        styled.append((f"[[{text}]]", "green") if stretch.trained else (text, ""))
+    if len(styled) <= MAX_STRETCHES:
+        return styled
+    half = MAX_STRETCHES // 2
+    return [*styled[:half], (" ... ", "dim"), *styled[-half:]]

@@ -1,88 +1,262 @@
-"""mmdata index"""
+"""`mmdata index` builds the index and plans the first epoch. `info` and `check` open a recipe's data as it does."""
+
+from __future__ import annotations
 
 import os
-from argparse import Namespace
-from collections.abc import Iterator
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..errors import RecipeError
-from ..index.catalog import Catalog
-from ..index.prune import bytes_freed, remove, unused_files
-from ..index.shard import IndexedShard
-from ..index.shards import Shards
-from ..recipe.recipe import Recipe
-from ..reports import Report
-from ..reports.counts import totals_of
-from ..reports.streams import open_streams, plan_first_epochs, settled_align, sources_on_disk
-from ..runtime import process
-from .terminal import Line, counted
+from .base import INLINE, Line, add_align, add_json, add_recipe, counted, print_report, settled_align, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from ..index.catalog import Catalog
+    from ..index.shard import Shard
+    from ..index.shards import Shards
+    from ..recipe.recipe import Recipe
+    from ..recipe.sections import Source
+    from ..stream.stream import Stream
+
+SUMMARY = "build the index and plan the first epoch, ahead of a job"
+EXAMPLES = """
+    mmdata index recipe.yaml
+    mmdata index --prune web.yaml chat.yaml
+    torchrun --nproc-per-node 8 --no-python mmdata index recipe.yaml
+    sbatch --array 0-63 --wait --wrap 'mmdata index recipe.yaml' && mmdata index recipe.yaml
+"""
+SLURM_PREFIX = "SLURM_ARRAY_TASK_"
+QUICK_DOCUMENTS = 100_000
+"""A source of so few documents is planned too soon for anyone to watch the progress."""
 
 
-def report(options: Namespace) -> Report:
-    recipes, part = list(map(Recipe.load, [options.recipe, *options.others])), _array_part()
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """What some shards hold together."""
+
+    shards: int
+    samples: int
+    documents: int
+    empty: int
+    bad: int
+    filtered: int
+    tokens: int
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> Totals:
+        summaries = [shard.summary for shard in shards]
+        return cls(
+            shards=len(shards),
+            samples=sum(summary.records for summary in summaries),
+            documents=sum(summary.documents + summary.breaks for summary in summaries),
+            empty=sum(summary.empty for summary in summaries),
+            bad=sum(summary.bad for summary in summaries),
+            filtered=sum(summary.filtered for summary in summaries),
+            tokens=sum(summary.tokens for summary in summaries),
+        )
+
+    def in_words(self) -> str:
+        return f"{counted(self.shards, 'shard')}, {counted(self.documents, 'document')}, {counted(self.tokens, 'token')}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedSource:
+    """A source's size, and the place and size of its index."""
+
+    name: str
+    totals: Totals = field(metadata=INLINE)
+    index_dirs: list[str]
+    index_bytes: int
+    align: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayTask:
+    """This process's place among the tasks of a Slurm array, counted from 0."""
+
+    number: int
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruned:
+    """The files that `--prune` has removed, or would remove."""
+
+    files: list[str]
+    bytes: int
+    dry_run: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexReport:
+    """What `mmdata index` prints. One task of an array has a `part` and no `sources`."""
+
+    part: ArrayTask | None
+    align: int
+    sources: list[IndexedSource]
+    pruned: Pruned | None = None
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    add_json(parser)
+    parser.add_argument("others", nargs="*", metavar="RECIPE", help="more recipes")
+    add_align(parser)
+    parser.add_argument(
+        "--prune", action="store_true", help="then remove from their index folders all that none of them uses"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="with --prune: list that, and remove nothing")
+
+
+def run(options: Namespace) -> int:
+    from ..runtime import process
+
+    with stdout_to_stderr():
+        report = _index(options)
+    if process.rank() == 0:
+        print_report(report, _lines(report), as_json=options.json)
+    return 0
+
+
+def _index(options: Namespace) -> IndexReport:
+    from ..index.catalog import Catalog
+    from ..recipe.recipe import Recipe
+    from ..runtime import process
+
+    recipes = [Recipe.load(path) for path in (options.recipe, *options.others)]
+    task = _array_task()
     if options.dry_run and not options.prune:
         raise RecipeError("`--dry-run` lists what `--prune` would remove. Give both.")
-    if options.prune and part:
+    if options.prune and task:
         raise RecipeError("`--prune` needs the whole index. Run it once, outside the Slurm array.")
     aligns = [settled_align(recipe, options.align) for recipe in recipes]
-    if part:
+
+    if task:
         for recipe in recipes:
             catalog = Catalog(recipe.index_spec())
-            catalog.build_part(sources_on_disk(recipe, catalog), *part)
-        return {"part": {"number": part[0], "count": part[1]}, "align": aligns[0], "sources": []}
-    sources, used = [], list[Shards]()
+            catalog.build_part(sources_on_disk(recipe, catalog), task.number, task.count)
+        return IndexReport(part=task, align=aligns[0], sources=[])
+
+    sources = []
+    in_use: list[Shards] = []
     for recipe, align in zip(recipes, aligns, strict=True):
         catalog = Catalog(recipe.index_spec())
         opened = catalog.open(sources_on_disk(recipe, catalog))
-        sources += [_described(shards) | {"align": align} for shards in opened.values()]
-        if process.rank() == 0:  # no other rank would keep its counts
-            plan_first_epochs(streams := open_streams(recipe, align))
-            used += [*opened.values(), *(shards for stream in streams.values() for shards in stream.shards.values())]
-    found: Report = {"part": None, "align": aligns[0], "sources": sources}
-    if options.prune:
-        unused = unused_files(used)
-        found["pruned"] = {"files": list(map(str, unused)), "bytes": bytes_freed(unused), "dry_run": options.dry_run}
-        remove([] if options.dry_run else unused)
-    return found
+        sources += [_describe(shards, align) for shards in opened.values()]
+        if process.rank() == 0:  # no other rank would save its counts of rows
+            streams = open_streams(recipe, align)
+            plan_first_epochs(streams)
+            in_use += opened.values()
+            for stream in streams.values():
+                in_use += stream.shards.values()
+    pruned = _prune(in_use, options.dry_run) if options.prune else None
+    return IndexReport(part=None, align=aligns[0], sources=sources, pruned=pruned)
 
 
-def _described(shards: Shards) -> Report:
-    files = [shard.index for shard in shards if isinstance(shard, IndexedShard)]
-    folders, size = sorted({str(file.parent) for file in files}), sum(file.stat().st_size for file in files)
-    return {"name": shards.source.name, **totals_of(shards), "index_dirs": folders, "index_bytes": size}
+def _describe(shards: Shards, align: int) -> IndexedSource:
+    files = [shard.index for shard in shards if shard.index is not None]
+    return IndexedSource(
+        name=shards.source.name,
+        totals=Totals.of(shards),
+        index_dirs=sorted({str(file.parent) for file in files}),
+        index_bytes=sum(file.stat().st_size for file in files),
+        align=align,
+    )
 
 
-def lines(report: Report) -> Iterator[Line]:
-    if part := report["part"]:
-        yield f"Part {part['number'] + 1} of {part['count']} is done."
-        yield "When all are, run `mmdata index` once outside the array, to check the whole and plan the first epoch."
-        return
-    for source in report["sources"]:
-        counts = ", ".join(counted(source[f"{noun}s"], noun) for noun in ("shard", "document", "token"))
-        yield f"{source['name']}: {counts}" + (f"; {source['filtered']:,} filtered out" if source["filtered"] else "")
-        if source["index_dirs"]:
-            yield f"  {source['index_bytes'] / 1e6:,.1f} MB of index in {' and '.join(source['index_dirs'])}"
-    aligns = dict.fromkeys(str(source["align"]) for source in report["sources"])
-    yield f"The first epoch is planned for align {' and '.join(aligns)}."
-    if pruned := report.get("pruned"):
-        yield from (f"  {file}" for file in pruned["files"] if pruned["dry_run"])
-        verb = "Would remove" if pruned["dry_run"] else "Removed"
-        yield f"{verb} {counted(len(pruned['files']), 'unused file')}, of {pruned['bytes'] / 1e6:,.1f} MB."
+def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
+    from ..index.prune import bytes_freed, remove, unused_files
+
+    unused = unused_files(in_use)
+    pruned = Pruned(files=[str(file) for file in unused], bytes=bytes_freed(unused), dry_run=dry_run)
+    if not dry_run:
+        remove(unused)
+    return pruned
 
 
-def _array_part() -> tuple[int, int] | None:
-    """This task's place in a Slurm array of several, from 0, and their number."""
-    prefix = "SLURM_ARRAY_TASK_"
-    given = {
-        name: os.environ[prefix + name] for name in ("ID", "COUNT", "MIN", "MAX", "STEP") if prefix + name in os.environ
-    }
+def _array_task() -> ArrayTask | None:
+    """Returns this task's place in a Slurm array, or None outside an array of several tasks."""
+    names = ("ID", "COUNT", "MIN", "MAX", "STEP")
+    given = {name: os.environ[SLURM_PREFIX + name] for name in names if SLURM_PREFIX + name in os.environ}
     if "ID" not in given or given.get("COUNT") == "1":
         return None
     if "COUNT" in given and all(value.isdecimal() for value in given.values()):
-        first, step, count = int(given.get("MIN", 0)), max(1, int(given.get("STEP", 1))), int(given["COUNT"])
-        tasks = range(first, first + count * step, step)
-        if int(given["ID"]) in tasks and int(given.get("MAX", tasks[-1])) == tasks[-1]:
-            return tasks.index(int(given["ID"])), count
-    settings = ", ".join(f"{prefix}{name}={value}" for name, value in given.items())
+        numbers = {name: int(value) for name, value in given.items()}
+        first = numbers.get("MIN", 0)
+        step = max(1, numbers.get("STEP", 1))
+        ids = range(first, first + numbers["COUNT"] * step, step)
+        if numbers["ID"] in ids and numbers.get("MAX", ids[-1]) == ids[-1]:
+            return ArrayTask(number=ids.index(numbers["ID"]), count=len(ids))
+    settings = ", ".join(f"{SLURM_PREFIX}{name}={value}" for name, value in given.items())
     raise RecipeError(
         f"The Slurm array's tasks are not evenly spaced ({settings}). Use a range, such as `--array 0-63`."
     )
+
+
+def sources_on_disk(recipe: Recipe, catalog: Catalog) -> list[Source]:
+    """Returns the recipe's sources, without the retired ones whose files have been deleted."""
+    from ..stream.sources import gone_sources
+
+    gone = gone_sources(recipe, catalog, list(recipe.sources))
+    present = [source for source in recipe.sources if source.name not in gone]
+    return present or list(recipe.sources)  # if all are gone, opening them gives the error
+
+
+def open_streams(recipe: Recipe, align: int) -> dict[str, Stream]:
+    """Returns the fully indexed stream of each split that has sources."""
+    from ..recipe.sections import SPLITS
+    from ..stream.splits import sources_in
+    from ..stream.stream import Stream
+
+    return {split: Stream(recipe, split, align=align, indexing="all") for split in SPLITS if sources_in(recipe, split)}
+
+
+def plan_first_epochs(streams: dict[str, Stream]) -> None:
+    """Plans each source's first epoch, and saves the counts of rows beside the index, where a job finds them."""
+    from ..runtime.progress import Progress
+
+    plans = []
+    sizes = []
+    for stream in streams.values():
+        for subset in stream.plan.subsets:
+            if subset.source in stream.shards and not subset.plan.is_empty():
+                plans.append(subset.plan)
+                sizes.append(sum(shard.summary.documents for shard in stream.shards[subset.source]))
+
+    with Progress("planning", sum(sizes), " documents") as progress:
+        for plan, documents in zip(plans, sizes, strict=True):
+            before = progress.n
+            rows = 1
+            while documents > QUICK_DOCUMENTS:  # it is planned a little at a time, only to move the bar
+                share_done = plan.progress(rows)[0]
+                if share_done >= 0.98:
+                    break
+                progress.update(before + int(share_done * documents) - progress.n)
+                rows += 1 + int(0.01 * rows / share_done)  # about a hundredth of the epoch
+            plan.epoch_rows()
+            progress.update(before + documents - progress.n)
+    for stream in streams.values():
+        stream.plan.save()
+
+
+def _lines(report: IndexReport) -> Iterator[Line]:
+    if report.part:
+        yield f"Part {report.part.number + 1} of {report.part.count} is done."
+        yield "When all are, run `mmdata index` once outside the array, to check the whole and plan the first epoch."
+        return
+    for source in report.sources:
+        filtered = f"; {source.totals.filtered:,} filtered out" if source.totals.filtered else ""
+        yield f"{source.name}: {source.totals.in_words()}{filtered}"
+        if source.index_dirs:
+            yield f"  {source.index_bytes / 1e6:,.1f} MB of index in {' and '.join(source.index_dirs)}"
+    aligns = dict.fromkeys(str(source.align) for source in report.sources)
+    yield f"The first epoch is planned for align {' and '.join(aligns)}."
+
+    pruned = report.pruned
+    if pruned:
+        if pruned.dry_run:
+            for file in pruned.files:
+                yield f"  {file}"
+        verb = "Would remove" if pruned.dry_run else "Removed"
+        yield f"{verb} {counted(len(pruned.files), 'unused file')}, of {pruned.bytes / 1e6:,.1f} MB."

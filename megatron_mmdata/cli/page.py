@@ -1,26 +1,27 @@
-"""The page of `mmdata show --html`: one file, with no script, that fetches nothing."""
+"""Makes the page of `mmdata show --html`, which is one file that has no script and fetches nothing."""
 
 import base64
 import html
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 from PIL.Image import Image
 
-from ..reports import Report
-from . import captions
-from .terminal import counted, printable
+from ..batch.fields import NO_LABEL
+from .base import counted, printable
+from .rows import ShownDocument, ShownMedia, ShownPiece, ShownRow
 
-MOST_SIDE = 448
-MOST_FRAMES = 16
-OPEN_ROWS = 16
-"""Later rows are laid out only when they come into view."""
+MAX_SIDE = 448
+MAX_FRAMES = 16
+EAGER_ROWS = 16
+"""The browser lays out later rows only when they come into view."""
 HUES = (212, 28, 165, 275, 340, 50, 110, 190)
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 LEGENDS = {
     "causal": '<span class="trained">trained on</span> <span class="context">not trained on</span> '
-    '<span class="next">a label whose token is in another row</span>',
+    '<span class="next">a label whose token is in another row or document</span>',
     "mlm": '<span class="masked">masked</span> <span class="replaced"><del>random input</del>label</span> '
     '<span class="trained">trained on as it is</span> <span class="context">not trained on</span>',
 }
@@ -66,113 +67,133 @@ del { color: var(--faint); margin-right: .2em } .masked, .replaced { padding: 0 
 
 
 class Page:
-    """Takes one row at a time, so that only compressed pictures are kept."""
+    """A Page has a chart of how the rows are packed, and then each row's documents.
+
+    It takes one row at a time, so that only compressed pictures are kept.
+    """
 
     def __init__(self, seq_length: int) -> None:
         self._seq_length = seq_length
         self._hues: dict[str, int] = {}
-        self._overview: list[str] = []
+        self._chart: list[str] = []
         self._sections: list[str] = []
+        self._has_media = False
+        self._has_alarms = False
 
-    def add(self, row: Report, pictures: Sequence[Sequence[Image]]) -> None:
-        """`pictures` has those of each of the row's media."""
-        name, left, blocks, articles = f"row-{row['row']}", iter(pictures), [], []
-        for number, document in enumerate(row["documents"]):
-            hue = self._hues.setdefault(document["source"], HUES[len(self._hues) % len(HUES)])
-            blocks.append(self._block(document, f"{name}-{number}", hue))
-            articles.append(_article(document, f"{name}-{number}", hue, left))
-        packing = f'<div class="packing">{"".join(blocks)}</div>'
-        fill = f"<small>{row['tokens'] / row['slots']:.1%} full</small>"
-        self._overview.append(f'<a href="#{name}">Row {row["row"]}</a>{packing}{fill}')
+    def add(self, row: ShownRow, pictures: Sequence[Sequence[Image]]) -> None:
+        """Adds a row. `pictures` has the frames of each of its media items, in order."""
+        row_anchor = f"row-{row.row}"
+        remaining = iter(pictures)
+        blocks = []
+        articles = []
+        for number, document in enumerate(row.documents):
+            anchor = f"{row_anchor}-{number}"
+            hue = self._hues.setdefault(document.source, HUES[len(self._hues) % len(HUES)])
+            figures = "".join(_figure(item, next(remaining)) for item in document.media)
+            blocks.append(self._block(document, anchor, hue))
+            articles.append(_article(document, anchor, hue, figures))
+            if document.media:
+                self._has_media = True
+            if document.alarm():
+                self._has_alarms = True
+
+        self._chart.append(
+            f'<a href="#{row_anchor}">Row {row.row}</a><div class="packing">{"".join(blocks)}</div>'
+            f"<small>{row.tokens / row.slots:.1%} full</small>"
+        )
+        css_class = "late" if len(self._sections) >= EAGER_ROWS else ""
         self._sections.append(
-            f'<section id="{name}" class="{"late" if len(self._sections) >= OPEN_ROWS else ""}">'
-            f"<h2>Row {row['row']} <small>{captions.of_row(row)}</small></h2>"
-            f"{''.join(articles)}</section>"
+            f'<section id="{row_anchor}" class="{css_class}">'
+            f"<h2>Row {row.row} <small>{row.caption()}</small></h2>{''.join(articles)}</section>"
         )
 
-    def finish(self, report: Report) -> str:
-        title = _escaped(captions.title(report))
-        remarks = "".join(
-            f'<p class="faint">{_escaped(text)}</p>' for text in [report["recipe"], *captions.remarks(report)]
-        )
-        warning = f'<p class="alarm">{_escaped(report["warning"], lines=True)}</p>' if report["warning"] else ""
+    def html(self, *, title: str, remarks: Iterable[str], warning: str | None, objective: str) -> str:
+        """Returns the whole page."""
+        title = _escape(title)
+        preamble = "".join(f'<p class="faint">{_escape(remark)}</p>' for remark in remarks)
+        if warning:
+            preamble += f'<p class="alarm">{_escape(warning, keep_lines=True)}</p>'
+        sections = "\n".join(self._sections)
         return (
             f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
             f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style></head>\n'
-            f'<body class="{report["objective"]}"><h1>{title}</h1>{remarks}{warning}'
+            f'<body class="{objective}"><h1>{title}</h1>{preamble}'
             f"<h2>Packing <small>{self._seq_length:,} slots a row</small></h2>"
-            f'<p class="legend">{self._keys(report)}</p>'
-            f"<nav>{''.join(self._overview)}</nav>"
-            f'<h2>Tokens</h2><p class="legend">{LEGENDS[report["objective"]]}</p>\n'
-            + "\n".join(self._sections)
-            + "\n</body></html>\n"
+            f'<p class="legend">{self._chart_legend()}</p>'
+            f"<nav>{''.join(self._chart)}</nav>"
+            f'<h2>Tokens</h2><p class="legend">{LEGENDS[objective]}</p>\n'
+            f"{sections}\n</body></html>\n"
         )
 
-    def _keys(self, report: Report) -> str:
-        documents = [document for row in report["rows"] for document in row["documents"]]
-        keys = [(_escaped(source), f'<a style="--hue:{hue}"></a>') for source, hue in self._hues.items()]
-        sample = f'<a style="--hue:{HUES[0]}">{{}}</a>'
-        keys += [("trained on", sample.format("<i></i>"))]
-        if any(document["media"] for document in documents):
-            keys.append(("placeholders", sample.format("<b></b>")))
-        if any(map(captions.alarm, documents)):
-            keys.append(("excluded or bad", '<a class="excluded"></a>'))
-        keys += [("padding", "")]
-        return "".join(f'<span><span class="packing key">{key}</span><bdi>{name}</bdi></span>' for name, key in keys)
+    def _chart_legend(self) -> str:
+        entries = [(_escape(source), f'<a style="--hue:{hue}"></a>') for source, hue in self._hues.items()]
+        entries.append(("trained on", f'<a style="--hue:{HUES[0]}"><i></i></a>'))
+        if self._has_media:
+            entries.append(("placeholders", f'<a style="--hue:{HUES[0]}"><b></b></a>'))
+        if self._has_alarms:
+            entries.append(("excluded or bad", '<a class="excluded"></a>'))
+        entries.append(("padding", ""))
+        return "".join(f'<span><span class="packing key">{key}</span><bdi>{name}</bdi></span>' for name, key in entries)
 
-    def _block(self, document: Report, anchor: str, hue: int) -> str:
-        """A document's place in its row, and within it the slots that have a label or a placeholder."""
-        length, start, marks = document["tokens"], 0, []
-        for medium in document["media"]:
-            marks.append(f'<b style="{_position(medium["position"], medium["tokens"], length)}"></b>')
-        for labelled, slots in itertools.groupby(label >= 0 for label in document["labels"]):
+    def _block(self, document: ShownDocument, anchor: str, hue: int) -> str:
+        """Draws a document's place in its row, and marks the slots in it that have a placeholder or a label."""
+        marks = [f'<b style="{_extent(item.position, item.tokens, document.tokens)}"></b>' for item in document.media]
+        start = 0
+        for has_label, slots in itertools.groupby(label != NO_LABEL for label in document.labels):
             count = len(list(slots))
-            if labelled:
-                marks.append(f'<i style="{_position(start, count, length)}"></i>')
+            if has_label:
+                marks.append(f'<i style="{_extent(start, count, document.tokens)}"></i>')
             start += count
-        hint = _escaped(f"{document['id']}: {captions.of_document(document)}")
+        hint = _escape(f"{document.id}: {document.caption()}")
+        css_class = "excluded" if document.alarm() else ""
         return (
-            f'<a href="#{anchor}" title="{hint}" class="{"excluded" if captions.alarm(document) else ""}" '
-            f'style="--hue:{hue};{_position(document["slot"], length, self._seq_length)}">{"".join(marks)}</a>'
+            f'<a href="#{anchor}" title="{hint}" class="{css_class}" '
+            f'style="--hue:{hue};{_extent(document.slot, document.tokens, self._seq_length)}">{"".join(marks)}</a>'
         )
 
 
-def _escaped(text: str, lines: bool = False) -> str:
-    return html.escape(printable(text, keep="\n\t" if lines else ""))
+def _escape(text: str, keep_lines: bool = False) -> str:
+    return html.escape(printable(text, keep="\n\t" if keep_lines else ""))
 
 
-def _position(start: int, count: int, whole: int) -> str:
+def _extent(start: int, count: int, whole: int) -> str:
+    """Returns the style of a box that covers `count` slots from `start`, in a box of `whole` slots."""
     return f"left:{start / whole:.3%};width:{count / whole:.3%}"
 
 
-def _article(document: Report, anchor: str, hue: int, pictures: Iterator[Sequence[Image]]) -> str:
-    figures = "".join(_figure(medium, next(pictures)) for medium in document["media"])
+def _article(document: ShownDocument, anchor: str, hue: int, figures: str) -> str:
+    text = "".join(_span(piece) for piece in document.pieces)
     return (
-        f'<article id="{anchor}" style="--hue:{hue}"><header><h3><bdi>{_escaped(document["id"])}</bdi></h3>'
-        f"<small>{captions.of_document(document)}</small> "
-        f'<span class="alarm">{_escaped(captions.alarm(document))}</span>'
-        f'<p class="faint"><bdi>{_escaped(document["file"])}</bdi>, <bdi>{_escaped(document["key"])}</bdi></p></header>'
-        f'<div class="body">{figures}<div class="text">{"".join(map(_piece, document["pieces"]))}</div></div></article>'
+        f'<article id="{anchor}" style="--hue:{hue}"><header><h3><bdi>{_escape(document.id)}</bdi></h3>'
+        f'<small>{document.caption()}</small> <span class="alarm">{_escape(document.alarm())}</span>'
+        f'<p class="faint"><bdi>{_escape(document.file)}</bdi>, <bdi>{_escape(document.key)}</bdi></p></header>'
+        f'<div class="body">{figures}<div class="text">{text}</div></div></article>'
     )
 
 
-def _figure(medium: Report, frames: Sequence[Image]) -> str:
-    caption, tags = captions.of_medium(medium), []
-    for frame in frames[:: -(-len(frames) // MOST_FRAMES)]:
-        frame.thumbnail((MOST_SIDE * (4 if medium["kind"] == "audio" else 1), MOST_SIDE))
-        frame.save(saved := io.BytesIO(), "JPEG", quality=88)
-        tags.append(f'<img alt="{caption}" src="data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}">')
-    return f'<figure class="{medium["kind"]}">{"".join(tags)}<figcaption>{caption}</figcaption></figure>'
+def _figure(item: ShownMedia, frames: Sequence[Image]) -> str:
+    """Returns a picture, some frames of a video or a spectrogram. An item that cannot be decoded has no frames."""
+    caption = item.caption()
+    max_width = 4 * MAX_SIDE if item.kind == "audio" else MAX_SIDE
+    stride = max(1, math.ceil(len(frames) / MAX_FRAMES))
+    tags = []
+    for frame in frames[::stride]:
+        frame.thumbnail((max_width, MAX_SIDE))
+        jpeg = io.BytesIO()
+        frame.save(jpeg, "JPEG", quality=88)
+        tags.append(f'<img alt="{caption}" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">')
+    return f'<figure class="{item.kind}">{"".join(tags)}<figcaption>{caption}</figcaption></figure>'
 
 
-def _piece(piece: Report) -> str:
-    kind = piece["kind"]
-    if "text" not in piece:
-        words = counted(piece["tokens"], "more token" if kind == "omitted" else f"{kind} placeholder")
-        return f'<span class="chip">{words}</span>'
-    gap, text = captions.split_gap(piece)
-    given = f"<del>{_escaped(piece['input'])}</del>" if kind == "replaced" else ""
-    # A character of which only the first bytes are hidden is shown in the next piece.
-    shown = _escaped(text, lines=True) or ("" if kind == "context" else "·")
-    return f'{gap}<span class="{kind}">{given}{shown}</span>'
+def _span(piece: ShownPiece) -> str:
+    if piece.text is None:
+        noun = "more token" if piece.kind == "omitted" else f"{piece.kind} placeholder"
+        return f'<span class="chip">{counted(piece.tokens, noun)}</span>'
+    space, text = piece.split_leading_space()
+    content = _escape(text, keep_lines=True)
+    if not content and piece.kind != "context":
+        content = "·"  # the token has only the first bytes of a character, which is shown in the next piece
+    if piece.kind == "replaced":
+        content = f"<del>{_escape(piece.input or '')}</del>{content}"
+    return f'{space}<span class="{piece.kind}">{content}</span>'
