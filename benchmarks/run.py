@@ -18,8 +18,8 @@ from measure import RESULTS, machine
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 BENCHMARKS = ["codon_mlm", "causal", "fim", "images", "processors", "first_batch", "first_epoch", "tokenizing", "chats"]
-BENCHMARKS += ["waiting", "start", "large_file", "trillions", "remote", "scale", "reads", "balance", "fill", "memory"]
-BENCHMARKS += ["single", "two_ranks", "gpu"]
+BENCHMARKS += ["waiting", "start", "remote", "scale", "reads", "balance", "fill"]
+BENCHMARKS += ["single", "gpu"]
 PACKAGES = ["torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow", "webdataset"]
 PACKAGES += ["megatron-energon", "spdl", "nvidia-dali-cuda120", "zephon"]
 

@@ -29,7 +29,7 @@ from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.files import read_range
-from ..tokenize.base import UNTRAINED
+from ..tokenize.base import UNTRAINED, Tokenizer
 from .base import INLINE
 
 CHUNK = 1 << 20
@@ -230,7 +230,9 @@ class SourceChecker:
         except DataError as error:
             self.errors.append(str(error))
 
-    def _attached_media(self, path: str, media: Media, keys: Sequence[str], matches: np.ndarray) -> Iterator[_MediaItem]:
+    def _attached_media(
+        self, path: str, media: Media, keys: Sequence[str], matches: np.ndarray
+    ) -> Iterator[_MediaItem]:
         for number, (record, _, kind, *measure, size, offset) in enumerate(media.table.tolist()):
             if matches[record]:
                 from_shard = functools.partial(read_range, path, offset, size, None, path)
@@ -400,22 +402,26 @@ class _Reviewer:
         return stretches
 
     def _spells_special_tokens(self, documents: Documents) -> bool:
-        """Returns whether most texts spell out special tokens, as those do that a chat template has rendered."""
         tokenizer = self._catalog.tokenizer
-        unknown_id = tokenizer.vocabulary.unknown_id
-        strings = [string for token, string in tokenizer.special_tokens().items() if token != unknown_id]
-        if not strings:
+        if not tokenizer.reads_text:
             return False
         texts = []
         for _, sequences in itertools.islice(_sequences_of(documents), MAX_SEARCHED_TEXTS):
             ids = _plain_ids(sequences[0][:MAX_SHOWN_TOKENS])
             is_ordinary = (ids < tokenizer.vocabulary.size) & ~np.isin(ids, tokenizer.vocabulary.special_ids)
             texts.append(tokenizer.decode(ids[is_ordinary].tolist()))
-        # There may be thousands of strings, so first set aside the texts in which none can start.
-        starts = {string[:2] for string in strings}
-        suspects = [text for text in texts if any(start in text for start in starts)]
-        spelling = [text for text in suspects if any(string in text for string in strings)]
-        return 2 * len(spelling) > len(texts)
+        return looks_rendered(tokenizer, texts)
+
+
+def looks_rendered(tokenizer: Tokenizer, texts: Sequence[str]) -> bool:
+    """Returns whether most texts spell out special tokens, as those do that a chat template has rendered."""
+    unknown_id = tokenizer.vocabulary.unknown_id
+    strings = [string for token, string in tokenizer.special_tokens().items() if token != unknown_id]
+    # There may be thousands of strings, so first set aside the texts in which none can start.
+    starts = {string[:2] for string in strings}
+    suspects = [text for text in texts if any(start in text for start in starts)]
+    spelling = [text for text in suspects if any(string in text for string in strings)]
+    return 2 * len(spelling) > len(texts)
 
 
 def _sequences_of(documents: Documents) -> Iterator[tuple[int, list[np.ndarray]]]:

@@ -50,8 +50,10 @@ def _train_and_resume(options: Namespace, folder: Path) -> None:
 
     if options.recipe:
         recipe_path = options.recipe
+    elif options.images:
+        recipe_path = write_shapes(folder)
     else:
-        recipe_path = write_shapes(folder) if options.images else write_text(folder)
+        recipe_path = write_text(folder)
     stream = Stream(Recipe.load(recipe_path))  # here, a fault in the data is one message, and not one for each rank
     steps = _number_of_steps(options, stream)
     micro_batch_size = _micro_batch_size(stream)
@@ -110,8 +112,10 @@ def _print_setup(stream: Stream, on_gpus: bool) -> None:
     recipe = stream.recipe
     if stream.modalities:
         model = "MimoModel"
+    elif recipe.objective == "causal":
+        model = "GPT"
     else:
-        model = "GPT" if recipe.objective == "causal" else "bidirectional model"
+        model = "bidirectional model"
     backend = "NCCL" if on_gpus else "gloo, on the CPU"
     kernels = "CUDA kernels" if on_gpus and _native.has_cuda else f"host code ({_native.simd})"
     print(f"Training a tiny Megatron-Core {model} on 2 ranks ({backend}).")

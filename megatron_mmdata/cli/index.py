@@ -57,7 +57,9 @@ class Totals:
         )
 
     def in_words(self) -> str:
-        return f"{counted(self.shards, 'shard')}, {counted(self.documents, 'document')}, {counted(self.tokens, 'token')}"
+        return (
+            f"{counted(self.shards, 'shard')}, {counted(self.documents, 'document')}, {counted(self.tokens, 'token')}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

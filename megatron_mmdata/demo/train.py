@@ -1,6 +1,6 @@
 """One rank of the demo, which trains through the provider and Megatron's schedule. `mmdata demo` starts it.
 
-Megatron is imported inside the functions, since the stand-ins for a GPU must be in place before it loads.
+Megatron is imported inside the functions, after the stand-ins for a GPU have loaded it without its warnings.
 """
 
 import argparse

@@ -38,7 +38,6 @@ FORMAT_BY_SUFFIX = {suffix: known for known in FORMATS for suffix in known.suffi
 FORMAT_BY_OPTION = {known.option: known for known in FORMATS if known.option}
 SUFFIXES = tuple(FORMAT_BY_SUFFIX)
 HEAD_BYTES = 512
-MEGATRON = FORMAT_BY_SUFFIX[".bin"]
 
 
 def read_records(shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:

@@ -12,8 +12,8 @@ from media_support import IMAGE, captioned, write_tar
 from support import ROOT, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.cli.parser import parse
-from megatron_mmdata.reports.speed import workers_for
+from megatron_mmdata.cli.bench import Trial, workers_needed
+from megatron_mmdata.cli.main import parse
 
 mmdata = pytest.fixture(command)
 COMMANDS = ("init", "index", "info", "check", "show", "bench", "demo")
@@ -158,5 +158,7 @@ def test_bench(mmdata, tmp_path):
     ("need", "workers", "measured"), [(5, 1, True), (101, 2, True), (190, 3, False), (950, 10, False)]
 )
 def test_the_workers_for_a_rate(need, workers, measured):
-    trials = [{"workers": count, "rows_per_second": rate} for count, rate in ((0, 120), (1, 100), (2, 180))]
-    assert workers_for(trials, need) == {"rows_per_second": need, "workers": workers, "measured": measured}
+    rates = {0: 120, 1: 100, 2: 180}
+    trials = [Trial(workers=count, rows_per_second=rate, tokens_per_second=rate) for count, rate in rates.items()]
+    found = workers_needed(trials, rows_per_step=2 * need, step_time=2)
+    assert (found.rows_per_second, found.workers, found.measured) == (need, workers, measured)

@@ -20,7 +20,8 @@ HALF_A_PICTURE = saved(noise(32, 32))[:200]
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("megatron_mmdata.reports.counts.PIECE", 7)
+    monkeypatch.setattr("megatron_mmdata.cli.info.CHUNK", 7)
+    monkeypatch.setattr("megatron_mmdata.cli.checker.CHUNK", 7)
 
 
 def test_real_proteins_against_their_own_lengths(mmdata, real_data):

@@ -12,9 +12,9 @@ from support import segments
 from trainer_support import flags_for, needs_trainer
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan.cost import multiplications
+from megatron_mmdata.cli.rows import placements_of
+from megatron_mmdata.plan.model_shape import multiplications
 from megatron_mmdata.plugin.checkpoint import read_record
-from megatron_mmdata.reports.ranks import ranks_of
 
 pytestmark = pytest.mark.every_megatron
 SHAPE = {"hidden_size": 4, "num_layers": 2, "num_attention_heads": 1}
@@ -57,9 +57,9 @@ def test_as_much_moves_as_leaves_the_gradient_the_same(tmp_path, kind, flags, mo
     assert sorted(sum(found[:8], ())) == list(range(6, 22)) and sorted(sum(found, ())) == list(range(6, 38))
     assert ("nothing" if found == plain else "micro-batches" if sorted(found) == plain else "rows") == moved
     if starts := read_record(tmp_path).jobs:
-        shown = ranks_of(mm.Stream(mm.Recipe.load(args.mmdata_recipe)), starts, range(6, 38))
+        shown = placements_of(mm.Stream(mm.Recipe.load(args.mmdata_recipe)), starts, range(6, 38))
         for row, place in enumerate(shown, 6):
-            assert row in found[8 * (place["step"] - 1) + 2 * place["micro_batch"] + place["dp_rank"]]
+            assert row in found[8 * (place.step - 1) + 2 * place.micro_batch + place.dp_rank]
     assert bool(starts) == ("rampup_batch_size" not in flags)
 
 

@@ -12,7 +12,6 @@ from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
-from megatron_mmdata.reports.detokenize import detokenizer_of
 from megatron_mmdata.tokenize.base import UNTRAINED
 
 CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
@@ -196,4 +195,4 @@ def test_only_white_space_has_gained_labels(name, tmp_path):
     now, then = shard.arrays()["tokens"], tokens_in_format_1(earlier)
     gained = now[now != then]
     assert (gained | UNTRAINED == then[now != then]).all()
-    assert detokenizer_of(stream.tokenizer).text(gained.tolist()).isspace()
+    assert stream.tokenizer.decode(gained.tolist()).isspace()
