@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..chat.messages import Turn
-from ..encode.attachments import Media
+from ..encode.attachments import MISSING_FILE, Media
 from ..encode.encoder import Encoder
 from ..encode.text import Documents
 from ..encode.where import all_matches
@@ -24,6 +24,7 @@ from ..formats.records import Bad, ShardFile
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad, unused_in
 from ..index.shard import Shard
+from ..index.synthetic import is_synthetic
 from ..media.base import Measure, Modality
 from ..recipe.sections import Source
 from ..runtime.progress import Progress
@@ -178,6 +179,10 @@ class SourceChecker:
     def _encoder(self) -> Encoder:
         return self._catalog.encoder(self._source)
 
+    @functools.cached_property
+    def _files(self) -> dict[str, ShardFile]:
+        return {file.path: file for file in self._catalog.contents(self._source).shards}
+
     def _check_with_index(self, shards: list[Shard]) -> None:
         with Progress("checking", sum(shard.summary.records for shard in shards), " samples") as progress:
             for shard in shards:
@@ -188,7 +193,7 @@ class SourceChecker:
     def _check_shard(self, shard: Shard, advance: Advance) -> None:
         listed = shard.bad_samples()
         # An index lists only so many bad samples, and a missing picture may have come back since.
-        if len(listed) < shard.summary.bad or shard.summary.missing_media:
+        if len(listed) < shard.summary.bad or any(MISSING_FILE in cause for _, cause in listed):
             self._check_file_again(shard, advance)
             return
         self._samples += shard.summary.records - shard.summary.filtered
@@ -202,7 +207,7 @@ class SourceChecker:
     def _check_file_again(self, shard: Shard, advance: Advance) -> None:
         """Checks a shard's file, and reports the samples that are sound now but bad in its index."""
         bad_before = len(self._bad)
-        self._check_file(shard.file, advance)
+        self._check_file(self._files[shard.path], advance)
         still_bad = {fault.key for fault in self._bad[bad_before:]}
         cause = f"its media was missing when it was indexed; delete {shard.stored_in()}, which changes the stream"
         self._bad += [Fault(shard.path, key, cause) for key, _ in shard.bad_samples() if key not in still_bad]
@@ -332,8 +337,8 @@ class _Reviewer:
         encoded = [shard for shard in shards if shard.summary.documents and not shard.summary.in_place]
         paths = {shard.path for shard in encoded[:1]}
         if self._reads_all_chats:  # plain text has no labels to get wrong
-            paths.update(shard.path for shard in encoded if not shard.summary.all_trained)
-        if not paths:
+            paths.update(shard.path for shard in encoded if not shard.summary.plain)
+        if not paths or is_synthetic(self._source):
             return
         files = [file for file in self._catalog.contents(self._source).shards if file.path in paths]
         with Progress("reading labels", len(files), " shards") as progress:

@@ -157,7 +157,9 @@ def _index(options: Namespace) -> IndexReport:
 
 
 def _describe(shards: Shards, align: int) -> IndexedSource:
-    files = [shard.index for shard in shards if shard.index is not None]
+    from ..index.shard import IndexedShard
+
+    files = [shard.index for shard in shards if isinstance(shard, IndexedShard)]
     return IndexedSource(
         name=shards.source.name,
         totals=Totals.of(shards),

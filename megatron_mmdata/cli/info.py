@@ -234,6 +234,7 @@ def _count(options: Namespace) -> InfoReport:
 def _count_sources(streams: dict[str, Stream]) -> list[SourceInfo]:
     """Counts each source that is in one of the streams. A shard that is in several splits is counted once."""
     from ..index.checks import passed_over
+    from ..index.synthetic import is_synthetic
     from ..index.truncation import Fit
     from ..runtime.progress import Progress
     from ..stream.subsets import overlong_of
@@ -260,7 +261,7 @@ def _count_sources(streams: dict[str, Stream]) -> list[SourceInfo]:
             splits = {
                 split: _count_epoch(stream, source) for split, stream in streams.items() if source.name in stream.shards
             }
-            unread = passed_over(first.catalog.contents(source), shards)
+            unread = {} if is_synthetic(source) else passed_over(first.catalog.contents(source), shards)
             info = SourceInfo(
                 name=source.name,
                 weight=source.weight,
@@ -361,7 +362,7 @@ class _Tally:
         self._add_lengths(arrays, matches)
         if may_be_too_long(shard, self._fit):
             self._add_overlong(shard, arrays)
-        if not shard.summary.all_trained:
+        if not shard.summary.plain:
             self._add_untrained(arrays, matches)
         if shard.summary.media:
             self._add_media(arrays, matches)

@@ -29,7 +29,7 @@ from .base import (
 )
 
 if TYPE_CHECKING:
-    from ..plugin.record import Fingerprint, JobStart, Record
+    from ..plugin.checkpoint import Fingerprint, JobStart, Record
     from ..stream.stream import Stream
     from .page import Page
     from .rows import ShownDocument, ShownRow
@@ -176,7 +176,8 @@ def _show(options: Namespace) -> ShowReport:
             row = reader.describe(batch, placement)
             rows.append(row)
             if options.html:
-                page.add(row, pictures_of(batch, stream))
+                media = [vars(item) for document in row.documents for item in document.media]
+                page.add(row, pictures_of(batch, stream, media))
             progress.update()
 
     report = ShowReport(
@@ -213,7 +214,7 @@ def _job_starts(options: Namespace, record: Record | None) -> tuple[list[JobStar
     """Returns how each of the run's jobs dealt rows to its ranks, and where that is known from."""
     from ..plan.dealer import Dealing
     from ..plan.steps import Steps, sizes_of
-    from ..plugin.record import JobStart
+    from ..plugin.checkpoint import JobStart
 
     if options.dp:
         micro_batch_size = options.micro_batch_size or 1
