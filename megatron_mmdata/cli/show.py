@@ -140,8 +140,8 @@ def _check_flags(options: Namespace) -> None:
 
 def _show(options: Namespace) -> ShowReport:
     from ..recipe.recipe import Recipe
-    from ..reports.pictures import pictures_of
     from ..runtime.progress import Progress
+    from ..stream.previews import pictures_of
     from ..stream.stream import Stream
     from .page import Page
     from .rows import RowReader, placements_of
@@ -212,14 +212,13 @@ def _read_checkpoint(folder: str) -> Record:
 
 def _job_starts(options: Namespace, record: Record | None) -> tuple[list[JobStart], str | None]:
     """Returns how each of the run's jobs dealt rows to its ranks, and where that is known from."""
-    from ..plan.dealer import Dealing
-    from ..plan.steps import Steps, sizes_of
+    from ..plan.balance import BalanceSpec, Steps, check_batch_sizes
     from ..plugin.checkpoint import JobStart
 
     if options.dp:
         micro_batch_size = options.micro_batch_size or 1
-        steps = Steps(0, sizes_of(options.global_batch_size, options.dp * micro_batch_size, 0))
-        dealing = Dealing(steps=steps, dp_size=options.dp, micro_batch_size=micro_batch_size)
+        steps = Steps(0, check_batch_sizes(options.global_batch_size, options.dp * micro_batch_size, 0))
+        dealing = BalanceSpec(steps=steps, dp_size=options.dp, micro_batch_size=micro_batch_size)
         return [JobStart(0, dealing, None)], "flag"
     if record and record.jobs and options.split == "train":
         return list(record.jobs), "checkpoint"

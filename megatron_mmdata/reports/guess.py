@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from ..cli.checker import looks_rendered
 from ..encode.conversations import BESIDE_CONVERSATIONS
 from ..encode.masks import BESIDE_IDS
 from ..errors import DataError, RecipeError
@@ -21,7 +22,6 @@ from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer
 from . import Report
-from .labels import looks_rendered
 from .sample import Sample, largest_id, sample_of
 
 MOST_SHARDS = 8

@@ -13,7 +13,7 @@ from trainer_support import flags_for, needs_trainer
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.rows import placements_of
-from megatron_mmdata.plan.model_shape import multiplications
+from megatron_mmdata.plan.cost import multiplications
 from megatron_mmdata.plugin.checkpoint import read_record
 
 pytestmark = pytest.mark.every_megatron
