@@ -1,13 +1,14 @@
-"""mmdata init"""
+"""Implements `mmdata init`, which prints a recipe for some files, with a comment on each guess."""
 
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from dataclasses import fields
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from ..reports import Report
 from .base import Line, add_count, add_json, counted, print_report, printable, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from .draft import Draft
 
 SUMMARY = "look at data and print a recipe for it"
 EXAMPLES = """
@@ -16,9 +17,9 @@ EXAMPLES = """
     mmdata init llava.json --media-root images --tokenizer Qwen/Qwen2.5-7B-Instruct
     mmdata init corpus_text_document --vocab-size 50257
 """
-MOST_FIELDS = 24
-PLAIN = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)\Z)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
-"""What any reader of YAML takes for a string without quotes."""
+MAX_LISTED = 24
+PLAIN_YAML = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)\Z)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+"""This matches what any reader of YAML takes for a string without quotes."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,59 +46,69 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    from .draft import draft_recipe  # it imports NumPy and Arrow, for which `--help` must not wait
+
     with stdout_to_stderr():
-        draft = report(options)
+        draft = draft_recipe(options)
     print_report(draft, lines(draft), as_json=options.json)
     return 0
 
 
-def report(options: Namespace) -> Report:
-    from ..reports.guess import Guess
-
-    return Guess(**{each.name: getattr(options, each.name) for each in fields(Guess) if each.name in options}).report()
-
-
-def lines(report: Report) -> Iterator[Line]:
-    yield f"# Found {counted(report['shards'], 'shard')}, with the fields: {_listed(report['fields'])}"
-    if report["splits"]:
-        yield f"# Its own splits: {', '.join(f'{name} ({count})' for name, count in report['splits'].items())}"
-    if report["unused_fields"]:
-        yield f"# These fields are left out: {_listed(report['unused_fields'])}"
-    for each in report["passed_over"][:MOST_FIELDS]:
-        yield f"# Passed over {_yaml(each['file'])}: {printable(each['cause'])}"
-    if report["passed_over"][MOST_FIELDS:]:
+def lines(draft: "Draft") -> Iterator[Line]:
+    """Yields the recipe as YAML, after comments on what was found and what is left out."""
+    yield f"# Found {counted(draft['shards'], 'shard')}, with the fields: {_listed(draft['fields'])}"
+    if draft["splits"]:
+        splits = ", ".join(f"{name} ({count})" for name, count in draft["splits"].items())
+        yield f"# Its own splits: {splits}"
+    if draft["unused_fields"]:
+        yield f"# These fields are left out: {_listed(draft['unused_fields'])}"
+    for passed_over in draft["passed_over"][:MAX_LISTED]:
+        yield f"# Passed over {_yaml(passed_over['file'])}: {printable(passed_over['cause'])}"
+    if len(draft["passed_over"]) > MAX_LISTED:
         yield "# ... and more files, which `mmdata info` lists"
-    yield from (f"# Note: {printable(remark)}" for remark in report["remarks"])
-    for key, value in report["recipe"].items():
-        reason = _reason(report, key)
+    for remark in draft["remarks"]:
+        yield f"# Note: {printable(remark)}"
+
+    reasons = draft["reasons"]
+    for key, value in draft["recipe"].items():
         if key != "sources":
-            yield f"{key}: {_yaml(value)}{reason}"
+            yield f"{key}: {_yaml(value)}{_comment(reasons, key)}"
             continue
-        yield f"{key}:{reason}"
-        for source in value:
-            for number, (name, setting) in enumerate(source.items()):
-                start = f"  {'  ' if number else '- '}{name}:"
-                if isinstance(setting, list):
-                    yield from (start, *(f"      - {_yaml(each)}" for each in setting))
-                else:
-                    yield f"{start} {_yaml(setting)}{_reason(report, name) if source is value[0] else ''}"
+        yield f"sources:{_comment(reasons, key)}"
+        for number, source in enumerate(value):
+            yield from _source_lines(source, reasons if number == 0 else {})
 
 
-def _reason(report: Report, key: str) -> str:
-    return f"  # {report['reasons'][key]}" if key in report["reasons"] else ""
+def _source_lines(source: Mapping[str, object], reasons: Mapping[str, str]) -> Iterator[str]:
+    for number, (key, value) in enumerate(source.items()):
+        indent = "  - " if number == 0 else "    "
+        if isinstance(value, list):
+            yield f"{indent}{key}:"
+            for item in value:
+                yield f"      - {_yaml(item)}"
+        else:
+            yield f"{indent}{key}: {_yaml(value)}{_comment(reasons, key)}"
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join([*map(_yaml, names[:MOST_FIELDS]), *(["..."] if names[MOST_FIELDS:] else [])])
+def _comment(reasons: Mapping[str, str], key: str) -> str:
+    return f"  # {reasons[key]}" if key in reasons else ""
 
 
-def _yaml(value: Any) -> str:
+def _listed(names: Sequence[str]) -> str:
+    listed = ", ".join(_yaml(name) for name in names[:MAX_LISTED])
+    return f"{listed}, ..." if len(names) > MAX_LISTED else listed
+
+
+def _yaml(value: object) -> str:
+    """Returns a value as YAML on one line, which versions 1.1 and 1.2 read alike."""
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key}: {_yaml(item)}' for key, item in value.items())}}}"
+        items = ", ".join(f"{key}: {_yaml(item)}" for key, item in value.items())
+        return f"{{{items}}}"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):  # YAML 1.1 takes 1e-06 for a string
         return f"{value:f}".rstrip("0").rstrip(".")
-    if not isinstance(value, str) or PLAIN.fullmatch(value):
+    if not isinstance(value, str) or PLAIN_YAML.fullmatch(value):
         return str(value)
-    return '"' + printable(re.sub(r'["\\]', r"\\\g<0>", value)) + '"'  # its escapes are YAML's too
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{printable(escaped)}"'  # the escapes that `printable` writes are YAML's too

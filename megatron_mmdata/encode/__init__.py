@@ -1,1 +1,1 @@
-"""From records to documents: tokenizers, and what is put around their tokens."""
+"""Tokenizes Examples into Documents, which the index stores."""

@@ -1,275 +1,248 @@
-"""Reads a source's shards as documents: maps each record, finds its fields and encodes them."""
+"""Turns a source's shards into Documents: reads and maps the records, finds their shape, and tokenizes them."""
 
 import contextlib
+import functools
 import itertools
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ..chat.renderer import chat_settings, template_source
-from ..errors import DataError, MMDataError, RecipeError, shown
-from ..formats.arrow import Restorer, has_json, restored_rows, stored_rows
+from ..chat.renderer import ChatRenderer, chat_settings, template_source
+from ..errors import DataError, RecipeError, shown
+from ..examples.example import ExampleBatch
+from ..examples.extras import arrays_in
+from ..examples.masks import masks_say_nothing
+from ..examples.media import MediaFields, MediaGuesser, marks_of
+from ..examples.read import ExampleReader
+from ..examples.schema import (
+    FIELD_KEYS,
+    USUAL_TEXT_FIELDS,
+    Kinds,
+    Schema,
+    kind_of_type,
+    kinds_in_records,
+    kinds_in_schema,
+)
+from ..examples.shapes import TURN_FIELDS, Fields, NoText, find_fields
+from ..examples.values import TEXT_SUFFIXES, Record, last_part, look_up, opened
+from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
-from ..formats.json import Lines
 from ..formats.records import Bad, ChooseColumns, InPlace, Part, Records, Samples, ShardFile
 from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of
-from ..media.base import Modality
+from ..media.base import Measure, Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
-from ..tokenize.base import Tokenizer
-from .captions import CaptionEncoder
-from .chat import ChatEncoder
-from .examples import ExampleEncoder
-from .extras import take_extras
-from .fields import Fields, FirstRows
-from .frames import frame_of
-from .kinds import USUAL_TEXT_FIELDS, Kinds, kinds_in_rows, kinds_in_schema
-from .marked import MarkedText
-from .masks import says_nothing
-from .payloads import arrays_in
-from .plain import PlainEncoder
+from ..tokenize.base import Tokenizer, string_buffers
+from .documents import MEDIA_ROW, Documents, MediaTable
 from .record_map import RecordMap, TransientError
-from .record_media import MediaFinder
-from .shapes import TURN_FIELDS
-from .siblings import cut_chunks, join_members, members_of
-from .text import Documents, TextEncoder
-from .values import last_part, look_up, opened
+from .tokenize import ExampleTokenizer
 
-GUESS_FROM_ROWS = 64
-LATER_KEYS = (
-    *("prompt", "completion", "chosen", "rejected", "prompt_format"),
-    *("mask", "loss_weight", "keep", "special_strings"),
-    *("one_of", "untrained", "chunk_length", "caption_prompt"),
+GUESS_FROM_RECORDS = 64
+MAX_REMEMBERED_MEASURES = 1 << 16
+MAX_PICTURE_SIDE = 1 << 24
+"""A picture with a longer side is measured on its own, since its header does not fit in one key."""
+DOCUMENT_KEYS = (
+    *FIELD_KEYS,
+    *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
+    *("loss_weight", "keep", "untrained", "chunk_length"),
 )
-"""They enter a digest only if they are set, so that index files from before them keep their names."""
+"""These keys of a source shape its documents, as do `map` and `map_args`."""
 
 
 class Unencoded(NamedTuple):
+    """An Unencoded is a batch of records, with all that a thread needs to encode it."""
+
     records: Records
     fields: Fields | None
-    """None as long as all of the shard's records are empty or bad."""
-    rows: Sequence[Any] | None
-    """What `map` made of the records, if that was needed to find the fields."""
+    """This is None as long as all of the shard's records are empty or bad."""
+    rows: Sequence[object] | None = None
+    """This is what `map` made of the records, if that was needed to find the fields."""
+
+    @property
+    def is_serial(self) -> bool:
+        """Returns whether the reader's own thread should encode it.
+
+        An archive's members are read from the file, which must still be open, and a chat template holds the GIL.
+        """
+        return self.records.archived or (self.fields is not None and self.fields.shape.is_chat)
+
+
+class EncoderDigests(NamedTuple):
+    """EncoderDigests cover all that shapes a source's documents, apart from the shard itself."""
+
+    full: str
+    text_only: str
+    """This one leaves out what plain text does not depend on, so that a corpus keeps its index when that changes."""
 
 
 class Encoder:
+    """An Encoder makes the Documents of one source. Threads may encode a shard's batches side by side."""
+
     def __init__(self, spec: IndexSpec, source: Source, tokenizer: Tokenizer, media: Sequence[Modality]) -> None:
-        self.spec, self.source, self._media = spec, source, media
-        self.tokenizer, self._frame = tokenizer, frame_of(spec, tokenizer)
-        self._placeholders = {modality.name: modality.token_id for modality in media}
-        self._text = self._text_encoder(source.special_strings == "tokens")
-        self._captions = CaptionEncoder(self._text, media)
+        self.spec = spec
+        self.source = source
+        self.tokenizer = tokenizer
+        self._modalities = media
+        self._example_tokenizer = ExampleTokenizer(spec, source, tokenizer, media)
+        self._captions = CaptionEncoder(self._example_tokenizer, media)
         self._map = RecordMap(source.map, spec.folder, source.map_args) if source.map else None
-        self.is_portable = not self._map or self._map.is_portable
-        """Whether another process would make the same documents."""
+        self.is_portable = self._map is None or self._map.is_portable
+        """This says whether another process would make the same documents."""
         self.digests = self._digests()
-        """Of all that shapes the documents, the shard aside. The second is for a shard that is `text_only`."""
 
     def documents(self, shard: ShardFile) -> Iterator[tuple[Documents, Records]]:
-        """A shard's documents in order, each batch with the records that it was made of."""
-        return ((self.encode(shard, batch), batch.records) for batch in self.read(shard))
+        """Yields a shard's documents in order, each batch with the records that it was made of."""
+        for batch in self.read(shard):
+            yield self.encode(shard, batch), batch.records
 
     def read(self, shard: ShardFile, part: Part | None = None, fields: Fields | None = None) -> Iterator[Unencoded]:
-        """A part is read with the `fields` of its whole shard."""
+        """Yields the batches of a shard. A `part` is read with the `fields` of its whole shard."""
 
-        def choose(schema: pa.Schema) -> list[str] | None:
+        def choose_columns(schema: pa.Schema) -> list[str] | None:
             nonlocal fields
             if self._map:
                 return None
-            fields = fields or self._fields_in_schema(shard, schema)
-            return fields.columns(schema)
+            fields = fields or self._fields_of_table(shard, schema)
+            return fields.columns(self.source, schema)
 
-        with _faults_of(shard):
-            for records in self._records(shard, choose, part):
-                if isinstance(records.data, Samples) and not self._map:
-                    fields = fields or self.fields_in_rows(shard, records.data[:GUESS_FROM_ROWS])
-                elif isinstance(records.data, Lines) and not self._map:
-                    fields = fields or self.fields_in_rows(shard, records.data)
-                rows = None if fields else self._rows(records.data)
-                fields = fields or self.fields_in_rows(shard, rows or ())
+        with _reporting_faults(shard):
+            for records in self._read_records(shard, choose_columns, part):
+                rows = None
+                if fields is None and self._map:
+                    rows = self._rows(records)  # they are kept, so that `map` sees each record once
+                    fields = self.fields_of_rows(shard, rows)
+                elif fields is None:
+                    fields = self.fields_of_rows(shard, records.iter_rows())
                 yield Unencoded(records, fields, rows)
 
     def encode(self, shard: ShardFile, batch: Unencoded) -> Documents:
-        """Threads may encode a shard's batches side by side."""
+        """Returns a document for each record of a batch."""
         records, fields, rows = batch
-        with _faults_of(shard):
-            documents = self._encode_columns(records.data, fields) if fields and not self._map else None
+        with _reporting_faults(shard):
+            documents = self._encode_columns(records, fields) if fields and not self._map else None
             if documents is None:
                 root = None if records.archived and not self.source.media_root else self.media_root(shard.path)
-                documents = self._encode_rows(self._rows(records.data) if rows is None else rows, fields, root)
-        if self.source.chunk_length:
-            if (
-                documents.media
-                or documents.breaks
-                or documents.in_place is not None
-                or (fields and not fields.shape.text)
-            ):
-                raise RecipeError(
-                    f"Source {self.source.name!r} has `chunk_length`, which is for plain sequences, but {shard.path} "
-                    "is a .bin or has chats, packs or media. Remove the key."
-                )
-            cut_chunks(documents, self.source.chunk_length)
-        if isinstance(self.source.loss_weight, float):
-            documents.weights = [self.source.loss_weight] * len(documents.lengths)
-        if fields:
-            documents.guessed = fields.guessed
-            documents.text_only &= not fields.names_media
-            documents.unused.update(dict.fromkeys(fields.shape.unused, len(documents.lengths)))
-        return documents
+                documents = self._encode_rows(self._rows(records) if rows is None else rows, fields, root)
+        return self._finish(documents, fields, shard)
+
+    def encode_rows(self, shard: ShardFile, rows: Sequence[object], fields: Fields | None) -> Documents:
+        """Returns the documents of rows that are already in memory. They may be bare strings or lists of ids."""
+        return self._finish(self._encode_rows(rows, fields, self.media_root(shard.path)), fields, shard)
 
     def fields_of(self, shard: ShardFile) -> Fields | None:
-        """None if it has no usable record."""
-        with _faults_of(shard):
-            return self._first_fields(shard)[0]
+        """Returns the fields that `read` would find, or None if the shard has no usable record."""
 
-    def reads_as_released(self, shard: ShardFile, has_media: bool = False) -> str | None:
-        """Its `Fields.guessed`, if version 0.1 surely made the same documents of it: if it is plain text, captions, or
-        a table of bare ids. Without a schema, any record of ids may have a mask."""
-        try:
-            fields, has_schema = self._first_fields(shard)
-        except (MMDataError, TransientError, Zeros):
+        def choose_columns(schema: pa.Schema) -> None:
+            if not self._map:
+                raise _FieldsFound(self._fields_of_table(shard, schema))
+
+        with _reporting_faults(shard):
+            try:
+                for records in self._read_records(shard, choose_columns):
+                    fields = self.fields_of_rows(shard, self._rows(records) if self._map else records.iter_rows())
+                    if fields:
+                        return fields
+            except _FieldsFound as found:
+                return found.fields
+        return None
+
+    def fields_of_rows(self, shard: ShardFile, rows: Iterable[object]) -> Fields | None:
+        """Returns the fields that the first usable rows have, or None if no row is usable."""
+        usable = list(itertools.islice((row for row in rows if isinstance(row, Mapping)), GUESS_FROM_RECORDS))
+        if not usable:
             return None
-        if fields is None:
-            return ""
-        if fields.shape.is_page or (has_media and self._places_media(shard, fields)):
-            return None
-        is_plain = fields.shape.text is not None and not fields.has_masks and (has_schema or fields.is_string)
-        return fields.guessed if is_plain else None
+        return self._find_fields(shard, kinds_in_records(usable), lambda _: usable)
 
-    def _places_media(self, shard: ShardFile, fields: Fields) -> bool:
-        """Whether its media may be wrapped, or placed by marks."""
-        names = [name for _, name in fields.media]
-        if len(names) != 1 or last_part(names[0]).endswith("s") or any(each.wrapper for each in self._media):
-            return True
-        first = next(self._records(shard, lambda schema: None if self._map else fields.columns(schema))).data
-        rows = self._rows(first[:GUESS_FROM_ROWS])  # type: ignore[index]
-        return any(isinstance(look_up(row, names[0]), list) for row in rows if isinstance(row, Mapping))
+    def media_root(self, shard_path: str) -> str:
+        """Returns the folder that the names of media files start from."""
+        if self.source.media_root:
+            return self.spec.locate(self.source.media_root).rstrip("/")
+        return posixpath.dirname(shard_path)
 
-    def media_root(self, shard: str) -> str:
-        """The folder that the names of media files start from."""
-        root = self.source.media_root
-        return self.spec.locate(root).rstrip("/") if root else posixpath.dirname(shard)
-
-    def _records(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        return read_records(shard.with_options({"case": "kept"} if self.tokenizer.reads_case else {}), choose, part)
-
-    def _digests(self) -> tuple[str, str]:
-        source, tokenizer, spec = self.source, self.tokenizer, self.spec
-        parts = (
+    def _digests(self) -> EncoderDigests:
+        source = self.source
+        tokenizer = self.tokenizer
+        of_text = (
             tokenizer.content(),
             tokenizer.vocabulary.stored(),
-            self._frame[:2],
-            [source.text, source.messages, source.image, source.video, source.audio, source.media_root],
-            self._map and self._map.digest,
-            template_source(spec, tokenizer),
+            self._example_tokenizer.delimiters,
+            {key: getattr(source, key) for key in DOCUMENT_KEYS},
+            self._map.digest if self._map else None,
+            dict(source.map_args),
         )
+        of_chats = (template_source(self.spec, tokenizer), chat_settings(self.spec))
+        of_media = {modality.name: modality.index_settings for modality in self._modalities}
+        frame_rate = self.spec.video.frame_rate if self.spec.video else None  # it decides how long a list of frames is
 
-        def digest(media: Mapping[str, Any], later: Mapping[str, Any]) -> str:
-            return digest_of(*parts, media, later) if later else digest_of(*parts, media)
-
-        later = {key: value for key in LATER_KEYS if (value := getattr(source, key)) not in (None, ())}
-        later |= {"map_args": dict(source.map_args)} if source.map_args else {}
-        media = {modality.name: modality.index_settings for modality in self._media}
-        if spec.video and spec.video.frame_rate and "video" in media:  # it decides how long a list of frames is
-            media["video"] = {"frame_rate": spec.video.frame_rate} | media["video"]
-        in_text = any(map(self._text_may_have, self._placeholders.values()))
-        return digest(media, later | chat_settings(spec)), digest(media if in_text else {}, later)
+        # A text that has a placeholder's id is bad, so even plain text may depend on the media sections.
+        text_sees_media = any(self._text_may_have(modality.token_id) for modality in self._modalities)
+        return EncoderDigests(
+            full=digest_of(of_text, of_chats, of_media, frame_rate),
+            text_only=digest_of(of_text, of_media if text_sees_media else {}),
+        )
 
     def _text_may_have(self, token: int) -> bool:
         vocabulary = self.tokenizer.vocabulary
-        is_hidden = token in vocabulary.special_ids and token != vocabulary.unknown_id
-        return token < vocabulary.size and (not is_hidden or self.source.special_strings == "tokens")
+        if token >= vocabulary.size:
+            return False
+        is_special = token in vocabulary.special_ids and token != vocabulary.unknown_id
+        return not is_special or self.source.special_strings == "tokens"
 
-    def _text_encoder(self, special_tokens: bool) -> TextEncoder:
-        reserved = tuple(self._placeholders.values())
-        return TextEncoder(self.tokenizer, self._frame, reserved, special_tokens, self.source.untrained)
+    def _read_records(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+        if self.tokenizer.reads_case:
+            shard = shard.with_options({"case": "kept"})
+        return read_records(shard, choose, part)
 
-    @cached_property
-    def _rendered_text(self) -> TextEncoder:
-        return self._text_encoder(special_tokens=True)
+    def _find_fields(
+        self, shard: ShardFile, kinds: Kinds, first_records: Callable[[list[str]], Sequence[Record]]
+    ) -> Fields:
+        schema = Schema(
+            source=self.source,
+            path=shard.path,
+            all_kinds=kinds,
+            reads_text=self.tokenizer.reads_text,
+            first_records=first_records,
+        )
+        return find_fields(schema, self._modalities)
 
-    @cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self.spec, self.tokenizer, self._media)
+    def _fields_of_table(self, shard: ShardFile, schema: pa.Schema) -> Fields:
+        """Finds a table's fields by its schema, and reads its first records only where that does not tell."""
 
-    @cached_property
-    def _marked(self) -> MarkedText:
-        try:
-            return MarkedText(self.tokenizer, self._media)
-        except TypeError:
-            raise RecipeError(
-                f"Source {self.source.name!r} has media among its text, which `tokenizer` {self.tokenizer.name!r} "
-                "cannot place. Use one for text."
-            ) from None
-
-    def _fields(self, shard: ShardFile, kinds: Kinds, first: FirstRows) -> Fields:
-        return Fields(self.source, shard.path, kinds, first, self.tokenizer.reads_text, self._media)
-
-    def _fields_in_schema(self, shard: ShardFile, schema: pa.Schema) -> Fields:
-        def first(names: list[str]) -> list[Mapping[str, Any]]:
+        def first_records(names: list[str]) -> list[Record]:
+            if not names:
+                return []
             columns = [name if name in schema.names else name.partition(".")[0] for name in names]
-            for records in read_records(shard, lambda _: columns) if columns else ():
-                rows = restored_rows(records.data[:GUESS_FROM_ROWS])  # type: ignore[index]
-                return [row for row in rows if isinstance(row, Mapping)]
+            for records in read_records(shard, lambda _: columns):
+                return [row for row in records.rows(0, GUESS_FROM_RECORDS) if isinstance(row, Mapping)]
             return []
 
-        return self._fields(shard, _kinds_in(schema, first), first)
+        kinds = kinds_in_schema(schema)
+        has_usual_text = any(kind and last_part(name) in USUAL_TEXT_FIELDS for name, kind in kinds.items())
+        # The type of a column of JSON says nothing.
+        json_columns = [field.name for field in schema if has_json(field)]
+        for name, kind in kinds_in_records(first_records(json_columns)).items():
+            # Metadata is no rival to a text, though it may hold strings, or authors with roles.
+            if not has_usual_text or last_part(name) in TURN_FIELDS:
+                kinds[name] = kind
+        return self._find_fields(shard, kinds, first_records)
 
-    def _first_fields(self, shard: ShardFile) -> tuple[Fields | None, bool]:
-        """As `documents` finds them, or None if it has no record; and whether they are from a schema."""
+    def _rows(self, records: Records) -> Sequence[object]:
+        if self._map:
+            return records.mapped_rows(self._mapped)
+        table = records.table()
+        if table is not None and self.source.keep:
+            return _rows_with_arrays(table, self.source.keep)
+        return records.rows()
 
-        def choose(schema: pa.Schema) -> list[str] | None:
-            if self._map:
-                return None
-            raise _Found(self._fields_in_schema(shard, schema))
-
-        try:
-            for records in self._records(shard, choose):
-                data: Any = records.data
-                starts = range(0, len(data), GUESS_FROM_ROWS)
-                rows = (row for start in starts for row in self._rows(data[start : start + GUESS_FROM_ROWS]))
-                if fields := self.fields_in_rows(shard, rows):
-                    return fields, False
-        except _Found as found:
-            return found.fields, True
-        return None, False
-
-    def fields_in_rows(self, shard: ShardFile, rows: Iterable[Any]) -> Fields | None:
-        """Return the fields that the first usable rows have, or None if no row is usable."""
-        usable = list(itertools.islice((row for row in rows if isinstance(row, Mapping)), GUESS_FROM_ROWS))
-        return self._fields(shard, kinds_in_rows(usable), lambda _: usable) if usable else None
-
-    def _rows(self, data: Any) -> Sequence[Any]:
-        if not isinstance(data, pa.RecordBatch):
-            return [self._mapped(row) for row in data] if self._map else list(data)
-        if not self._map:
-            kept = {name: arrays_in(data[name]) for name in self.source.keep if name in data.schema.names}
-            arrays = {name: cells for name, cells in kept.items() if cells is not None}
-            rest = data.select([name for name in data.schema.names if name not in arrays]) if arrays else data
-            found = restored_rows(rest) if rest.num_columns else [{} for _ in range(len(data))]
-            for name, cells in arrays.items():
-                found = [
-                    {**row, name: cell} if isinstance(row, dict) else row
-                    for row, cell in zip(found, cells, strict=True)
-                ]
-            return found
-        restorer, rows = Restorer(data.schema), []
-        for stored in stored_rows(data):
-            row = self._mapped(stored)
-            rows.append(
-                restorer.restore_unchanged(row, stored)
-                if isinstance(stored, dict) and isinstance(row, Mapping)
-                else row
-            )
-        return rows
-
-    def _mapped(self, row: Any) -> Any:
+    def _mapped(self, row: object) -> object:
         if self._map is None or not isinstance(row, Mapping):
             return row
         try:
@@ -280,63 +253,109 @@ class Encoder:
             raise RecipeError(f"`map` {self.source.map} returned {shown(mapped)}. Return a dict, or None to skip.")
         return mapped
 
-    def _encode_columns(self, data: Any, fields: Fields) -> Documents | None:
-        """With no Python for each record. None if the records need that."""
-        if isinstance(data, InPlace):
-            if self.source.extra_fields() or self.source.one_of or self.source.mask not in (None, NO_MASK):
-                raise RecipeError(
-                    f"Source {self.source.name!r} is a .bin, which has no fields. Remove `keep`, `one_of` and `mask`, "
-                    "and give `loss_weight` a number."
-                )
-            return Documents(np.empty(0, f"u{data.token_bytes}"), data.lengths, in_place=data.sample)
-        if self.source.extra_fields() or self.source.mask or self.source.one_of or self.source.caption_prompt:
+    def _encode_columns(self, records: Records, fields: Fields) -> Documents | None:
+        """Encodes a batch with no Python for each record, or returns None if its records need that."""
+        source = self.source
+        stored = records.stored_tokens()
+        if stored is not None:
+            return self._documents_in_place(stored)
+        name = fields.shape.text_column
+        if name is None or source.extra_fields() or source.mask or source.caption_prompt:
             return None
-        if isinstance(data, Samples):
-            return self._captions.encode(data, fields)
-        name = None if fields.shape.is_page else fields.shape.text
-        if isinstance(data, Lines) and name and self.tokenizer.reads_text and not fields.media:
-            found = data.strings(name)
-            return self._text.encode_column(found[0]) if found and not fields.media_in(found[1]) else None
-        if isinstance(data, pa.RecordBatch) and name and name in data.schema.names and says_nothing(data, name):
-            return None if has_json(data.schema.field(name)) else self._text.encode_column(data[name])
-        return None
 
-    def _encode_rows(self, rows: Sequence[Any], fields: Fields | None, root: str | None) -> Documents:
-        kept, weights = dict[str, list[Any]](), None
-        if self.source.extra_fields():
-            rows, kept, weights = take_extras(self.source, rows, root)
-        if fields:
-            encoder, finder = self._row_encoder(fields), MediaFinder(fields, self._media, self.spec.bucketed, root)
-            if self.source.one_of:
-                members, owners = members_of(rows, self.source.one_of)
-                documents = join_members(encoder.encode(members, finder), owners, len(rows))
-            else:
-                documents = encoder.encode(rows, finder)
-        else:  # all are empty or bad
-            documents = self._text.encode_values(rows)
-        documents.kept, documents.weights = kept, weights
-        return documents
+        samples = records.samples()
+        if samples is not None:
+            return self._captions.encode(samples, name, fields.media) if self.tokenizer.reads_text else None
 
-    def _row_encoder(self, fields: Fields) -> PlainEncoder | ExampleEncoder:
-        source, shape, causal = self.source, fields.shape, self.spec.objective == "causal"
-        if shape.is_plain:
-            return PlainEncoder(source, shape, causal, self._text, lambda: self._marked, self._media)
-        if source.caption_prompt:
+        table = records.table()
+        if table is not None:
+            return self._example_tokenizer.tokenize_column(table[name]) if _is_plain_column(table, name) else None
+
+        if fields.media.expected or not self.tokenizer.reads_text:
+            return None
+        column = records.string_column(name)
+        if column is None or fields.media.guesser.among(column.fields):
+            return None
+        return self._example_tokenizer.tokenize_column(column.strings)
+
+    def _documents_in_place(self, stored: InPlace) -> Documents:
+        source = self.source
+        if source.extra_fields() or source.one_of or source.mask not in (None, NO_MASK):
+            raise RecipeError(
+                f"Source {source.name!r} is a .bin, which has no fields. Remove `keep`, `one_of` and `mask`, "
+                "and give `loss_weight` a number."
+            )
+        return Documents(tokens=np.empty(0, f"u{stored.token_bytes}"), lengths=stored.lengths, in_place=stored.sample)
+
+    def _encode_rows(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> Documents:
+        return self._example_tokenizer.tokenize(self._read_examples(rows, fields, root))
+
+    def _read_examples(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> ExampleBatch:
+        source = self.source
+        if fields is None:  # no row is a record, so any shape will do
+            fields = Fields(NoText(), MediaFields(guesser=MediaGuesser(source, ()), expected=[], where="", listed=""))
+        shape = fields.shape
+        if not shape.is_plain and source.caption_prompt:
             raise RecipeError(
                 f"Source {source.name!r} has `caption_prompt`, but its records are no captions. Remove it."
             )
-        if not causal:
+        if not shape.is_plain and self.spec.objective != "causal":
             raise RecipeError(
                 f"Source {source.name!r} has conversations or answers ({shown(shape.names[0])}), which need "
                 "`objective: causal`. Change the recipe, or name the `text`."
             )
-        # Segments spell out their own special tokens.
-        text = self._rendered_text if shape.segments and not source.special_strings else self._text
-        return ExampleEncoder(source, shape, text, lambda: self._chat, lambda: self._marked, self._media)
+        reader = ExampleReader(
+            self.spec, source, self.tokenizer, self._modalities, fields.media, root, lambda: self._renderer
+        )
+        return reader.read_batch(rows, shape.read)
+
+    @functools.cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.spec, self.tokenizer, marks_of(self.tokenizer, self._modalities))
+
+    def _finish(self, documents: Documents, fields: Fields | None, shard: ShardFile) -> Documents:
+        """Applies what holds for the whole source or shard, however the batch was tokenized."""
+        source = self.source
+        count = len(documents.lengths)
+        if source.chunk_length:
+            self._check_chunks(documents, fields, shard)
+            documents = documents.in_chunks(source.chunk_length)
+        if isinstance(source.loss_weight, float):
+            documents = replace(documents, weights=[source.loss_weight] * count)
+        if fields is None:
+            return documents
+
+        shape = fields.shape
+        if not shape.is_plain:  # this holds even for a batch in which every record is empty or bad
+            documents = replace(documents, has_cls_sep=False, all_trained=False, is_text_only=False)
+        unused = documents.statistics.unused + Counter(dict.fromkeys(shape.unused, count))
+        return replace(
+            documents,
+            paired=shape.is_paired,
+            siblings="one_of" if source.one_of else documents.siblings,
+            is_text_only=documents.is_text_only and not fields.media.guesser.has_seen_media,
+            statistics=replace(documents.statistics, unused=unused, guessed=shape.guessed),
+        )
+
+    def _check_chunks(self, documents: Documents, fields: Fields | None, shard: ShardFile) -> None:
+        has_text = fields is None or (fields.shape.is_plain and bool(fields.shape.names))
+        if documents.media or documents.breaks or documents.in_place is not None or not has_text:
+            raise RecipeError(
+                f"Source {self.source.name!r} has `chunk_length`, which is for plain sequences, but {shard.path} "
+                "is a .bin or has chats, packs or media. Remove the key."
+            )
+
+
+class _FieldsFound(Exception):
+    """_FieldsFound ends the reading of a shard whose schema was all that was needed."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
 
 
 @contextlib.contextmanager
-def _faults_of(shard: ShardFile) -> Iterator[None]:
+def _reporting_faults(shard: ShardFile) -> Iterator[None]:
+    """Turns the faults that spoil a whole shard, and not one record, into errors that name it."""
     try:
         yield
     except Zeros as zeros:
@@ -347,18 +366,126 @@ def _faults_of(shard: ShardFile) -> Iterator[None]:
         raise DataError(f"{shard.path} was not indexed: the memory ran out. Free some, and start again.") from None
 
 
-def _kinds_in(schema: pa.Schema, first: FirstRows) -> Kinds:
-    """The type of a column of JSON says nothing, so its first values are read."""
-    kinds = kinds_in_schema(schema)
-    found = kinds_in_rows(first([field.name for field in schema if has_json(field)]))
-    if any(last_part(name) in USUAL_TEXT_FIELDS for name, kind in kinds.items() if kind):
-        # Metadata is no rival to a text, though it may hold strings, or authors with roles.
-        found = {name: kind for name, kind in found.items() if last_part(name) in TURN_FIELDS}
-    return kinds | found
+def _is_plain_column(table: pa.RecordBatch, name: str) -> bool:
+    """Returns whether a table has a column of texts or ids by this name, and nothing that changes their meaning."""
+    if name not in table.schema.names or has_json(table.schema.field(name)):
+        return False
+    return kind_of_type(table[name].type) is not None and masks_say_nothing(table, name)
 
 
-class _Found(Exception):
-    """Ends the reading of a shard whose schema was all that was needed."""
+def _rows_with_arrays(table: pa.RecordBatch, kept_names: Sequence[str]) -> list[object]:
+    """Returns the rows of a table, in which the kept columns of numbers are arrays of their own types."""
+    arrays = {}
+    for name in kept_names:
+        cells = arrays_in(table[name]) if name in table.schema.names else None
+        if cells is not None:
+            arrays[name] = cells
+    others = [name for name in table.schema.names if name not in arrays]
+    rows: list[object] = [*restored_rows(table.select(others))] if others else [{} for _ in range(len(table))]
+    for number, row in enumerate(rows):
+        if isinstance(row, dict):
+            row.update({name: cells[number] for name, cells in arrays.items()})
+    return rows
 
-    def __init__(self, fields: Fields) -> None:
-        self.fields = fields
+
+class CaptionEncoder:
+    """A CaptionEncoder is the fast path for the usual samples of a tar: a text, or a text and one picture.
+
+    It works by columns, so no Python runs for each sample. It gives the documents that the general path gives, and
+    leaves a batch to that path if any sample is unusual.
+    """
+
+    def __init__(self, tokenizer: ExampleTokenizer, modalities: Sequence[Modality]) -> None:
+        self._tokenizer = tokenizer
+        self._modalities = modalities
+        self._measures: dict[int, Measure] = {}
+
+    def encode(self, samples: Samples, text_name: str, media: MediaFields) -> Documents | None:
+        """Returns the documents, or None if any sample is unusual."""
+        media_fields = media.guesser.among(["__key__", *samples.fields])
+        if len(media_fields) > 1 or (media.expected and not media_fields):
+            return None
+        caption_field = _field_called(text_name, samples)
+        if caption_field is None or last_part(caption_field) not in TEXT_SUFFIXES:
+            return None
+        try:
+            captions = _as_plain_text(samples.contents(samples.members(caption_field)))
+            if captions is None:
+                return None
+            if not media_fields:
+                return self._tokenizer.tokenize_column(captions)
+            [(images, picture_name)] = media_fields
+            return self._encode_with_pictures(samples, captions, images, picture_name)
+        except Bad:
+            return None
+
+    def _encode_with_pictures(
+        self, samples: Samples, captions: pa.LargeStringArray, images: Modality, picture_name: str
+    ) -> Documents | None:
+        if images.name != "image" or not images.has_plain_placeholders:
+            return None
+        picture_field = _field_called(picture_name, samples)
+        if picture_field is None or last_part(picture_field) in (*TEXT_SUFFIXES, "json"):
+            return None
+        members = samples.members(picture_field)
+        measures = self._measure(images, samples, members)
+        documents = self._tokenizer.tokenize_column(captions)
+
+        numbers = np.flatnonzero(documents.lengths)  # a sample whose caption is empty or bad loses its picture
+        members = members[numbers]
+        rows = np.empty(len(numbers), MEDIA_ROW)
+        rows["document"] = numbers
+        rows["position"] = 0 if self._tokenizer.delimiters.head is None else 1
+        rows["kind"] = self._modalities.index(images)
+        for name, column in zip(Measure._fields, measures[numbers].T, strict=True):
+            rows[name] = column
+        rows["size"] = samples.sizes[members]
+        rows["offset"] = samples.offsets[members]
+
+        patterns = []
+        if images.wrapper:
+            patterns = list(map(functools.cache(images.wrapped), rows["tokens"].tolist()))
+            rows["tokens"] += 2  # start and end markers
+        blobs = None if samples.path else [samples.blob(member) for member in members.tolist()]
+        return documents.with_placeholders(MediaTable(rows, blobs), patterns, self._modalities)
+
+    def _measure(self, images: Modality, samples: Samples, members: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns a row of Measure's fields for each picture. Pictures with the same header are measured once."""
+        height, width, orientation = samples.image_headers(members).astype(np.int64).T
+        has_header = (np.minimum(height, width) > 0) & (np.maximum(height, width) < MAX_PICTURE_SIDE)
+        # A picture whose header does not tell its size gets a negative key of its own.
+        keys = np.where(has_header, height << 28 | width << 4 | orientation, -1 - members)
+        distinct_keys, firsts, key_numbers = np.unique(keys, return_index=True, return_inverse=True)
+        measures = []
+        for key, member in zip(distinct_keys.tolist(), members[firsts].tolist(), strict=True):
+            measure = self._measures.get(key) or images.measure(samples.blob(member))
+            if key > 0 and len(self._measures) < MAX_REMEMBERED_MEASURES:
+                self._measures[key] = measure
+            measures.append(measure)
+        table = np.fromiter(itertools.chain.from_iterable(measures), np.int64).reshape(len(measures), -1)
+        return table[key_numbers]
+
+
+def _field_called(name: str, samples: Samples) -> str | None:
+    """Returns the field of these samples that a name means, or None if only each sample's content can tell."""
+    if name in samples.fields:
+        return name
+    if "." in name:  # it may reach into a field
+        return None
+    found = look_up({field: field for field in ("__key__", *samples.fields)}, name)
+    return str(found) if found in samples.fields else None
+
+
+def _as_plain_text(contents: pa.LargeBinaryArray) -> pa.LargeStringArray | None:
+    """Returns the contents as strings, or None unless all are UTF-8 with no byte order mark and some are not empty."""
+    try:
+        strings = contents.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return None
+    text, offsets = string_buffers(strings)
+    if not len(text) or not text.all():  # zeros may be UTF-16's
+        return None
+    starts = offsets[:-1][np.diff(offsets) > 0]
+    suspects = starts[text[starts] == 0xEF]
+    has_byte_order_mark = ((text[suspects + 1] == 0xBB) & (text[suspects + 2] == 0xBF)).any()
+    return None if has_byte_order_mark else strings

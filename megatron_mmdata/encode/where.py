@@ -1,8 +1,7 @@
-"""Which of a shard's records meet a source's `where`. pyarrow judges that, whatever the format."""
+"""Finds which of a shard's records meet a source's `where`. pyarrow judges that, whatever the format."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -10,148 +9,194 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from ..errors import RecipeError, shown
-from ..formats.arrow import has_json, restored_rows
-from ..formats.records import Bad, InPlace, Records, ShardFile
+from ..examples.example import Mask
+from ..examples.values import MISSING, Record, look_up
+from ..formats.arrow import has_json
+from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import has_only_strings, read_records
 from ..recipe.schema import suggestion
 from ..recipe.sections import Condition, Source
-from .values import MISSING, look_up
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-MOST_NAMED = 32
+PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
+TIME_ZONE = re.compile(r"(Z|:\d\d[-+][\d:]+)$")
+MAX_LISTED_FIELDS = 32
 
 
-def matches(source: Source, shard: ShardFile) -> Iterator[tuple[NDArray[np.bool_], Records]]:
-    """Of a table it reads only those columns. A record that cannot be read passes, and so counts as a bad one."""
+def matches(source: Source, shard: ShardFile) -> Iterator[tuple[Mask, Records]]:
+    """Yields each batch of a shard, with whether each record meets the conditions.
+
+    It reads only the columns that they name. A record that cannot be read passes, and so counts as a bad one.
+    """
     return _Filter(source, shard).matches()
 
 
-def all_matches(source: Source, shard: ShardFile) -> NDArray[np.bool_] | None:
-    return np.concatenate([np.empty(0, bool), *(each for each, _ in matches(source, shard))]) if source.where else None
+def all_matches(source: Source, shard: ShardFile) -> Mask | None:
+    """Returns whether each record of a shard meets the conditions, or None if the source has none."""
+    if not source.where:
+        return None
+    return np.concatenate([np.empty(0, bool), *(is_met for is_met, _ in matches(source, shard))])
 
 
 class _Filter:
+    """A _Filter judges the records of one shard, and refuses a condition on a field that none of them has."""
+
     def __init__(self, source: Source, shard: ShardFile) -> None:
-        self._shard, self._where, self._is_csv = shard, source.where, has_only_strings(shard)
-        self._place = f"Source {source.name!r}: {shard.path}"
-        self._fields = {condition.field for each in source.where for condition in each}
-        self._partitions = {
-            unquote(name): None if value == NULL_PARTITION else unquote(value)
-            for name, value in re.findall(r"/([^/=]+)=([^/]*)(?=/)", shard.path.partition("?")[0])
-        }
-        self._unseen, self._present = self._fields - self._partitions.keys(), dict[str, None]()
+        self._shard = shard
+        self._alternatives = source.where
+        self._message_start = f"Source {source.name!r}: {shard.path}"
+        self._has_only_strings = has_only_strings(shard)
+        self._fields = {condition.field for conditions in source.where for condition in conditions}
+        self._partitions = _partitions_of(shard.path)
+        self._unseen_fields = self._fields - self._partitions.keys()
+        self._seen_fields: dict[str, None] = {}
 
-    def matches(self) -> Iterator[tuple[NDArray[np.bool_], Records]]:
-        for records in read_records(self._shard, self._columns):
-            if isinstance(data := records.data, InPlace):
-                raise RecipeError(f"{self._place} is a .bin, which has no fields. Remove `where`.")
-            columns, unreadable = self._read(data)
-            yield self._judged(columns) | unreadable, records
-        if self._present:
-            self._refuse_unseen()
+    def matches(self) -> Iterator[tuple[Mask, Records]]:
+        for records in read_records(self._shard, self._choose_columns):
+            if records.stored_tokens() is not None:
+                raise RecipeError(f"{self._message_start} is a .bin, which has no fields. Remove `where`.")
+            columns, is_unreadable = self._read_columns(records)
+            yield self._judge(columns) | is_unreadable, records
+        if self._seen_fields and self._unseen_fields:
+            raise self._missing_field(min(self._unseen_fields))
 
-    def _columns(self, schema: pa.Schema) -> list[str]:
-        self._present = dict.fromkeys(schema.names)
-        owners = {field: [name for name in schema.names if _reaches(field, name)] for field in self._fields}
-        if not all(owners[field] for field in self._unseen):
-            self._unseen = {field for field in self._unseen if not owners[field]}
-            self._refuse_unseen()
-        return [name for name in schema.names if any(name in own for own in owners.values())] or schema.names[:1]
+    def _choose_columns(self, schema: pa.Schema) -> list[str]:
+        self._seen_fields = dict.fromkeys(schema.names)
+        for field in sorted(self._unseen_fields):
+            if not any(_reaches(field, column) for column in schema.names):
+                raise self._missing_field(field)
+        wanted = [column for column in schema.names if any(_reaches(field, column) for field in self._fields)]
+        return wanted or schema.names[:1]  # one column is needed to count the records
 
-    def _read(self, data: Any) -> tuple[dict[str, pa.Array], NDArray[np.bool_]]:
-        columns, unreadable = {}, np.zeros(len(data), bool)
-        if is_table := isinstance(data, pa.RecordBatch):
-            plain = (field for field in self._fields & {*data.schema.names} if not has_json(data.schema.field(field)))
-            columns = {field: data[field] for field in plain}
-            self._unseen -= columns.keys()
-        values: dict[str, list[Any]] = {field: [None] * len(data) for field in self._fields - columns.keys()}
-        for number, row in enumerate((restored_rows(data) if is_table else data) if values else ()):
+    def _read_columns(self, records: Records) -> tuple[dict[str, pa.Array], Mask]:
+        """Returns a column for each field, and which records could not be read."""
+        columns = {}
+        table = records.table()
+        if table is not None:
+            for field in self._fields.intersection(table.schema.names):
+                if not has_json(table.schema.field(field)):
+                    columns[field] = table[field]
+                    self._unseen_fields.discard(field)
+
+        is_unreadable = np.zeros(records.count, bool)
+        values: dict[str, list[object]] = {field: [None] * records.count for field in self._fields - columns.keys()}
+        if not values:
+            return columns, is_unreadable
+        for number, row in enumerate(records.rows()):
+            if not isinstance(row, Mapping):
+                is_unreadable[number] = True
+                continue
             try:
-                if not isinstance(row, Mapping):
-                    raise Bad("it is empty or bad")
                 for field, column in values.items():
                     column[number] = self._value(row, field)
             except Bad:
-                unreadable[number] = True
-        return columns | {field: _array_of(column) for field, column in values.items()}, unreadable
+                is_unreadable[number] = True
+        for field, column in values.items():
+            columns[field] = _array_of(column)
+        return columns, is_unreadable
 
-    def _value(self, row: Mapping[str, Any], field: str) -> Any:
-        if self._unseen and len(self._present) < MOST_NAMED:
-            self._present |= dict.fromkeys(row)
-        if (value := look_up(row, field)) is MISSING:
+    def _value(self, record: Record, field: str) -> object:
+        if self._unseen_fields and len(self._seen_fields) < MAX_LISTED_FIELDS:
+            self._seen_fields.update(dict.fromkeys(record))
+        value = look_up(record, field)
+        if value is MISSING:
             return self._partitions.get(field)
-        self._unseen.discard(field)
+        self._unseen_fields.discard(field)
         # A member of a tar ends with a newline, and people put spaces after commas.
-        return value.strip() if isinstance(value, str) and (self._is_csv or "__key__" in row) else value
+        if isinstance(value, str) and (self._has_only_strings or "__key__" in record):
+            return value.strip()
+        return value
 
-    def _judged(self, columns: Mapping[str, pa.Array]) -> NDArray[np.bool_]:
+    def _judge(self, columns: Mapping[str, pa.Array]) -> Mask:
         from pyarrow.dataset import dataset
 
+        # Each condition gets a column of its own, since two may read one field as different types.
         table: dict[str, pa.Array] = {}
+        filters = []
+        for conditions in self._alternatives:
+            own_filters = []
+            for condition in conditions:
+                name = str(len(table))
+                table[name], value = self._comparable(columns[condition.field], condition)
+                own_filters.append((name, condition.operator, value))
+            filters.append(own_filters)
+        expression = pq.filters_to_expression(filters)
+        judged = dataset(pa.table(table)).to_table(columns={"is_met": expression}, use_threads=False)
+        return np.asarray(judged["is_met"].fill_null(False))
 
-        def comparable(condition: Condition) -> tuple[str, str, Any]:
-            try:
-                table[name := f"{len(table)}"], value = _comparable(columns[condition.field], condition.value)
-            except (pa.ArrowException, TypeError, OverflowError) as error:
-                raise RecipeError(
-                    f"{self._place}: `where` cannot compare {condition.field!r} with {shown(condition.value)} "
-                    f"({error}). Change the condition, or mend the field."
-                ) from None
-            return name, condition.operator, value
-
-        expression = pq.filters_to_expression([list(map(comparable, each)) for each in self._where])
-        judged = dataset(pa.table(table)).to_table(columns={"is": expression}, use_threads=False)
-        return np.asarray(judged["is"].fill_null(False))
-
-    def _refuse_unseen(self) -> None:
-        if self._unseen:
-            field, present = min(self._unseen), list(map(str, self._present))
+    def _comparable(self, column: pa.Array, condition: Condition) -> tuple[pa.Array, object]:
+        try:
+            return _in_one_type(column, condition.value)
+        except (pa.ArrowException, TypeError, OverflowError) as error:
             raise RecipeError(
-                f"{self._place} has no field {field!r}, which `where` names.{suggestion(field, present)} Its fields "
-                f"are {', '.join(map(shown, present[:MOST_NAMED]))}. "
-                "`where` sees a record as it is stored, before any `map`."
-            )
+                f"{self._message_start}: `where` cannot compare {condition.field!r} with {shown(condition.value)} "
+                f"({error}). Change the condition, or mend the field."
+            ) from None
+
+    def _missing_field(self, field: str) -> RecipeError:
+        present = list(map(str, self._seen_fields))
+        return RecipeError(
+            f"{self._message_start} has no field {field!r}, which `where` names.{suggestion(field, present)} "
+            f"Its fields are {', '.join(map(shown, present[:MAX_LISTED_FIELDS]))}. "
+            "`where` sees a record as it is stored, before any `map`."
+        )
+
+
+def _partitions_of(path: str) -> dict[str, str | None]:
+    """Returns the fields that Hive's folders, such as `lang=en/`, give to every record below them."""
+    found = PARTITION.findall(path.partition("?")[0])
+    return {unquote(name): None if value == NULL_PARTITION else unquote(value) for name, value in found}
 
 
 def _reaches(field: str, column: str) -> bool:
-    field, column = field.strip().lower(), column.strip().lower()
-    return any(option == column or option.startswith(f"{column}.") for option in field.split(";"))
+    """Returns whether a condition's field is this column, or lies within it."""
+    column = column.strip().lower()
+    return any(option == column or option.startswith(f"{column}.") for option in field.strip().lower().split(";"))
 
 
-def _array_of(values: Sequence[Any]) -> pa.Array:
-    """Values of several types become strings, which are then read as the condition needs."""
+def _array_of(values: Sequence[object]) -> pa.Array:
+    """Returns the values as a column. Those of several types become strings, to be read as the condition needs."""
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.array([None if each is None else str(each).encode(errors="replace") for each in values], pa.string())
+        strings = [None if value is None else str(value).encode(errors="replace") for value in values]
+        return pa.array(strings, pa.string())
 
 
-def _comparable(column: pa.Array, value: Any) -> tuple[pa.Array, Any]:
-    """The value's type says how strings are read, since in CSV and in a tar everything is one."""
-    types, first = pa.types, value[0] if isinstance(value, tuple) else value
-    column = column.dictionary_decode() if types.is_dictionary(column.type) else column
-    if types.is_nested(column.type):
+def _in_one_type(column: pa.Array, value: object) -> tuple[pa.Array, object]:
+    """Returns a column and a condition's value in types that can be compared.
+
+    The value's type says how strings are read, since in CSV and in a tar everything is one.
+    """
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_nested(column.type):
         raise TypeError(f"it holds a {column.type}")
-    if isinstance(first, str):
-        if types.is_temporal(column.type):
+    first_value = value[0] if isinstance(value, tuple) else value
+    if isinstance(first_value, str):
+        if pa.types.is_temporal(column.type):
             return column, _as_times(value, column.type)
         return column.cast(pa.large_string()), value
-    if not (types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type)):
+
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if not is_number and not pa.types.is_boolean(column.type):
         column = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
-        column = pc.if_else(
-            pc.is_in(column, pa.array(pyarrow.csv.ConvertOptions().null_values, column.type)), None, column
-        )
-    if isinstance(first, bool):
+        null_spellings = pa.array(pyarrow.csv.ConvertOptions().null_values, column.type)
+        column = pc.if_else(pc.is_in(column, null_spellings), None, column)
+    if isinstance(first_value, bool):
         return column.cast(pa.bool_()), value
-    is_exact = types.is_integer(column.type) or column.type == pa.float32()
-    return column if is_exact else column.cast(pa.float64()), value
+    if pa.types.is_integer(column.type) or column.type == pa.float32():  # these are compared as they are stored
+        return column, value
+    return column.cast(pa.float64()), value
 
 
-def _as_times(value: Any, kind: pa.DataType) -> Any:
+def _as_times(value: object, time_type: pa.DataType) -> object:
+    """Returns a string, or a tuple of them, as times. One that names no zone is in the column's."""
     times = pa.array(value if isinstance(value, tuple) else [value])
-    if getattr(kind, "tz", None) and not re.search(r"(Z|:\d\d[-+][\d:]+)$", times[0].as_py()):
-        times = pc.assume_timezone(times.cast(pa.timestamp(kind.unit)), kind.tz)
-    return times.cast(kind) if isinstance(value, tuple) else times.cast(kind)[0]
+    zone = getattr(time_type, "tz", None)
+    if zone and not TIME_ZONE.search(times[0].as_py()):
+        times = pc.assume_timezone(times.cast(pa.timestamp(time_type.unit)), zone)
+    times = times.cast(time_type)
+    return times if isinstance(value, tuple) else times[0]

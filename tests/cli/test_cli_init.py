@@ -10,8 +10,8 @@ from media_support import flat, write_tar
 from support import documents_of, texts_of, write_bin, write_parquet
 
 import megatron_mmdata as mm
+from megatron_mmdata.cli import draft
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.reports import guess, sample
 
 mmdata = pytest.fixture(command)
 
@@ -85,7 +85,7 @@ def test_odd_names_are_quoted(init, mmdata, tmp_path, name):
     ],
 )
 def test_kinds_of_sequence(init, tmp_path, monkeypatch, text, tokenizer):
-    monkeypatch.setitem(guess.STAND_INS, "causal", "./absent")
+    monkeypatch.setitem(draft.STAND_INS, "causal", "./absent")
     recipe = init(write_parquet(tmp_path / "a.parquet", [text]))
     fell_back = "could not be fetched" in (tmp_path / "elsewhere" / "recipe.yaml").read_text()
     assert (recipe.tokenizer, fell_back) == (tokenizer or "bytes", tokenizer is None)
@@ -103,7 +103,7 @@ def test_megatrons_pairs(init, tmp_path, monkeypatch):
         assert (recipe := init(path)).tokenizer.vocab_size == 901 and documents_of(recipe) == documents
     ids = init("corpus", "--vocab-size", 1000, "--objective", "mlm").tokenizer
     assert (ids.vocab_size, ids.mask_id) == (1001, 1000)
-    monkeypatch.setattr(sample, "MOST_IDS", 10)
+    monkeypatch.setattr(draft, "MAX_IDS", 10)
     assert init("corpus").tokenizer.vocab_size == 8
     assert "in a sample is 7" in (tmp_path / "elsewhere" / "recipe.yaml").read_text()
 

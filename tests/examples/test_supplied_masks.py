@@ -36,8 +36,8 @@ def test_masks_from_every_format(tmp_path, name):
     beside, expected = CASES[name]
     for form in FORMATS:
         documents = read(write(tmp_path / form, [{"input_ids": IDS, **beside}] * 2, form))
-        assert (decoded(documents), documents.unused) == ([expected] * 2, {}), form
-        assert documents.plain == (expected.count("«") == 1 and expected[0] == "«")
+        assert (decoded(documents), documents.statistics.unused) == ([expected] * 2, {}), form
+        assert documents.all_trained == (expected.count("«") == 1 and expected[0] == "«")
 
 
 def test_a_mask_that_leaves_nothing_out_changes_nothing(tmp_path):
@@ -73,7 +73,7 @@ def test_the_key_mask(tmp_path):
         path = write(tmp_path, [record], form)
         found = {mask: read(path, {"mask": mask}) for mask in ("mine", "wide", "none")}
         assert [decoded(each)[0] for each in found.values()] == ["abcd«e»", "«abcde»", "«abcde»"]
-        assert [len(each.unused) for each in found.values()] == [0, 1, 0]
+        assert [len(each.statistics.unused) for each in found.values()] == [0, 1, 0]
     assert "lines up with ids" in decoded(read(write(tmp_path, [{"text": "ab", "m": [0, 1]}]), {"mask": "m"}))[0]
 
 

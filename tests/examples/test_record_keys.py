@@ -4,7 +4,6 @@ import pytest
 from record_support import assistant, decoded, encoder_of, read, turn, user, write
 
 import megatron_mmdata as mm
-from megatron_mmdata.formats.records import ShardFile
 
 Q, A, B = user("q"), assistant("yes"), assistant("no")
 EARLIER = [user("p"), assistant("o")]
@@ -46,7 +45,7 @@ def calling(function):
 def test_keys(tmp_path, record, source, expected):
     for form in ("jsonl", "parquet"):
         documents = read(write(tmp_path, [record], form), source)
-        assert (decoded(documents), documents.unused) == ([expected], {})
+        assert (decoded(documents), documents.statistics.unused) == ([expected], {})
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_keys(tmp_path, record, source, expected):
 )
 def test_what_is_not_used_is_counted(tmp_path, record, source, phrase):
     for form in ("jsonl", "parquet"):
-        [(found, count)] = read(write(tmp_path, [record] * 2, form), source).unused.items()
+        [(found, count)] = read(write(tmp_path, [record] * 2, form), source).statistics.unused.items()
         assert phrase in found and count == 2
 
 
@@ -123,23 +122,6 @@ def test_bad_records_say_why(tmp_path, record, cause):
 def test_refusals(tmp_path, record, source, keys, message):
     with pytest.raises(mm.RecipeError, match=message):
         read(write(tmp_path, [record]), source, **keys)
-
-
-@pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow"])
-@pytest.mark.parametrize(
-    ("record", "source", "same"),
-    [
-        ({"text": "a", "url": "b", "labels": [1]}, {}, True),
-        ({"input_ids": [1, 2]}, {}, "with a schema"),
-        ({"instruction": "q", "output": "a"}, {"text": "output"}, True),
-        ({"input_ids": [1, 2], "labels": [-100, 2]}, {"text": "input_ids"}, False),
-        ({"messages": [Q, A | {"weight": 1}]}, {}, False),
-        ({"prompt": "q", "completion": [A]}, {}, False),
-    ],
-)
-def test_which_shards_are_read_as_they_were_released(tmp_path, record, source, same, form):
-    path, same = write(tmp_path, [record], form), form != "jsonl" if same == "with a schema" else same
-    assert (encoder_of(path, source).reads_as_released(ShardFile(str(path))) is not None) == same
 
 
 def test_each_key_makes_another_index_and_chat_keys_leave_text_alone(tmp_path):

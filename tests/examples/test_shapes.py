@@ -197,7 +197,7 @@ def test_each_shape_gives_the_same_from_every_format(tmp_path, name):
     records, expected = zip(*SHAPES[name], strict=True)
     for form in FORMATS:
         documents = read(write(tmp_path / form, records, form))
-        assert (decoded(documents), documents.unused) == (list(expected), {}), form
+        assert (decoded(documents), documents.statistics.unused) == (list(expected), {}), form
         assert documents.paired == ("|" in expected[0])
 
 
@@ -236,6 +236,9 @@ def test_both_answers_of_a_pair_get_the_picture(tmp_path):
     (tmp_path / "a.png").write_bytes(flat(1))
     chat = {"prompt": [user("<image>q")], "chosen": [A], "rejected": [B], "images": ["a.png"]}
     documents = read(write(tmp_path, [chat]), image=IMAGE)
-    assert decoded(documents) == ["u:@@@q$a:«yes$»|u:@@@q$a:«no$»"] and documents.media.table[:, 1].tolist() == [2, 15]
+    assert decoded(documents) == ["u:@@@q$a:«yes$»|u:@@@q$a:«no$»"] and documents.media.rows["position"].tolist() == [
+        2,
+        15,
+    ]
     strings = {"prompt": "q", "chosen": "y", "rejected": "n", "image": "a.png"}
     assert decoded(read(write(tmp_path, [strings]), image=IMAGE)) == ["@@@q«y$»|@@@q«n$»"]

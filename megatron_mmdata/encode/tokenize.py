@@ -1,0 +1,705 @@
+"""Tokenizes Examples. This is the only place where BOS and EOS are added.
+
+`ExampleTokenizer.tokenize` is the general path. `tokenize_column` is the fast path for a column of plain texts or of
+ids, which runs no Python for each record. Both add BOS and EOS with `_add_delimiters`, by the rules in `_rules`.
+"""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..chat.messages import Turn
+from ..errors import RecipeError, shown
+from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Mask, Text
+from ..examples.media import marks_of
+from ..examples.read import outside_vocabulary, shared_start
+from ..examples.schema import Kind, kind_of_type
+from ..formats.records import Bad, not_utf8
+from ..media.base import Modality
+from ..recipe.sections import Source
+from ..recipe.specs import IndexSpec
+from ..tokenize.base import UNTRAINED, Tokenizer, as_array, escape_of, escape_special
+from ..tokenize.offsets import Alignment, Span, any_of
+from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
+
+ID_BITS = UNTRAINED - 1
+MAX_SAMPLE_CHARACTERS = 200
+UNMASKED_FORMS = (Form.DOCUMENT, Form.STORED)
+"""Examples of these forms may be plain text, which is stored in the vocabulary's narrow type."""
+CLS_SEP_FORMS = (Form.DOCUMENT, Form.MEDIA_ONLY, Form.EXTRAS_ONLY)
+"""Examples of these forms keep CLS and SEP if they are cut."""
+
+
+class Delimiters(NamedTuple):
+    """Delimiters are the ids that a recipe puts around a text: BOS or CLS before it, and EOS or SEP after it."""
+
+    head: int | None
+    tail: int | None
+    are_cls_sep: bool
+    """This says whether they are CLS and SEP, which a document keeps if it is cut."""
+
+
+def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
+    """Returns the delimiters by the recipe's `objective`, `bos` and `eos`."""
+    vocabulary = tokenizer.vocabulary
+    has_cls = spec.objective == "mlm" or tokenizer.always_adds_cls_sep
+    usual = (vocabulary.cls_id, vocabulary.sep_id) if has_cls else (None, vocabulary.eod_id)
+    head, tail = usual
+    if spec.bos is None:
+        if head is None and spec.processor_adds_bos:
+            head = tokenizer.bos_id()
+    elif spec.objective == "causal":
+        head = _chosen_id("bos", spec.bos, tokenizer.bos_id() if spec.bos is True else None, tokenizer)
+    if spec.eos is not None:
+        tail = _chosen_id("eos", spec.eos, tail, tokenizer)
+    return Delimiters(head, tail, are_cls_sep=has_cls and head is not None and (head, tail) == usual)
+
+
+def id_of(key: str, token: str | int, tokenizer: Tokenizer) -> int:
+    """Returns the id of the token, or checks the id, that a recipe's `key` gives."""
+    number = tokenizer.token_id(token) if isinstance(token, str) else token
+    if number is None:
+        raise RecipeError(
+            f"`{key}` is {shown(token)}, which is no single token of `tokenizer` {tokenizer.name!r}. "
+            "Give one of its tokens, or an id."
+        )
+    size = tokenizer.vocabulary.size
+    if number >= size:
+        raise RecipeError(
+            f"`{key}` is {number}, outside the vocabulary (0 to {size - 1}). Use an id that the model has."
+        )
+    return number
+
+
+def _chosen_id(key: str, given: bool | str | int, own: int | None, tokenizer: Tokenizer) -> int | None:
+    """Returns the id for `bos` or `eos`. True means the tokenizer's `own`, and false means none."""
+    if given is False:
+        return None
+    if given is not True:
+        return id_of(key, given, tokenizer)
+    if own is None:
+        raise RecipeError(
+            f"`{key}` is true, but `tokenizer` {tokenizer.name!r} names no {key.upper()} token. Give a token or an id."
+        )
+    return own
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rule:
+    """A _Rule says what goes around the Examples of one Form."""
+
+    head: int | None = None
+    tail: int | None = None
+    """These two have the bit UNTRAINED if they are not trained on."""
+    media_after: int | None = None
+    """Media that is not interleaved goes first or, if the sequence starts with this id, right after that."""
+    keeps_empty: bool = True
+    """If this is false, an Example that has no tokens and is not interleaved stays empty, and loses its media."""
+    if_untrained: str | None = None
+    """If an Example must have a label, this is the cause for one that has none."""
+
+
+def _rules(spec: IndexSpec, tokenizer: Tokenizer, delimiters: Delimiters) -> dict[Form, _Rule]:
+    head = delimiters.head
+    tail = delimiters.tail
+    no_label = "it has no token to train on"
+    # A sequence model's CLS counts as a part of the prompt.
+    before_prompt = None if tokenizer.always_adds_cls_sep else head
+    chat_head = tokenizer.bos_id() if spec.processor_adds_bos else None
+    filler = tokenizer.vocabulary.pad_id if head is None and tail is None else tail
+    return {
+        Form.DOCUMENT: _Rule(head=head, tail=tail, media_after=head, keeps_empty=False),
+        Form.COMPLETION: _Rule(head=_untrained(head), tail=tail, media_after=before_prompt, if_untrained=no_label),
+        Form.CHAT: _Rule(head=_untrained(chat_head), if_untrained="it has no turn by the assistant to train on"),
+        Form.VERBATIM: _Rule(media_after=before_prompt, if_untrained=no_label),
+        Form.STORED: _Rule(keeps_empty=False),
+        Form.MEDIA_ONLY: _Rule(head=_untrained(head), tail=_untrained(tail), media_after=head),
+        Form.EXTRAS_ONLY: _Rule(head=_untrained(head), tail=_untrained(filler)),
+    }
+
+
+def _untrained(token: int | None) -> int | None:
+    return None if token is None else token | UNTRAINED
+
+
+@dataclass(frozen=True)
+class _Tokenized:
+    """_Tokenized holds some sequences, one after another, that have no placeholders yet."""
+
+    tokens: IdArray
+    lengths: Lengths
+    has_masks: bool = False
+    """If this is true, the tokens are uint32, and may have the bit UNTRAINED."""
+    bad: Mapping[int, str] = field(default_factory=dict)
+    media: Sequence[PlacedAttachment] = ()
+    statistics: Statistics = field(default_factory=Statistics)
+
+    @classmethod
+    def of_masked(cls, sequences: Sequence[NDArray[np.uint32]]) -> "_Tokenized":
+        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        return cls(np.concatenate(sequences), lengths, has_masks=True)
+
+    def split(self) -> list[IdArray]:
+        return np.split(self.tokens, self.lengths.cumsum()[:-1]) if len(self.lengths) else []
+
+    def first_ids(self) -> Lengths:
+        """Returns the first id of each sequence without the bit UNTRAINED, or -1 if the sequence is empty."""
+        is_filled = self.lengths > 0
+        first_ids = np.full(len(self.lengths), -1, np.int64)
+        first_ids[is_filled] = self.tokens[starts_of(self.lengths)[is_filled]].astype(np.int64) & ID_BITS
+        return first_ids
+
+    def last_tokens(self) -> Lengths:
+        """Returns the last token of each sequence as it is stored, or -1 if the sequence is empty."""
+        is_filled = self.lengths > 0
+        last_tokens = np.full(len(self.lengths), -1, np.int64)
+        last_tokens[is_filled] = self.tokens[self.lengths.cumsum()[is_filled] - 1]
+        return last_tokens
+
+    def with_bad(self, causes: Mapping[int, str]) -> "_Tokenized":
+        """Returns the same with more bad sequences. One that was bad already keeps its first cause."""
+        return replace(self, bad={**causes, **self.bad}) if causes else self
+
+    def without(self, is_dropped: Mask) -> "_Tokenized":
+        """Returns the same with some sequences emptied."""
+        if not is_dropped.any():
+            return self
+        return replace(
+            self,
+            tokens=self.tokens[~is_dropped.repeat(self.lengths)],
+            lengths=np.where(is_dropped, 0, self.lengths),
+            media=[placed for placed in self.media if not is_dropped[placed.document]],
+        )
+
+
+class _Way(NamedTuple):
+    """A _Way is all that decides how an Example is tokenized. Those of one Way are tokenized together."""
+
+    form: Form
+    is_interleaved: bool
+    has_special_tokens: bool
+
+
+class ExampleTokenizer:
+    """An ExampleTokenizer makes the Documents of one source. Threads may use it side by side."""
+
+    def __init__(self, spec: IndexSpec, source: Source, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> None:
+        if source.untrained and not tokenizer.marks_untrained:
+            raise RecipeError(f"`untrained` is for `tokenizer: dna`, not {tokenizer.name!r}. Change one of the two.")
+        self.delimiters = delimiters_of(spec, tokenizer)
+        self._rules = _rules(spec, tokenizer, self.delimiters)
+        self._source = source
+        self._modalities = modalities
+        self._tokenizer = tokenizer.for_indexing()
+        self._vocabulary = tokenizer.vocabulary
+        self._placeholder_ids = [each.token_id for each in modalities if each.token_id < tokenizer.vocabulary.size]
+        self._column_way = _Way(Form.DOCUMENT, False, source.special_strings == "tokens")
+        self._tokenizer_for(self._column_way)  # so that a tokenizer with no special strings is refused at the start
+
+    def tokenize(self, batch: ExampleBatch) -> Documents:
+        """Returns a document for each record. One that has several Examples gets a break before each but the first."""
+        records = np.array(batch.records, np.int64)
+        numbers_by_way: dict[tuple[Form, bool, bool], list[int]] = {}
+        for number, example in enumerate(batch.examples):
+            key = (example.form, example.is_interleaved, example.has_special_tokens)
+            numbers_by_way.setdefault(key, []).append(number)
+        ways = [_Way(*key) for key in numbers_by_way]
+
+        groups = []
+        for way, numbers in zip(ways, numbers_by_way.values(), strict=True):
+            examples = [batch.examples[number] for number in numbers]
+            groups.append((numbers, self._tokenize_alike(way, examples, records[numbers])))
+        sequences = self._merged(groups)
+
+        # A bad Example spoils its record, and the first of them gives the cause.
+        bad = dict(batch.bad)
+        for number, cause in sorted(sequences.bad.items()):
+            bad.setdefault(batch.records[number], cause)
+        if sequences.bad:
+            sequences = sequences.without(np.isin(records, list(bad)))
+
+        turns: dict[int, list[list[Turn]]] = {}
+        for record, example in zip(batch.records, batch.examples, strict=True):
+            if example.turns is not None:
+                turns.setdefault(record, []).append(example.turns)
+        documents = Documents(
+            tokens=sequences.tokens,
+            lengths=sequences.lengths,
+            bad=bad,
+            has_cls_sep=all(way.form in CLS_SEP_FORMS and self.delimiters.are_cls_sep for way in ways),
+            all_trained=not sequences.has_masks,
+            is_splittable=any(example.is_splittable for example in batch.examples) or self._has_masked_letters(ways),
+            is_text_only=all(way == self._column_way for way in ways),
+            kept=batch.extras.kept,
+            weights=batch.extras.weights,
+            statistics=replace(
+                sequences.statistics, missing_media=batch.missing_media, unused=batch.unused, turns=turns
+            ),
+        )
+        if sequences.media:
+            patterns = [placed.attachment.pattern for placed in sequences.media]
+            documents = documents.with_placeholders(MediaTable.of(sequences.media), patterns, self._modalities)
+        return documents.joined_by_record(records, batch.record_count)
+
+    def tokenize_column(self, column: pa.Array) -> Documents:
+        """Returns what `tokenize` would for records that hold only this text, or these ids."""
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if kind_of_type(column.type) is Kind.IDS:
+            return self._column_documents(self._read_id_column(column))
+        way = self._column_way
+        strings, bad = _as_strings(column)
+        sequences, _ = self._add_delimiters(self._tokenize_strings(way, strings).with_bad(bad), way)
+        return replace(
+            self._column_documents(sequences),
+            has_cls_sep=self.delimiters.are_cls_sep,
+            is_splittable=self._has_masked_letters([way]),
+            is_text_only=True,
+        )
+
+    def _column_documents(self, sequences: _Tokenized) -> Documents:
+        sequences = sequences.with_bad(self._with_placeholder_ids(sequences))
+        is_bad = np.zeros(len(sequences.lengths), bool)
+        is_bad[list(sequences.bad)] = True
+        sequences = sequences.without(is_bad)
+        return Documents(
+            tokens=sequences.tokens,
+            lengths=sequences.lengths,
+            bad=sequences.bad,
+            all_trained=not sequences.has_masks,
+            statistics=sequences.statistics,
+        )
+
+    def _read_id_column(self, column: pa.Array) -> _Tokenized:
+        lengths = np.asarray(pc.list_value_length(column).fill_null(0), np.int64)
+        flat = column.flatten()
+        ids = flat.fill_null(0).to_numpy()
+        is_wrong = (ids < 0) | (ids >= np.int64(self._vocabulary.size)) | np.asarray(flat.is_null())
+        bad = {}
+        for number, place in _first_in_each(is_wrong, lengths).items():
+            is_null = not flat[place].is_valid
+            bad[number] = "one of its ids is null" if is_null else outside_vocabulary(ids[place], self._vocabulary.size)
+        return _Tokenized(ids.astype(self._vocabulary.dtype), lengths, bad=bad)
+
+    def _tokenize_alike(self, way: _Way, examples: Sequence[Example], records: IdArray) -> _Tokenized:
+        """Tokenizes Examples of one Way, adds BOS and EOS, and says where their media goes."""
+        rule = self._rules[way.form]
+        if way.is_interleaved:
+            bodies = self._interleaver.tokenize(examples)
+        elif way.form is Form.COMPLETION:
+            bodies = self._tokenize_completions(way, examples, records)
+        else:
+            bodies = self._tokenize_parts(way, examples)
+        text_tokens = len(bodies.tokens) if way.form in (Form.DOCUMENT, Form.COMPLETION) else 0
+
+        leading_media = [] if way.is_interleaved else _attachments_of(examples)
+        if leading_media or way.form not in UNMASKED_FORMS:
+            bodies = replace(bodies, has_masks=True)
+        sequences, got_head = self._add_delimiters(bodies, way)
+
+        if way.is_interleaved:
+            media = [
+                PlacedAttachment(number, position + 1 if got_head[number] else position, attachment)
+                for number, position, attachment in bodies.media
+            ]
+        else:
+            sequences = sequences.with_bad(self._with_placeholder_ids(sequences))
+            media = _placed_first(leading_media, sequences, rule)
+        sequences = replace(sequences, media=media, statistics=replace(bodies.statistics, text_tokens=text_tokens))
+        if rule.if_untrained:
+            sequences = sequences.with_bad(dict.fromkeys(_without_labels(sequences), rule.if_untrained))
+        return sequences
+
+    def _add_delimiters(self, bodies: _Tokenized, way: _Way) -> tuple[_Tokenized, Mask]:
+        """Returns the sequences with BOS and EOS around them, and which of them got a BOS."""
+        rule = self._rules[way.form]
+        dtype = np.uint32 if bodies.has_masks else self._vocabulary.dtype
+        count = len(bodies.lengths)
+        if rule.head is None and rule.tail is None:
+            return replace(bodies, tokens=bodies.tokens.astype(dtype, copy=False)), np.zeros(count, bool)
+
+        is_delimited = np.ones(count, bool) if rule.keeps_empty or way.is_interleaved else bodies.lengths > 0
+        gets_head = is_delimited & (rule.head is not None)
+        gets_tail = is_delimited & (rule.tail is not None)
+        # Text that spells out special tokens may have its delimiters already. A document with media among its text
+        # gets them all the same, since saved runs depend on its tokens.
+        if way.has_special_tokens and not (way.form is Form.DOCUMENT and way.is_interleaved):
+            has_tail = bodies.last_tokens() == rule.tail
+            gets_tail &= ~has_tail
+            if rule.head is not None:
+                is_only_tail = has_tail & (bodies.lengths == 1)  # BOS and EOS may be one token
+                gets_head &= (bodies.first_ids() != rule.head & ID_BITS) | is_only_tail
+
+        lengths = bodies.lengths.copy()
+        lengths[gets_head] += 1
+        lengths[gets_tail] += 1
+        ends = lengths.cumsum()
+        tokens = np.empty(int(lengths.sum()), dtype)
+        is_body = np.ones(len(tokens), bool)
+        for token, places in ((rule.head, (ends - lengths)[gets_head]), (rule.tail, ends[gets_tail] - 1)):
+            if token is not None:
+                tokens[places] = token
+                is_body[places] = False
+        tokens[is_body] = bodies.tokens
+        return replace(bodies, tokens=tokens, lengths=lengths), gets_head
+
+    def _tokenize_parts(self, way: _Way, examples: Sequence[Example]) -> _Tokenized:
+        """Tokenizes each Text on its own, and strings it together with the Ids."""
+        parts: list[Text | Ids] = []
+        owners = []
+        for number, example in enumerate(examples):
+            for part in example.parts:
+                if not isinstance(part, Attachment):
+                    parts.append(part)
+                    owners.append(number)
+
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        pieces = self._tokenize_strings(way, as_array(texts)) if texts else self._nothing()
+        if len(texts) < len(parts):
+            of_texts = iter(pieces.split())
+            arrays = [part.ids if isinstance(part, Ids) else next(of_texts) for part in parts]
+            lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+            pieces = replace(pieces, tokens=np.concatenate(arrays), lengths=lengths)
+
+        masked = [number for number, part in enumerate(parts) if part.trained is not True]
+        if masked:
+            tokens = pieces.tokens.astype(np.uint32)
+            ends = pieces.lengths.cumsum()
+            for number in masked:
+                own = tokens[ends[number] - pieces.lengths[number] : ends[number]]
+                np.bitwise_or(own, np.uint32(UNTRAINED), out=own, where=np.logical_not(parts[number].trained))
+            pieces = replace(pieces, tokens=tokens, has_masks=True)
+        lengths = np.bincount(np.array(owners, np.int64), pieces.lengths, len(examples)).astype(np.int64)
+        return replace(pieces, lengths=lengths)
+
+    def _tokenize_completions(self, way: _Way, examples: Sequence[Example], records: IdArray) -> _Tokenized:
+        """Tokenizes each prompt together with its answer, since a token may reach across the joint.
+
+        An answer starts where the ids first differ from those of the prompt alone. The two answers of a pair start at
+        the earlier of their places.
+        """
+        prompts = []
+        wholes = []
+        for example in examples:
+            texts = [part for part in example.parts if isinstance(part, Text)]
+            prompts.append("".join(part.text for part in texts if not part.trained))
+            wholes.append("".join(part.text for part in texts))
+        distinct_prompts = list(dict.fromkeys(prompts))
+        encoded = _Tokenized(*self._tokenizer_for(way).encode(as_array([*distinct_prompts, *wholes]))).split()
+        ids_of_prompt = dict(zip(distinct_prompts, encoded, strict=False))
+        sequences = [ids.astype(np.uint32) for ids in encoded[len(distinct_prompts) :]]
+
+        answer_starts: dict[int, int] = {}
+        for record, prompt, ids in zip(records.tolist(), prompts, sequences, strict=True):
+            start = shared_start(ids_of_prompt[prompt], ids)
+            answer_starts[record] = min(start, answer_starts.get(record, start))
+        for record, ids in zip(records.tolist(), sequences, strict=True):
+            ids[: answer_starts[record]] |= UNTRAINED
+        return _Tokenized.of_masked(sequences)
+
+    def _tokenize_strings(self, way: _Way, strings: pa.LargeStringArray) -> _Tokenized:
+        ids, lengths = self._tokenizer_for(way).encode(strings)
+        if way.form is not Form.DOCUMENT:
+            return _Tokenized(ids, lengths)
+
+        statistics = Statistics(text_tokens=len(ids))
+        if self._vocabulary.unknown_id is not None:
+            unknown = np.flatnonzero(ids == self._vocabulary.unknown_id)
+            if len(unknown):
+                middle = int(np.searchsorted(lengths.cumsum(), unknown[len(unknown) // 2], side="right"))
+                sample = strings[middle].as_py()[:MAX_SAMPLE_CHARACTERS]
+                statistics = replace(statistics, unknown_tokens=len(unknown), unknown_sample=sample)
+        if self._source.untrained:
+            ids = ids.astype(np.uint32)
+            ids[self._tokenizer.untrained(strings, self._source.untrained)] |= UNTRAINED
+        return _Tokenized(ids, lengths, has_masks=bool(self._source.untrained), statistics=statistics)
+
+    def _has_masked_letters(self, ways: Sequence[_Way]) -> bool:
+        """Returns whether the source's `untrained` has masked some DNA, which is running text all the same."""
+        return bool(self._source.untrained) and self._column_way in ways
+
+    def _with_placeholder_ids(self, sequences: _Tokenized) -> dict[int, str]:
+        """Returns the cause for each sequence that has a placeholder's id, which the model would take for media."""
+        if not self._placeholder_ids:
+            return {}
+        ids = sequences.tokens & np.uint32(ID_BITS) if sequences.has_masks else sequences.tokens
+        places = _first_in_each(np.isin(ids, self._placeholder_ids), sequences.lengths)
+        return {number: _has_placeholder_id(ids[place]) for number, place in places.items()}
+
+    def _merged(self, groups: Sequence[tuple[Sequence[int], _Tokenized]]) -> _Tokenized:
+        """Puts the sequences of several groups in the order of their numbers."""
+        if not groups:
+            return self._nothing()
+        if len(groups) == 1:
+            return groups[0][1]
+        sequences: dict[int, IdArray] = {}
+        bad: dict[int, str] = {}
+        media: list[PlacedAttachment] = []
+        for numbers, group in groups:
+            sequences.update(zip(numbers, group.split(), strict=True))
+            bad.update({numbers[own]: cause for own, cause in group.bad.items()})
+            media += [placed._replace(document=numbers[placed.document]) for placed in group.media]
+        in_order = [sequences[number] for number in range(len(sequences))]
+        statistics = [group.statistics for _, group in groups]
+        return _Tokenized(
+            tokens=np.concatenate(in_order),
+            lengths=np.fromiter(map(len, in_order), np.int64, len(in_order)),
+            has_masks=any(group.has_masks for _, group in groups),
+            bad=bad,
+            media=sorted(media, key=lambda placed: placed.document),
+            statistics=Statistics(
+                text_tokens=sum(each.text_tokens for each in statistics),
+                unknown_tokens=sum(each.unknown_tokens for each in statistics),
+                unknown_sample=max(each.unknown_sample for each in statistics),
+            ),
+        )
+
+    def _nothing(self) -> _Tokenized:
+        return _Tokenized(np.empty(0, self._vocabulary.dtype), np.empty(0, np.int64))
+
+    def _tokenizer_for(self, way: _Way) -> Tokenizer:
+        return self._matching_tokenizer if way.has_special_tokens else self._tokenizer
+
+    @cached_property
+    def _matching_tokenizer(self) -> Tokenizer:
+        if not self._tokenizer.reads_special_strings:
+            raise RecipeError(
+                f"`special_strings` is tokens, but `tokenizer` {self._tokenizer.name!r} has no special strings. "
+                "Remove the key."
+            )
+        return self._tokenizer.matching_special()
+
+    @cached_property
+    def _interleaver(self) -> "_Interleaver":
+        if not self._tokenizer.reads_special_strings:
+            raise RecipeError(
+                f"Source {self._source.name!r} has media among its text, which `tokenizer` {self._tokenizer.name!r} "
+                "cannot place. Use one for text."
+            )
+        return _Interleaver(self._tokenizer, self._modalities)
+
+
+def _as_strings(column: pa.Array) -> tuple[pa.LargeStringArray, dict[int, str]]:
+    """Returns a column of text as strings, and the cause for each that is not UTF-8. Those and the nulls are empty."""
+    if pa.types.is_fixed_size_binary(column.type):
+        unpadded = [(value or b"").rstrip(b"\0") for value in column.to_pylist()]
+        column = pa.array(unpadded, pa.large_binary())
+    raw = column.cast(pa.large_binary())
+    if raw.null_count:  # `fill_null` imports pandas, so it is called only if it must be
+        raw = raw.fill_null(b"")
+    with contextlib.suppress(pa.ArrowInvalid):
+        return raw.cast(pa.large_string()), {}
+
+    strings = []
+    bad = {}
+    for number, value in enumerate(raw.to_pylist()):
+        try:
+            strings.append(value.decode())
+        except UnicodeDecodeError as error:
+            strings.append("")
+            bad[number] = not_utf8(error).cause
+    return as_array(strings), bad
+
+
+def _first_in_each(is_found: Mask, lengths: Lengths) -> dict[int, int]:
+    """Returns the first place at which `is_found` holds, for each sequence that has one."""
+    places = np.flatnonzero(is_found)
+    numbers, firsts = np.unique(np.searchsorted(lengths.cumsum(), places, side="right"), return_index=True)
+    return dict(zip(numbers.tolist(), places[firsts].tolist(), strict=True))
+
+
+def _has_placeholder_id(token: int) -> str:
+    return f"its text has the id {token}, which is kept for placeholders"
+
+
+def _attachments_of(examples: Sequence[Example]) -> list[tuple[int, Attachment]]:
+    """Returns each attachment with the number of its Example."""
+    return [
+        (number, part)
+        for number, example in enumerate(examples)
+        for part in example.parts
+        if isinstance(part, Attachment)
+    ]
+
+
+def _placed_first(
+    media: Sequence[tuple[int, Attachment]], sequences: _Tokenized, rule: _Rule
+) -> list[PlacedAttachment]:
+    """Places media at the start of its sequence, after the BOS or CLS that the rule allows."""
+    if not media:
+        return []
+    first_ids = sequences.first_ids().tolist()
+    return [
+        PlacedAttachment(number, 1 if first_ids[number] == rule.media_after else 0, attachment)
+        for number, attachment in media
+        if rule.keeps_empty or sequences.lengths[number]
+    ]
+
+
+def _without_labels(sequences: _Tokenized) -> list[int]:
+    """Returns the numbers of the sequences that have no label. A first token is one only if media comes before it."""
+    is_label = sequences.tokens < UNTRAINED
+    starts_with_text = sequences.lengths > 0
+    starts_with_text[[placed.document for placed in sequences.media if placed.position == 0]] = False
+    is_label[starts_of(sequences.lengths)[starts_with_text]] = False
+    labels_before = np.concatenate([[0], is_label.cumsum()])
+    ends = sequences.lengths.cumsum()
+    return np.flatnonzero(labels_before[ends] == labels_before[ends - sequences.lengths]).tolist()
+
+
+class _MarkedText(NamedTuple):
+    """A _MarkedText is an interleaved Example as one string, with a mark for each attachment."""
+
+    text: str
+    trained_spans: list[Span]
+    attachments: list[Attachment]
+
+
+class _Interleaver:
+    """An _Interleaver tokenizes each Example as one text, and finds its labels by the offsets of the tokens.
+
+    Marks and a template's special tokens must become tokens, while the same strings in a user's text must not. So a
+    user's are escaped, and each stretch that has an escape is tokenized a second time, as plain text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> None:
+        special = tokenizer.special_tokens()
+        self._marks = list(marks_of(tokenizer, modalities).values())
+        new_marks = [mark for mark in dict.fromkeys(self._marks) if mark not in special.values()]
+        self._plain = tokenizer
+        self._matching = tokenizer.matching_special(new_marks)
+        self._placeholder_of_mark = {
+            self._matching.token_id(mark): modality.token_id
+            for mark, modality in zip(self._marks, modalities, strict=True)
+        }
+
+        special_strings = {*special.values(), *self._marks}
+        self._special_string = any_of(special_strings)
+        escapes = {escape_of(string): string[0] for string in special_strings}
+        self._escape = any_of(escapes)
+        self._unescape = str.maketrans(escapes)
+        # To a tokenizer with no bytes in its vocabulary, an escape is the unknown token.
+        ids_of_escapes, _ = tokenizer.encode(as_array(list(escapes)))
+        self._unknown_ids = special.keys() & ids_of_escapes.tolist()
+        self._control_ids = special.keys() - self._unknown_ids
+
+    def tokenize(self, examples: Sequence[Example]) -> _Tokenized:
+        """Returns the tokens without the marks, and the place of each attachment among them."""
+        bad = {}
+        texts = {}
+        for number, example in enumerate(examples):
+            try:
+                texts[number] = self._as_text(example)
+            except Bad as error:
+                bad[number] = error.cause
+
+        sequences = [np.empty(0, np.uint32)] * len(examples)
+        media: list[PlacedAttachment] = []
+        alignments = self._matching.align([marked.text for marked in texts.values()])
+        for (number, marked), alignment in zip(texts.items(), alignments, strict=True):
+            if isinstance(alignment, Bad):
+                bad[number] = alignment.cause
+                continue
+            try:
+                sequences[number], positions = _without_marks(self._tokens(marked, alignment), marked.attachments)
+            except Bad as error:
+                bad[number] = error.cause
+                continue
+            media += map(PlacedAttachment, itertools.repeat(number), positions, marked.attachments)
+        return replace(_Tokenized.of_masked(sequences), bad=bad, media=media)
+
+    def _as_text(self, example: Example) -> _MarkedText:
+        pieces = []
+        spans = []
+        attachments = []
+        length = 0
+        for part in example.parts:
+            if isinstance(part, Attachment):
+                piece = self._marks[part.kind]
+                if part.pattern:
+                    piece = part.pattern.lead + piece + part.pattern.trail
+                attachments.append(part)
+            else:
+                assert isinstance(part, Text), "ids cannot be tokenized together with a text"
+                piece = part.text if example.has_special_tokens else escape_special(part.text, self._special_string)
+            if part.trained and piece:
+                spans.append((length, length + len(piece)))
+            pieces.append(piece)
+            length += len(piece)
+        text = "".join(pieces)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise not_utf8(error) from None
+        return _MarkedText(text, spans, attachments)
+
+    def _tokens(self, marked: _MarkedText, alignment: Alignment) -> NDArray[np.uint32]:
+        """Returns the tokens of a text, with one untrained placeholder for each mark."""
+        ids = alignment.ids
+        is_trained = alignment.mask(marked.trained_spans)
+        if not marked.text.isascii() and self._escape.search(marked.text):
+            ids, is_trained = self._unescaped(marked, alignment, is_trained)
+        tokens = np.where(is_trained, ids, ids | UNTRAINED).astype(np.uint32, copy=False)
+        for mark_id, placeholder in self._placeholder_of_mark.items():
+            if placeholder not in self._placeholder_of_mark and (ids == placeholder).any():
+                raise Bad(_has_placeholder_id(placeholder))
+            tokens[ids == mark_id] = placeholder | UNTRAINED
+        return tokens
+
+    def _unescaped(
+        self, marked: _MarkedText, alignment: Alignment, is_trained: Mask
+    ) -> tuple[NDArray[np.uint32], Mask]:
+        """Tokenizes again, as plain text, each stretch between two special tokens that has an escape."""
+        special = [
+            token for token in alignment.special_tokens() if alignment.ids[token.number] not in self._unknown_ids
+        ]
+        end_of_text = (len(alignment.ids), len(marked.text), len(marked.text))
+        span_ends = [end for _, end in marked.trained_spans]
+        ids = []
+        masks = []
+        first_token = 0
+        start = 0
+        for special_number, end, next_start in [*special, end_of_text]:
+            plain = self._as_plain_text(marked.text, start, end)
+            if plain:
+                near = slice(bisect.bisect_right(span_ends, start), bisect.bisect_right(span_ends, end) + 1)
+                ids.append(plain.ids)
+                masks.append(plain.mask([(left - start, right - start) for left, right in marked.trained_spans[near]]))
+                first_token = special_number
+            ids.append(alignment.ids[first_token : special_number + 1])
+            masks.append(is_trained[first_token : special_number + 1])
+            first_token = special_number + 1
+            start = next_start
+        return np.concatenate(ids), np.concatenate(masks)
+
+    def _as_plain_text(self, text: str, start: int, end: int) -> Alignment | None:
+        """Returns the tokens of a stretch with its escapes undone, or None if its first tokens are to stay."""
+        if not self._escape.search(text, start, end):
+            return None
+        [plain] = self._plain.align([text[start:end].translate(self._unescape)])
+        if isinstance(plain, Bad):
+            raise plain
+        # A Unigram vocabulary can have special tokens among its pieces. Then the unknown token stays.
+        return plain if self._control_ids.isdisjoint(plain.ids.tolist()) else None
+
+
+def _without_marks(
+    tokens: NDArray[np.uint32], attachments: Sequence[Attachment]
+) -> tuple[NDArray[np.uint32], list[int]]:
+    """Returns the tokens without the placeholder of each mark, and the positions at which those were."""
+    if not attachments:
+        return tokens, []
+    wanted = [attachment.token_id | UNTRAINED for attachment in attachments]
+    places = np.flatnonzero(np.isin(tokens, wanted))
+    if tokens[places].tolist() != wanted:
+        raise Bad("its text has the token of a placeholder, beside the marks of its media")
+    return np.delete(tokens, places), (places - np.arange(len(places))).tolist()

@@ -1,0 +1,290 @@
+"""Provides a `collate_fn` that reads and builds as the Loader does, for people who keep their own DataLoader."""
+
+import array
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import _native
+from ..batch.batch import Batch
+from ..batch.builder import Builder
+from ..encode.documents import Documents
+from ..encode.encoder import Encoder
+from ..errors import DataError, RecipeError, shown
+from ..examples.schema import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, kind_of_value, kinds_in_records
+from ..examples.shapes import Fields
+from ..examples.values import Record
+from ..formats.records import ShardFile
+from ..index.file import Summary
+from ..index.shard import Shard
+from ..index.truncation import Fit, limits
+from ..keys import key_of
+from ..models.inputs import Collated
+from ..recipe.recipe import Recipe
+from ..recipe.schema import suggestion
+from ..recipe.sections import MAX_SEQ_LENGTH, Source
+from ..recipe.specs import IndexSpec
+from ..recipe.topology import Topology, current_topology
+from ..tokenize.load import load_tokenizer
+
+log = logging.getLogger("megatron_mmdata")
+
+RECIPE_KEYS = ("align", "bos", "eos", "chat_template", "chat_template_kwargs", "train_on")
+SOURCE_KEYS = (
+    *("text", "messages", "prompt", "completion", "chosen", "rejected", "prompt_format"),
+    *("mask", "loss_weight", "special_strings", "untrained"),
+)
+EVERY_DOCUMENT = (0, 2**32)
+"""This range of a split's draws holds no document out."""
+FILLER_ROW = -1
+IN_MEMORY = ShardFile("the batch")
+
+_Signature = tuple[tuple[str, Kind | None], ...] | Kind | None
+"""A _Signature is the name and the kind of each field of a record, or the kind of a sample that is a bare value."""
+
+
+class _Group(NamedTuple):
+    """A _Group holds the samples of a batch that have the same fields. It takes the place of a shard."""
+
+    sample_numbers: list[int]
+    documents: Documents
+
+
+class _Row(NamedTuple):
+    """A _Row is one document of the batch."""
+
+    sample_number: int
+    number_in_block: int
+    weight: float
+    is_paired: bool
+
+
+class Collator:
+    """Pads samples to [documents, length] (`bshd`), or packs them to [1, T] (`thd`), as tightly as the topology allows.
+
+    A sample is a string, a list of ids, or a record of any text shape that a Loader reads, and gets the same tokens,
+    labels and weights. The arguments are the keys of a recipe or of a source, and `seq_length` truncates. The result
+    has whole rows, which `get_batch` slices for cp.
+
+    MLM masks differ by dp rank, worker, call and epoch. Call `set_epoch` before each epoch, as for a
+    DistributedSampler. All ranks of a tp/pp/cp group get the same masks if they have the same number of workers.
+    """
+
+    def __init__(
+        self,
+        tokenizer: str | os.PathLike[str] | Mapping[str, object],
+        *,
+        objective: str = "causal",
+        layout: str = "thd",
+        seq_length: int | None = None,
+        pad: str = "tight",
+        mlm: Mapping[str, float] | None = None,
+        seed: int = 1234,
+        topology: Topology | None = None,
+        **keys: object,
+    ) -> None:
+        known = (*RECIPE_KEYS, *SOURCE_KEYS)
+        for key in keys:
+            if key not in known:
+                raise RecipeError(
+                    f"A Collator has no argument `{key}`.{suggestion(key, known)} It takes these further keys: "
+                    f"{', '.join(known)}. For the others, use a Loader."
+                )
+        pad = Recipe.read_key("pad", pad)
+        if pad == "fixed" and seq_length is None:
+            raise RecipeError("`pad` is fixed, but there is no `seq_length`. Give one.")
+        self.topology = topology or current_topology(pad)
+        if seq_length is None:
+            align = Recipe.read_key("align", keys.get("align"))
+            multiple = align if isinstance(align, int) else self.topology.cp_chunks
+            seq_length = MAX_SEQ_LENGTH - MAX_SEQ_LENGTH % multiple
+
+        source = {key: keys[key] for key in SOURCE_KEYS if key in keys}
+        self._recipe = Recipe.from_dict(
+            {
+                "tokenizer": tokenizer,
+                "objective": objective,
+                "layout": layout,
+                "seq_length": seq_length,
+                "pad": pad,
+                "mlm": mlm,
+                "seed": seed,
+                "sources": [{"path": "samples", **source}],
+                **{key: keys[key] for key in RECIPE_KEYS if key in keys},
+            }
+        )
+        self._align = self.topology.settle_align(self._recipe)
+        self.set_epoch(0)
+        self._builder  # noqa: B018 - so that a bad tokenizer fails here, not in a worker
+
+    def set_epoch(self, epoch: int) -> None:
+        """Sets the epoch on which the MLM masks depend."""
+        self._epoch = epoch
+        self._calls = itertools.count()
+
+    def __call__(self, samples: Sequence[object]) -> dict[str, Any]:
+        if len(samples) == 0:
+            raise DataError("The Collator got an empty list of samples. Check the sampler and the batch size.")
+        return Collated.of(self._build(self._encoder.encode(samples)), self.topology.cp_size)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out what cannot be pickled for a worker, which makes it again."""
+        return {name: value for name, value in vars(self).items() if name not in ("_encoder", "_builder", "_calls")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._calls = itertools.count()
+
+    @cached_property
+    def _encoder(self) -> "_SampleEncoder":
+        return _SampleEncoder(self._recipe.index_spec(), self._recipe.sources[0])
+
+    @cached_property
+    def _builder(self) -> Builder:
+        spec = self._recipe.batch_spec(self._align)
+        return Builder(spec, self._encoder.tokenizer.vocabulary, self.topology, whole_rows=True)
+
+    def _build(self, groups: list[_Group]) -> Batch:
+        """Makes a row of each document, in the order of the samples."""
+        fit = Fit(self._recipe.seq_length, self._align, "truncate")
+        shards, records = zip(*(_as_shard(number, group, fit) for number, group in enumerate(groups)), strict=True)
+        is_mlm = self._recipe.objective == "mlm"
+        block = _native.Block(shards, EVERY_DOCUMENT, fit.seq_length, _native.Overlong.truncate, is_mlm)
+        window = block.in_order(self._mask_key(groups))
+
+        rows = []
+        for number in range(len(block)):
+            [(shard, document, _, _)] = window.segments(number)
+            sample_numbers, documents = groups[shard]
+            record = records[shard][document]
+            weight = documents.weights[record] if documents.weights else 1.0
+            rows.append(_Row(sample_numbers[record], number, weight, documents.paired))
+        rows.sort()
+
+        # If no document is left, the batch is one filler row, as at the end of a Loader's pass.
+        ranges = [(window, row.number_in_block, 1) for row in rows]
+        compact, _ = self._builder.gather(ranges, range(len(rows)) if rows else [FILLER_ROW])
+        if self._recipe.sources[0].loss_weight is not None:
+            compact.extras["loss_weights"] = torch.tensor([row.weight for row in rows], dtype=torch.float32)
+        if any(group.documents.paired for group in groups):
+            answers = [place for place, row in enumerate(rows) if row.is_paired]
+            compact.extras["pairs"] = torch.tensor(answers, dtype=torch.int64).view(-1, 2)
+        return replace(self._builder.expand(compact), _documents=[f"sample {row.sample_number}" for row in rows])
+
+    def _mask_key(self, groups: list[_Group]) -> int:
+        """Returns the key from which this call's MLM masks are drawn."""
+        worker = torch.utils.data.get_worker_info()
+        # A new worker counts its calls from 0. Torch's seed for it would tell epochs apart, but differs between
+        # the ranks of a group. The batch's content does not, and changes with each shuffle.
+        documents = groups[0].documents
+        content = key_of(int(documents.tokens.sum(dtype=np.uint64)), *documents.lengths[:64].tolist())
+        place = (self.topology.dp_rank, worker.id if worker else -1, self._epoch, next(self._calls))
+        return key_of("collator", self._recipe.seed, *place, content)
+
+
+def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list[int]]:
+    """Returns a group's documents, split and truncated as in an index, and the record that each is from."""
+    documents = group.documents
+    sequences = documents.split_at_breaks()
+    offsets = np.concatenate([[0], np.cumsum(sequences.lengths)])
+    summary = Summary(
+        longest=int(documents.lengths.max()),
+        framed=documents.has_cls_sep,
+        plain=documents.all_trained,
+        paired=documents.paired,
+    )
+    shard = Shard(number=number, name="", path="", summary=summary)
+    kept = limits(shard, {"tokens": documents.tokens, "offsets": offsets}, fit)
+    opened = _native.Shard(documents.tokens, offsets, number=number, framed=documents.has_cls_sep, limits=kept)
+    return opened, sequences.records.tolist()
+
+
+class _SampleEncoder:
+    """A _SampleEncoder reads samples that are already in memory, with the Encoder that reads files.
+
+    A file's shape is decided by its first records. A batch is no file, so here each set of fields has a shape of its
+    own, and how a sample is read never depends on its neighbours.
+    """
+
+    def __init__(self, spec: IndexSpec, source: Source) -> None:
+        self.tokenizer = load_tokenizer(spec)
+        self._encoder = Encoder(spec, source, self.tokenizer, ())
+        self._guesses_fields = not any(getattr(source, key) for key in FIELD_KEYS)
+        self._fields: dict[_Signature, Fields | None] = {}
+        self._reported: set[str] = set()
+
+    def encode(self, samples: Sequence[object]) -> list[_Group]:
+        """Returns the documents of each group of samples, and raises DataError for a sample that is unusable."""
+        rows = [self._as_row(sample) for sample in samples]
+        numbers_by_signature: dict[_Signature, list[int]] = {}
+        for number, row in enumerate(rows):
+            signature = tuple(kinds_in_records([row]).items()) if isinstance(row, Mapping) else kind_of_value(row)
+            numbers_by_signature.setdefault(signature, []).append(number)
+
+        groups = []
+        for signature, numbers in numbers_by_signature.items():
+            own_rows = [rows[number] for number in numbers]
+            if signature not in self._fields:
+                self._fields[signature] = self._find_fields(own_rows, numbers[0])
+            fields = self._fields[signature]
+            group = _Group(numbers, self._encoder.encode_rows(IN_MEMORY, own_rows, fields))
+            # A chat or an answer may be left out by its own marks.
+            self._check(group, may_be_empty=fields is not None and not fields.shape.is_plain)
+            groups.append(group)
+        return groups
+
+    def _as_row(self, sample: object) -> object:
+        if not isinstance(sample, Mapping):
+            return sample
+        row = {name: _as_stored(value) for name, value in sample.items()}
+        if self._guesses_fields and row.get("input_ids") is not None:
+            # `datasets` keeps a text beside the ids that `map` made of it.
+            return {name: value for name, value in row.items() if name == "input_ids" or name not in USUAL_TEXT_FIELDS}
+        return row
+
+    def _find_fields(self, rows: list[object], first_number: int) -> Fields | None:
+        """Returns the fields of some samples that are alike, or None if they are bare values."""
+        records: list[Record] = [row for row in rows if isinstance(row, Mapping)]
+        try:
+            # A file of one record may be a wrapper around others. A lone sample is not, so it is shown twice.
+            return self._encoder.fields_of_rows(IN_MEMORY, records * 2)
+        except RecipeError as error:
+            raise DataError(
+                f"Sample {first_number} of the batch, with the fields {shown(list(records[0]))}, cannot be read. Put "
+                f"its text in `text` or its ids in `input_ids`, or give the Collator the keys that it needs. {error}"
+            ) from None
+
+    def _check(self, group: _Group, may_be_empty: bool) -> None:
+        """Raises DataError for the first unusable sample, and warns once of each thing that is not used."""
+        documents = group.documents
+        causes = dict(documents.bad)
+        if not may_be_empty:
+            for record in np.flatnonzero(documents.lengths == 0).tolist():
+                causes.setdefault(record, "it is empty")
+        if causes:
+            first = min(causes)
+            number = group.sample_numbers[first]
+            raise DataError(f"Sample {number} of the batch is unusable: {causes[first]}. Filter it out.")
+        for unused in documents.statistics.unused.keys() - self._reported:
+            log.warning("The Collator does not use %s.", unused)
+            self._reported.add(unused)
+
+
+def _as_stored(value: object) -> object:
+    """Returns a field's value in a form that the Encoder reads: a tensor becomes a number, a list or a NumPy array."""
+    if isinstance(value, list) and value and type(value[0]) is int:
+        # Unlike a list, an array is known for ids without a look at each item.
+        with contextlib.suppress(TypeError, OverflowError):
+            return np.asarray(array.array("q", value))
+    if not hasattr(value, "__array__"):
+        return value
+    values = np.asarray(value)
+    return values if values.ndim == 1 and values.dtype.kind in "biuf" else values.tolist()
