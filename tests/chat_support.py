@@ -8,12 +8,18 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tokenizer_support import KINDS
 
 from megatron_mmdata.chat.messages import Turn
-from megatron_mmdata.encode.chat import ChatEncoder
+from megatron_mmdata.chat.renderer import ChatRenderer
+from megatron_mmdata.encode.tokenize import ExampleTokenizer
+from megatron_mmdata.examples.example import ExampleBatch
+from megatron_mmdata.examples.read import chat_example
+from megatron_mmdata.formats.records import Bad
 from megatron_mmdata.recipe.schema import keywords
+from megatron_mmdata.recipe.sections import Source
 from megatron_mmdata.recipe.specs import IndexSpec
 from megatron_mmdata.tokenize.load import load_tokenizer
 
@@ -59,10 +65,25 @@ def write_tokenizer(folder):
     return folder
 
 
+class ChatEncoder:
+    """Renders and tokenizes conversations that are turns already, in two steps that a test can look between."""
+
+    def __init__(self, spec, tokenizer):
+        self.render = ChatRenderer(spec, tokenizer, {}).render
+        self._tokenizer = ExampleTokenizer(spec, Source(path=("any",)), tokenizer, ())
+
+    def encode(self, rendered):
+        examples = [chat_example(chat, []) for chat in rendered]
+        batch = ExampleBatch(examples=examples, records=range(len(examples)), record_count=len(examples))
+        documents = self._tokenizer.tokenize(batch)
+        sequences = np.split(documents.tokens, documents.lengths.cumsum()[:-1])
+        return [Bad(documents.bad[n]) if n in documents.bad else tokens for n, tokens in enumerate(sequences)]
+
+
 def encoder_for(tokenizer, template=None, train_on="assistant", **kwargs):
     keys = {"chat_template": template, "train_on": train_on, "chat_template_kwargs": keywords(kwargs, "kwargs")}
     spec = IndexSpec(tokenizer=str(tokenizer), objective="causal", folder=".", seq_length=8, **keys)
-    return ChatEncoder(spec, load_tokenizer(spec), {})
+    return ChatEncoder(spec, load_tokenizer(spec))
 
 
 def turns_from(messages):

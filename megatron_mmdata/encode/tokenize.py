@@ -27,7 +27,7 @@ from ..formats.records import Bad, not_utf8
 from ..media.base import Modality
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
-from ..tokenize.base import UNTRAINED, Tokenizer, as_array, escape_of, escape_special
+from ..tokenize.base import UNTRAINED, SpecialToken, Tokenizer, as_array, escape_of, escape_special
 from ..tokenize.offsets import Alignment, Span, any_of
 from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
 
@@ -659,26 +659,25 @@ class _Interleaver:
         self, marked: _MarkedText, alignment: Alignment, is_trained: Mask
     ) -> tuple[NDArray[np.uint32], Mask]:
         """Tokenizes again, as plain text, each stretch between two special tokens that has an escape."""
-        special = [
-            token for token in alignment.special_tokens() if alignment.ids[token.number] not in self._unknown_ids
-        ]
-        end_of_text = (len(alignment.ids), len(marked.text), len(marked.text))
+        special = [token for token in alignment.special_tokens() if alignment.ids[token.index] not in self._unknown_ids]
+        end_of_text = SpecialToken(len(alignment.ids), len(marked.text), len(marked.text))
         span_ends = [end for _, end in marked.trained_spans]
         ids = []
         masks = []
         first_token = 0
         start = 0
-        for special_number, end, next_start in [*special, end_of_text]:
+        for token in [*special, end_of_text]:
+            end = token.start
             plain = self._as_plain_text(marked.text, start, end)
             if plain:
                 near = slice(bisect.bisect_right(span_ends, start), bisect.bisect_right(span_ends, end) + 1)
                 ids.append(plain.ids)
                 masks.append(plain.mask([(left - start, right - start) for left, right in marked.trained_spans[near]]))
-                first_token = special_number
-            ids.append(alignment.ids[first_token : special_number + 1])
-            masks.append(is_trained[first_token : special_number + 1])
-            first_token = special_number + 1
-            start = next_start
+                first_token = token.index
+            ids.append(alignment.ids[first_token : token.index + 1])
+            masks.append(is_trained[first_token : token.index + 1])
+            first_token = token.index + 1
+            start = token.end
         return np.concatenate(ids), np.concatenate(masks)
 
     def _as_plain_text(self, text: str, start: int, end: int) -> Alignment | None:

@@ -736,6 +736,8 @@ class _AnswerFinder:
             prompt = self._prompt_of_turns()
         else:
             prompt = source.prompt or self._messages or self._first(COMPLETIONS_OF_PROMPT)
+        if prompt in (chosen, rejected):  # an answer that the source names may have a prompt's usual name
+            prompt = None
         others = [name for name in self._present.values() if name not in (chosen, rejected, *source.keep)]
         return AnswerFields(
             prompt=prompt,
