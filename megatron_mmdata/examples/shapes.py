@@ -736,7 +736,7 @@ class _AnswerFinder:
             prompt = self._prompt_of_turns()
         else:
             prompt = source.prompt or self._messages or self._first(COMPLETIONS_OF_PROMPT)
-        if prompt in (chosen, rejected):  # an answer that the source names may have a prompt's usual name
+        if not source.prompt and prompt in (chosen, rejected):  # a named answer may have the usual name of a prompt
             prompt = None
         others = [name for name in self._present.values() if name not in (chosen, rejected, *source.keep)]
         return AnswerFields(
