@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..chat.messages import Turn
-from ..encode.attachments import MISSING_FILE, Media
+from ..encode.documents import Documents, MediaTable
 from ..encode.encoder import Encoder
-from ..encode.text import Documents
 from ..encode.where import all_matches
 from ..errors import DataError, shown
+from ..examples.media import MISSING_FILE
 from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import Bad, ShardFile
 from ..index.catalog import Catalog
@@ -236,9 +236,9 @@ class SourceChecker:
             self.errors.append(str(error))
 
     def _attached_media(
-        self, path: str, media: Media, keys: Sequence[str], matches: np.ndarray
+        self, path: str, media: MediaTable, keys: Sequence[str], matches: np.ndarray
     ) -> Iterator[_MediaItem]:
-        for number, (record, _, kind, *measure, size, offset) in enumerate(media.table.tolist()):
+        for number, (record, _, kind, *measure, size, offset) in enumerate(media.rows.tolist()):
             if matches[record]:
                 from_shard = functools.partial(read_range, path, offset, size, None, path)
                 read = media.blobs[number].read if media.blobs else from_shard
@@ -361,13 +361,13 @@ class _Reviewer:
 
     def _read_file(self, file: ShardFile) -> None:
         for documents, keys, matches in _encode(self._encoder, self._source, file):
-            if not self._shown and not documents.turns and self._source.special_strings is None:
+            if not self._shown and not documents.statistics.turns and self._source.special_strings is None:
                 self._spells_tokens = self._spells_special_tokens(documents)
             for record, sequences in _sequences_of(documents):
                 if matches[record]:
-                    conversations = documents.turns.get(record, [])
+                    conversations = documents.statistics.turns.get(record, [])
                     self._read_sample(file.path, keys[record], sequences, conversations, documents.paired)
-            has_more_to_check = self._reads_all_chats and documents.turns
+            has_more_to_check = self._reads_all_chats and documents.statistics.turns
             if documents.lengths[matches].any() and not has_more_to_check:
                 return
 
