@@ -13,8 +13,8 @@ if importlib.util.find_spec("._native", __name__) is None:
 
 if TYPE_CHECKING:
     from . import ops
-    from .adapters.collator import Collator
     from .batch.batch import Batch
+    from .loader.collator import Collator
     from .loader.distributor import ShardDistributor
     from .loader.loader import Loader
     from .models.get_batch import get_batch
@@ -34,7 +34,7 @@ _MODULES = {
     "Loader": "loader.loader",
     "Cost": "plan.cost",
     "Stream": "stream.stream",
-    "Collator": "adapters.collator",
+    "Collator": "loader.collator",
     "ShardDistributor": "loader.distributor",
     "get_batch": "models.get_batch",
     "add_arguments": "plugin.arguments",

@@ -32,11 +32,11 @@ from ..media.base import SUFFIXES
 from ..recipe.recipe import Recipe
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
-from ..reports.labels import looks_rendered
 from ..sources.discover import find_shards
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer
+from .checker import looks_rendered
 
 MAX_SHARDS = 8
 """So many shards are looked at, evenly spread."""

@@ -18,7 +18,7 @@ from ..runtime import process
 from ..runtime.user_code import import_function
 from ..storage.hub import ModelFiles
 from ..tokenize.base import Tokenizer
-from .frames import frame_of
+from .tokenize import delimiters_of
 
 if TYPE_CHECKING:
     from ..media.decode import Augment
@@ -239,7 +239,7 @@ class _BuiltInFactory:
         """Returns the recipe's placeholder or else the default one, and refuses an id that has another use."""
         token_id = self._default_token_id(modality_type) if given is None else given
         vocabulary = self._tokenizer.vocabulary
-        delimiters = frame_of(self._spec, self._tokenizer)[:2]
+        delimiters = delimiters_of(self._spec, self._tokenizer)[:2]
         if token_id in {*self._taken_ids, vocabulary.pad_id, vocabulary.mask_id, *delimiters}:
             raise RecipeError(
                 f"`{modality_type.name}.token_id` is {token_id}, which has another use. Give it an id of its own."

@@ -11,9 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..chat.messages import Turn, is_message, parsed, turns_of
-from ..chat.tools import fit_arguments, tools_of
-from ..chat.turn_labels import as_number
+from ..chat.messages import Turn, as_number, fit_arguments, is_message, parsed, tools_of, turns_of
 from ..errors import shown
 from ..formats.json import parse
 from ..formats.records import Bad

@@ -235,7 +235,7 @@ class MediaFinder:
     def _attach(self, found: _Found) -> Attachment:
         modality, value = found
         if isinstance(value, _FrameList):
-            from ..media.clips import frame_list
+            from ..media.decode import frame_list
 
             blob = frame_list([blob_of(each, "frame", self._root) for each in value.pictures], modality.frame_rate)
         else:

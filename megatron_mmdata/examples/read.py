@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.messages import Mark, Turn, turns_of
+from ..chat.messages import Mark, Turn, as_number, turns_of
 from ..chat.renderer import ChatRenderer, RenderedChat
-from ..chat.turn_labels import as_number
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
 from ..media.base import Modality

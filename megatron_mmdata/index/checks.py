@@ -7,8 +7,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-from ..encode.attachments import MISSING_FILE
 from ..errors import DataError, RecipeError, shown
+from ..examples.media import MISSING_FILE
 from ..runtime import process
 from ..sources.files import Contents
 from ..tokenize.base import Tokenizer

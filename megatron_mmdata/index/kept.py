@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..encode.payloads import OF_TORCH_BYTES, Payload
+from ..examples.extras import TORCH_ITEM_BYTES, Payload
 from .file import Arrays, string_at
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def read_kept(arrays: Arrays, record: int, read: Callable[[int], bytes]) -> list
 def _tensor(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -> "torch.Tensor":
     import torch
 
-    stored = np.dtype(f"<i{OF_TORCH_BYTES[dtype]}" if dtype in OF_TORCH_BYTES else dtype)
+    stored = np.dtype(f"<i{TORCH_ITEM_BYTES[dtype]}" if dtype in TORCH_ITEM_BYTES else dtype)
     array = np.frombuffer(data, stored).reshape(shape, order="F" if is_transposed else "C")
     tensor = torch.from_numpy(array.astype(stored.newbyteorder("="), order="C"))
-    return tensor.view(getattr(torch, dtype)) if dtype in OF_TORCH_BYTES else tensor
+    return tensor.view(getattr(torch, dtype)) if dtype in TORCH_ITEM_BYTES else tensor

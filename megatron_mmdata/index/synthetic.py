@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..errors import RecipeError
 from ..keys import digest_of, key_of
 from ..media.base import Modality
@@ -81,7 +81,7 @@ def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, media
     def draws(purpose: str, bound: int) -> NDArray[np.int64]:
         return _native.draws(key_of(source.name, purpose), 0, DOCUMENTS[kind], bound).astype(np.int64)
 
-    whole = frame_of(spec, tokenizer)
+    whole = delimiters_of(spec, tokenizer)
     frame, pictures = (whole.head, whole.tail), np.empty(0, MEDIA)
     if kind == "image":  # as MIMO's mock set: a picture's placeholders, then random ids to the end of the row
         frame, pictures = (None, None), _pictures(media[0], max(64, min(DOCUMENTS[kind], 2**22 // spec.seq_length)))
@@ -95,7 +95,7 @@ def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, media
         tokens=int(lengths.sum()),
         longest=int(lengths.max()),
         media=len(pictures),
-        framed=whole.is_kept and kind != "image",
+        framed=whole.are_cls_sep and kind != "image",
         plain=kind != "image",
         digest=digest_of(kind, frame)[:16],
     )

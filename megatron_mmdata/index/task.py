@@ -16,10 +16,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Protocol
 
+from ..encode.documents import Documents
 from ..encode.encoder import Encoder, Unencoded
-from ..encode.fields import Fields
-from ..encode.text import Documents
 from ..errors import DataError
+from ..examples.shapes import Fields
 from ..formats.records import InPlace, Part, Records
 from ..formats.table import parts_of
 from ..runtime.threads import run_in_order, sleep_or_cancel

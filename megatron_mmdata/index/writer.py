@@ -14,9 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..encode.attachments import Media
-from ..encode.payloads import Payload
-from ..encode.text import Documents
+from ..encode.documents import Documents, MediaTable
+from ..examples.extras import Payload
 from ..formats.records import Blob
 from ..storage.files import pieces
 from ..tokenize.base import as_array, string_buffers
@@ -245,7 +244,7 @@ class Writer:
         self._append(name, values)
         self._extra_hashes[name].update(values.tobytes())
 
-    def _add_media(self, media: Media) -> None:
+    def _add_media(self, media: MediaTable) -> None:
         table, files = np.empty(len(media), MEDIA), [""] * len(media)
         for name, column in zip(MEDIA.names or (), media.table.T, strict=True):
             table[name] = column
@@ -300,7 +299,7 @@ def _lines_moved(text: NDArray[np.uint8], ends: NDArray[np.int64], lines: int) -
     return text, offsets[1:]
 
 
-def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], Media]:
+def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], MediaTable]:
     """Each sequence of a record becomes a document. Gives their lengths, their records, and their media."""
     lengths, media, records = documents.lengths, documents.media, np.arange(len(documents.lengths))
     breaks = np.array([each for each in documents.breaks if each[1] < lengths[each[0]]], np.int64)
@@ -309,7 +308,7 @@ def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[An
     record_starts = lengths.cumsum() - lengths
     starts = np.insert(record_starts, breaks[:, 0] + 1, record_starts[breaks[:, 0]] + breaks[:, 1])
     if media:
-        media = Media(media.table.copy(), media.blobs)
+        media = MediaTable(media.table.copy(), media.blobs)
         places = record_starts[media.table[:, 0]] + media.table[:, 1]
         media.table[:, 0] = np.searchsorted(starts, places, "right") - 1
         media.table[:, 1] = places - starts[media.table[:, 0]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id
@@ -42,7 +42,7 @@ class DrawsStage:
             if source.reverse_complement or source.transform
         }
         self.is_needed = bool(self._draws)
-        self._vocabulary, self._frame = catalog.tokenizer.vocabulary, frame_of(catalog.spec, catalog.tokenizer)
+        self._vocabulary, self._frame = catalog.tokenizer.vocabulary, delimiters_of(catalog.spec, catalog.tokenizer)
         self._placeholders = [modality.token_id for modality in catalog.modalities]
         if any(each.reverse for each in self._draws.values()):
             self._complements = complements_of(catalog.tokenizer)

@@ -1,6 +1,6 @@
 """Turns a source's `fim` into ids."""
 
-from ..encode.frames import frame_of, id_of
+from ..encode.tokenize import delimiters_of, id_of
 from ..errors import RecipeError
 from ..index.catalog import Catalog
 from ..plan.windows import FimRule
@@ -22,7 +22,7 @@ def fim_rule(source: Source, catalog: Catalog) -> FimRule | None:
                 f"<fim_{part}>. Give `fim.{part}` a token or an id."
             )
         ids.append(id_of(f"fim.{part}", given, tokenizer))
-    head, tail, _ = frame_of(catalog.spec, tokenizer)
+    head, tail, _ = delimiters_of(catalog.spec, tokenizer)
     if len({*ids} - {head, tail}) < len(PARTS):
         raise RecipeError(
             f"Source {source.name!r}: `fim` has the ids {ids}. Give its three tokens ids of their own, which neither "

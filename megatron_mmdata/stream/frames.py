@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..index.catalog import Catalog
 from ..index.shard import Shard
 from ..index.shards import FileShards, Shards
@@ -45,7 +45,7 @@ def _report_ids(catalog: Catalog, shards: Shards, shard: Shard) -> None:
     spec, source, special = catalog.spec, shards.source, catalog.tokenizer.vocabulary.special_ids
     if spec.bos is None and spec.eos is None and not source.fim:
         return
-    arrays, (head, tail, _) = shard.arrays(), frame_of(spec, catalog.tokenizer)
+    arrays, (head, tail, _) = shard.arrays(), delimiters_of(spec, catalog.tokenizer)
     offsets = np.unique(arrays["offsets"][: SAMPLE_DOCUMENTS + 1])
     ends = {
         "bos": (spec.bos, head, arrays["tokens"][offsets[:-1]]),
