@@ -1,29 +1,38 @@
 """Reads the documents of some rows, and takes them through the document stages."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from ..batch.builder import Builder, Compact
-from ..errors import DataError
 from ..index.catalog import Catalog
-from ..index.lookup import document_id
 from ..index.shards import Shards
-from ..plan.plan import Exclusions, Plan
+from ..plan.plan import Exclusions, Located, Plan
 from ..recipe.recipe import Recipe
 from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher
-from ..tokenize.base import UNTRAINED
-from .bad_samples import BadSamples
-from .documents import Documents, Segment, Stage, segments_of
-from .draws import DrawsStage
-from .eod import EodStage
-from .loss_inputs import LossInputsStage
+from .documents import BadSamples, Documents, Segment, Stage, segments_of
 from .media import MediaStage, remote_ranges
 from .shard_watch import ShardWatch
+from .stages import AugmentStage, EodStage, ExclusionStage, InvalidIdsStage, LossInputsStage
+
+FILLER = -1
+"""This stands in place of a row's number where a micro-batch goes past the end of a stream."""
+
+
+class _Growth(NamedTuple):
+    """A _Growth differs from an earlier one whenever the stream's fingerprint may have grown."""
+
+    missing_shards: int
+    latest_change: int
 
 
 class Reader:
-    """Any thread may use it. Rows that need no stage cost no Python for each document."""
+    """A Reader gathers rows into a Compact. Any thread may use it.
+
+    Rows that need no stage cost no Python for each document.
+    """
 
     def __init__(
         self,
@@ -35,29 +44,38 @@ class Reader:
         *,
         is_training: bool,
     ) -> None:
-        self._shards, self._plan, self._vocabulary = shards, plan, catalog.tokenizer.vocabulary
-        self.exclusions, self.bad_samples = exclusions, BadSamples(shards, catalog.spec.max_bad)
-        self._may_meet_bad = any(
-            each.missing or any(shard.summary.in_place or shard.summary.media for shard in each)
-            for each in shards.values()
-        )
-        self._watch, self._known = ShardWatch(), self._growth()
+        self.exclusions = exclusions
+        self.bad_samples = BadSamples(shards, catalog.spec.max_bad)
         self.on_growth: list[Callable[[], None]] = []
         """These are called once more shards have been indexed, or a source may have been retired."""
+        self._shards = shards
+        self._plan = plan
+        self._may_meet_bad_samples = any(_may_have_bad_samples(source) for source in shards.values())
+        self._shard_watch = ShardWatch()
+        self._reported_growth = self._growth()
         self._fetcher = Fetcher()
-        draws = DrawsStage(catalog, (each.source for each in shards.values() if is_training))
-        self._draws: list[Stage] = [draws] if draws.is_needed else []
-        self._stages: list[Stage] = []
-        if exclusions:
-            self._stages.append(self._mask_excluded)
-        if exclusions and recipe.links_documents:
-            self._stages.append(self._unlink_excluded)
+        self._stages = self._make_stages(catalog, recipe, is_training)
+        # The stage for invalid ids is always there, and has nothing to do unless a micro-batch has any.
+        self._always_runs_stages = len(self._stages) > 1
+
+    def _make_stages(self, catalog: Catalog, recipe: Recipe, is_training: bool) -> list[Stage]:
+        """Returns the stages that the recipe needs, in the order in which they run."""
+        stages: list[Stage] = []
+        sources = [shards.source for shards in self._shards.values()]
+        augmented = [source for source in sources if source.reverse_complement or source.transform]
+        if augmented and is_training:
+            stages.append(AugmentStage(catalog, augmented))
+        stages.append(InvalidIdsStage(catalog.tokenizer.vocabulary, self.bad_samples))
+        if self.exclusions:
+            stages.append(ExclusionStage(self.exclusions, recipe.links_documents))
         if recipe.eod_id is not None:
-            self._stages.append(EodStage(recipe.eod_id, recipe))
-        if (loss_inputs := LossInputsStage(shards)).is_needed:
-            self._stages.append(loss_inputs)
+            stages.append(EodStage(recipe.eod_id, recipe))
+        loss_inputs = LossInputsStage(self._shards)
+        if loss_inputs.is_needed:
+            stages.append(loss_inputs)
         if catalog.modalities:
-            self._stages.append(MediaStage(catalog, self.bad_samples, is_training))
+            stages.append(MediaStage(catalog, self.bad_samples, is_training))
+        return stages
 
     def read(
         self,
@@ -68,61 +86,58 @@ class Reader:
         readers: int = 1,
         fetch: Fetch | None = None,
     ) -> Compact:
-        """Rows past the stream's end become fillers, which come last. Without `decode`, media is not read.
-        `fetch` is for a caller that has fetched remote media ahead."""
+        """Returns the rows of one micro-batch. Rows past the stream's end become fillers, which come last.
+
+        Without `decode`, media is not read. `readers` is the number of processes that share the stream's rows. `fetch`
+        is for a caller that has fetched remote media ahead.
+        """
         located = self._plan.locate(rows)
-        if self.on_growth and self._known != (known := self._growth()):
-            self._known = known
-            for callback in self.on_growth:
-                callback()
+        if self.on_growth:
+            self._report_growth()
         if self._plan.length is not None:
-            real = [row for each in located for row in range(each.row, each.row + each.range[2])]
-            rows = real + [-1] * (len(rows) - len(real))
-        compact, invalid = builder.gather([each.range for each in located], rows)
-        if time.monotonic() > self._watch.due:
-            self._watch.look_at(segment.shard for segment in segments_of(located, self._shards))
-        if self._may_meet_bad:
+            rows = _with_fillers(located, len(rows))
+        compact, invalid = builder.gather([part.range for part in located], rows)
+        if time.monotonic() > self._shard_watch.due:
+            self._shard_watch.look_at(segment.shard for segment in segments_of(located, self._shards))
+        if self._may_meet_bad_samples:
             self.bad_samples.count_read(located)
-        if invalid or self._draws or self._stages:
-
-            def fetch_all(segments: Sequence[Segment]) -> Mapping[Range, bytes]:
-                return (fetch or self._fetcher.fetch)(remote_ranges(segments))
-
-            documents = Documents(compact, located, self._shards, invalid, decode, readers, fetch_all)
-            for stage in (*self._draws, self._mask_invalid, *self._stages):
+        if invalid or self._always_runs_stages:
+            fetch_segments = functools.partial(_fetch_segments, fetch or self._fetcher.fetch)
+            documents = Documents(compact, located, self._shards, invalid, decode, readers, fetch_segments)
+            for stage in self._stages:
                 stage(documents)
         return compact
 
     def segments(self, rows: Sequence[int]) -> list[Segment]:
-        """What they hold, in order. It reads no token."""
+        """Returns the segments of some rows, in order. It reads no token."""
         return list(segments_of(self._plan.locate(rows), self._shards))
 
     def names(self, rows: Sequence[int]) -> list[str]:
-        """Of their documents, as `exclude` takes them."""
-        return [
-            document_id(source, shard, shard.key(shard.held_arrays(), document))
-            for source, shard, document, _, _ in self.segments([row for row in rows if row >= 0])
-        ]
+        """Returns the names of the documents in some rows, as `exclude` takes them."""
+        real_rows = [row for row in rows if row != FILLER]
+        return [segment.name() for segment in self.segments(real_rows)]
 
-    def _growth(self) -> tuple[int, int]:
-        return sum(each.missing for each in self._shards.values()), self._plan.latest_change
+    def _growth(self) -> _Growth:
+        return _Growth(sum(shards.missing for shards in self._shards.values()), self._plan.latest_change)
 
-    def _mask_excluded(self, documents: Documents) -> None:
-        for place in self.exclusions.among(documents.located) if self.exclusions else ():
-            documents.table.mask_loss(place)
+    def _report_growth(self) -> None:
+        growth = self._growth()
+        if growth != self._reported_growth:
+            self._reported_growth = growth
+            for callback in self.on_growth:
+                callback()
 
-    def _unlink_excluded(self, documents: Documents) -> None:
-        """Keep the first token of an excluded document from being the last label of another row."""
-        for place in self.exclusions.before_excluded(documents.located) if self.exclusions else ():
-            documents.table.set_next(place, UNTRAINED)
 
-    def _mask_invalid(self, documents: Documents) -> None:
-        """Only tokens that are used in place have not been checked before."""
-        for place in documents.invalid:
-            segment = documents.segments[place]
-            if not segment.shard.summary.in_place:
-                stored = segment.shard.stored_in()
-                raise DataError(f"The index file {stored} is damaged. `mmdata index` builds it again.")
-            cause = f"it has an id outside the vocabulary (0 to {self._vocabulary.size - 1})"
-            self.bad_samples.add(segment, f"document {segment.document}", cause, documents.readers)
-            documents.table.mask_loss(place, self._vocabulary.pad_id)
+def _may_have_bad_samples(shards: Shards) -> bool:
+    """Returns whether a source may have what indexing does not check: tokens that are read in place, or media."""
+    return bool(shards.missing) or any(shard.summary.in_place or shard.summary.media for shard in shards.known())
+
+
+def _with_fillers(located: Sequence[Located], size: int) -> list[int]:
+    """Returns the numbers of the real rows, followed by as many fillers as a micro-batch of this size needs."""
+    rows = [row for part in located for row in range(part.row, part.row + part.range.size)]
+    return rows + [FILLER] * (size - len(rows))
+
+
+def _fetch_segments(fetch: Fetch, segments: Sequence[Segment]) -> Mapping[Range, bytes]:
+    return fetch(remote_ranges(segments))

@@ -1,43 +1,175 @@
-"""Gives each source's shards to the plan, as one subset or as one for each bucket."""
+"""Gives each source's shards to the plan, as one subset or as one for each bucket.
+
+It settles the rules by which a source is cut into rows, and refuses documents that those rules would spoil.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from .. import _native
+from ..encode.frames import frame_of, id_of
 from ..errors import DataError, RecipeError
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
 from ..index.row_counts import RowCounts
 from ..index.shard import Shard
-from ..index.shards import Check, Shards
+from ..index.shards import Shards
 from ..index.truncation import Fit, limits, may_be_too_long, too_long, uncut
 from ..keys import key_of
 from ..plan.blend import StatedShares
+from ..plan.plan import NO_MEDIA_BUCKET
 from ..plan.source import OpenSubset, SourcePlan, Subset
-from ..plan.windows import Blocks, SourceRules, Windows
+from ..plan.windows import Blocks, FimRule, SourceRules, Windows
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
-from .fim import fim_rule
+from ..tokenize.base import Tokenizer
 from .splits import selection_of
 
 log = logging.getLogger("megatron_mmdata")
 
-MOST_COUNTED = 1 << 22
-"""Of a source with more documents or shards, a start does not count the over-long ones."""
-MOST_COUNTED_SHARDS = 64
-SLOW_TRANSFORM = 256
-"""In rows."""
+MAX_COUNTED_RECORDS = 1 << 22
+MAX_COUNTED_SHARDS = 64
+"""A start does not count the over-long documents of a source with more records or shards than these."""
+SLOW_TRANSFORM_ROWS = 256
+"""A `transform` may be slow for a document that fills more rows than this."""
+FIM_TOKEN_FORMS = ("<fim_{}>", "<|fim_{}|>", "<fim-{}>")
 
 
 class EmptySplit(DataError):
     """A source has no document in a split that is needed."""
 
 
+def key_of_source(spec: PlanSpec, name: str, bucket: int | None = None) -> int:
+    """Returns the key from which all random choices of a source, or of one of its buckets, are derived."""
+    if bucket is None:
+        return key_of("source", spec.seed, name, spec.split)
+    return key_of("source", spec.seed, name, spec.split, bucket)
+
+
+def overlong_of(spec: PlanSpec, shards: Iterable[Shard]) -> str:
+    """Returns what becomes of these shards' over-long documents. `auto` splits running text, and truncates the rest."""
+    if spec.overlong != "auto":
+        return spec.overlong
+    if spec.objective == "causal" and all(_is_running_text(shard) for shard in shards):
+        return "split"
+    return "truncate"
+
+
+def _is_running_text(shard: Shard) -> bool:
+    return shard.summary.plain or shard.summary.divisible
+
+
+def fim_rule(source: Source, catalog: Catalog) -> FimRule | None:
+    """Returns a source's `fim` in ids, or None if it has none."""
+    fim = source.fim
+    if not fim or not fim.rate:
+        return None
+    tokenizer = catalog.tokenizer
+    prefix = _fim_id(source, "prefix", fim.prefix, tokenizer)
+    middle = _fim_id(source, "middle", fim.middle, tokenizer)
+    suffix = _fim_id(source, "suffix", fim.suffix, tokenizer)
+    delimiters = frame_of(catalog.spec, tokenizer)
+    if len({prefix, middle, suffix} - {delimiters.head, delimiters.tail}) < 3:
+        raise RecipeError(
+            f"Source {source.name!r}: `fim` has the ids {[prefix, middle, suffix]}. Give its three tokens ids of their "
+            "own, which neither begin nor end a document."
+        )
+    return FimRule(
+        rate=round(fim.rate * 2**32),
+        spm=round(fim.spm * 2**32),
+        prefix=prefix,
+        middle=middle,
+        suffix=suffix,
+        bos=-1 if delimiters.head is None else delimiters.head,
+        eos=-1 if delimiters.tail is None else delimiters.tail,
+    )
+
+
+def _fim_id(source: Source, part: str, given: str | int | None, tokenizer: Tokenizer) -> int:
+    """Returns the id that marks one part of FIM: the recipe's, or else that of the tokenizer's usual token."""
+    if given is not None:
+        return id_of(f"fim.{part}", given, tokenizer)
+    for form in FIM_TOKEN_FORMS:
+        token = form.format(part)
+        if tokenizer.token_id(token) is not None:
+            return id_of(f"fim.{part}", token, tokenizer)
+    raise RecipeError(
+        f"Source {source.name!r} has `fim`, but `tokenizer` {tokenizer.name!r} has no token such as "
+        f"<fim_{part}>. Give `fim.{part}` a token or an id."
+    )
+
+
+def open_subsets(
+    spec: PlanSpec,
+    catalog: Catalog,
+    sources: Mapping[str, Shards],
+    shares: StatedShares | None,
+    indexes_ahead: Callable[[], bool],
+) -> list[Subset]:
+    """Returns the subsets that have rows, or raises if a source that is needed has none.
+
+    Without `shares` the stream is one pass. `indexes_ahead` says whether the process that calls it is to do that.
+    """
+    subsets: list[Subset] = []
+    empty: dict[str, int | None] = {}  # the length at which each of these has no row, or None for every length
+    for name in sorted(sources):
+        lengths = _lengths_of(name, spec, shares) if shares else sorted(set(spec.seq_lengths.values()))
+        has_rows = False
+        for subset in _subsets_of(spec, catalog, sources[name], lengths[0], indexes_ahead):
+            empty_at = [length for length in lengths if _is_empty_at(subset, length, spec)]
+            if not empty_at:
+                subsets.append(subset)
+                has_rows = True
+            elif len(empty_at) < len(lengths):
+                empty[name] = empty_at[0]
+        if not has_rows:
+            empty.setdefault(name, None)
+    # A small source may have nothing held out. One that has nothing to train on is a mistake.
+    if empty and (spec.split == "train" or not subsets):
+        name = min(empty)
+        raise _empty_split_error(spec, sources[name], empty[name])
+    return subsets
+
+
+def _lengths_of(name: str, spec: PlanSpec, shares: StatedShares) -> list[int]:
+    """Returns the sequence lengths at which a source is read. A source that is blended by size needs the first too."""
+    lengths = set()
+    length = spec.seq_length
+    current = shares[0]
+    for row in sorted({*spec.seq_lengths, *shares}):
+        length = spec.seq_lengths.get(row, length)
+        current = shares.get(row, current)
+        if name in current:
+            lengths.add(length)
+            if current[name] is None and len(current) > 1:
+                lengths.add(spec.seq_length)
+    return sorted(lengths)
+
+
+def _is_empty_at(subset: Subset, seq_length: int, spec: PlanSpec) -> bool:
+    plan = subset.plan if seq_length == spec.seq_length else subset.plan.resized(seq_length, 0)
+    return plan.is_empty()
+
+
+def _empty_split_error(spec: PlanSpec, shards: Shards, seq_length: int | None) -> EmptySplit:
+    when = "" if seq_length is None else f" at `seq_length` {seq_length}"
+    cause = "none falls in that share"
+    if spec.overlong == "drop":
+        cause += ", or all are longer than `seq_length` and `overlong` is drop"
+    elif any(not shard.summary.plain for shard in shards):
+        cause += ", or `seq_length` leaves none a token to train on"
+    remedy = "Change the recipe, or add data."
+    if spec.split != "train" and any(shard.summary.longest > 4 * spec.seq_length for shard in shards):
+        remedy = "To hold out parts of a long sequence, such as a chromosome, give the source a `chunk_length`."
+    name = shards.source.name
+    return EmptySplit(f"Source {name!r} has no document in the {spec.split} split{when}: {cause}. {remedy}")
+
+
 class _Opener:
-    """Opens a source's shards for the plan, with only the documents of one bucket if that is given."""
+    """Opens a source's shards for the plan. With a bucket, they have only that bucket's documents."""
 
     def __init__(self, shards: Shards, fit: Fit, bucket: int | None) -> None:
         self._shards = shards
@@ -52,79 +184,26 @@ class _Opener:
         return self._shards.names[number], summary.digest, summary.framed
 
 
-def key_of_source(spec: PlanSpec, name: str, bucket: int | None = None) -> int:
-    return key_of("source", spec.seed, name, spec.split, *[] if bucket is None else [bucket])
-
-
-def overlong_of(spec: PlanSpec, shards: Iterable[Shard]) -> str:
-    if spec.overlong != "auto":
-        return spec.overlong
-    is_running_text = all(shard.summary.plain or shard.summary.divisible for shard in shards)
-    return "split" if spec.objective == "causal" and is_running_text else "truncate"
-
-
-def open_subsets(
-    spec: PlanSpec,
-    catalog: Catalog,
-    shards: Mapping[str, Shards],
-    blends: StatedShares | None,
-    works_ahead: Callable[[], bool],
-) -> list[Subset]:
-    """With no `blends` the stream is one pass."""
-    subsets: list[Subset] = []
-    empty = {}
-    for name in sorted(shards):
-        lengths, before = _lengths_of(name, spec, blends or {0: {name: None}}), len(subsets)
-        for subset in _subsets_of(spec, catalog, shards[name], lengths, works_ahead):
-            plans = {each: subset.plan if each == spec.seq_length else subset.plan.resized(each, 0) for each in lengths}
-            if not (too_short := [length for length, plan in plans.items() if plan.is_empty()]):
-                subsets.append(subset)
-            elif len(too_short) < len(lengths):
-                empty[name] = f" at `seq_length` {too_short[0]}"
-        if len(subsets) == before:
-            empty.setdefault(name, "")
-    # A small source may have nothing held out. One that has nothing to train on is a mistake.
-    for name, when in empty.items() if spec.split == "train" or not subsets else ():
-        cause = "none falls in that share"
-        if spec.overlong == "drop":
-            cause += ", or all are longer than `seq_length` and `overlong` is drop"
-        elif any(not shard.summary.plain for shard in shards[name]):
-            cause += ", or `seq_length` leaves none a token to train on"
-        remedy = "Change the recipe, or add data."
-        if any(shard.summary.longest > 4 * spec.seq_length for shard in shards[name]) and spec.split != "train":
-            remedy = "To hold out parts of a long sequence, such as a chromosome, give the source a `chunk_length`."
-        raise EmptySplit(f"Source {name!r} has no document in the {spec.split} split{when}: {cause}. {remedy}")
-    return subsets
-
-
-def _lengths_of(name: str, spec: PlanSpec, blends: StatedShares) -> list[int]:
-    """Those at which a source gives rows. One that is counted by its size is counted at the first."""
-    found, length, shares = set[int](), spec.seq_length, blends[0]
-    for row in sorted({*spec.seq_lengths, *blends}):
-        length, shares = spec.seq_lengths.get(row, length), blends.get(row, shares)
-        if name in shares:
-            found |= {length, spec.seq_length} if shares[name] is None and len(shares) > 1 else {length}
-    return sorted(found)
-
-
 def _subsets_of(
-    spec: PlanSpec, catalog: Catalog, shards: Shards, lengths: list[int], works_ahead: Callable[[], bool]
+    spec: PlanSpec, catalog: Catalog, shards: Shards, shortest_length: int, indexes_ahead: Callable[[], bool]
 ) -> list[Subset]:
-    source, known = shards.source, shards.known()
-    fit = Fit(lengths[0], spec.align, overlong_of(spec, known))
-    _check_cuts(spec, source, known, fit.overlong)
-    _report_overlong(source, known, fit, is_whole=not shards.missing)
-    longest = max((shard.summary.longest for shard in known), default=0)
-    if source.transform and spec.split == "train" and longest > SLOW_TRANSFORM * fit.seq_length and not process.rank():
-        message = (
-            "Source %r: `transform` gets a whole document for each row that has a part of it, and one has %d tokens. "
-            "If that is slow, give the source a `chunk_length`."
-        )
-        log.warning(message, source.name, longest)
-    shards.checks.append(_check_of_later_shards(spec, known, fit))
-    selection = selection_of(spec, catalog, shards)
+    """Checks a source against the recipe, and returns its subsets. Some of those may have no row."""
+    source = shards.source
+    known = shards.known()
+    fit = Fit(shortest_length, spec.align, overlong_of(spec, known))
+    _check_documents(spec, source, known, fit.overlong)
+    _report_overlong(source, known, fit, is_whole_source=not shards.missing)
+    if source.transform and spec.split == "train":
+        _report_slow_transform(source, known, fit.seq_length)
+    shards.checks.append(_LaterShardsCheck(spec, known, fit))
 
-    def subset(bucket: int | None) -> Subset:
+    buckets: Sequence[int | None] = [None]
+    if spec.buckets and any(shard.summary.media for shard in known):
+        buckets = [NO_MEDIA_BUCKET, *range(spec.buckets)]
+    selection = selection_of(spec, catalog, shards)
+    max_epochs = source.max_epochs if spec.split == "train" else None
+    subsets: list[Subset] = []
+    for bucket in buckets:
         rules = SourceRules(
             seq_length=spec.seq_length,
             align=spec.align,
@@ -138,107 +217,135 @@ def _subsets_of(
             fim=fim_rule(source, catalog),
             one_of=bool(source.one_of),
         )
-        windows = Windows(Blocks(Ahead(shards, works_ahead), rules.key), _Opener(shards, fit, bucket), rules)
-        plan = SourcePlan(windows, lambda each: RowCounts(shards, each.digest))
-        return OpenSubset(source.name, plan, bucket, source.max_epochs if spec.split == "train" else None)
-
-    # Bucket -1 has the documents with no media.
-    has_buckets = spec.buckets and any(shard.summary.media for shard in known)
-    return [subset(bucket) for bucket in range(-1, spec.buckets)] if has_buckets else [subset(None)]
+        blocks = Blocks(Ahead(shards, indexes_ahead), rules.key)
+        windows = Windows(blocks, _Opener(shards, fit, bucket), rules)
+        plan = SourcePlan(windows, lambda counted: RowCounts(shards, counted.digest))
+        subsets.append(OpenSubset(source.name, plan, bucket, max_epochs))
+    return subsets
 
 
-def _check_of_later_shards(spec: PlanSpec, first: list[Shard], fit: Fit) -> Check:
-    """The `first` stood for the whole source. The rows must be those that a complete index would have given."""
-    has_pairs = any(shard.summary.paired for shard in first)
-    is_told = any(may_be_too_long(shard, fit) for shard in first)
+class _LaterShardsCheck:
+    """Checks the shards that are indexed after the start, when the first ones have stood for the whole source.
 
-    def check(shards: Shards, new: list[Shard]) -> None:
-        nonlocal is_told
-        where = f"Source {shards.source.name!r}"
+    The rows must be those that a complete index would have given.
+    """
+
+    def __init__(self, spec: PlanSpec, first_shards: Sequence[Shard], fit: Fit) -> None:
+        self._spec = spec
+        self._fit = fit
+        self._has_pairs = any(shard.summary.paired for shard in first_shards)
+        self._has_reported_overlong = any(may_be_too_long(shard, fit) for shard in first_shards)
+
+    def __call__(self, shards: Shards, new: list[Shard]) -> None:
+        source = shards.source
         for shard in new:
-            if fit.overlong == "split" and overlong_of(spec, [shard]) != "split":
+            if self._fit.overlong == "split" and overlong_of(self._spec, [shard]) != "split":
                 raise DataError(
-                    f"{where} was plain text so far, which `overlong: auto` splits. But {shard.path} has masks or "
-                    "media, and a source with those is truncated. Move that shard to a source of its own, or write "
-                    "`overlong: split` and resume."
+                    f"Source {source.name!r} was plain text so far, which `overlong: auto` splits. But {shard.path} "
+                    "has masks or media, and a source with those is truncated. Move that shard to a source of its own, "
+                    "or write `overlong: split` and resume."
                 )
-            if shard.summary.paired and not has_pairs:
+            if shard.summary.paired and not self._has_pairs:
                 raise DataError(
-                    f"{where} had no preference pairs so far, but {shard.path} has. Start again, now that the index "
-                    "shows them, or move that shard to a source of its own."
+                    f"Source {source.name!r} had no preference pairs so far, but {shard.path} has. Start again, now "
+                    "that the index shows them, or move that shard to a source of its own."
                 )
-        _check_cuts(spec, shards.source, new, fit.overlong)
-        if not is_told:
-            _report_overlong(shards.source, new, fit, is_whole=False)
-            is_told = any(may_be_too_long(shard, fit) for shard in new)
-
-    return check
+        _check_documents(self._spec, source, new, self._fit.overlong)
+        if not self._has_reported_overlong:
+            _report_overlong(source, new, self._fit, is_whole_source=False)
+            self._has_reported_overlong = any(may_be_too_long(shard, self._fit) for shard in new)
 
 
-def _check_cuts(spec: PlanSpec, source: Source, shards: list[Shard], overlong: str) -> None:
-    is_cut = overlong == "crop" or (overlong == "split" and spec.objective == "mlm")
-    if any(shard.summary.media for shard in shards) and (is_cut or spec.packing == "concat"):
-        key = "packing: concat" if spec.packing == "concat" else f"overlong: {overlong}"
+def _check_documents(spec: PlanSpec, source: Source, shards: Sequence[Shard], overlong: str) -> None:
+    """Raises if the recipe would cut or rearrange documents that must stay as they are."""
+    cutting_key = "packing: concat" if spec.packing == "concat" else f"overlong: {overlong}"
+    # A causal model's `overlong: split` cuts between media, and never within one.
+    cuts_anywhere = spec.packing == "concat" or overlong == "crop" or (overlong == "split" and spec.objective == "mlm")
+    if cuts_anywhere and any(shard.summary.media for shard in shards):
         raise RecipeError(
-            f"Source {source.name!r} has media, whose placeholders `{key}` would cut. Use `overlong: auto` and "
+            f"Source {source.name!r} has media, whose placeholders `{cutting_key}` would cut. Use `overlong: auto` and "
             "`packing: best_fit`."
         )
-    if source.fim and (odd := next((shard for shard in shards if not shard.summary.plain), None)):
-        raise RecipeError(
-            f"Source {source.name!r} has `fim`, which is for plain text, but {odd.path} has chats, masks or media. "
-            "Remove `fim`."
-        )
-    odd = next(
-        (each for each in shards if not (each.summary.plain or each.summary.divisible) or each.summary.media), None
-    )
-    if source.reverse_complement and odd:
-        raise RecipeError(
-            f"Source {source.name!r} has `reverse_complement`, which is for plain sequences, but {odd.path} has chats, "
-            "masks or media. Remove the key."
-        )
-    if any(shard.summary.paired for shard in shards):
-        _check_pairs(spec, source, overlong)
+    for shard in shards:
+        if source.fim and not shard.summary.plain:
+            raise RecipeError(
+                f"Source {source.name!r} has `fim`, which is for plain text, but {shard.path} has chats, masks or "
+                "media. Remove `fim`."
+            )
+        if source.reverse_complement and (shard.summary.media or not _is_running_text(shard)):
+            raise RecipeError(
+                f"Source {source.name!r} has `reverse_complement`, which is for plain sequences, but {shard.path} has "
+                "chats, masks or media. Remove the key."
+            )
+    if not any(shard.summary.paired for shard in shards):
+        return
 
-
-def _check_pairs(spec: PlanSpec, source: Source, overlong: str) -> None:
-    where = f"Source {source.name!r} has preference pairs"
-    if overlong in ("split", "crop") or spec.packing == "concat":
-        key = "packing: concat" if spec.packing == "concat" else f"overlong: {overlong}"
-        raise RecipeError(f"{where}, which `{key}` would part. Use `overlong: auto` and `packing: best_fit`.")
+    has_pairs = f"Source {source.name!r} has preference pairs"
+    if spec.packing == "concat" or overlong in ("split", "crop"):
+        raise RecipeError(
+            f"{has_pairs}, which `{cutting_key}` would part. Use `overlong: auto` and `packing: best_fit`."
+        )
     if spec.max_documents == 1:
-        raise RecipeError(f"{where}, whose two documents share a row. Use `max_documents: 2` or more.")
+        raise RecipeError(f"{has_pairs}, whose two documents share a row. Use `max_documents: 2` or more.")
     if spec.layout != "thd":
         raise RecipeError(
-            f"{where}, which share a row. Under `layout: {spec.layout}` the rejected answer would attend to the chosen "
-            "one. Use `layout: thd`; with `packing: none` a row is one pair."
+            f"{has_pairs}, which share a row. Under `layout: {spec.layout}` the rejected answer would attend to the "
+            "chosen one. Use `layout: thd`; with `packing: none` a row is one pair."
         )
 
 
-def _report_overlong(source: Source, shards: list[Shard], fit: Fit, is_whole: bool) -> None:
-    (seq_length, _, overlong), long, emptied = fit, 0, 0
-    shards = [shard for shard in shards if may_be_too_long(shard, fit)]
-    fate = "dropped" if overlong == "drop" else "truncated"
-    if overlong == "crop" or process.rank() or not shards:
-        return None
-    if overlong == "split":
-        with_media = [shard for shard in shards if shard.summary.media][:MOST_COUNTED_SHARDS]
-        if long := sum(int((np.diff(uncut(shard.arrays())) > seq_length).sum()) for shard in with_media):
-            message = "Source %r: at least %d of its media take more tokens than `seq_length` (%d), and are left out."
-            log.warning(message, source.name, long, seq_length)
-        return None
-    if not is_whole or len(shards) > MOST_COUNTED_SHARDS or sum(each.summary.records for each in shards) > MOST_COUNTED:
+def _report_slow_transform(source: Source, shards: Sequence[Shard], seq_length: int) -> None:
+    longest = max((shard.summary.longest for shard in shards), default=0)
+    if longest > SLOW_TRANSFORM_ROWS * seq_length and process.rank() == 0:
+        log.warning(
+            "Source %r: `transform` gets a whole document for each row that has a part of it, and one has %d tokens. "
+            "If that is slow, give the source a `chunk_length`.",
+            source.name,
+            longest,
+        )
+
+
+def _report_overlong(source: Source, shards: Sequence[Shard], fit: Fit, is_whole_source: bool) -> None:
+    """Warns of what is lost because it is longer than a row."""
+    affected = [shard for shard in shards if may_be_too_long(shard, fit)]
+    if not affected or fit.overlong == "crop" or process.rank() != 0:
+        return
+    if fit.overlong == "split":
+        _report_overlong_media(source, affected, fit.seq_length)
+        return
+
+    fate = "dropped" if fit.overlong == "drop" else "truncated"
+    records = sum(shard.summary.records for shard in affected)
+    if not is_whole_source or len(affected) > MAX_COUNTED_SHARDS or records > MAX_COUNTED_RECORDS:
         message = "Source %r: documents longer than `seq_length` (%d) are %s. `mmdata info` counts them."
-        return log.warning(message, source.name, seq_length, fate)
-    for shard in shards:
+        log.warning(message, source.name, fit.seq_length, fate)
+        return
+
+    overlong = 0
+    emptied = 0
+    for shard in affected:
         arrays = shard.arrays()
-        is_long = too_long(shard, arrays, fit)
-        long += int(is_long.sum())
-        if overlong == "truncate" and (kept := limits(shard, arrays, fit)) is not None:
-            emptied += int((kept[is_long] == 0).sum())
-    if any(shard.summary.paired for shard in shards):
+        is_overlong = too_long(shard, arrays, fit)
+        overlong += int(is_overlong.sum())
+        kept = limits(shard, arrays, fit) if fit.overlong == "truncate" else None
+        if kept is not None:
+            emptied += int((kept[is_overlong] == 0).sum())
+    if any(shard.summary.paired for shard in affected):
         fate += " (the two of a pair must fit in a row together)"
     if emptied:
         fate += f"; {emptied} of them are dropped, having no token left to train on"
-    if long:
+    if overlong:
         message = "Source %r: %d documents are longer than `seq_length` (%d), and are %s."
-        log.warning(message, source.name, long, seq_length, fate)
+        log.warning(message, source.name, overlong, fit.seq_length, fate)
+
+
+def _report_overlong_media(source: Source, shards: Sequence[Shard], seq_length: int) -> None:
+    """Warns of media that no row can hold, which is all that splitting loses."""
+    with_media = [shard for shard in shards if shard.summary.media]
+    overlong = 0
+    for shard in with_media[:MAX_COUNTED_SHARDS]:
+        lengths = np.diff(uncut(shard.arrays()))
+        overlong += int((lengths > seq_length).sum())
+    if overlong:
+        message = "Source %r: at least %d of its media take more tokens than `seq_length` (%d), and are left out."
+        log.warning(message, source.name, overlong, seq_length)
