@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -192,14 +192,30 @@ class Plan:
                 subset.start_indexing()
 
     def save(self, *, rest: bool = False) -> None:
-        """Stores what has been planned, for the next job. With `rest`, indexing ahead stops until more is read."""
-        if not self._lock.acquire(timeout=1):  # a thread that hangs on a dead mount must not hold up the exit
+        """Stores what has been planned, for the next job."""
+        if rest:
+            return self.close()
+        self._unless_stuck(lambda subset: subset.save())
+
+    def close(self) -> None:
+        """Stores what has been planned, and stops indexing ahead until more rows are read."""
+
+        def close_subset(subset: Subset) -> None:
+            subset.save()
+            subset.stop_indexing()
+
+        self._unless_stuck(close_subset)
+
+    def _unless_stuck(self, action: Callable[[Subset], None]) -> None:
+        """Applies an action to each subset, unless another thread keeps the lock, as one on a dead mount would.
+
+        Such a thread must not hold up a checkpoint or the exit.
+        """
+        if not self._lock.acquire(timeout=1):
             return
         try:
             for subset in self.subsets:
-                subset.save()
-                if rest:
-                    subset.stop_indexing()
+                action(subset)
         finally:
             self._lock.release()
 

@@ -180,6 +180,8 @@ class Stream:
         """Returns a Balancer that assigns the rows of this stream's steps to the ranks."""
         return Balancer(self.plan, self.recipe.batch_spec(self.align), spec)
 
+    dealer = balancer
+
     @property
     def fingerprint(self) -> Fingerprint:
         """Returns the stream's description. It grows as shards are indexed."""
