@@ -16,9 +16,9 @@ from ..index.lookup import document_id
 from ..plan.source import document_number
 from ..plugin.checkpoint import JobStart
 from ..stream.documents import Segment
-from ..stream.fim import fim_rule
 from ..stream.media import kept_records
 from ..stream.stream import Stream
+from ..stream.subsets import fim_rule
 from .base import INLINE, counted
 
 FIM_SENTINELS = 3
@@ -147,7 +147,7 @@ def placements_of(stream: Stream, starts: Sequence[JobStart], rows: range) -> It
             yield Placement(step=step, dp_rank=None, micro_batch=None)
             continue
         if row not in position_in_step or row == dealing.steps.first:
-            dealt = stream.dealer(dealing).rows(dealing.steps.containing(row))
+            dealt = stream.balancer(dealing).rows(dealing.steps.containing(row))
             position_in_step = {each: position for position, each in enumerate(dealt)}
         micro_batch, dp_rank = divmod(position_in_step[row] // dealing.micro_batch_size, dealing.dp_size)
         yield Placement(step=step, dp_rank=dp_rank, micro_batch=micro_batch)

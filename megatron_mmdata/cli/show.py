@@ -30,7 +30,8 @@ from .base import (
 
 if TYPE_CHECKING:
     from ..plugin.checkpoint import Fingerprint, JobStart, Record
-    from ..stream.stream import Stream
+    from ..stream.fingerprint import list_changes
+from ..stream.stream import Stream
     from .page import Page
     from .rows import ShownDocument, ShownRow
 
@@ -142,7 +143,8 @@ def _show(options: Namespace) -> ShowReport:
     from ..recipe.recipe import Recipe
     from ..runtime.progress import Progress
     from ..stream.previews import pictures_of
-    from ..stream.stream import Stream
+    from ..stream.fingerprint import list_changes
+from ..stream.stream import Stream
     from .page import Page
     from .rows import RowReader, placements_of
 
@@ -266,8 +268,7 @@ def _warn_of_changes(stream: Stream, saved: Sequence[Fingerprint], rows: range) 
     for fingerprint in saved:
         changes = stream.changes_since(fingerprint, rows.stop)
         if changes:
-            listing = "".join(f"\n  {change}" for change in changes)
-            warning = f"These may not be the rows that the run trained on. Since then:{listing}"
+            warning = f"These may not be the rows that the run trained on. Since then:{list_changes(changes)}"
             log.warning("%s", warning)
             return warning
     return None
