@@ -30,8 +30,7 @@ from .base import (
 
 if TYPE_CHECKING:
     from ..plugin.checkpoint import Fingerprint, JobStart, Record
-    from ..stream.fingerprint import list_changes
-from ..stream.stream import Stream
+    from ..stream.stream import Stream
     from .page import Page
     from .rows import ShownDocument, ShownRow
 
@@ -143,8 +142,7 @@ def _show(options: Namespace) -> ShowReport:
     from ..recipe.recipe import Recipe
     from ..runtime.progress import Progress
     from ..stream.previews import pictures_of
-    from ..stream.fingerprint import list_changes
-from ..stream.stream import Stream
+    from ..stream.stream import Stream
     from .page import Page
     from .rows import RowReader, placements_of
 
@@ -265,6 +263,8 @@ def _saved_streams(options: Namespace, record: Record, rows: range) -> list[Fing
 
 def _warn_of_changes(stream: Stream, saved: Sequence[Fingerprint], rows: range) -> str | None:
     """Logs and returns a warning if the recipe or the data differ from those that the run had for these rows."""
+    from ..stream.fingerprint import list_changes
+
     for fingerprint in saved:
         changes = stream.changes_since(fingerprint, rows.stop)
         if changes:
