@@ -328,9 +328,9 @@ def stats_of(stream: Stream, consumed: int, found_bad: Mapping[str, int]) -> dic
         sources[name] = SourceStats(**progress, bad=bad)
         if any(shard.filter for shard in known):
             sources[name]["filtered"] = sum(shard.summary.filtered for shard in known)
-    return dict(
-        consumed=consumed,
-        tokens=sum(source["tokens"] for source in sources.values()),
-        bad=sum(source["bad"] for source in sources.values()),
-        sources=sources,
-    )
+    return {
+        "consumed": consumed,
+        "tokens": sum(source["tokens"] for source in sources.values()),
+        "bad": sum(source["bad"] for source in sources.values()),
+        "sources": sources,
+    }
