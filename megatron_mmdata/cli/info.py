@@ -310,7 +310,7 @@ def _count_selected(shard: Shard, selection: Selection) -> int:
 def _count_run(stream: Stream, rows: int) -> RunInfo:
     """Returns what each source and each group gives to a run of so many rows."""
     from ..runtime.progress import Progress
-    from ..stream.stats import progress_of
+    from ..stream.stream import progress_of
 
     with Progress("planning the run", rows, " rows") as progress:
         for percent in range(1, 101):  # each call plans on from where the last one stopped

@@ -18,8 +18,7 @@ from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology, current_topology
 from ..runtime import process
 from ..stream.fingerprint import saved_fingerprint
-from ..stream.stats import stats_of
-from ..stream.stream import Stream
+from ..stream.stream import Stream, stats_of
 from .batcher import Batcher, Prefetcher
 
 TASK_SLOTS = 1 << 19

@@ -19,7 +19,7 @@ from ..plan.balance import BalanceSpec, Steps
 from ..plan.cost import Cost
 from ..storage.atomic import publish
 from ..storage.urls import is_url
-from ..stream.fingerprint import joined, saved_fingerprint
+from ..stream.fingerprint import merge_fingerprints, saved_fingerprint
 from ..stream.migrations import migrate_record
 from .job import Job
 
@@ -87,7 +87,7 @@ class Record:
         Whatever was recorded from that row on belongs to another branch of the run, and is left out.
         """
         streams = [start for start in self.streams if start.consumed < consumed]
-        merged = joined(streams[-1].fingerprint, fingerprint) if streams else None
+        merged = merge_fingerprints(streams[-1].fingerprint, fingerprint) if streams else None
         if merged:  # the same stream, of which each side may have indexed other shards
             streams[-1] = streams[-1]._replace(fingerprint=merged)
         else:

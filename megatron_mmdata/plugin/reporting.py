@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..plan.balance import BalanceSpec
 from ..recipe.topology import Topology
-from ..stream.stats import stats_of
+from ..stream.stream import stats_of
 from .dataset import RowDataset
 from .iterator import BatchIterator
 from .job import Job

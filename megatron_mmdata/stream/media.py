@@ -20,8 +20,7 @@ from ..media.base import FileRange, Measure, Modality, items_of
 from ..storage.files import Range
 from ..storage.urls import is_url
 from ..tokenize.base import UNTRAINED
-from .bad_samples import BadSamples
-from .documents import Documents, Segment
+from .documents import BadSamples, Documents, Segment
 
 
 class MediaRecord(NamedTuple):

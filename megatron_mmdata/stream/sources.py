@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id, find_documents
@@ -224,7 +224,7 @@ def _report_delimiters_of_ids(catalog: Catalog, source: Source, shard: Shard) ->
     spec = catalog.spec
     if spec.bos is None and spec.eos is None and not source.fim:
         return
-    delimiters = frame_of(spec, catalog.tokenizer)
+    delimiters = delimiters_of(spec, catalog.tokenizer)
     special_ids = catalog.tokenizer.vocabulary.special_ids
     arrays = shard.arrays()
     offsets = np.unique(arrays["offsets"][: SAMPLE_DOCUMENTS + 1])  # this skips the empty documents

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.shards import Shards
@@ -56,7 +56,7 @@ class AugmentStage:
                 transform = import_function("transform", source.transform, catalog.spec.folder).call
             self._augmentations[source.name] = _Augmentation(round(source.reverse_complement * 2**32), transform)
         self._vocabulary = catalog.tokenizer.vocabulary
-        self._delimiters = frame_of(catalog.spec, catalog.tokenizer)
+        self._delimiters = delimiters_of(catalog.spec, catalog.tokenizer)
         self._placeholders = [modality.token_id for modality in catalog.modalities]
         if any(augmentation.reverse_rate for augmentation in self._augmentations.values()):
             self._complements = complements_of(catalog.tokenizer)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from .. import _native
-from ..encode.frames import frame_of, id_of
+from ..encode.tokenize import delimiters_of, id_of
 from ..errors import DataError, RecipeError
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
@@ -71,7 +71,7 @@ def fim_rule(source: Source, catalog: Catalog) -> FimRule | None:
     prefix = _fim_id(source, "prefix", fim.prefix, tokenizer)
     middle = _fim_id(source, "middle", fim.middle, tokenizer)
     suffix = _fim_id(source, "suffix", fim.suffix, tokenizer)
-    delimiters = frame_of(catalog.spec, tokenizer)
+    delimiters = delimiters_of(catalog.spec, tokenizer)
     if len({prefix, middle, suffix} - {delimiters.head, delimiters.tail}) < 3:
         raise RecipeError(
             f"Source {source.name!r}: `fim` has the ids {[prefix, middle, suffix]}. Give its three tokens ids of their "
