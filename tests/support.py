@@ -33,12 +33,11 @@ def write_parquet(path, values=None, *, options=None, **columns):
 
 
 def write_bin(prefix, documents, dtype):
-    import torch
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
     for document in documents:
-        builder.add_document(torch.tensor(document), [len(document) // 2, len(document) - len(document) // 2])
+        builder.add_document(document, [len(document) // 2, len(document) - len(document) // 2])
     builder.finalize(f"{prefix}.idx")
 
 

@@ -53,6 +53,22 @@ class Tracker:
         record = self._record.with_stream(self._first_row, self._stream.fingerprint_at(consumed))
         return replace(record, consumed=consumed)
 
+    def forget_checkpoint(self, iteration: int) -> None:
+        """Removes the record that another branch of the run has saved there, so that it cannot outlive its weights."""
+        if process.rank() == 0 and self.job.save:
+            folder = checkpoint.iteration_folder(checkpoint.as_path(self.job.save), iteration)
+            (folder / checkpoint.FILE).unlink(missing_ok=True)
+
+    def record_checkpoint(self, iteration: int, consumed: int, run_folder: str, non_persistent: bool) -> None:
+        """Writes the record of the checkpoint that is being saved in `run_folder`, and brings the run's up to date."""
+        record = self.record_at(consumed)
+        if non_persistent and self.job.non_persistent_ckpt_type == "local":
+            checkpoint.write_local_record(self.job, iteration, record)
+        else:
+            checkpoint.write_record(checkpoint.iteration_folder(checkpoint.as_path(run_folder), iteration), record)
+        if self.job.save:
+            checkpoint.write_run_record(self.job, replace(record, consumed=None))
+
     def write_run_record(self, *, keep_current: bool) -> None:
         """Writes the job's record into `--save`. With `keep_current`, it is written again as shards are indexed."""
         write = functools.partial(_write_run_record, self.job, self._record, self._first_row)
@@ -141,11 +157,8 @@ class _TrainerHooks:
         update_num_microbatches(*call.args, **call.kwargs)
 
     def save(self, save_checkpoint: Callable[..., object], call: inspect.BoundArguments) -> object:
-        job = self.tracker.job
-        if process.rank() == 0 and job.save and not call.arguments.get("non_persistent_ckpt"):
-            # If another branch of the run has saved this iteration, its record must not outlive its weights.
-            folder = checkpoint.iteration_folder(checkpoint.as_path(job.save), call.arguments["iteration"])
-            (folder / checkpoint.FILE).unlink(missing_ok=True)
+        if not call.arguments.get("non_persistent_ckpt"):
+            self.tracker.forget_checkpoint(call.arguments["iteration"])
         self._saving = call
         try:
             return save_checkpoint(*call.args, **call.kwargs)
@@ -155,15 +168,13 @@ class _TrainerHooks:
     def write_record(self, get_tracker_filename: Callable[..., str], call: inspect.BoundArguments) -> str:
         """Writes the record when the first rank is about to announce the checkpoint that it is saving."""
         if self._saving:
-            job, saved = self.tracker.job, self._saving.arguments
-            record = self.tracker.record_at(self.consumed_samples())
-            if saved.get("non_persistent_ckpt") and job.non_persistent_ckpt_type == "local":
-                checkpoint.write_local_record(job, saved["iteration"], record)
-            else:
-                run_folder = checkpoint.as_path(call.arguments["checkpoints_path"])
-                checkpoint.write_record(checkpoint.iteration_folder(run_folder, saved["iteration"]), record)
-            if job.save:
-                checkpoint.write_run_record(job, replace(record, consumed=None))
+            saved = self._saving.arguments
+            self.tracker.record_checkpoint(
+                saved["iteration"],
+                self.consumed_samples(),
+                call.arguments["checkpoints_path"],
+                non_persistent=bool(saved.get("non_persistent_ckpt")),
+            )
         return get_tracker_filename(*call.args, **call.kwargs)
 
 

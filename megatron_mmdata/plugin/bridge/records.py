@@ -1,13 +1,11 @@
-"""Puts the run's record into each checkpoint that Bridge saves, and finds it in the one that Bridge loads.
+"""Finds the run's record in the checkpoint that Bridge loads.
 
 The files are those of `plugin/checkpoint.py`, so a checkpoint can move between Bridge and Megatron-LM. Only the choice
 of the checkpoint differs: Bridge may be given one iteration's folder, and also looks under `save`.
 """
 
 import os
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 from megatron.bridge.training.utils.checkpoint_utils import is_checkpoint_iteration_directory
@@ -15,7 +13,6 @@ from megatron.bridge.training.utils.checkpoint_utils import is_checkpoint_iterat
 from .. import checkpoint
 from ..checkpoint import Record, as_path, iteration_folder, read_record
 from ..job import Job
-from ..resume import Tracker
 from .flags import Config
 
 
@@ -51,22 +48,6 @@ def had_per_token_loss(config: Config) -> bool | None:
         return False
     model = yaml.safe_load(saved_config.read_text())["model"]
     return bool(model.get("transformer", model).get("calculate_per_token_loss"))
-
-
-def remove_record(settings: Config, step: int) -> None:
-    """Removes what another branch of the run has saved for this step, so that it cannot outlive its weights."""
-    (iteration_folder(as_path(settings.save), step) / checkpoint.FILE).unlink(missing_ok=True)
-
-
-def write_record(tracker: Tracker, train_state: Any, run_folder: str | None) -> None:
-    """Writes the record of the checkpoint that is being saved in `run_folder`, or of a local one if that is None."""
-    record = tracker.record_at(train_state.consumed_train_samples)
-    if run_folder is None:
-        checkpoint.write_local_record(tracker.job, train_state.step, record)
-    else:
-        checkpoint.write_record(iteration_folder(as_path(run_folder), train_state.step), record)
-    if tracker.job.save:
-        checkpoint.write_run_record(tracker.job, replace(record, consumed=None))
 
 
 def _resumed_folder(settings: Config, step: int | None = None) -> Path | None:

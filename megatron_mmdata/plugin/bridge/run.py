@@ -149,8 +149,8 @@ class _Hooks(Callback):
         state = call.arguments["state"]
         if not _run or state.cfg is not _run.config:
             return save_checkpoint(*call.args, **call.kwargs)
-        if process.rank() == 0 and not call.arguments.get("non_persistent_ckpt"):
-            records.remove_record(state.cfg.checkpoint, state.train_state.step)
+        if _run.tracker and not call.arguments.get("non_persistent_ckpt"):
+            _run.tracker.forget_checkpoint(state.train_state.step)
         self._saving = call
         try:
             return save_checkpoint(*call.args, **call.kwargs)
@@ -160,10 +160,14 @@ class _Hooks(Callback):
     def write_record(self, get_tracker_filename: Callable[..., str], call: inspect.BoundArguments) -> str:
         """Writes the record when the first rank is about to announce the checkpoint that it is saving."""
         if self._saving and _run and _run.tracker:
-            saved, kind = self._saving.arguments, _run.config.checkpoint.non_persistent_ckpt_type
-            is_local = saved.get("non_persistent_ckpt") and kind == "local"
-            run_folder = None if is_local else call.arguments["checkpoints_path"]
-            records.write_record(_run.tracker, saved["state"].train_state, run_folder)
+            saved = self._saving.arguments
+            done = saved["state"].train_state
+            _run.tracker.record_checkpoint(
+                done.step,
+                done.consumed_train_samples,
+                call.arguments["checkpoints_path"],
+                non_persistent=bool(saved.get("non_persistent_ckpt")),
+            )
         return get_tracker_filename(*call.args, **call.kwargs)
 
 
