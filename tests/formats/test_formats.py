@@ -28,6 +28,8 @@ from support import (
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.formats import json as json_records
+from megatron_mmdata.formats.records import ShardFile
+from megatron_mmdata.formats.table import read_records
 
 TEXTS = ["plain", "line\u2028break é", 'a "quote" ] }', "x" * 70]
 LINES = "".join(json.dumps({"id": str(n), "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -212,3 +214,15 @@ def test_mutated_input_is_read_sanely_or_refused(parser):
                 assert PARSERS[parser](bytes(data))
             except ValueError as refusal:
                 assert str(refusal)
+
+
+def test_a_nested_string_that_is_not_utf8_spoils_only_its_row_of_an_arrow_file(tmp_path):
+    table = pa.table({"text": ["a", "b", "c"], "notes": [[{"by": "x"}], [{"by": "spoilt"}], []]})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    (tmp_path / "a.arrow").write_bytes(sink.getvalue().to_pybytes().replace(b"spoilt", b"spo\xfflt"))
+    [batch] = read_records(ShardFile(str(tmp_path / "a.arrow")), lambda _: None)
+    first, spoilt, last = batch.rows()
+    assert (first, last) == ({"text": "a", "notes": [{"by": "x"}]}, {"text": "c", "notes": []})
+    assert "not valid UTF-8" in spoilt.cause

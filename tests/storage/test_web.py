@@ -9,7 +9,9 @@ import ssl
 import pytest
 
 import megatron_mmdata as mm
+from megatron_mmdata.storage.client import RequestError
 from megatron_mmdata.storage.files import read_file, read_range, status_of
+from megatron_mmdata.storage.http import HttpClient
 from megatron_mmdata.storage.urls import public
 
 LOGIN = f"Basic {base64.b64encode(b'me:hunter@2').decode()}"
@@ -93,3 +95,23 @@ def test_a_certificate_must_be_trusted(serve, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "pem"))
     server = serve(tls)
     assert [read_file(f"{server.url}/a", 9) for _ in range(3)] == [b"abc"] * 3 and len(server.connections) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "retryable", "retry_after"),
+    [
+        ("404", 404, False, 0),
+        ("403", 403, False, 0),
+        ("503", 503, True, 0),
+        (("7",), 429, True, 7),
+        ("cut", None, True, 0),
+    ],
+)
+def test_a_failed_request_carries_its_facts_and_no_credential(server, fault, status, retryable, retry_after):
+    server.fault = lambda _: fault
+    url = public(f"{server.url.replace('://', '://me:hunter2@')}/a.tar?sig=hunter2")
+    with pytest.raises(RequestError) as failure:
+        HttpClient().open(url, 1000)
+    error = failure.value
+    assert (error.status, error.retryable, error.retry_after) == (status, retryable, retry_after)
+    assert error.url.startswith(f"{server.url}/a.tar") and "hunter2" not in f"{error} {vars(error)}"
