@@ -30,8 +30,8 @@ class Format(abc.ABC):
     """A regular expression for a file's first bytes, by which a file with a wrong suffix or none is recognised."""
     strict_signature: bytes | None = None
     """A pattern that prose never matches, if `signature` is so loose that prose may."""
-    trusts_suffix = False
-    """Whether a file may start with any bytes, so that another format's signature there means nothing."""
+    has_generic_suffix = False
+    """Whether files of any kind have this suffix. Otherwise a format with no signature is known by its suffix alone."""
     may_be_empty = False
     """Whether a file of no bytes is a sound file with no records."""
     is_free_text = False

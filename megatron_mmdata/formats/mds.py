@@ -43,7 +43,6 @@ class Mds(Format):
 
     name = "an MDS shard"
     suffixes = (".mds",)
-    trusts_suffix = True
     datasets_priority = None
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:

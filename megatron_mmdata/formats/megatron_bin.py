@@ -37,6 +37,7 @@ class MegatronBin(Format):
     name = "a Megatron .bin/.idx pair"
     suffixes = (".bin",)
     companion_suffixes = (".idx",)
+    has_generic_suffix = True
     datasets_priority = None
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:

@@ -128,13 +128,18 @@ def format_of(shard: ShardFile) -> Format:
 def _format_by_content(head: bytes, named: Format | None) -> Format | None:
     """Returns the format whose signature the first bytes have, or else the one that the suffix names."""
     heads = [head, head.decode(json.detect_encoding(head), "ignore").encode()]  # text may be in UTF-16 or UTF-32
-    if named is not None:
-        if named.trusts_suffix or named.matches(heads):
-            return named
-        # Prose too may start with a bracket or a `>`.
-        if named.is_free_text and not any(known.matches(heads, strictly=True) for known in FORMATS):
-            return named
+    if named is not None and _fits_suffix(heads, named):
+        return named
     for known in FORMATS:
         if known.matches(heads):
             return known
     return named
+
+
+def _fits_suffix(heads: list[bytes], named: Format) -> bool:
+    """Returns whether a file's first bytes give no reason to doubt the format that its suffix names."""
+    if named.signature is not None:
+        return named.matches(heads)
+    if named.is_free_text:  # prose too may start with a bracket or a `>`
+        return not any(known.matches(heads, strictly=True) for known in FORMATS)
+    return not named.has_generic_suffix

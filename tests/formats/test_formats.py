@@ -28,8 +28,10 @@ from support import (
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.formats import json as json_records
-from megatron_mmdata.formats.records import ShardFile
-from megatron_mmdata.formats.table import read_records
+from megatron_mmdata.formats.base import Format
+from megatron_mmdata.formats.records import ShardFile, in_batches
+from megatron_mmdata.formats.table import FORMAT_BY_SUFFIX, read_records
+from megatron_mmdata.formats.text import open_text
 
 TEXTS = ["plain", "line\u2028break é", 'a "quote" ] }', "x" * 70]
 LINES = "".join(json.dumps({"id": str(n), "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -226,3 +228,18 @@ def test_a_nested_string_that_is_not_utf8_spoils_only_its_row_of_an_arrow_file(t
     first, spoilt, last = batch.rows()
     assert (first, last) == ({"text": "a", "notes": [{"by": "x"}]}, {"text": "c", "notes": []})
     assert "not valid UTF-8" in spoilt.cause
+
+
+def test_a_new_format_is_one_class_and_is_known_by_its_suffix(tmp_path, monkeypatch):
+    class Verses(Format):
+        name = "a file of verses"
+        suffixes = (".verses",)
+
+        def read(self, shard, choose, part=None):
+            with open_text(shard.path) as (text, done):
+                yield from in_batches(((line, {"text": line.strip()}, len(line)) for line in text), done)
+
+    monkeypatch.setitem(FORMAT_BY_SUFFIX, ".verses", Verses())
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "a.verses").write_text("[it starts like JSON]\nbut is not\n")
+    assert texts_of(recipe_for(tmp_path / "set")) == ["[it starts like JSON]", "but is not"]

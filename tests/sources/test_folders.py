@@ -197,7 +197,7 @@ def test_a_delta_table_gives_the_rows_that_it_has_now(tmp_path):
         deltalake.write_deltalake(folder, rows, **{"mode": "append", "partition_by": "part"} | options)
 
     def check():
-        rows = deltalake.DeltaTable(folder).to_pyarrow_table().to_pylist()
+        rows = deltalake.DeltaTable(folder).to_pyarrow_dataset().to_table().to_pylist()
         for path in (folder, tmp_path, folder / "**" / "*.parquet"):
             assert texts_of(recipe_for(path)) == sorted(row["text"] for row in rows)
         assert texts_of(recipe_for(folder / "part=c")) == sorted(row["text"] for row in rows if row["part"] == "c")
