@@ -29,7 +29,8 @@ from .base import (
 )
 
 if TYPE_CHECKING:
-    from ..plugin.checkpoint import Fingerprint, JobStart, Record
+    from ..plugin.checkpoint import JobStart, Record
+    from ..stream.fingerprint import Fingerprint
     from ..stream.stream import Stream
     from .page import Page
     from .rows import ShownDocument, ShownRow

@@ -92,7 +92,7 @@ class Loader:
             has_ended = self.stream.once and sampler.start >= len(self.stream)
             is_at_step = state is not None or has_ended
             dealing = _make_dealing(sampler, global_batch_size, cost, whole_micro_batches, is_at_step=is_at_step)
-            sampler = sampler._replace(dealer=self.stream.dealer(dealing))
+            sampler = sampler._replace(balancer=self.stream.balancer(dealing))
         if self.stream.split == "valid":
             self.stream.plan.prepare()
         self._sampler = sampler
@@ -153,10 +153,10 @@ class Loader:
         yielded. With `global_batch_size`, `imbalance` is the most expensive rank's cost over the mean in the latest
         step, and `imbalance_undealt` is what that would have been without dealing.
         """
-        stats = stats_of(self.stream, self.consumed, self.stream.reader.bad_samples.counts())
-        dealer = self._sampler.dealer
-        if dealer:
-            stats.update(dealer.imbalance(max(dealer.dealing.steps.first, self.consumed - 1)))
+        stats: dict[str, Any] = dict(stats_of(self.stream, self.consumed, self.stream.reader.bad_samples.counts()))
+        balancer = self._sampler.balancer
+        if balancer:
+            stats.update(balancer.imbalance(max(balancer.spec.steps.first, self.consumed - 1)))
         stats.update(fill=self._tokens / max(1, self._slots), wait_seconds=self.waited)
         return stats
 
@@ -196,7 +196,7 @@ class Loader:
         self._closed = True
         self._prefetcher.close()
         self._fetch_ahead.close()
-        self.stream.plan.save(rest=True)
+        self.stream.plan.close()
         if self._channel:
             self._channel.close()
 
@@ -269,7 +269,7 @@ def _make_sampler(
         )
     if rest and stream.plan.has_buckets:
         _check_buckets(stream, rest, micro_batch_size)
-    return Sampler(start, topology.dp_rank, topology.dp_size, micro_batch_size, begun=rest)
+    return Sampler(start, topology.dp_rank, topology.dp_size, micro_batch_size, resumed_step=rest)
 
 
 def _check_buckets(stream: Stream, rows: list[int], micro_batch_size: int) -> None:
@@ -292,7 +292,7 @@ def _make_dealing(
     sampler: Sampler, global_batch_size: int | BatchSizes, cost: Cost | RowCost | None, whole: bool, *, is_at_step: bool
 ) -> BalanceSpec:
     """Returns how the steps are dealt. Unless the start `is_at_step` for certain, the sizes must put a step there."""
-    start = sampler.start + len(sampler.begun)
+    start = sampler.start + len(sampler.resumed_step)
     sizes = check_batch_sizes(global_batch_size, sampler.dp_size * sampler.micro_batch_size, start)
     if not (cost is None or isinstance(cost, Cost) or callable(cost)):
         raise RecipeError(f"`cost` is {shown(cost)}. Give a Cost, or a function of a row's lengths and media tokens.")

@@ -359,18 +359,18 @@ class Sampler(NamedTuple):
     dp_rank: int
     dp_size: int
     micro_batch_size: int
-    dealer: Balancer | None = None
-    begun: Sequence[int] = ()
+    balancer: Balancer | None = None
+    resumed_step: Sequence[int] = ()
     """The rows that are left of a step which was balanced before the start, in the order of their places."""
 
     def rows(self, micro_batch: int) -> Sequence[int]:
         """Returns the rows of one of this rank's micro-batches."""
         first = self.consumed(micro_batch) + self.dp_rank * self.micro_batch_size
         offset = first - self.start
-        if offset < len(self.begun):
-            return self.begun[offset : offset + self.micro_batch_size]
+        if offset < len(self.resumed_step):
+            return self.resumed_step[offset : offset + self.micro_batch_size]
         places = range(first, first + self.micro_batch_size)
-        return self.dealer.rows(places) if self.dealer else places
+        return self.balancer.rows(places) if self.balancer else places
 
     def consumed(self, micro_batches: int) -> int:
         """Returns the rows that all ranks have consumed, once each has taken so many micro-batches."""
@@ -379,14 +379,14 @@ class Sampler(NamedTuple):
     def rest_of_step(self, consumed: int) -> list[int]:
         """Returns the rows that are left of a balanced step, in the order of their places. Between steps none are."""
         offset = consumed - self.start
-        if offset < len(self.begun):
-            return list(self.begun[offset:])
-        if self.dealer is None:
+        if offset < len(self.resumed_step):
+            return list(self.resumed_step[offset:])
+        if self.balancer is None:
             return []
-        step = self.dealer.step_of(consumed)
+        step = self.balancer.step_of(consumed)
         if consumed <= step.start:
             return []
-        return list(self.dealer.rows(range(consumed, step.stop)))
+        return list(self.balancer.rows(range(consumed, step.stop)))
 
     def micro_batches(self, length: int) -> int:
         """Returns how many micro-batches each rank takes from a stream of this length."""

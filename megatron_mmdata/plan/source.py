@@ -34,10 +34,6 @@ def document_number(shard: int, document: int) -> int:
     return shard << SHARD_SHIFT | document
 
 
-RowRange = tuple[_native.Window, int, int]
-"""A RowRange is what the extension gathers: any tuple with the fields of WindowRows."""
-
-
 class WindowRows(NamedTuple):
     """WindowRows are some consecutive rows of one window."""
 

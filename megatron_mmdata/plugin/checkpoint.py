@@ -19,7 +19,7 @@ from ..plan.balance import BalanceSpec, Steps
 from ..plan.cost import Cost
 from ..storage.atomic import publish
 from ..storage.urls import is_url
-from ..stream.fingerprint import merge_fingerprints, saved_fingerprint
+from ..stream.fingerprint import Fingerprint, merge_fingerprints, saved_fingerprint
 from ..stream.migrations import migrate_record
 from .job import Job
 
@@ -31,9 +31,6 @@ LOCAL_RECORDS = "mmdata_local"
 MAX_LOCAL_RECORDS = 3
 """The newest local checkpoints may be unfinished, or lost with a node."""
 VERSION = 2
-
-Fingerprint = dict[str, Any]
-"""A stream's description in JSON values, as `Stream.fingerprint` gives it."""
 
 
 class StreamStart(NamedTuple):

@@ -68,7 +68,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         key = key or uuid.uuid4().hex
         self._arguments = (stream, length, topology, convert, whole_rows, stage_only, dealing, found, key)
         self.stream, self._length, self._dp_size, self._found = stream, length, topology.dp_size, found
-        self._dealer = dealing and stream.dealer(dealing)
+        self._balancer = dealing and stream.balancer(dealing)
         self._batcher = Batcher(stream, topology, device=CPU, whole_rows=whole_rows, stage_only=stage_only)
         self._finisher = Finisher.shared(key, self._batcher, convert)
         self.collate_fn = _unchanged if self._finisher.gives_documents else torch.utils.data.default_collate
@@ -108,7 +108,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
             raise IndexError(f"the dataset has no row {outside[0]}")
         worker = torch.utils.data.get_worker_info()
         self._batcher.readers = self._dp_size * (worker.num_workers if worker else 1)
-        compact = self._batcher.compact(self._dealer.rows(rows) if self._dealer else rows)
+        compact = self._batcher.compact(self._balancer.rows(rows) if self._balancer else rows)
         counts = list(self.stream.reader.bad_samples.counts().values())
         if any(counts):
             self._found[worker.id % MAX_WORKERS if worker else 0] = torch.tensor(counts)

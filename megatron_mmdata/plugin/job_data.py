@@ -17,10 +17,11 @@ from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
 from ..runtime import process
 from ..sources.discover import NoFiles
+from ..stream.fingerprint import Fingerprint
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
 from ..stream.subsets import EmptySplit
-from .checkpoint import Fingerprint, Record
+from .checkpoint import Record
 from .checks import check_encoder_use, check_flags, check_streams, validation_set_names
 from .dataset import RowDataset
 from .flags import recipe_of

@@ -28,7 +28,7 @@ class Reporter:
         self._data = data
         self._stream = data.stream
         self._interval = job.log_interval
-        self._dealer = self._stream.dealer(dealing) if dealing and not job.scheduler else None
+        self._balancer = self._stream.balancer(dealing) if dealing and not job.scheduler else None
         self._already_added: Counter[str] = Counter()
         self._store = dist.distributed_c10d._get_default_store()
 
@@ -66,8 +66,8 @@ class Reporter:
             edges = [*(row for row in lengths if row < consumed), consumed]
             slots = sum((end - start) * lengths[start] for start, end in itertools.pairwise(edges))
             values["fill"] = stats["tokens"] / max(1, slots)
-        if self._dealer:
-            values.update(self._dealer.imbalance(consumed - 1))
+        if self._balancer:
+            values.update(self._balancer.imbalance(consumed - 1))
         if "wait" in totals:
             values["wait_seconds"] = totals["wait"] / 1e6 / self._topology.dp_size
         for name, source in stats["sources"].items():

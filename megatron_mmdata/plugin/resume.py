@@ -12,9 +12,10 @@ from ..errors import DataError, MMDataError, RecipeError
 from ..keys import digest_of
 from ..plan.balance import BalanceSpec
 from ..runtime import process
+from ..stream.fingerprint import Fingerprint
 from ..stream.stream import Stream
 from . import checkpoint
-from .checkpoint import Fingerprint, JobStart, Record
+from .checkpoint import JobStart, Record
 from .job import Job
 
 

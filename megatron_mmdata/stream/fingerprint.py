@@ -213,7 +213,7 @@ def in_current_form(stored: Mapping[str, object]) -> Fingerprint:
     return cast(Fingerprint, migrate_fingerprint(stored))
 
 
-def saved_fingerprint(state: object) -> Any:
+def saved_fingerprint(state: object) -> Fingerprint:
     """Returns the fingerprint of a saved state in today's form, or raises if this version cannot read it."""
     saved = None
     if isinstance(state, Mapping) and "consumed" in state:
@@ -225,7 +225,7 @@ def saved_fingerprint(state: object) -> Any:
     return in_current_form(saved)
 
 
-def merge_fingerprints(one: Any, other: Any) -> Any:
+def merge_fingerprints(one: Fingerprint, other: Fingerprint) -> Fingerprint | None:
     """Returns a fingerprint with all that two know of one stream, or None if they describe different streams.
 
     Two fingerprints of one stream differ only in which shards have digests, and which sources are known as retired.

@@ -6,7 +6,7 @@ import logging
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -24,7 +24,7 @@ from ..recipe.sections import SPLITS
 from ..recipe.specs import PlanSpec
 from ..recipe.topology import Topology
 from ..runtime import process
-from .fingerprint import Change, Describer, Recalled, changes_between, in_current_form, list_changes
+from .fingerprint import Change, Describer, Fingerprint, Recalled, changes_between, in_current_form, list_changes
 from .reader import Reader
 from .sources import excluded_names, find_exclusions, open_sources, report_delimiters
 from .splits import report_splits
@@ -35,7 +35,7 @@ log = logging.getLogger("megatron_mmdata")
 
 INDEXING = ("ahead", "on_demand", "all")
 
-Watcher = Callable[[Any], None]
+Watcher = Callable[[Fingerprint], None]
 
 
 class _Pickled(NamedTuple):
@@ -180,14 +180,12 @@ class Stream:
         """Returns a Balancer that assigns the rows of this stream's steps to the ranks."""
         return Balancer(self.plan, self.recipe.batch_spec(self.align), spec)
 
-    dealer = balancer
-
     @property
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> Fingerprint:
         """Returns the stream's description. It grows as shards are indexed."""
         return self._describer.as_far_as_known()
 
-    def fingerprint_at(self, consumed: int, sources: Collection[str] | None = None) -> Any:
+    def fingerprint_at(self, consumed: int, sources: Collection[str] | None = None) -> Fingerprint:
         """Returns the description after so many rows, which is the same however far this rank has indexed.
 
         The `sources` have digests only for the shards that those rows have reached. By default they are the sources
@@ -316,7 +314,7 @@ def progress_of(stream: Stream, rows: int) -> dict[str, SourceProgress]:
     return progress
 
 
-def stats_of(stream: Stream, consumed: int, found_bad: Mapping[str, int]) -> dict[str, Any]:
+def stats_of(stream: Stream, consumed: int, found_bad: Mapping[str, int]) -> Stats:
     """Returns the statistics of a stream's first rows. `found_bad` adds to the bad samples that the index knows.
 
     They follow from the plan, so they need no communication and go on after a resume.
