@@ -72,7 +72,8 @@ def waits(stream: mm.Stream, costs: np.ndarray, rows: int, micro_batch: int) -> 
     dealing = BalanceSpec(steps=Steps(0, {0: DP * rows}), dp_size=DP, micro_batch_size=micro_batch)
     places = range(STEPS * DP * rows)
     orders = [
-        costs[each].reshape(STEPS, -1, DP, micro_batch).sum(3) for each in (places, stream.dealer(dealing).rows(places))
+        costs[each].reshape(STEPS, -1, DP, micro_batch).sum(3)
+        for each in (places, stream.balancer(dealing).rows(places))
     ]
     at_the_end = [each.sum(1).max(1).sum() / each.sum() * DP for each in orders]
     at_each = [each.max(2).sum() / each.sum() * DP for each in orders]
@@ -81,7 +82,7 @@ def waits(stream: mm.Stream, costs: np.ndarray, rows: int, micro_batch: int) -> 
 
 def milliseconds(stream: mm.Stream, dp: int) -> list[str]:
     """Every rank plans all of a step's rows, dealt or not."""
-    dealer = stream.dealer(BalanceSpec(steps=Steps(1 << 14, {0: 8192}), dp_size=dp, micro_batch_size=1))
+    dealer = stream.balancer(BalanceSpec(steps=Steps(1 << 14, {0: 8192}), dp_size=dp, micro_batch_size=1))
     planning, dealing = [], []
     for step in map(dealer.dealing.steps.__getitem__, range(9)):
         began = time.process_time()
