@@ -1,111 +1,161 @@
-"""Indexes a source's next block while training reads this one, and says early if it will be late."""
+"""This module indexes a source's next block while training reads this one, and warns early if it will be late."""
 
-import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..errors import MMDataError
 from ..plan.windows import Blocks
 from ..runtime import process
-from ..runtime.process import Background, BackgroundThread, WorkStatus
-from .build import place_for
-from .helper import start_helper, work_on
+from ..runtime.process import Background, WorkStatus
+from .build import build_ahead
 from .shards import Shards
 from .task import Task
 
 log = logging.getLogger("megatron_mmdata")
 
-EVERY_SECONDS = 0.25
+CHECK_SECONDS = 0.25
 FORECAST_SECONDS = 3.0
-"""A forecast rests on so much of both paces, and a shorter wait than this is not worth a warning."""
-MOST_LEAD = 4
+"""A forecast needs so much time to measure indexing and training speed. A shorter wait is not worth a warning."""
+MAX_BLOCKS_AHEAD = 4
 REMEDY = "Run `mmdata index RECIPE` beside the job, on any machine that shares the index folder, or give it more cores."
 
 
+class _Reading(NamedTuple):
+    """A _Reading says when training was first seen in a block, and how far into the block it was then."""
+
+    block: int
+    since: float
+    first_fraction: float
+
+
 class Ahead:
-    """The plan's `Supply`. It has no thread: whoever reads rows drives it, and holds the plan's lock meanwhile."""
+    """Ahead supplies a source's shards to the plan, and has the coming blocks indexed in the background.
+
+    It has no thread of its own. Whoever reads rows drives it, and holds the plan's lock meanwhile.
+    """
 
     def __init__(self, shards: Shards, is_wanted: Callable[[], bool]) -> None:
         """`is_wanted` says whether this process is to work ahead."""
-        self._shards, self._is_wanted, self.documents, self.sizes = shards, is_wanted, shards.documents, shards.sizes
-        self._worker: Background | None = None
+        self.documents = shards.documents
+        self.sizes = shards.sizes
+        self._shards = shards
+        self._name = shards.source.name
+        self._is_wanted = is_wanted
+        self._pid = os.getpid()
+        self._background: Background | None = None
+        self._background_began = 0.0
         self._tasks: dict[int, Task] = {}
-        self._pid, self._due, self._lead = os.getpid(), 0.0, 1
-        self._block: int | None = None
-        self._first: tuple[float, float] | None = None
-        """The time and the share at which this block was first read."""
-        self._began, self._has_failed, self._has_warned = 0.0, False, False
+        self._blocks_ahead = 1
+        self._next_check = 0.0
+        self._reading: _Reading | None = None
+        self._has_failed = False
+        self._has_warned = False
 
     def need(self, numbers: Sequence[int]) -> None:
-        began, is_late = time.monotonic(), self._block not in (None, -1)
-        self.close()  # at its priority, it could hold a claim for long
+        """Returns once these shards are indexed, and warns if that keeps training waiting."""
+        began = time.monotonic()
+        self.close()  # At its low priority, the background could hold a claim for long.
         tasks = self._shards.tasks(numbers)
-        if is_late := is_late and not all(task.is_done() for task in tasks.values()):
-            self._lead = min(MOST_LEAD, self._lead + 1)  # validation reads in bursts
-            _warn("Source %r: its next block is due, and has no index yet. %s", self._shards.source.name, REMEDY)
+        is_training = self._reading is not None and self._reading.block >= 0
+        is_late = is_training and not all(task.is_done() for task in tasks.values())
+        if is_late:
+            self._blocks_ahead = min(MAX_BLOCKS_AHEAD, self._blocks_ahead + 1)  # Validation reads in bursts.
+            _warn("Source %r: its next block is due, and has no index yet. %s", self._name, REMEDY)
         self._shards.need(numbers)
-        if is_late and (waited := time.monotonic() - began) > FORECAST_SECONDS:
-            _warn("Source %r: its next block took %.0f s more.", self._shards.source.name, waited)
+        waited = time.monotonic() - began
+        if is_late and waited > FORECAST_SECONDS:
+            _warn("Source %r: its next block took %.0f s more.", self._name, waited)
 
     def keep_ahead(self, blocks: Blocks, block: int, share: float) -> None:
-        """Block -1 is before the first."""
-        if not self._shards.missing or ((now := time.monotonic()) < self._due and block == self._block):
+        """Is told that this share of a block of the first epoch has been read. Block -1 comes before the first."""
+        if not self._shards.missing:
             return
-        self._due = now + EVERY_SECONDS
-        if self._pid != os.getpid():
-            self._pid, self._worker = os.getpid(), None
-        if block != self._block or not self._first or share < self._first[1]:
-            self._block, self._first, self._has_failed, self._has_warned = block, (now, share), False, False
-        if self._worker and not self._worker.has_ended():
-            return self._forecast(self._worker.status().fraction_done, share)
+        now = time.monotonic()
+        reading = self._reading
+        if reading is not None and reading.block == block and now < self._next_check:
+            return
+        self._next_check = now + CHECK_SECONDS
+        if self._pid != os.getpid():  # The background work is that of a parent that has forked.
+            self._pid = os.getpid()
+            self._background = None
+        if reading is None or reading.block != block or share < reading.first_fraction:
+            reading = _Reading(block, since=now, first_fraction=share)
+            self._reading = reading
+            self._has_failed = False
+            self._has_warned = False
+        if self._background and not self._background.has_ended():
+            self._warn_if_late(reading, share, self._background.status().fraction_done)
+            return
         try:
-            if self._worker:
-                self._finish(self._worker.status())
+            if self._background:
+                self._collect(self._background.status())
             if not self._has_failed and self._is_wanted():
-                self._start(blocks.lacking(0, block + self._lead, sparing=False))
-        except (MMDataError, OSError) as error:  # the rows before that block are sound, and go on
+                self._start(blocks.lacking(0, block + self._blocks_ahead, sparing=False))
+        except (MMDataError, OSError) as error:  # The rows before that block are sound, so they go on.
             self._has_failed = True
             self.close()
-            message = "Source %r: a coming block could not be indexed ahead. If that is still so when it is due, "
-            _warn(message + "the run stops. %s", self._shards.source.name, error)
-
-    def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
-
-    def _start(self, numbers: list[int]) -> None:
-        self._tasks, self._began = self._shards.tasks(numbers), time.monotonic()
-        tasks = list({task.key: task for task in self._tasks.values()}.values())
-        if tasks and all(task.is_done() for task in tasks):
-            self._shards.learn(self._tasks)
-        elif tasks and tasks[0].encoder.is_portable:
-            self._worker = start_helper(tasks, place_for(tasks, max(1, process.cores() - 1)), ahead=True)
-        elif tasks:
-            self._worker = BackgroundThread(
-                functools.partial(work_on, tasks, place_for(tasks, 1), True), "mmdata-ahead"
+            _warn(
+                "Source %r: a coming block could not be indexed ahead. If that is still so when it is due, the run "
+                "stops. %s",
+                self._name,
+                error,
             )
 
-    def _finish(self, news: WorkStatus) -> None:
+    def close(self) -> None:
+        """Ends the work in the background, until more is read."""
+        if self._background:
+            self._background.close()
+        self._background = None
+
+    def _start(self, numbers: Sequence[int]) -> None:
+        self._tasks = self._shards.tasks(numbers)
+        if self._are_tasks_done():
+            self._shards.learn(self._tasks)
+        else:
+            self._background_began = time.monotonic()
+            self._background = build_ahead(self._tasks.values())
+
+    def _collect(self, status: WorkStatus) -> None:
+        """Makes the shards known that the background has indexed, or raises the error with which it has ended."""
         self.close()
-        if news.error or not all(task.is_done() for task in self._tasks.values()):
-            raise MMDataError(news.error or "The process that was indexing it has ended. Check the free memory.")
+        if status.error is not None:
+            raise MMDataError(status.error)
+        if not self._are_tasks_done():
+            raise MMDataError("The process that was indexing it has ended. Check the free memory.")
         self._shards.learn(self._tasks)
 
-    def _forecast(self, done: float, share: float) -> None:
-        assert self._first
-        now, (since, first_share) = time.monotonic(), self._first
-        if self._has_warned or share <= first_share or now - max(since, self._began) < FORECAST_SECONDS:
+    def _are_tasks_done(self) -> bool:
+        return all(task.is_done() for task in self._tasks.values())
+
+    def _warn_if_late(self, reading: _Reading, fraction_read: float, fraction_indexed: float) -> None:
+        """Warns once for each block if, at their speeds so far, training will reach the next before indexing ends."""
+        now = time.monotonic()
+        seconds_reading = now - reading.since
+        seconds_indexing = now - self._background_began
+        newly_read = fraction_read - reading.first_fraction
+        if self._has_warned or self._blocks_ahead > 1:  # With more blocks in hand, the work is not all due so soon.
             return
-        due = (1 - share) * (now - since) / (share - first_share)
-        ready = (1 - done) * (now - self._began) / done if done else now - self._began
-        if self._lead == 1 and ready > due + FORECAST_SECONDS:
+        if newly_read <= 0 or min(seconds_reading, seconds_indexing) < FORECAST_SECONDS:
+            return
+        due_in = (1 - fraction_read) * seconds_reading / newly_read
+        if fraction_indexed:
+            ready_in = (1 - fraction_indexed) * seconds_indexing / fraction_indexed
+        else:
+            ready_in = seconds_indexing
+        if ready_in > due_in + FORECAST_SECONDS:
             self._has_warned = True
-            message = "Source %r: its next block is due in about %.0f s, but needs %s %.0f s more to be indexed, "
-            about = "about" if done else "at least"
-            _warn(message + "so training will wait. %s", self._shards.source.name, due, about, ready, REMEDY)
+            _warn(
+                "Source %r: its next block is due in about %.0f s, but needs %s %.0f s more to be indexed, so training "
+                "will wait. %s",
+                self._name,
+                due_in,
+                "about" if fraction_indexed else "at least",
+                ready_in,
+                REMEDY,
+            )
 
 
 def _warn(message: str, *values: object) -> None:

@@ -1,56 +1,68 @@
-"""Sources that need no files. Their tokens are made on demand, and depend on the source's name alone."""
+"""This module makes up sources that need no files. Their tokens are made on demand from the source's name alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.tokenize import delimiters_of
+from ..encode.frames import frame_of
 from ..errors import RecipeError
+from ..formats.records import ShardFile
 from ..keys import digest_of, key_of
 from ..media.base import Modality
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, Tokenizer
 from ..tokenize.builtin import Codons
-from .file import MEDIA, Arrays, Summary
+from .format import MEDIA, Sections, Summary
 from .shard import Shard
 
 PREFIX = "synthetic:"
 DOCUMENTS = {"codon": 100_000, "text": 20_000, "image": 10_000}
+MAX_DRAWN_ID = 1 << 20
+MAX_IMAGE_TOKENS = 1 << 22
+"""With long rows, synthetic:image has fewer documents, so that it has about this many tokens at most."""
+MIN_IMAGE_DOCUMENTS = 64
+TOKENS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SyntheticShard(Shard):
-    ordinary: NDArray[Any]
-    """The ids to draw from."""
-    skewed: bool
-    frame: tuple[int | None, int | None]
-    offsets: NDArray[np.int64]
-    media: NDArray[Any]
-    placeholder: int
+    """A SyntheticShard draws its tokens and its pictures at random, and the same each time."""
 
-    def arrays(self) -> Arrays:
-        tokens, ordinary = np.empty(self.summary.tokens, self.ordinary.dtype), self.ordinary
-        for first in range(0, len(tokens), step := 1 << 18):
-            count = min(step, len(tokens) - first)
-            picks = _native.draws(key_of(self.name, "ids"), first, count, len(ordinary))
-            if self.skewed:  # a few ids are common, as words are, so a model has something to learn
-                picks >>= _native.draws(key_of(self.name, "skew"), first, count, len(ordinary).bit_length())
-            tokens[first : first + count] = ordinary.take(picks)
-        for token, places in zip(self.frame, (self.offsets[:-1], self.offsets[1:] - 1), strict=True):
-            if token is not None:
-                tokens[places] = token
+    ordinary_ids: np.ndarray
+    is_skewed: bool
+    """A few ids are common, as words are, so that a model has something to learn."""
+    first_id: int | None
+    last_id: int | None
+    """Every document begins and ends with these, unless they are None."""
+    offsets: NDArray[np.int64]
+    media: np.ndarray
+    placeholder_id: int
+
+    def arrays(self) -> Sections:
+        ids = self.ordinary_ids
+        tokens = np.empty(self.summary.tokens, ids.dtype)
+        for first in range(0, len(tokens), TOKENS_AT_ONCE):
+            count = min(TOKENS_AT_ONCE, len(tokens) - first)
+            picks = _native.draws(key_of(self.name, "ids"), first, count, len(ids))
+            if self.is_skewed:
+                picks >>= _native.draws(key_of(self.name, "skew"), first, count, len(ids).bit_length())
+            tokens[first : first + count] = ids.take(picks)
+        if self.first_id is not None:
+            tokens[self.offsets[:-1]] = self.first_id
+        if self.last_id is not None:
+            tokens[self.offsets[1:] - 1] = self.last_id
         for start, count in zip(self.offsets.tolist(), self.media["tokens"].tolist(), strict=False):
-            tokens[start : start + count] = self.placeholder | UNTRAINED
+            tokens[start : start + count] = self.placeholder_id | UNTRAINED
         return {"tokens": tokens, "offsets": self.offsets, "media": self.media}
 
-    def read_media(self, arrays: Arrays, number: int, section: str = "media") -> bytes:
-        """Noise, as a PPM file."""
-        height, width = int(self.media["height"][number]), int(self.media["width"][number])
+    def read_media(self, sections: Sections, number: int, section: str = "media") -> bytes:
+        """Returns a picture of noise, as a PPM file."""
+        height = int(self.media["height"][number])
+        width = int(self.media["width"][number])
         noise = _native.draws(key_of(self.name, "pixels", number), 0, 3 * height * width, 256)
         return b"P6 %d %d 255\n" % (width, height) + noise.astype(np.uint8).tobytes()
 
@@ -59,8 +71,55 @@ def is_synthetic(source: Source) -> bool:
     return any(path.startswith(PREFIX) for path in source.path)
 
 
-def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, media: Sequence[Modality]) -> Shard:
-    kind, vocabulary = source.path[0].removeprefix(PREFIX), tokenizer.vocabulary
+def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> Shard:
+    """Returns the only shard of a synthetic source."""
+    kind = source.path[0].removeprefix(PREFIX)
+    _check_source(kind, spec, source, tokenizer, modalities)
+    vocabulary = tokenizer.vocabulary
+    reserved_ids = [*vocabulary.special_ids, *(modality.token_id for modality in modalities)]
+    ordinary_ids = np.setdiff1d(np.arange(min(vocabulary.size, MAX_DRAWN_ID)), reserved_ids)
+    if not len(ordinary_ids):
+        raise RecipeError(f"Source {source.name!r} needs an id that is not special. Raise `tokenizer.vocab_size`.")
+
+    frame = frame_of(spec, tokenizer)
+    has_pictures = kind == "image"
+    if has_pictures:  # As in MIMO's mock data, a picture's placeholders are followed by random ids to the row's end.
+        end_ids: tuple[int | None, int | None] = (None, None)
+        count = max(MIN_IMAGE_DOCUMENTS, min(DOCUMENTS[kind], MAX_IMAGE_TOKENS // spec.seq_length))
+        pictures = _one_picture_each(modalities[0], count)
+        lengths = np.full(count, spec.seq_length)
+    else:
+        end_ids = (frame.head, frame.tail)
+        pictures = np.empty(0, MEDIA)
+        lengths = _draw_lengths(kind, source.name) + len([each for each in end_ids if each is not None])
+    summary = Summary(
+        records=len(lengths),
+        documents=len(lengths),
+        tokens=int(lengths.sum()),
+        longest=int(lengths.max()),
+        media=len(pictures),
+        has_cls_sep=frame.is_kept and not has_pictures,
+        all_trained=not has_pictures,
+        digest=digest_of(kind, end_ids)[:16],
+    )
+    return SyntheticShard(
+        number=0,
+        name=source.name,
+        file=ShardFile(source.path[0]),
+        summary=summary,
+        ordinary_ids=ordinary_ids.astype(np.uint32 if has_pictures else vocabulary.dtype),
+        is_skewed=kind != "codon",
+        first_id=end_ids[0],
+        last_id=end_ids[1],
+        offsets=np.concatenate([[0], np.cumsum(lengths)]),
+        media=pictures,
+        placeholder_id=modalities[0].token_id if modalities else 0,
+    )
+
+
+def _check_source(
+    kind: str, spec: IndexSpec, source: Source, tokenizer: Tokenizer, modalities: Sequence[Modality]
+) -> None:
     if kind not in DOCUMENTS or len(source.path) > 1:
         known = ", ".join(PREFIX + name for name in DOCUMENTS)
         raise RecipeError(f"Source {source.name!r}: its `path` must be one of {known}, alone.")
@@ -70,50 +129,30 @@ def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, media
         )
     if kind == "codon" and not isinstance(tokenizer, Codons):
         raise RecipeError(f"Source {source.name!r} is synthetic:codon. Use `tokenizer: codon` or `codon-rna`.")
-    if kind == "image" and (spec.image is None or media[0].processing):
+    if kind == "image" and (spec.image is None or not modalities[0].synthetic_measures()):
         raise RecipeError(
             f"Source {source.name!r} is synthetic:image. Write `image: {{size: 224, tokens: 196}}`, with no processor."
         )
-    taken = [*vocabulary.special_ids, *(modality.token_id for modality in media)]
-    if not len(ordinary := np.setdiff1d(np.arange(min(vocabulary.size, 1 << 20)), taken)):
-        raise RecipeError(f"Source {source.name!r} needs an id that is not special. Raise `tokenizer.vocab_size`.")
-
-    def draws(purpose: str, bound: int) -> NDArray[np.int64]:
-        return _native.draws(key_of(source.name, purpose), 0, DOCUMENTS[kind], bound).astype(np.int64)
-
-    whole = delimiters_of(spec, tokenizer)
-    frame, pictures = (whole.head, whole.tail), np.empty(0, MEDIA)
-    if kind == "image":  # as MIMO's mock set: a picture's placeholders, then random ids to the end of the row
-        frame, pictures = (None, None), _pictures(media[0], max(64, min(DOCUMENTS[kind], 2**22 // spec.seq_length)))
-        lengths = np.full(len(pictures), spec.seq_length)
-    else:  # text has 16 to 1,023 tokens, about evenly in the logarithm
-        lengths = 30 + draws("length", 171) if kind == "codon" else (512 + draws("length", 512)) >> draws("scale", 6)
-        lengths += sum(token is not None for token in frame)
-    summary = Summary(
-        records=len(lengths),
-        documents=len(lengths),
-        tokens=int(lengths.sum()),
-        longest=int(lengths.max()),
-        media=len(pictures),
-        framed=whole.are_cls_sep and kind != "image",
-        plain=kind != "image",
-        digest=digest_of(kind, frame)[:16],
-    )
-    return SyntheticShard(
-        number=0,
-        name=source.name,
-        path=source.path[0],
-        summary=summary,
-        ordinary=ordinary.astype(np.uint32 if kind == "image" else vocabulary.dtype),
-        skewed=kind != "codon",
-        frame=frame,
-        offsets=np.concatenate([[0], np.cumsum(lengths)]),
-        media=pictures,
-        placeholder=media[0].token_id if media else 0,
-    )
 
 
-def _pictures(images: Any, count: int) -> NDArray[Any]:
-    sizes = [bucket.size for bucket in images.geometry.buckets] or [(224, 224)]
-    measures = [images.geometry.measure(*size) for size in sizes]
-    return np.array([(number, 0, 0, *measures[number % len(measures)], 0, 0) for number in range(count)], MEDIA)
+def _draw_lengths(kind: str, name: str) -> NDArray[np.int64]:
+    """Returns the length of each document, without the special tokens at its ends."""
+
+    def draws_below(bound: int, purpose: str) -> NDArray[np.int64]:
+        return _native.draws(key_of(name, purpose), 0, DOCUMENTS[kind], bound).astype(np.int64)
+
+    if kind == "codon":
+        return 30 + draws_below(171, "length")
+    # A text has 16 to 1,023 tokens, spread about evenly in the logarithm.
+    return (512 + draws_below(512, "length")) >> draws_below(6, "scale")
+
+
+def _one_picture_each(images: Modality, count: int) -> np.ndarray:
+    """Returns a MEDIA entry at the start of each document. The pictures take the recipe's sizes in turn."""
+    measures = images.synthetic_measures()
+    pictures = np.zeros(count, MEDIA)
+    pictures["document"] = np.arange(count)
+    for number, measure in enumerate(measures):
+        for column, value in measure._asdict().items():
+            pictures[column][number :: len(measures)] = value
+    return pictures

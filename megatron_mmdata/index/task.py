@@ -1,9 +1,11 @@
-"""Makes the index of one shard. A large one is made in parts, which workers share and a killed job keeps.
+"""This module divides the indexing of one shard into units of work, and does them.
 
     NAME.index              the result
-    NAME.KEY.parts/         meanwhile: an index file for each part, which the last step joins
+    NAME.MAJOR.parts/       meanwhile, for a large shard: an index file for each part, which the last unit joins
 
-Where the parts lie follows from the shard alone, so the result is the same bytes however the work was shared.
+A unit needs nothing from any other worker but the files that it leaves, so any thread, process, rank or job may take
+it, and a killed job keeps its finished parts. Where the parts lie follows from the shard alone, so the result is the
+same bytes however the work was shared.
 """
 
 import contextlib
@@ -12,292 +14,340 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
-from ..encode.documents import Documents
 from ..encode.encoder import Encoder, Unencoded
+from ..encode.fields import Fields
+from ..encode.text import Documents
 from ..errors import DataError
-from ..examples.shapes import Fields
-from ..formats.records import InPlace, Part, Records
+from ..formats.records import Part, Records
 from ..formats.table import parts_of
 from ..runtime.threads import run_in_order, sleep_or_cancel
 from ..storage.atomic import claim, publish
 from ..storage.files import status_of
 from ..storage.urls import is_url
-from .copies import adopt, originals, write_receipt
-from .file import is_intact, map_sections, read_footer, read_summary
-from .filters import filter_name, make_filter
-from .location import index_names
-from .scan import Entry, find_index, find_shard
-from .writer import Writer
+from .format import is_intact_index, open_index
+from .locate import (
+    Entry,
+    Receipt,
+    adopt_index,
+    filter_name,
+    find_index,
+    find_index_and_filter,
+    find_originals,
+    index_names,
+    write_receipt,
+)
+from .writer import Writer, make_filter
 
 PART_BYTES = 1 << 24
-"""Of the shard or, if it must be read in order, of its index."""
 REMOTE_PART_BYTES = 1 << 27
-MOST_PARTS = 1024
-MOST_ENCODERS = 16
-Encoded = tuple[Documents, Records]
+MAX_PARTS = 1024
+MAX_ENCODING_THREADS = 16
 
 
-class Observer(Protocol):
-    def encoders(self) -> int:
-        """How many threads may encode for one reader now."""
+class Worker(Protocol):
+    """A Worker is what a unit needs of whoever runs it."""
 
-    def worked(self, task: "Task", read: float, written: int, seconds: float) -> None:
-        """`read` is a share of the shard."""
+    def encoding_threads(self) -> int:
+        """Returns how many threads may encode for one unit just now."""
+
+    def count_work(self, task: "Task", fraction_read: float, bytes_written: int, seconds: float) -> None:
+        """Is told of each batch, and of the fraction of the task's shard that it was."""
+
+
+class Unit(NamedTuple):
+    """A Unit is the work that one worker claims: a part of a shard or, if `part` is None, the shard's own index."""
+
+    task: "Task"
+    part: Part | None
+
+    def run(self, worker: Worker) -> None:
+        """Does the work, unless it is done or someone else has claimed it. It never waits for another worker."""
+        if self.part is None:
+            self.task.finish(worker)
+        else:
+            self.task.write_part(self.part, worker)
+
+
+class _DamagedPart(Exception):
+    """A _DamagedPart ends a join, so that its file is not published."""
 
 
 class Task:
-    """A shard that has no index yet. Any number of threads and processes may `work` on it."""
+    """A Task is a shard that lacks its index or its filter. Any number of workers may run its units at once."""
 
     def __init__(self, entry: Entry, folders: list[Path], folder: Path, encoder: Encoder) -> None:
-        """The index goes to `folder`. That of a file of which this one is a copy may lie in any of `folders`."""
-        self.entry, self.folders, self.folder, self.encoder = entry, folders, folder, encoder
-        self.target = folder / entry.name
+        """The index goes to `folder`. If the shard is a copy, the original's index may lie in any of `folders`."""
+        self.entry = entry
+        self.folders = folders
+        self.folder = folder
+        self.encoder = encoder
+        self.shard_bytes = entry.status.size
+        self._where = encoder.source.where
+        self._target = folder / entry.names.full
+        self.key = (self._target, self._where)
+        """Tasks with the same key make the same files."""
         # An index that lacks only its filter may lie in a folder that cannot be written.
-        self._places = list(dict.fromkeys(map(str, [folder, *(folders if entry.filter == "" else ())])))
-        self.key = (self.target, encoder.source.where)
-        """Tasks that have the same are one."""
-        self._part_bytes = max(
-            REMOTE_PART_BYTES if is_url(entry.shard.path) else PART_BYTES, entry.status.size // MOST_PARTS
-        )
+        searched = [folder, *folders] if entry.lacks_only_filter else [folder]
+        self._searched = [str(each) for each in dict.fromkeys(searched)]
+        part_bytes = REMOTE_PART_BYTES if is_url(entry.shard.path) else PART_BYTES
+        self._part_bytes = max(part_bytes, self.shard_bytes // MAX_PARTS)
+        self._listing: set[str] = set()
+        self._has_met_claim = False
 
-    def most_workers(self) -> int:
-        """As far as its size tells."""
-        return max(1, self.entry.status.size // self._part_bytes)
+    def max_workers(self) -> int:
+        """Returns how many workers the shard can keep busy, as far as its size tells."""
+        return max(1, self.shard_bytes // self._part_bytes)
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        """These are the shard's parts. There are none if it is small, or must be read in order."""
+        if self.max_workers() == 1:
+            return []
+        parts = parts_of(self.entry.shard, self._part_bytes)
+        return parts if len(parts) > 1 else []
 
     def is_done(self) -> bool:
-        return self._has_index() and (not self.encoder.source.where or self._whole().summary is not None)
+        if not self._has_index():
+            return False
+        return not self._where or self._find_index_and_filter().index is not None
 
-    def built(self) -> Entry:
-        if not (entry := self._whole()).summary:
+    def fraction_done(self) -> float:
+        """Returns the fraction that all workers had done when this process last listed the parts."""
+        written = sum(name.endswith(".part") for name in self._listing)
+        return written / len(self.parts) if written else 0.0
+
+    def result(self) -> Entry:
+        """Returns the shard's entry with its index, once the task is done."""
+        entry = self._find_index_and_filter()
+        if entry.index is None:
             raise DataError(
                 f"The index of {entry.shard.path} vanished from {self.folder} once built. Check who cleans that folder."
             )
         return entry
 
-    def share_done(self) -> float:
-        """By all workers, as far as the parts show. It is 0 until this process has begun."""
-        parts = vars(self).get("parts")
-        return sum(name.endswith(".part") for name in self._listing()) / len(parts) if parts else 0.0
-
-    def work(self, start: float, observer: Observer, goes_on: Callable[[], bool]) -> bool:
-        """Does what no one else is at, from the share `start` of the shard on. Returns whether all is done."""
-        return self._index(start, observer, goes_on) and (not self.encoder.source.where or self._filter())
-
-    def _filter(self) -> bool:
-        if self._whole().summary:
-            return True
-        entry, source = self._find(0), self.encoder.source
-        if not entry.summary or not (arrays := map_sections(Path(entry.folder, entry.name))):
-            return False
-        target = self.folder / filter_name(entry.name, entry.summary, source.where)
-        with self._writing(self.is_done), claim(target) as mine:
-            if mine and not self.is_done():
-                content = make_filter(source, entry.shard, entry.summary, arrays)
-                self._check_unchanged()
-                with publish(target) as file:
-                    file.write(content)
-        return self.is_done()
-
-    def _index(self, start: float, observer: Observer, goes_on: Callable[[], bool]) -> bool:
-        if self._has_index():
-            return True
-        with self._writing(self._has_index):
-            if self._originals:
-                with claim(self.target) as mine:
-                    if not mine:
-                        return False
-                    for original, content in self._originals:
-                        if not self._has_index():
-                            adopt(self.entry, original, content, self.folder)
-                            write_receipt(self._find(0), self.encoder, content)
-                    self._originals.clear()
-                if self._has_index():
-                    return True
-            if self.parts and not self._write_parts(start, observer, goes_on):
-                return self._has_index()
-            with claim(self.target) as mine:
-                if mine and not self._has_index():
-                    self._join(map(self._file_of, self.parts)) if self.parts else self._write_in_order(observer)
-                    write_receipt(self._find(0), self.encoder)
-        if done := self._has_index():
-            shutil.rmtree(self._parts_folder, ignore_errors=True)
-        return done
-
-    @contextlib.contextmanager
-    def _writing(self, is_done: Callable[[], bool]) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not is_done():  # else another has finished, and removed the parts
-                raise DataError(
-                    f"The index of {self.entry.shard.path} could not be written to {self.folder} "
-                    f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
-                ) from error
-
-    @functools.cached_property
-    def parts(self) -> list[Part]:
-        found = parts_of(self.entry.shard, self._part_bytes) if self.most_workers() > 1 else []
-        return found if found[1:] else []
-
-    @property
-    def _major(self) -> int:
-        return self.encoder.tokenizer.library_major or 0
-
-    @functools.cached_property
-    def _originals(self) -> list[tuple[Path, str]]:
-        return list(originals(self.entry, self.folders, self.encoder))
-
-    @functools.cached_property
-    def _fields(self) -> Fields | None:
-        return self.encoder.fields_of(self.entry.shard)
-
-    @functools.cached_property
-    def _parts_folder(self) -> Path:
-        return self.target.with_suffix(f".{self._major}.parts")
-
-    def _file_of(self, part: Part) -> Path:
-        return self._parts_folder / f"{part.start}-{part.end}.part"
-
-    def _listing(self) -> set[str]:
-        try:
-            return set(os.listdir(self._parts_folder))
-        except FileNotFoundError:
-            return set()
-
-    def _write_parts(self, start: float, observer: Observer, goes_on: Callable[[], bool]) -> bool:
-        """Returns whether all are there. One listing stands for many questions to a shared file system."""
-        first, listing, is_crowded = int(start * len(self.parts)), self._listing(), False
+    def units(self, start: float) -> Iterator[Unit]:
+        """Yields the units that may be left, from the fraction `start` of the shard on. Run each before the next."""
+        last_unit = Unit(self, None)
+        if self._where and self._has_index():
+            yield last_unit
+            return
+        if self._originals:  # A copy needs no parts, so that is tried first.
+            yield last_unit
+            is_claimed_by_another = bool(self._originals)
+            if is_claimed_by_another or self._has_index():
+                return
+        if self.parts:
+            self._has_met_claim = False
+            self._list_parts()
+        first = int(start * len(self.parts))
         for part in self.parts[first:] + self.parts[:first]:
-            file = self._file_of(part)
-            # A lock file may be a killed job's, so they are tried until one turns out to be held.
-            if file.name in listing or (is_crowded and file.with_suffix(".lock").name in listing):
+            if self._seems_taken(part):
                 continue
-            if not goes_on() or self._has_index():
-                return False
+            if self._has_index():
+                break
+            yield Unit(self, part)
+        yield last_unit
+
+    def write_part(self, part: Part, worker: Worker) -> None:
+        """Writes the index of one part. It does not wait for the disk, since the join checks the file."""
+        path = self._path_of(part)
+        with self._explaining_write_errors(self._has_index):
             self._parts_folder.mkdir(exist_ok=True)
-            with claim(file) as mine:
-                is_crowded |= not mine
-                if mine and not file.exists():
+            with claim(path) as is_mine:
+                if not is_mine:
+                    self._has_met_claim = True
+                elif not path.exists():
                     batches = self.encoder.read(self.entry.shard, part, self._fields)
-                    with publish(file) as output, self._writer(output) as writer:
-                        self._fill(writer, self._encoded(batches, observer), observer, 1 / len(self.parts))
+                    with publish(path) as file, self._writer(file) as writer:
+                        self._encode_into(writer, batches, worker, fraction_of_shard=1 / len(self.parts))
                         self._check_unchanged()
                         writer.finish(part.lines)
-                    listing = self._listing()
-        return {self._file_of(part).name for part in self.parts} <= self._listing()
+                    self._list_parts()
 
-    def _write_in_order(self, observer: Observer) -> None:
-        """One reader feeds the encoders. What is written becomes a part now and then, named by its first record."""
-        files, records = list[Path](), 0
-        while is_intact(file := self._parts_folder / f"{records}.part") and (kept := read_summary(file)):
-            if not kept.records:  # the last, of a shard that ended with the part before
+    def finish(self, worker: Worker) -> None:
+        """Makes the shard's index unless a part is missing, and then its filter."""
+        with self._explaining_write_errors(self._has_index):
+            self._make_index(worker)
+        if self._where:
+            with self._explaining_write_errors(self.is_done):
+                self._make_filter()
+
+    def _make_index(self, worker: Worker) -> None:
+        if not self._originals and self._lacks_a_part():
+            return
+        with claim(self._target) as is_mine:
+            if not is_mine or self._has_index():
+                return
+            if self._originals:
+                self._adopt_original()
+                return
+            if self.parts:
+                self._join_parts()
+            else:
+                with self._publishing() as writer:
+                    self._encode_into(writer, self.encoder.read(self.entry.shard), worker, fraction_of_shard=1.0)
+            write_receipt(self._find_index(), self.encoder)
+
+    def _adopt_original(self) -> None:
+        for original in self._originals:
+            if adopt_index(self.entry, original, self.folder):
+                write_receipt(self._find_index(), self.encoder, original.content_hash)
                 break
-            files.append(file)
-            records += kept.records
-        batches = self._encoded(_after(records, self.encoder.read(self.entry.shard), self._parts_folder), observer)
-        with contextlib.closing(batches):
-            read: float | None = 0.0
-            while read is not None:
-                file = self._parts_folder / f"{records}.part"
-                with self._publish(lambda: file if files else None) as writer:  # noqa: B023
-                    read = self._fill(writer, batches, observer, 1.0, read, self._part_bytes)
-                    if files or read is not None:
-                        self._parts_folder.mkdir(exist_ok=True)
-                        files.append(file)
-                    writer.finish(0 if files else None)
-                records += writer.records
-        if files:
-            self._join(files)
+        self._originals.clear()
 
-    def _join(self, files: Iterable[Path]) -> None:
-        with contextlib.suppress(_Damaged), self._publish() as writer:
-            for file in files:
-                if not (is_intact(file) and (footer := read_footer(file)) and (sections := map_sections(file))):
-                    file.unlink(missing_ok=True)  # a crash left it so, and it is made again
-                    raise _Damaged
-                sleep_or_cancel()
-                writer.add_part(footer, sections)
-            writer.finish()
+    def _join_parts(self) -> None:
+        with contextlib.suppress(_DamagedPart):
+            with self._publishing() as writer:
+                for part in self.parts:
+                    sleep_or_cancel()
+                    index = open_index(self._path_of(part))
+                    if index is None or not index.is_intact():
+                        self._path_of(part).unlink(missing_ok=True)  # A crash left it so, and it is made again.
+                        raise _DamagedPart
+                    writer.add_part(index)
+            shutil.rmtree(self._parts_folder, ignore_errors=True)
 
-    def _encoded(self, batches: Iterator[Unencoded], observer: Observer) -> Generator[Encoded, None, None]:
+    def _make_filter(self) -> None:
+        found = self._find_index().index
+        index = open_index(found.path) if found else None
+        if index is None:
+            return
+        path = self.folder / filter_name(index.path.name, index.footer.summary, self._where)
+        with claim(path) as is_mine:
+            if is_mine and not self.is_done():
+                record_filter = make_filter(self.encoder.source, self.entry.shard, index)
+                self._check_unchanged()
+                with publish(path) as file:
+                    file.write(record_filter.to_bytes())
+
+    def _encode_into(
+        self, writer: Writer, batches: Iterator[Unencoded], worker: Worker, fraction_of_shard: float
+    ) -> None:
+        """Encodes the batches and writes them in order. Threads help to encode if the worker has cores to spare."""
         is_serial = False
 
-        def calls() -> Iterator[Callable[[], Encoded]]:
+        def encode(batch: Unencoded) -> tuple[Documents, Records]:
+            return self.encoder.encode(self.entry.shard, batch), batch.records
+
+        def calls() -> Iterator[Callable[[], tuple[Documents, Records]]]:
             nonlocal is_serial
             for batch in batches:
                 # An archive's members are read from the file, which must still be open. A template holds the GIL.
                 shape = batch.fields and batch.fields.shape
                 is_serial = batch.records.archived or bool(shape and (shape.messages or shape.is_chat))
-                yield lambda batch=batch: (self.encoder.encode(self.entry.shard, batch), batch.records)  # type: ignore[misc]
+                yield functools.partial(encode, batch)
 
-        return run_in_order(calls(), lambda: 1 if is_serial else observer.encoders(), MOST_ENCODERS, "mmdata-encode")
+        def threads_now() -> int:
+            return 1 if is_serial else worker.encoding_threads()
 
-    def _fill(
-        self,
-        writer: Writer,
-        batches: Iterator[Encoded],
-        observer: Observer,
-        share: float,
-        read: float = 0.0,
-        most: float = math.inf,
-    ) -> float | None:
-        """Returns how far it has read if it stops at `most` bytes, and None at the end."""
-        written, clock = writer.size(), time.monotonic()
-        for documents, records in batches:
-            sleep_or_cancel()
-            writer.add(documents, records.keys)
-            now = time.monotonic()
-            observer.worked(self, (records.done - read) * share, writer.size() - written, now - clock)
-            read, written, clock = records.done, writer.size(), now
-            if written >= most and not isinstance(records.data, InPlace):
-                return read
-        return None
+        last_done = 0.0
+        last_size = writer.size()
+        last_time = time.monotonic()
+        with contextlib.closing(run_in_order(calls(), threads_now, MAX_ENCODING_THREADS, "mmdata-encode")) as encoded:
+            for documents, records in encoded:
+                sleep_or_cancel()
+                writer.add(documents, records.keys)
+                size = writer.size()
+                now = time.monotonic()
+                fraction_read = (records.done - last_done) * fraction_of_shard
+                worker.count_work(self, fraction_read, size - last_size, now - last_time)
+                last_done = records.done
+                last_size = size
+                last_time = now
 
     @contextlib.contextmanager
-    def _publish(self, as_part: Callable[[], Path | None] = lambda: None) -> Iterator[Writer]:
-        def final_name() -> Path:
-            shared = self.folder / self.entry.text_name
-            return shared if writer.text_only and not shared.exists() else self.target
+    def _publishing(self) -> Iterator[Writer]:
+        """Gives a writer whose file becomes the shard's index when the block ends with no error."""
 
-        with publish(self.target, lambda: as_part() or final_name(), is_intact) as file, self._writer(file) as writer:
+        def final_name() -> Path:
+            shared = self.folder / self.entry.names.text_only
+            return shared if writer.is_text_only and not shared.exists() else self._target
+
+        with publish(self._target, final_name, is_intact_index) as file, self._writer(file) as writer:
             yield writer
+            writer.finish()
+            os.fsync(file.fileno())
             self._check_unchanged()
 
     def _writer(self, file: IO[bytes]) -> Writer:
-        path = self.entry.shard.path
-        return Writer(file, path, self.encoder.media_root(path), self._major)
+        shard = self.entry.shard
+        return Writer(file, shard, self.encoder.media_root(shard.path), self._library_major)
+
+    @contextlib.contextmanager
+    def _explaining_write_errors(self, is_done: Callable[[], bool]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not is_done():  # Otherwise another worker has finished, and has removed the parts from under this one.
+                raise DataError(
+                    f"The index of {self.entry.shard.path} could not be written to {self.folder} "
+                    f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
+                ) from error
 
     def _check_unchanged(self) -> None:
         shard = self.entry.shard
-        if index_names(shard, status_of(shard.path), self.encoder.digests)[0] != self.entry.name:
+        if index_names(shard, status_of(shard.path), self.encoder) != self.entry.names:
             raise DataError(
                 f"{shard.path} changed while it was being indexed, or since the job began. "
                 "Start again once it is complete."
             )
 
-    def _find(self, checked: float) -> Entry:
-        return find_index(self.entry, self._places, checked, self.encoder)
-
     def _has_index(self) -> bool:
-        return self._find(math.inf if self.entry.suspect else 0).summary is not None
+        # Only reading an index whole tells the new one from a damaged one of the same name.
+        max_checked_bytes = math.inf if self.entry.has_damaged_index else 0
+        return self._find_index(max_checked_bytes).index is not None
 
-    def _whole(self) -> Entry:
-        return find_shard(self.entry, self._places, 0, self.encoder)
+    def _find_index(self, max_checked_bytes: float = 0) -> Entry:
+        return find_index(self.entry, self._searched, max_checked_bytes)
 
+    def _find_index_and_filter(self) -> Entry:
+        return find_index_and_filter(self.entry, self._searched, 0, self._where)
 
-class _Damaged(Exception):
-    """A part is."""
+    @property
+    def _library_major(self) -> int:
+        return self.encoder.tokenizer.library_major or 0
 
+    @functools.cached_property
+    def _originals(self) -> list[Receipt]:
+        """These are the shards of which this one may be a copy, until this process has compared it with them."""
+        return find_originals(self.entry, self.folders, self.encoder)
 
-def _after(records: int, batches: Iterator[Unencoded], folder: Path) -> Iterator[Unencoded]:
-    """Passes over the batches that the parts in `folder` hold."""
-    while records > 0 and (batch := next(batches, None)):
-        records -= len(batch.records.data)
-    if records:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise DataError(f"The unfinished index in {folder} did not fit its shard, and is removed. Start again.")
-    yield from batches
+    @functools.cached_property
+    def _fields(self) -> Fields | None:
+        """Every part is read with the fields that the shard's first records have."""
+        return self.encoder.fields_of(self.entry.shard)
+
+    @functools.cached_property
+    def _parts_folder(self) -> Path:
+        """Its name keeps the parts that two major versions of `tokenizers` have made out of one index."""
+        return self._target.with_suffix(f".{self._library_major}.parts")
+
+    def _path_of(self, part: Part) -> Path:
+        return self._parts_folder / f"{part.start}-{part.end}.part"
+
+    def _list_parts(self) -> None:
+        """Lists the parts' folder. One listing stands for many questions to a shared file system."""
+        with self._explaining_write_errors(self._has_index):
+            try:
+                self._listing = set(os.listdir(self._parts_folder))
+            except FileNotFoundError:
+                self._listing = set()
+
+    def _seems_taken(self, part: Part) -> bool:
+        """Returns whether the last listing shows the part as written, or as claimed."""
+        path = self._path_of(part)
+        if path.name in self._listing:
+            return True
+        # A lock file may be a killed job's, so such parts are tried until one turns out to be held.
+        return self._has_met_claim and path.with_suffix(".lock").name in self._listing
+
+    def _lacks_a_part(self) -> bool:
+        if not self.parts:
+            return False
+        self._list_parts()
+        listing = self._listing
+        return any(self._path_of(part).name not in listing for part in self.parts)

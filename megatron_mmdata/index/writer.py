@@ -1,4 +1,4 @@
-"""Writes an index file in bounded memory: tokens go straight to the file, and the other sections wait in spools."""
+"""This module writes a shard's index file in bounded memory, and makes the filter for its `where`."""
 
 import contextlib
 import hashlib
@@ -6,44 +6,82 @@ import json
 import os
 import tempfile
 import zlib
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..encode.documents import Documents, MediaTable
-from ..examples.extras import Payload
-from ..formats.records import Blob
+from ..encode.attachments import MISSING_FILE, Media
+from ..encode.payloads import Payload
+from ..encode.text import Documents
+from ..encode.where import matches
+from ..errors import DataError
+from ..formats.records import Blob, ShardFile
+from ..keys import digest_of
+from ..recipe.sections import Source
+from ..runtime.threads import sleep_or_cancel
 from ..storage.files import pieces
 from ..tokenize.base import as_array, string_buffers
-from .file import FILES_OF, MAGIC, MEDIA, PAYLOAD, TRAILER, VERSION, Arrays, Footer, Summary
-from .kept import stored_kept
+from .format import (
+    ARRAY_NOTE,
+    COMPANION_MARK,
+    FILE_SECTIONS,
+    MEDIA,
+    PAYLOAD,
+    BadSample,
+    Filter,
+    FilterCounts,
+    Footer,
+    IndexFile,
+    Sections,
+    Summary,
+    flip_blob_offset,
+    listed_bad_samples,
+)
 
-MOST_LISTED = 10_000
-"""Bad samples of one shard past this many are counted, but not listed."""
-MOST_UNUSED = 64
-PIECE = 1 << 18
-LEAST_BY_RANGE = 256
-"""A smaller array is copied into the index, which spares a read."""
+MAX_LISTED_BAD = 10_000
+"""A shard's bad samples past this many are counted, but not listed."""
+MIN_BYTES_BY_RANGE = 256
+"""A smaller array is copied into the index, which spares a read in training."""
+MAX_BYTES_SKIPPED = 1 << 16
+"""A small array that starts further into its file is not copied, since all before it would have to be read."""
+MAX_SPOOL_MEMORY = 1 << 22
+COPY_BYTES = 1 << 20
+COPY_TOKENS = 1 << 18
+
+
+class _Spool(NamedTuple):
+    """A _Spool holds a section until the tokens, which come first in the file, are complete."""
+
+    file: IO[bytes]
+    dtype: np.dtype
 
 
 class Writer:
-    def __init__(self, file: IO[bytes], shard: str, root: str, library_major: int) -> None:
-        """The names of media files are stored relative to `root`, so that the data can move."""
-        self._file, self._shard, self._root = file, shard, root
+    """A Writer is given a shard's documents in order, as batches or as the indexes of its parts.
+
+    The tokens go straight to the file, and the other sections wait in spools. The digest of the documents is made on
+    the way. Saved states hold that digest, so what is hashed, and in which order, must never change.
+    """
+
+    def __init__(self, file: IO[bytes], shard: ShardFile, media_root: str, library_major: int) -> None:
+        self.is_text_only = True
+        self._file = file
+        self._folder = os.path.dirname(file.name)
+        self._media_root = media_root
+        self._stored_names = {path: COMPANION_MARK + field for field, path in shard.companions}
+        self._stored_names[shard.path] = ""
         self._summary = Summary(library_major=library_major)
-        self._bad: list[tuple[str, str]] = []
+        self._bad: list[BadSample] = []
+        self._lines = 0
+        self._crc = 0
+        self._token_type: np.dtype | None = None
+        self._spools: dict[str, _Spool] = {}
         self._cleanup = contextlib.ExitStack()
-        self._spools: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
-        self._dtype: np.dtype[Any] | None = None
-        self._hashes = [hashlib.sha256() for _ in range(3)]
-        self._extra_hashes = {name: hashlib.sha256() for name in ("records", "weights")}
-        """These enter the digest only if there are such sections. `keep` fields change no row, and do not."""
-        self._crc = self._lines = 0
-        self.text_only = True
+        self._hashes = {name: hashlib.sha256() for name in ("lengths", "tokens", "media", "records", "weights")}
         self._append("offsets", np.zeros(1, np.int64))
 
     def __enter__(self) -> "Writer":
@@ -52,231 +90,224 @@ class Writer:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    @property
-    def records(self) -> int:
-        return self._summary.records
-
     def size(self) -> int:
-        return self._file.tell() + sum(spool.tell() for spool, _ in self._spools.values())
+        """Returns the bytes that the sections have so far."""
+        return self._file.tell() + sum(spool.file.tell() for spool in self._spools.values())
 
     def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
-        summary, count = self._summary, len(documents.lengths)
+        """Adds the documents of the shard's next records. With no `keys`, records are known by their numbers."""
         lengths, records, media = split_at_breaks(documents)
+        batch = _summary_of(documents, lengths)
         self._add_lengths(lengths)
         if documents.in_place is not None:
-            self._dtype, summary.in_place = documents.tokens.dtype, True
-            self._hashes[1].update(documents.in_place)
+            self._token_type = documents.tokens.dtype
+            self._hashes["tokens"].update(documents.in_place)
         elif len(documents.tokens):
             self._add_tokens(documents.tokens)
         if media:
             self._add_media(media)
-        self._add_records(records, len(lengths) > count)
-        self._add_extras(documents)
+        self._add_records(records, has_breaks=batch.breaks > 0)
+        if documents.weights is not None:
+            self._append_hashed("weights", np.array(documents.weights, np.float32))
+        if documents.kept:
+            self._add_kept(documents.kept, documents.lengths)
         if keys:
             self._add_strings("keys", keys)
-        listed = [
-            (keys[n] if keys else f"row {summary.records + n}", cause) for n, cause in sorted(documents.bad.items())
-        ]
-        self._bad += listed[: MOST_LISTED - len(self._bad)]
-        self._count(
-            Summary(
-                records=count,
-                documents=int(np.count_nonzero(documents.lengths)),
-                bad=len(documents.bad),
-                tokens=int(documents.lengths.sum()),
-                longest=int((documents.lengths if documents.paired else lengths).max(initial=0)),
-                media=len(documents.media),
-                framed=documents.framed,
-                plain=documents.plain,
-                text_tokens=documents.text_tokens,
-                unknown_tokens=documents.unknown_tokens,
-                unknown_sample=documents.unknown_sample,
-                breaks=len(lengths) - count,
-                paired=documents.paired and len(lengths) > count,
-                siblings=documents.siblings if len(lengths) > count else "",
-                divisible=documents.divisible,
-                unused=documents.unused,
-                guessed=documents.guessed,
-            ),
-            documents.text_only,
-        )
+        for record, cause in sorted(documents.bad.items()):
+            self._list_bad(keys[record] if keys else f"row {self._summary.records + record}", cause)
+        self._summary = self._summary.followed_by(batch)
+        self.is_text_only &= documents.text_only
 
-    def add_part(self, footer: Footer, sections: Arrays) -> None:
-        """The index of the shard's next records. The sections come out as from `add`."""
-        part, lengths = footer.summary, np.diff(sections["offsets"])
+    def add_part(self, part: IndexFile) -> None:
+        """Adds the index of the shard's next part. The sections come out as if its records had been added."""
+        summary = part.footer.summary
+        sections = part.map_sections()
+        lengths = np.diff(sections["offsets"])
         self._add_lengths(lengths)
-        for first in range(0, len(sections["tokens"]), PIECE):
-            self._add_tokens(sections["tokens"][first : first + PIECE])
-        blobs_before = self._append("blobs", sections["blobs"]) if "blobs" in sections else 0
-        for name, files in FILES_OF.items():
-            if name in sections:
-                table = sections[name].copy()
-                table["offset"][table["offset"] < 0] -= blobs_before
-                (self._add_media_table if name == "media" else self._add_payload_table)(table)
-                self._add_joined(files, sections[files], sections[f"{files}_ends"])
-        self._add_records(sections.get("records", np.arange(len(lengths))).astype(np.int64), part.breaks > 0)
-        if part.weighted:
-            self._summary.weighted = True
-            self._add_hashed("weights", sections["weights"])
-        if part.kept:
-            self._summary.kept = part.kept
-            self._add_joined("kept", sections["kept"], sections["kept_ends"])
-        if "keys" in sections:
-            self._add_joined("keys", *_lines_moved(sections["keys"], sections["keys_ends"], self._lines))
-        bad, before = (
-            json.loads(sections["bad"].tobytes()),
-            self._lines if "keys" in sections else self._summary.records,
-        )
-        for key, cause in bad[: MOST_LISTED - len(self._bad)]:
-            word, _, number = key.partition(" ")
-            self._bad.append((f"{word} {int(number) + before}" if before else key, cause))
-        self._lines += footer.lines
-        self._count(part, footer.text_only)
+        for first in range(0, len(sections["tokens"]), COPY_TOKENS):
+            self._add_tokens(sections["tokens"][first : first + COPY_TOKENS])
+        self._add_tables_of_part(sections)
+        records = sections.get("records", np.arange(len(lengths)))
+        self._add_records(records.astype(np.int64), has_breaks=summary.breaks > 0)
+        if summary.weighted:
+            self._append_hashed("weights", sections["weights"])
+        if summary.kept:
+            self._add_joined_strings("kept", sections["kept"], sections["kept_ends"])
+        self._add_keys_of_part(sections)
+        self._lines += part.footer.lines
+        self._summary = self._summary.followed_by(summary)
+        self.is_text_only &= part.footer.is_text_only
 
-    def finish(self, part_lines: int | None = None) -> None:
-        """A part is given its `Part.lines`. It does not wait for the disk, since it is checked before it is used."""
-        parts = [each.digest() for each in self._hashes]
-        parts += [name.encode() + each.digest() for name, each in self._extra_hashes.items() if name in self._spools]
-        parts.append(b"paired" if self._summary.paired else self._summary.siblings.encode())
-        self._summary.digest = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+    def finish(self, lines: int = 0) -> None:
+        """Writes the spooled sections and the footer. The index of a part is given the part's count of `lines`."""
+        summary = self._summary._replace(digest=self._digest())
         self._append("bad", np.frombuffer(json.dumps(self._bad).encode(), np.uint8))
-        sections = {"tokens": (np.dtype(self._dtype or np.uint8).str, 0, self._file.tell())}
-        for name, (spool, dtype) in self._spools.items():
-            self._write(bytes(-self._file.tell() % 8))
-            sections[name] = (dtype.str, self._file.tell(), spool.tell())
-            spool.seek(0)
-            for piece in pieces(spool, 1 << 20):
+        sections = {"tokens": (np.dtype(self._token_type or np.uint8).str, 0, self._file.tell())}
+        for name, spool in self._spools.items():
+            self._write(bytes(-self._file.tell() % 8))  # Each section is aligned, so that it can be read in place.
+            sections[name] = (spool.dtype.str, self._file.tell(), spool.file.tell())
+            spool.file.seek(0)
+            for piece in pieces(spool.file, COPY_BYTES):
                 self._write(piece)
-        footer = {"version": VERSION, "start": self._file.tell(), "crc": self._crc, "sections": sections}
-        footer["lines"] = part_lines or 0
-        encoded = json.dumps(footer | {"summary": self._summary.stored(), "text_only": self.text_only}).encode()
-        self._file.write(encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC))
+        footer = Footer(summary, sections, self._file.tell(), self._crc, self.is_text_only, lines)
+        self._file.write(footer.to_bytes())
         self._file.flush()
-        if part_lines is None:
-            os.fsync(self._file.fileno())
 
-    def _count(self, more: Summary, text_only: bool) -> None:
-        summary = self._summary
-        for name in ("records", "documents", "bad", "tokens", "media", "breaks", "text_tokens", "unknown_tokens"):
-            setattr(summary, name, getattr(summary, name) + getattr(more, name))
-        for what, found in more.unused.items():
-            if what in summary.unused or len(summary.unused) < MOST_UNUSED:
-                summary.unused[what] = summary.unused.get(what, 0) + found
-        summary.longest = max(summary.longest, more.longest)
-        summary.paired |= more.paired
-        summary.siblings = summary.siblings or more.siblings
-        summary.divisible |= more.divisible
-        summary.framed &= more.framed
-        summary.plain &= more.plain
-        summary.guessed = summary.guessed or more.guessed
-        summary.unknown_sample = summary.unknown_sample or more.unknown_sample
-        self.text_only &= text_only
+    def _digest(self) -> str:
+        """Returns the digest of the documents. The `keep` fields change no row, and are left out of it."""
+        hashed = [self._hashes[name].digest() for name in ("lengths", "tokens", "media")]
+        for name in ("records", "weights"):
+            if name in self._spools:
+                hashed.append(name.encode() + self._hashes[name].digest())
+        hashed.append(b"paired" if self._summary.paired else self._summary.siblings.encode())
+        return hashlib.sha256(b"".join(hashed)).hexdigest()[:16]
 
     def _add_lengths(self, lengths: NDArray[np.int64]) -> None:
         self._append("offsets", self._summary.tokens + np.cumsum(lengths))
-        self._hashes[0].update(lengths.astype(np.int64).tobytes())
+        self._hashes["lengths"].update(lengths.astype(np.int64).tobytes())
 
-    def _add_tokens(self, tokens: NDArray[Any]) -> None:
-        if self._dtype is not None and tokens.itemsize > self._dtype.itemsize:
-            self._widen(tokens.dtype)
-        self._dtype = self._dtype or tokens.dtype
-        self._write(data := np.ascontiguousarray(tokens, self._dtype).view(np.uint8).data)
-        self._hashes[1].update(data)
+    def _add_tokens(self, tokens: np.ndarray) -> None:
+        if self._token_type is None:
+            self._token_type = tokens.dtype
+        elif tokens.itemsize > self._token_type.itemsize:
+            self._widen_tokens(tokens.dtype)
+        data = np.ascontiguousarray(tokens, self._token_type).view(np.uint8).data
+        self._write(data)
+        self._hashes["tokens"].update(data)
 
-    def _widen(self, dtype: np.dtype[Any]) -> None:
-        """Plain text came first, and now a token needs its top bit."""
+    def _widen_tokens(self, wide_type: np.dtype) -> None:
+        """Rewrites the tokens so far in a wider type, since plain text came first and now a token needs its top bit."""
+        narrow_type = self._token_type
+        self._token_type = wide_type
         self._file.flush()
-        with (
-            open(self._file.name, "rb") as written,
-            tempfile.TemporaryFile(dir=os.path.dirname(self._file.name)) as narrow,
-        ):
-            narrow.writelines(pieces(written, 1 << 20))
+        with open(self._file.name, "rb") as written, tempfile.TemporaryFile(dir=self._folder) as narrow:
+            narrow.writelines(pieces(written, COPY_BYTES))
             narrow.seek(0)
             self._file.seek(0)
-            self._crc, self._hashes[1] = 0, hashlib.sha256()
-            for piece in pieces(narrow, 1 << 20):
-                self._write(data := np.frombuffer(piece, self._dtype).astype(dtype).tobytes())
-                self._hashes[1].update(data)
-        self._dtype = dtype
+            self._crc = 0
+            self._hashes["tokens"] = hashlib.sha256()
+            for piece in pieces(narrow, COPY_BYTES):
+                self._add_tokens(np.frombuffer(piece, narrow_type))
 
-    def _add_records(self, records: NDArray[Any], has_breaks: bool) -> None:
-        before = self._summary.records
-        if self._summary.breaks:
-            self._add_hashed("records", (before + records).astype(np.uint32))
-        elif has_breaks:  # the first: so far each document was a record
-            self._add_hashed("records", np.concatenate([np.arange(before), before + records]).astype(np.uint32))
+    def _add_records(self, records: np.ndarray, has_breaks: bool) -> None:
+        """Stores the record of each document, from the first record that holds several documents on."""
+        first_record = self._summary.records
+        if has_breaks and not self._summary.breaks:  # So far, each document was a record.
+            self._append_hashed("records", np.arange(first_record, dtype=np.uint32))
+        if has_breaks or self._summary.breaks:
+            self._append_hashed("records", (first_record + records).astype(np.uint32))
 
-    def _add_extras(self, documents: Documents) -> None:
-        if documents.weights is not None:
-            self._summary.weighted = True
-            self._add_hashed("weights", np.array(documents.weights, np.float32))
-        if documents.kept:
-            self._summary.kept = list(documents.kept)
-            texts, payloads, records = [], list[Payload](), list[int]()
-            for record, values in enumerate(zip(*documents.kept.values(), strict=True)):
-                texts.append(stored_kept(values if documents.lengths[record] else [None] * len(values), payloads))
-                records += [record] * (len(payloads) - len(records))
-            self._add_strings("kept", texts)
-            if payloads:
-                self._add_payloads(records, payloads)
+    def _list_bad(self, key: str, cause: str) -> None:
+        if len(self._bad) < MAX_LISTED_BAD:
+            self._bad.append(BadSample(key, cause))
 
-    def _add_payloads(self, records: list[int], payloads: list[Payload]) -> None:
-        rows, files = [], []
-        for record, payload in zip(records, payloads, strict=True):
-            blob, size = payload.blob, payload.size
-            if blob.path is None or (size < LEAST_BY_RANGE and payload.start < 1 << 16):
-                data = np.frombuffer(blob.head(payload.start + size), np.uint8)[payload.start :]
-                rows.append((record, size, -1 - self._append("blobs", data)))
-            else:
-                rows.append((record, size, blob.offset + payload.start))
-            files.append(self._file_of(blob) if rows[-1][-1] >= 0 else "")
-        self._add_payload_table(np.array(rows, PAYLOAD))
-        self._add_strings("payload_files", files)
-
-    def _add_payload_table(self, table: NDArray[Any]) -> None:
-        table["record"] += self._summary.records
-        self._append("payloads", table)
-
-    def _file_of(self, blob: Blob) -> str:
-        return blob.path.removeprefix(f"{self._root}/") if blob.path and blob.path != self._shard else ""
-
-    def _add_hashed(self, name: str, values: NDArray[Any]) -> None:
-        self._append(name, values)
-        self._extra_hashes[name].update(values.tobytes())
-
-    def _add_media(self, media: MediaTable) -> None:
-        table, files = np.empty(len(media), MEDIA), [""] * len(media)
+    def _add_media(self, media: Media) -> None:
+        table = np.empty(len(media), MEDIA)
         for name, column in zip(MEDIA.names or (), media.table.T, strict=True):
             table[name] = column
+        files = [""] * len(media)
         for number, blob in enumerate(media.blobs or ()):
             if blob.path is None:
-                table["offset"][number] = -1 - self._append("blobs", np.frombuffer(blob.read(), np.uint8))
-            files[number] = self._file_of(blob)
+                table["offset"][number] = self._add_blob(blob.read())
+            else:
+                files[number] = self._stored_name(blob.path)
         self._add_media_table(table)
         self._add_strings("files", files)
 
-    def _add_media_table(self, table: NDArray[Any]) -> None:
+    def _add_media_table(self, table: np.ndarray) -> None:
         table["document"] += self._summary.records + self._summary.breaks
         self._append("media", table)
-        table["offset"] = 0  # where it lies is no part of the stream
-        self._hashes[2].update(table.tobytes())
+        table["offset"] = 0  # Where the bytes lie does not change the stream.
+        self._hashes["media"].update(table.tobytes())
+
+    def _add_kept(self, kept: Mapping[str, Sequence[object]], record_lengths: NDArray[np.int64]) -> None:
+        texts: list[str] = []
+        entries: list[tuple[int, int, int]] = []
+        files: list[str] = []
+        for record, values in enumerate(zip(*kept.values(), strict=True)):
+            if not record_lengths[record]:  # The record is left out, so its fields are never read.
+                values = (None,) * len(values)
+            payloads: list[Payload] = []
+            texts.append(json.dumps(_with_array_notes(list(values), payloads)))
+            for payload in payloads:
+                file, offset = self._place_payload(payload.blob, payload.start, payload.size)
+                entries.append((record, payload.size, offset))
+                files.append(file)
+        self._add_strings("kept", texts)
+        if entries:
+            self._add_payload_table(np.array(entries, PAYLOAD))
+            self._add_strings("payload_files", files)
+
+    def _place_payload(self, blob: Blob, start: int, size: int) -> tuple[str, int]:
+        """Returns the file's name and the offset to store for an array, which may first be copied into the index."""
+        is_cheap_to_copy = size < MIN_BYTES_BY_RANGE and start < MAX_BYTES_SKIPPED
+        if blob.path is None or is_cheap_to_copy:
+            return "", self._add_blob(memoryview(blob.head(start + size))[start:])
+        return self._stored_name(blob.path), blob.offset + start
+
+    def _add_payload_table(self, table: np.ndarray) -> None:
+        table["record"] += self._summary.records
+        self._append("payloads", table)
+
+    def _add_blob(self, data: bytes | memoryview) -> int:
+        """Copies bytes into the index, and returns the offset that a MEDIA or PAYLOAD entry holds for them."""
+        return flip_blob_offset(self._append("blobs", np.frombuffer(data, np.uint8)))
+
+    def _stored_name(self, path: str) -> str:
+        """Returns a name for a file that stays right when the data is moved."""
+        if path in self._stored_names:
+            return self._stored_names[path]
+        return path.removeprefix(f"{self._media_root}/")
+
+    def _add_tables_of_part(self, sections: Sections) -> None:
+        """Adds a part's blobs, and its MEDIA and PAYLOAD entries with their files."""
+        blobs_before = self._append("blobs", sections["blobs"]) if "blobs" in sections else 0
+        for name, add_table in (("media", self._add_media_table), ("payloads", self._add_payload_table)):
+            if name not in sections:
+                continue
+            table = sections[name].copy()
+            is_in_blobs = table["offset"] < 0
+            table["offset"][is_in_blobs] -= blobs_before
+            add_table(table)
+            files = FILE_SECTIONS[name]
+            self._add_joined_strings(files, sections[files], sections[f"{files}_ends"])
+
+    def _add_keys_of_part(self, sections: Sections) -> None:
+        """Adds a part's keys and bad samples. A key is `line N` or `row N`, which a part counts from its own start."""
+        if "keys" in sections:
+            shift = self._lines
+            self._add_joined_strings("keys", *_shift_line_keys(sections["keys"], sections["keys_ends"], shift))
+        else:
+            shift = self._summary.records
+        for key, cause in listed_bad_samples(sections):
+            word, _, number = key.partition(" ")
+            self._list_bad(f"{word} {int(number) + shift}" if shift else key, cause)
 
     def _add_strings(self, name: str, strings: Sequence[str]) -> None:
         joined = "".join(strings)
-        parts = strings if joined.isascii() else [string.encode(errors="surrogateescape") for string in strings]
-        ends = np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
-        self._add_joined(name, np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8), ends)
+        if joined.isascii():
+            sizes = map(len, strings)
+        else:
+            sizes = map(len, [string.encode(errors="surrogateescape") for string in strings])
+        ends = np.fromiter(sizes, np.int64, len(strings)).cumsum()
+        self._add_joined_strings(name, np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8), ends)
 
-    def _add_joined(self, name: str, text: NDArray[np.uint8], ends: NDArray[np.int64]) -> None:
-        self._append(f"{name}_ends", self._append(name, text) + ends)
+    def _add_joined_strings(self, name: str, text: NDArray[np.uint8], ends: NDArray[np.int64]) -> None:
+        start = self._append(name, text)
+        self._append(f"{name}_ends", start + ends)
 
-    def _append(self, name: str, values: NDArray[Any]) -> int:
-        """Returns where in its section it starts."""
+    def _append_hashed(self, name: str, values: np.ndarray) -> None:
+        self._append(name, values)
+        self._hashes[name].update(values.tobytes())
+
+    def _append(self, name: str, values: np.ndarray) -> int:
+        """Appends values to a spooled section, and returns the byte of the section at which they start."""
         if name not in self._spools:
-            spool = tempfile.SpooledTemporaryFile(1 << 22, dir=os.path.dirname(self._file.name))  # noqa: SIM115
-            self._spools[name] = (self._cleanup.enter_context(spool), values.dtype)
-        start = self._spools[name][0].tell()
-        self._spools[name][0].write(values.tobytes())
+            file = tempfile.SpooledTemporaryFile(MAX_SPOOL_MEMORY, dir=self._folder)  # noqa: SIM115
+            self._spools[name] = _Spool(self._cleanup.enter_context(file), values.dtype)
+        spool = self._spools[name].file
+        start = spool.tell()
+        spool.write(values.tobytes())
         return start
 
     def _write(self, data: bytes | memoryview) -> None:
@@ -284,22 +315,112 @@ class Writer:
         self._crc = zlib.crc32(data, self._crc)
 
 
-def _lines_moved(text: NDArray[np.uint8], ends: NDArray[np.int64], lines: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The keys `line N`, so many lines further on."""
-    if not lines:
+def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summary:
+    """Returns the summary of a batch of records, whose documents have these lengths once split at their breaks."""
+    breaks = len(split_lengths) - len(documents.lengths)
+    # The two documents of a pair share a row, so it is their sum that has to fit.
+    row_lengths = documents.lengths if documents.paired else split_lengths
+    return Summary(
+        records=len(documents.lengths),
+        documents=int(np.count_nonzero(documents.lengths)),
+        breaks=breaks,
+        bad=len(documents.bad),
+        missing_media=sum(MISSING_FILE in cause for cause in documents.bad.values()),
+        tokens=int(documents.lengths.sum()),
+        longest=int(row_lengths.max(initial=0)),
+        media=len(documents.media),
+        text_tokens=documents.text_tokens,
+        unknown_tokens=documents.unknown_tokens,
+        unknown_sample=documents.unknown_sample,
+        has_cls_sep=documents.framed,
+        all_trained=documents.plain,
+        is_splittable=documents.divisible,
+        paired=documents.paired and breaks > 0,
+        siblings=documents.siblings if breaks else "",
+        in_place=documents.in_place is not None,
+        weighted=documents.weights is not None,
+        kept=list(documents.kept),
+        unused=documents.unused,
+        guessed=documents.guessed,
+    )
+
+
+def _with_array_notes(value: object, payloads: list[Payload]) -> object:
+    """Returns a kept value with a note in the place of each array, and appends the arrays to `payloads` in order."""
+    if isinstance(value, Payload):
+        payloads.append(value)
+        return {ARRAY_NOTE: [value.dtype, value.shape, value.is_transposed]}
+    if isinstance(value, dict):
+        return {key: _with_array_notes(item, payloads) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_array_notes(item, payloads) for item in value]
+    return value
+
+
+def _shift_line_keys(
+    text: NDArray[np.uint8], ends: NDArray[np.int64], shift: int
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Adds `shift` to the number of each key `line N`, with no Python for each key. Returns their text and ends."""
+    if not shift:
         return text, ends
 
-    def array(kind: pa.DataType, *buffers: NDArray[Any]) -> pa.Array:  # `pa.array` would import pandas
+    def arrow_array(kind: pa.DataType, *buffers: np.ndarray) -> pa.Array:  # `pa.array` would import pandas.
         return pa.Array.from_buffers(kind, len(ends), [None, *map(pa.py_buffer, buffers)])
 
-    keys, (word, nothing) = array(pa.large_string(), np.append(0, ends), text), as_array(["line ", ""])
-    numbers = pc.utf8_slice_codeunits(keys, len("line ")).cast(pa.int64())
-    moved = array(pa.int64(), np.frombuffer(numbers.buffers()[1], np.int64, len(ends)) + lines)
-    text, offsets = string_buffers(pc.binary_join_element_wise(word, moved.cast(pa.large_string()), nothing))
-    return text, offsets[1:]
+    keys = arrow_array(pa.large_string(), np.append(0, ends), text)
+    parsed = pc.utf8_slice_codeunits(keys, len("line ")).cast(pa.int64())
+    numbers = np.frombuffer(parsed.buffers()[1], np.int64, len(ends))
+    shifted = arrow_array(pa.int64(), numbers + shift).cast(pa.large_string())
+    prefix, separator = as_array(["line ", ""])
+    new_text, offsets = string_buffers(pc.binary_join_element_wise(prefix, shifted, separator))
+    return new_text, offsets[1:]
 
 
-def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], MediaTable]:
+def make_filter(source: Source, shard: ShardFile, index: IndexFile) -> Filter:
+    """Reads a shard's records again, and returns which of those in its index meet the source's `where`."""
+    summary = index.footer.summary
+    sections = index.map_sections()
+    record_matches, filtered_bad = _match_records(source, shard, {bad.key for bad in listed_bad_samples(sections)})
+    if len(record_matches) != summary.records:
+        raise DataError(f"{shard.path} has changed since it was indexed. Restore it, or start again to index it anew.")
+
+    lengths = np.diff(sections["offsets"])
+    records = sections.get("records", np.arange(len(lengths)))
+    is_left = record_matches[records] & (lengths > 0)
+    starts_a_record = np.diff(records[is_left].astype(np.int64), prepend=-1) != 0
+    records_left = int(starts_a_record.sum())
+    matching = int(record_matches.sum())
+    bits = np.packbits(record_matches).tobytes()
+    counts = FilterCounts(
+        filtered=summary.records - matching,
+        documents=records_left,
+        breaks=int(is_left.sum()) - records_left,
+        tokens=int(lengths[is_left].sum()),
+        # Past those that the index lists, bad records cannot be told from empty ones.
+        bad=min(summary.bad - len(filtered_bad), matching - records_left),
+        digest=summary.digest if matching == summary.records else digest_of(summary.digest, bits.hex())[:16],
+    )
+    return Filter(counts, filtered_bad, bits)
+
+
+def _match_records(source: Source, shard: ShardFile, bad_keys: set[str]) -> tuple[NDArray[np.bool_], list[str]]:
+    """Returns whether each record meets `where`, and those of the `bad_keys` whose records do not."""
+    batches = [np.empty(0, bool)]
+    filtered_bad = []
+    first_record = 0
+    for batch_matches, records in matches(source, shard):
+        sleep_or_cancel()
+        if bad_keys:
+            for number in np.flatnonzero(~batch_matches).tolist():
+                key = records.keys[number] if records.keys else f"row {first_record + number}"
+                if key in bad_keys:
+                    filtered_bad.append(key)
+        batches.append(batch_matches)
+        first_record += len(batch_matches)
+    return np.concatenate(batches), filtered_bad
+
+
+def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], Media]:
     """Each sequence of a record becomes a document. Gives their lengths, their records, and their media."""
     lengths, media, records = documents.lengths, documents.media, np.arange(len(documents.lengths))
     breaks = np.array([each for each in documents.breaks if each[1] < lengths[each[0]]], np.int64)
@@ -308,7 +429,7 @@ def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[An
     record_starts = lengths.cumsum() - lengths
     starts = np.insert(record_starts, breaks[:, 0] + 1, record_starts[breaks[:, 0]] + breaks[:, 1])
     if media:
-        media = MediaTable(media.table.copy(), media.blobs)
+        media = Media(media.table.copy(), media.blobs)
         places = record_starts[media.table[:, 0]] + media.table[:, 1]
         media.table[:, 0] = np.searchsorted(starts, places, "right") - 1
         media.table[:, 1] = places - starts[media.table[:, 0]]

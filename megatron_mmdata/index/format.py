@@ -1,0 +1,319 @@
+"""This module defines and reads the index file of one shard, and the filter file beside it.
+
+    sections | footer (JSON) | footer's length (8 bytes) | footer's CRC-32 (4) | MAGIC (8)
+
+Each section is a flat little-endian array that is read in place. The footer says where they lie. A section of strings
+has a second one, NAME_ends, which says where each string ends.
+
+    tokens, offsets           the documents
+    records                   the record of each document, if some record holds several, such as a pair
+    weights                   each record's `loss_weight`, if the source has one
+    kept (strings)            each record's `keep` fields as JSON, with an ARRAY_NOTE in the place of each array
+    media                     a MEDIA entry for each picture, video or sound, in the documents' order
+    payloads                  a PAYLOAD entry for each array in the `keep` fields
+    files, payload_files      the file of each MEDIA and each PAYLOAD entry (strings)
+    blobs                     media and arrays that cannot be read from the user's files by a byte range
+    keys (strings)            the key of each record, if records are not known by their numbers
+    bad                       JSON: the key and the cause of each bad sample
+
+No file is stored by its absolute path if it moves with the data. An empty name is the shard itself, COMPANION_MARK and
+a field's name is that companion of the shard, and any other name starts from the source's media root.
+"""
+
+import bisect
+import json
+import os
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _native
+from ..storage.atomic import sealed, unsealed
+
+VERSION = 2
+"""The version is part of every file's name, so an index of another version is built again, beside the old one."""
+MAGIC = b"MMDATAIX"
+TRAILER = struct.Struct("<QI8s")
+MAX_FOOTER_BYTES = 1 << 20
+MAX_UNUSED_KINDS = 64
+
+MEDIA = np.dtype(
+    [
+        ("document", "<u4"),
+        ("position", "<u4"),  # Where in the document its placeholders start.
+        ("kind", "<u4"),  # Its modality's place in the recipe's list.
+        ("tokens", "<u4"),
+        ("height", "<u4"),
+        ("width", "<u4"),
+        ("frames", "<u4"),
+        ("bucket", "<u4"),
+        ("size", "<i8"),
+        ("offset", "<i8"),  # Where its bytes start in its file. If it is negative, see `flip_blob_offset`.
+    ]
+)
+PAYLOAD = np.dtype([("record", "<i8"), ("size", "<i8"), ("offset", "<i8")])
+TABLE_TYPES = {"media": MEDIA, "payloads": PAYLOAD}
+FILE_SECTIONS = {"media": "files", "payloads": "payload_files"}
+COMPANION_MARK = "\0"
+"""No file's name can have this character."""
+ARRAY_NOTE = "\0array"
+"""This key's value is an array's type, its shape, and whether it is stored transposed."""
+
+Sections = dict[str, np.ndarray]
+
+
+class Summary(NamedTuple):
+    """A Summary is what is known of a shard, or of some of its records, without reading the documents."""
+
+    records: int = 0
+    documents: int = 0
+    """This counts the records that are not empty, bad or filtered out."""
+    breaks: int = 0
+    """This counts the documents that are not the first of their record."""
+    bad: int = 0
+    missing_media: int = 0
+    """This counts the bad records that name a media file that was not there."""
+    filtered: int = 0
+    """This counts the records that do not meet the source's `where`. Only a Filter sets it."""
+    tokens: int = 0
+    longest: int = 0
+    """This is the length of the longest document, or pair."""
+    media: int = 0
+    text_tokens: int = 0
+    unknown_tokens: int = 0
+    unknown_sample: str = ""
+    has_cls_sep: bool = True
+    all_trained: bool = True
+    """It is text in which every token is trained on."""
+    is_splittable: bool = False
+    """It is running text, which may be split though it has masks or media."""
+    paired: bool = False
+    siblings: str = ""
+    """This is `one_of` or `chunks`, if that is what a record's documents are to each other."""
+    in_place: bool = False
+    """The tokens are read from the shard itself."""
+    weighted: bool = False
+    kept: Sequence[str] = ()
+    """These are the names of the `keep` fields."""
+    unused: Mapping[str, int] = {}
+    """This says what the records hold that is not used, and in how many."""
+    guessed: str = ""
+    """This names the field with the text, if nothing but its content says so."""
+    library_major: int = 0
+    """This is the major version of the `tokenizers` library that made the ids."""
+    digest: str = ""
+    """The digest covers the documents alone, however the shard was saved. Saved states hold it, so it never changes."""
+
+    @property
+    def empty(self) -> int:
+        return self.records - self.documents - self.bad - self.filtered
+
+    # OLD NAMES BEGIN
+    @property
+    def framed(self) -> bool:
+        return self.has_cls_sep
+
+    @property
+    def plain(self) -> bool:
+        return self.all_trained
+
+    @property
+    def divisible(self) -> bool:
+        return self.is_splittable
+
+    # OLD NAMES END
+    def followed_by(self, later: "Summary") -> "Summary":
+        """Returns the summary of these records and the later ones together, with no digest."""
+        unused = dict(self.unused)
+        for what, count in later.unused.items():
+            if what in unused or len(unused) < MAX_UNUSED_KINDS:
+                unused[what] = unused.get(what, 0) + count
+        return Summary(
+            records=self.records + later.records,
+            documents=self.documents + later.documents,
+            breaks=self.breaks + later.breaks,
+            bad=self.bad + later.bad,
+            missing_media=self.missing_media + later.missing_media,
+            tokens=self.tokens + later.tokens,
+            longest=max(self.longest, later.longest),
+            media=self.media + later.media,
+            text_tokens=self.text_tokens + later.text_tokens,
+            unknown_tokens=self.unknown_tokens + later.unknown_tokens,
+            unknown_sample=self.unknown_sample or later.unknown_sample,
+            has_cls_sep=self.has_cls_sep and later.has_cls_sep,
+            all_trained=self.all_trained and later.all_trained,
+            is_splittable=self.is_splittable or later.is_splittable,
+            paired=self.paired or later.paired,
+            siblings=self.siblings or later.siblings,
+            in_place=self.in_place or later.in_place,
+            weighted=self.weighted or later.weighted,
+            kept=later.kept or self.kept,
+            unused=unused,
+            guessed=self.guessed or later.guessed,
+            library_major=self.library_major,
+        )
+
+
+class BadSample(NamedTuple):
+    """A BadSample is a record that was left out, as the `bad` section lists it."""
+
+    key: str
+    cause: str
+
+
+class Footer(NamedTuple):
+    """A Footer describes the sections that come before it."""
+
+    summary: Summary
+    sections: Mapping[str, tuple[str, int, int]]
+    """Each section has its NumPy type, its offset and its size in bytes."""
+    section_bytes: int
+    section_crc: int
+    is_text_only: bool
+    """The documents are text that no media section changes, so recipes that differ only in those share the file."""
+    lines: int
+    """The index of a part of a text file says how many lines that part has."""
+
+    def to_bytes(self) -> bytes:
+        """Returns the end of the file, with the trailer."""
+        values = {"version": VERSION, **self._asdict(), "summary": self.summary._asdict()}
+        encoded = json.dumps(values).encode()
+        return encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC)
+
+
+class IndexFile(NamedTuple):
+    """An IndexFile is a complete index of this version, of which only the footer has been read."""
+
+    path: Path
+    footer: Footer
+
+    def map_sections(self) -> Sections:
+        data = _native.map_file(os.fsencode(self.path))
+        return {
+            name: data[offset : offset + size].view(TABLE_TYPES.get(name, dtype))
+            for name, (dtype, offset, size) in self.footer.sections.items()
+        }
+
+    def is_intact(self) -> bool:
+        """Reads all the sections, and returns whether they match their checksum."""
+        data = _native.map_file(os.fsencode(self.path))
+        return zlib.crc32(data[: self.footer.section_bytes].data) == self.footer.section_crc
+
+
+def open_index(path: Path) -> IndexFile | None:
+    """Reads a file's footer. Returns None if the file is missing, cut short, or no index of this version."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            footer_end = file.seek(-TRAILER.size, os.SEEK_END)
+            length, checksum, magic = TRAILER.unpack(file.read(TRAILER.size))
+            if magic != MAGIC or length > min(footer_end, MAX_FOOTER_BYTES):
+                return None
+            footer_start = file.seek(footer_end - length)
+            encoded = file.read(length)
+    except OSError:
+        return None
+    if zlib.crc32(encoded) != checksum:
+        return None
+    values = json.loads(encoded)
+    if values.pop("version") != VERSION or values["section_bytes"] != footer_start:
+        return None
+    values["summary"] = Summary(**values["summary"])
+    return IndexFile(path, Footer(**values))
+
+
+def is_intact_index(path: Path) -> bool:
+    index = open_index(path)
+    return index is not None and index.is_intact()
+
+
+def flip_blob_offset(offset: int) -> int:
+    """Turns an offset in `blobs` into the negative number that a MEDIA or PAYLOAD entry holds, or the reverse."""
+    return -1 - offset
+
+
+def string_at(sections: Sections, name: str, number: int) -> str:
+    """Returns one string of a section of strings, or an empty one if there is no such section."""
+    ends = sections.get(f"{name}_ends")
+    if ends is None:
+        return ""
+    start = ends[number - 1] if number else 0
+    return sections[name][start : ends[number]].tobytes().decode(errors="surrogateescape")
+
+
+def record_of(sections: Sections, document: int) -> int:
+    return sections["records"].item(document) if "records" in sections else document
+
+
+def key_of_record(sections: Sections, record: int) -> str:
+    return string_at(sections, "keys", record) or f"row {record}"
+
+
+def media_range(sections: Sections, document: int) -> slice:
+    """Returns which MEDIA entries are a document's."""
+    if "media" not in sections:
+        return slice(0, 0)
+    documents = sections["media"]["document"]  # NumPy's own search would copy this strided column.
+    return slice(bisect.bisect_left(documents, document), bisect.bisect_right(documents, document))
+
+
+def payloads_of(sections: Sections, record: int) -> range:
+    """Returns which PAYLOAD entries are a record's."""
+    if "payloads" not in sections:
+        return range(0)
+    records = sections["payloads"]["record"]
+    return range(bisect.bisect_left(records, record), bisect.bisect_right(records, record))
+
+
+def listed_bad_samples(sections: Sections) -> list[BadSample]:
+    return [BadSample(key, cause) for key, cause in json.loads(sections["bad"].tobytes())]
+
+
+class FilterCounts(NamedTuple):
+    """FilterCounts are the fields of a shard's Summary that a `where` changes."""
+
+    filtered: int
+    documents: int
+    breaks: int
+    tokens: int
+    bad: int
+    digest: str
+
+
+class Filter(NamedTuple):
+    """A Filter says which of a shard's records meet a source's `where`.
+
+    The index has all the records, so a new `where` tokenizes nothing. The filter's file is a line of JSON, and then a
+    bit for each record.
+    """
+
+    counts: FilterCounts
+    bad_keys: list[str]
+    """These bad samples are filtered out, and so do not count as bad."""
+    bits: bytes
+
+    def apply_to(self, summary: Summary) -> Summary:
+        return summary._replace(**self.counts._asdict())
+
+    def matching_records(self, record_count: int) -> NDArray[np.bool_]:
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=record_count).view(bool)
+
+    def to_bytes(self) -> bytes:
+        return sealed(json.dumps([self.counts, self.bad_keys]).encode() + b"\n" + self.bits)
+
+
+def read_filter(path: str) -> Filter | None:
+    """Returns the filter in a file, or None if the file is missing or damaged."""
+    try:
+        data = unsealed(Path(path).read_bytes())
+    except OSError:
+        return None
+    if not data:
+        return None
+    line, _, bits = data.partition(b"\n")
+    counts, bad_keys = json.loads(line)
+    return Filter(FilterCounts(*counts), bad_keys, bits)
