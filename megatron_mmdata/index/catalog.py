@@ -98,7 +98,7 @@ class Catalog:
             entries = look_up_shards(share, folders, encoder, earlier=None)
             check_one_major(encoder, entries, about_to_index=entries)
             for entry in entries:
-                if entry.index is None:
+                if entry.found is None:
                     tasks.append(Task(entry, folders, writable_folder(folders), encoder))
         build_missing(tasks, budgeted=False)
 
@@ -129,7 +129,7 @@ def unused_files(sources: Iterable[Shards]) -> list[Path]:
 def _is_used(path: Path, used_names: set[str], source_keys: set[str]) -> bool:
     if path.suffix == ".receipt":
         receipt = read_receipt(path)
-        return receipt is not None and receipt.index.name in used_names
+        return receipt is not None and receipt.index_path.name in used_names
     if path.suffix == ".rows":
         return path.name.partition("-")[0] in source_keys
     if path.suffix in UNFINISHED_SUFFIXES:  # Another job may be at work on it.

@@ -169,7 +169,7 @@ class Entry(NamedTuple):
     stamp: str
     """The stamp changes with any write to the shard or to a companion."""
     names: Names
-    index: FoundIndex | None = None
+    found: FoundIndex | None = None
     """This is None as long as the shard lacks its index, or the filter that its source needs."""
     lacks_only_filter: bool = False
     has_damaged_index: bool = False
@@ -201,13 +201,13 @@ def find_index(entry: Entry, folders: Sequence[str], max_checked_bytes: float) -
                 found = FoundIndex(folder, name, stamp, index.footer.summary)
                 return Entry(entry.shard, entry.status, entry.stamp, entry.names, found, outline=entry.outline)
             has_damaged_index = True
-    return entry._replace(index=None, lacks_only_filter=False, has_damaged_index=has_damaged_index)
+    return entry._replace(found=None, lacks_only_filter=False, has_damaged_index=has_damaged_index)
 
 
 def find_index_and_filter(entry: Entry, folders: Sequence[str], max_checked_bytes: float, where: Where) -> Entry:
     """Returns the entry with its index, if the folders have that and any filter that `where` needs."""
     entry = find_index(entry, folders, max_checked_bytes)
-    index = entry.index
+    index = entry.found
     if index is None or not where:
         return entry
     name = filter_name(index.name, index.summary, where)
@@ -215,8 +215,8 @@ def find_index_and_filter(entry: Entry, folders: Sequence[str], max_checked_byte
         path = f"{folder}/{name}"
         record_filter = read_filter(path)
         if record_filter is not None:
-            return entry._replace(index=index._replace(summary=record_filter.apply_to(index.summary), filter=path))
-    return entry._replace(index=None, lacks_only_filter=True)
+            return entry._replace(found=index._replace(summary=record_filter.apply_to(index.summary), filter=path))
+    return entry._replace(found=None, lacks_only_filter=True)
 
 
 def _stamp_of(stat: os.stat_result) -> str:
@@ -269,10 +269,10 @@ def scan(
     def is_usable(entries: list[Entry]) -> bool:
         if thorough or [entry.shard for entry in entries] != shards:
             return False
-        if is_indexed and any(entry.index is None and is_indexed(entry.shard) for entry in entries):
+        if is_indexed and any(entry.found is None and is_indexed(entry.shard) for entry in entries):
             return False
         # The manifest may be from a node whose index is on a disk of its own.
-        one_in_each_folder = {entry.index.folder: entry.index for entry in entries if entry.index}
+        one_in_each_folder = {entry.found.folder: entry.found for entry in entries if entry.found}
         return all(os.path.exists(index.path) for index in one_in_each_folder.values())
 
     if len(shards) < MANY_SHARDS:
@@ -306,13 +306,13 @@ def look_up_shards(
             stamp += _status_and_stamp(companion)[1]
         old = earlier_entries.get(shard)
         if old is not None and old.stamp == stamp:
-            if old.index is not None and _is_unchanged(old.index, folders):
+            if old.found is not None and _is_unchanged(old.found, folders):
                 return old
-            if old.index is None and old.outline != "":  # What seemed to be damage may have been an outage.
+            if old.found is None and old.outline != "":  # What seemed to be damage may have been an outage.
                 return find_index_and_filter(old, folders, max_checked_bytes, where)
         entry = Entry(shard, status, stamp, index_names(shard, status, encoder))
         entry = find_index_and_filter(entry, folders, max_checked_bytes, where)
-        if entry.index is None and notes_outlines:
+        if entry.found is None and notes_outlines:
             return entry._replace(outline=outline_of(shard))
         return entry
 
@@ -442,7 +442,7 @@ class Manifest(Generic[T]):
 class Receipt(NamedTuple):
     """A Receipt says that an index was made from a shard with this content."""
 
-    index: Path
+    index_path: Path
     content_hash: str
 
 
@@ -458,9 +458,9 @@ def read_receipt(path: Path) -> Receipt | None:
 def write_receipt(entry: Entry, encoder: Encoder, content_hash: str | None = None) -> None:
     """Writes the receipt of an entry's index, where one would save work. It hashes the shard unless given the hash."""
     shard = entry.shard
-    if entry.index is None or is_url(shard.path) or entry.index.summary.in_place:
+    if entry.found is None or is_url(shard.path) or entry.found.summary.in_place:
         return
-    index = open_index(entry.index.path)
+    index = open_index(entry.found.path)
     if index is None:
         return
     with contextlib.suppress(OSError):
@@ -468,7 +468,7 @@ def write_receipt(entry: Entry, encoder: Encoder, content_hash: str | None = Non
             return
         path = index.path.with_name(_receipt_names(shard, entry.status, encoder).for_index(index))
         existing = read_receipt(path)
-        if (existing and existing.index == index.path) or not os.access(path.parent, os.W_OK):
+        if (existing and existing.index_path == index.path) or not os.access(path.parent, os.W_OK):
             return
         content_hash = content_hash or _hash_content(shard)
         if status_of(shard.path) == entry.status:
@@ -487,7 +487,7 @@ def find_originals(entry: Entry, folders: Sequence[Path], encoder: Encoder) -> l
             receipt = read_receipt(folder / name)
             if receipt is None:
                 continue
-            index = open_index(receipt.index)
+            index = open_index(receipt.index_path)
             if index is not None and name in (names.full, names.for_index(index)):
                 originals.append(receipt)
     return originals
@@ -497,7 +497,7 @@ def adopt_index(entry: Entry, original: Receipt, folder: Path) -> bool:
     """Gives an original's index the name that this shard looks for, and returns True, if the shard is a true copy."""
     if _hash_content(entry.shard) != original.content_hash or status_of(entry.shard.path) != entry.status:
         return False
-    index = open_index(original.index)
+    index = open_index(original.index_path)
     if index is None or not index.is_intact():
         return False
     target = folder / entry.names.for_index(index)

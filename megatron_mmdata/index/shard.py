@@ -85,6 +85,8 @@ class Shard(abc.ABC):
     summary: Summary
     index: Path | None = None
     """This is its index file, if it has one."""
+    filter: str | None = None
+    """This is the path of its Filter, if the source has `where`."""
 
     @property
     def path(self) -> str:
@@ -210,7 +212,7 @@ class MemoryShard(Shard):
 
     sections: Sections
     name: str = ""
-    file: ShardFile = ShardFile("")  # noqa: RUF009
+    file: ShardFile = ShardFile("")
 
     def arrays(self) -> Sections:
         return self.sections
@@ -224,8 +226,6 @@ class IndexedShard(Shard):
     status: Status
     """This is the status of the shard's file when it was indexed."""
     media_root: str
-    filter: str | None = None
-    """This is the path of its Filter, if the source has `where`."""
 
     @property
     def holds_ids(self) -> bool:

@@ -171,7 +171,7 @@ class FileShards(Shards):
         self.entries = [entry for entry in all_entries if self._is_in_split(entry.shard)]
         if not self.entries:
             raise DataError(f"Source {source.name!r}: its folder has no {source.split} split. Remove its `split`.")
-        self._indexed = [entry for entry in all_entries if entry.index]
+        self._indexed = [entry for entry in all_entries if entry.found]
         """These are of all splits, which must not mix versions of `tokenizers` either."""
         check_one_major(encoder, self._indexed, about_to_index=self.entries)
 
@@ -215,7 +215,7 @@ class FileShards(Shards):
         self.missing = self._shards.count(None)
 
     def seeming_damaged(self) -> list[int]:
-        return [number for number, entry in enumerate(self.entries) if entry.outline == "" and entry.index is None]
+        return [number for number, entry in enumerate(self.entries) if entry.outline == "" and entry.found is None]
 
     def unlike_known(self) -> list[int]:
         if not self.missing:
@@ -248,8 +248,8 @@ class FileShards(Shards):
     def side_files(self) -> set[str]:
         names = set(manifest_names(self._encoder))
         for entry in self.entries:
-            if entry.index and entry.index.filter:
-                names.add(Path(entry.index.filter).name)
+            if entry.found and entry.found.filter:
+                names.add(Path(entry.found.filter).name)
         return names
 
     def _is_in_split(self, file: ShardFile) -> bool:
@@ -257,7 +257,7 @@ class FileShards(Shards):
 
     def _shard_of(self, number: int, name: str, entry: Entry) -> Shard | None:
         """Returns the shard of an entry, or None if it has no index yet."""
-        index = entry.index
+        index = entry.found
         if index is None:
             return None
         return IndexedShard(
@@ -276,7 +276,7 @@ class FileShards(Shards):
         scanned = {}
         if len(tasks) >= MANY_SHARDS and len(tasks) == self.missing:
             entries = scan(self._all_files, self._encoder, thorough=False, is_indexed=self._is_in_split)
-            scanned = {entry.shard: entry for entry in entries if entry.index}
+            scanned = {entry.shard: entry for entry in entries if entry.found}
         return {number: scanned.get(task.entry.shard) or task.result() for number, task in tasks.items()}
 
     def _kind_of_first_records(self, file: ShardFile) -> _Kind | None:
@@ -324,7 +324,7 @@ def check_one_major(encoder: Encoder, entries: Iterable[Entry], about_to_index: 
         return
     examples: dict[int, _Tokenized] = {}
     for entry in entries:
-        index = entry.index
+        index = entry.found
         if index and index.summary.library_major not in examples and _was_tokenized(index.summary):
             examples[index.summary.library_major] = _Tokenized(entry.shard.path, index.folder)
     if not examples:
@@ -342,7 +342,7 @@ def check_one_major(encoder: Encoder, entries: Iterable[Entry], about_to_index: 
     if major == installed:
         return
     for entry in about_to_index:
-        if entry.index is None and not entry.lacks_only_filter:
+        if entry.found is None and not entry.lacks_only_filter:
             raise DataError(
                 f"{where}: {example.path} was indexed with tokenizers {major}.x, but {entry.shard.path} has no "
                 f"index yet and {installed}.x is installed. {why} Index the rest after "

@@ -113,7 +113,7 @@ class Task:
     def is_done(self) -> bool:
         if not self._has_index():
             return False
-        return not self._where or self._find_index_and_filter().index is not None
+        return not self._where or self._find_index_and_filter().found is not None
 
     def fraction_done(self) -> float:
         """Returns the fraction that all workers had done when this process last listed the parts."""
@@ -123,7 +123,7 @@ class Task:
     def result(self) -> Entry:
         """Returns the shard's entry with its index, once the task is done."""
         entry = self._find_index_and_filter()
-        if entry.index is None:
+        if entry.found is None:
             raise DataError(
                 f"The index of {entry.shard.path} vanished from {self.folder} once built. Check who cleans that folder."
             )
@@ -212,7 +212,7 @@ class Task:
             shutil.rmtree(self._parts_folder, ignore_errors=True)
 
     def _make_filter(self) -> None:
-        found = self._find_index().index
+        found = self._find_index().found
         index = open_index(found.path) if found else None
         if index is None:
             return
@@ -299,7 +299,7 @@ class Task:
     def _has_index(self) -> bool:
         # Only reading an index whole tells the new one from a damaged one of the same name.
         max_checked_bytes = math.inf if self.entry.has_damaged_index else 0
-        return self._find_index(max_checked_bytes).index is not None
+        return self._find_index(max_checked_bytes).found is not None
 
     def _find_index(self, max_checked_bytes: float = 0) -> Entry:
         return find_index(self.entry, self._searched, max_checked_bytes)

@@ -120,7 +120,7 @@ def test_check_finds_the_one_cut_picture_among_real_ones(mmdata, tmp_path, real_
 
 @pytest.mark.parametrize(("good", "max_bad"), [(3, 0.01), (0, 0.01), (3, 1)])
 def test_check_lists_all_however_many(mmdata, tmp_path, monkeypatch, good, max_bad):
-    monkeypatch.setattr(writer, "MOST_LISTED", 5)
+    monkeypatch.setattr(writer, "MAX_LISTED_BAD", 5)
     pictures = {f"x{n}": b"<html>" for n in range(30)} | {f"y{n}": HALF_A_PICTURE for n in range(good)}
     members = [part for key, data in pictures.items() for part in ((f"{key}.png", data), (f"{key}.txt", "a"))]
     path = write_tar(tmp_path / "a.tar", [*members, *captioned(range(good))])

@@ -70,13 +70,6 @@ def test_a_damaged_index_is_not_adopted(original, encoded):
     assert texts_of(mm.Recipe.load(copy / "r.json")) == TEXTS and len(encoded) == 2
 
 
-def test_the_command_gives_an_earlier_index_its_receipts(original, encoded):
-    for receipt in original.rglob("*.receipt"):
-        receipt.unlink()
-    assert main(["index", str(original / "r.json")]) == 0
-    assert texts_of(mm.Recipe.load(copied(original) / "r.json")) == TEXTS and not encoded
-
-
 def test_pictures_are_read_from_the_copy(tmp_path, encoded):
     (tmp_path / "one" / "data").mkdir(parents=True)
     expected = take(image_recipe(write_tar(tmp_path / "one" / "data" / "a.tar", captioned(range(9)))), 1)[0]

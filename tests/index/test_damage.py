@@ -1,4 +1,4 @@
-"""Zeros where data should be, files that change under a run, and errors that pass."""
+"""Zeros where data should be, files that change under a run, and transient errors."""
 
 import json
 import os
@@ -169,11 +169,11 @@ def test_mappings_are_bounded_over_all_streams(tmp_path, monkeypatch):
 
 
 FAILING = """
-import os
+import os, pathlib
 class APIConnectionError(Exception): pass
 def f(record):
     if os.path.exists(flag := os.path.join(os.path.dirname(__file__), "fail")):
-        error = open(flag).read()
+        error = pathlib.Path(flag).read_text()
         if record["text"] == "once":
             os.unlink(flag)
         raise eval(error)
@@ -184,7 +184,7 @@ def f(record):
 @pytest.mark.parametrize(
     "error", ["ConnectionError()", "APIConnectionError()", "OSError(5, 'I/O')", "MemoryError()", "ImportError()"]
 )
-def test_a_passing_error_is_never_stored(tmp_path, monkeypatch, error):
+def test_a_transient_error_is_never_stored(tmp_path, monkeypatch, error):
     monkeypatch.setattr(record_map, "RETRY_SECONDS", (0, 0))
     (tmp_path / "failing.py").write_text(FAILING)
     (tmp_path / "fail").write_text(error)

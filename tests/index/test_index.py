@@ -12,7 +12,7 @@ from support import TESTS, assert_same, one_pass, recipe_for, run, take, texts_o
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.index import budget
+from megatron_mmdata.index import build
 
 
 def index_files(folder):
@@ -98,8 +98,8 @@ def test_a_job_stops_rather_than_idle_or_fill_the_disk(tmp_path, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda _: usage)
         with pytest.raises(mm.MMDataError, match="more than half of the"):
             mm.Stream(recipe)
-    monkeypatch.setattr(budget, "SAMPLE_SECONDS", 0.01)
-    monkeypatch.setattr(budget, "MOST_SECONDS", 0.1)
+    monkeypatch.setattr(build, "BUDGET_SAMPLE_SECONDS", 0.01)
+    monkeypatch.setattr(build, "MAX_IDLE_SECONDS", 0.1)
     with pytest.raises(mm.MMDataError, match=r"minutes.*mmdata index.*index_dir.*MMDATA_INDEX_ANYWAY"):
         mm.Stream(recipe)
     assert not os.listdir(tmp_path / ".mmdata")

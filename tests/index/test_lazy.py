@@ -16,9 +16,8 @@ from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.index import ahead, helper, scan
-from megatron_mmdata.plan import windows
-from megatron_mmdata.plan import windows as blocks
+from megatron_mmdata.index import ahead, build, locate
+from megatron_mmdata.plan import blocks, windows
 
 SHARDS = 160
 
@@ -102,8 +101,10 @@ def helpers():
 @pytest.fixture
 def usual_priority(monkeypatch):
     """Other tests may leave no core to spare."""
-    start = helper.Process
-    monkeypatch.setattr(helper, "Process", lambda work, idle, threads: start(work, idle=False, threads=threads))
+    start = build.BackgroundProcess
+    monkeypatch.setattr(
+        build, "BackgroundProcess", lambda work, idle, threads: start(work, idle=False, threads=threads)
+    )
 
 
 @pytest.mark.launch
@@ -316,7 +317,7 @@ def test_an_exclusion_and_show_index_only_what_they_name(tmp_path, recipe, capsy
 
 
 def test_a_slow_file_system_is_asked_about_many_shards_at_once(recipe, monkeypatch):
-    stamped, threads = scan._stamped, set()
+    stamped, threads = locate._status_and_stamp, set()
 
     def slowly(path):
         threads.add(threading.get_ident())
@@ -324,6 +325,6 @@ def test_a_slow_file_system_is_asked_about_many_shards_at_once(recipe, monkeypat
         return stamped(path)
 
     expected = complete(recipe)[0]
-    monkeypatch.setattr(scan, "_stamped", slowly)
+    monkeypatch.setattr(locate, "_status_and_stamp", slowly)
     assert_same(on_demand(recipe)[0], expected)
     assert len(threads) > 8

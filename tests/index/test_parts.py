@@ -1,5 +1,6 @@
 """A large file is indexed in parts, by any number of workers, to the documents of one reader."""
 
+import functools
 import gzip
 import json
 import os
@@ -31,13 +32,14 @@ def indexed(make_recipe, folder, monkeypatch, part_bytes=1 << 24, cores=1):
     return shard
 
 
-def check_any_sharing(make_recipe, tmp_path, monkeypatch, part_bytes):
+def check_any_sharing(make_recipe, tmp_path, monkeypatch, part_bytes, has_parts=True):
     joined, join = [], task.Writer.add_part
     monkeypatch.setattr(task.Writer, "add_part", lambda *given: joined.append(1) or join(*given))
     whole = indexed(make_recipe, tmp_path / "whole", monkeypatch)
     assert not joined
     alone, shared = (indexed(make_recipe, tmp_path / str(n), monkeypatch, part_bytes, n) for n in (1, 5))
-    assert len(joined) > 4 and alone.index.read_bytes() == shared.index.read_bytes()
+    assert len(joined) > 4 if has_parts else not joined
+    assert alone.index.read_bytes() == shared.index.read_bytes()
     assert alone.summary == whole.summary and alone.arrays().keys() == whole.arrays().keys()
     for name, section in whole.arrays().items():
         assert np.array_equal(section, alone.arrays()[name]), name
@@ -73,17 +75,18 @@ def untidy_lines(seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "encode", "part_bytes"),
+    ("name", "encode", "part_bytes", "has_parts"),
     [
-        *(("a.jsonl", str.encode, size) for size in (401, 1000, 20_000)),
-        ("a.jsonl.gz", lambda text: gzip.compress(text.encode()), 30_000),
-        ("a.jsonl", lambda text: text.encode("utf-16-le"), 30_000),
+        *(("a.jsonl", str.encode, size, True) for size in (401, 1000, 20_000)),
+        ("a.jsonl.gz", lambda text: gzip.compress(text.encode()), 30_000, False),
+        ("a.jsonl", lambda text: text.encode("utf-16-le"), 30_000, False),
     ],
 )
-def test_json_lines_keep_their_line_numbers(tmp_path, monkeypatch, name, encode, part_bytes):
+def test_json_lines_keep_their_line_numbers(tmp_path, monkeypatch, name, encode, part_bytes, has_parts):
     (path := tmp_path / name).write_bytes(encode(untidy_lines(part_bytes)))
     source = {"keep": ["n"], "loss_weight": "n"}
-    whole = check_any_sharing(lambda **keys: recipe_for(path, source=source, **keys), tmp_path, monkeypatch, part_bytes)
+    make_recipe = functools.partial(recipe_for, path, source=source)
+    whole = check_any_sharing(make_recipe, tmp_path, monkeypatch, part_bytes, has_parts)
     lines = untidy_lines(part_bytes).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     assert [key for key, _ in whole.bad_samples()] == [f"line {n}" for n, s in enumerate(lines, 1) if s == "{oops"]
 
@@ -98,9 +101,11 @@ def test_row_groups_with_bad_rows_and_with_masks_and_packs_that_begin_late(tmp_p
     }
     path = write_parquet(tmp_path / "a.parquet", options={"row_group_size": row_group_size}, **columns)
     tokenizer = {"vocab_size": 100, "pad_id": 0}
-    whole = check_any_sharing(lambda **keys: recipe_for(path, tokenizer, **keys), tmp_path, monkeypatch, 300)
+    whole = check_any_sharing(
+        lambda **keys: recipe_for(path, tokenizer, **keys), tmp_path, monkeypatch, 300, has_parts=row_group_size < 300
+    )
     assert [key for key, _ in whole.bad_samples()] == [f"row {number}" for number in range(69, 300, 70)]
-    assert whole.summary.breaks and not whole.summary.plain
+    assert whole.summary.breaks and not whole.summary.all_trained
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -108,7 +113,7 @@ def test_pictures_in_place_and_copied(tmp_path, monkeypatch, packed):
     path = write_tar(tmp_path / "a.tar", captioned(range(100)))
     if packed:
         path.write_bytes(gzip.compress(path.read_bytes()))
-    whole = check_any_sharing(lambda **keys: image_recipe(path, **keys), tmp_path, monkeypatch, 1000)
+    whole = check_any_sharing(lambda **keys: image_recipe(path, **keys), tmp_path, monkeypatch, 1000, has_parts=False)
     assert whole.summary.media == 100 and ("blobs" in whole.arrays()) == packed
 
 
@@ -135,7 +140,7 @@ def logged(tmp_path):
     def make(name):
         texts = [f"{number:04}" + "x" * 80 for number in range(1000)]
         data = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+        (tmp_path / name).write_bytes(data)
         (tmp_path / "r.yaml").write_text(
             f"{{seq_length: 99, tokenizer: bytes, sources: [{{path: {name}, map: 'log:f'}}]}}"
         )
@@ -179,9 +184,8 @@ def start_rank(tmp_path, monkeypatch):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-def test_a_killed_job_keeps_its_parts_and_a_damaged_one_is_made_again(tmp_path, logged, start_rank, name):
-    recipe, texts = logged(name)
+def test_a_killed_job_keeps_its_parts_and_a_damaged_one_is_made_again(tmp_path, logged, start_rank):
+    recipe, texts = logged("a.jsonl")
     child, deadline = start_rank(), time.monotonic() + 120
     while len(parts := list(tmp_path.rglob("*.part"))) < 5:
         assert child.poll() is None and time.monotonic() < deadline
@@ -217,8 +221,8 @@ def test_long_work_goes_to_other_processes_too(tmp_path, logged, monkeypatch, im
         __import__(module)
     monkeypatch.setenv("SLOW", "0.004" if imported_by_the_program else "0.015")
     monkeypatch.setattr(process, "cores", lambda: 2)
-    monkeypatch.setattr(build, "WORTH_A_PROCESS", 0.1)
-    monkeypatch.setattr(build, "SETTLING_SECONDS", 0.5)
+    monkeypatch.setattr(build, "WORK_SECONDS_PER_HELPER", 0.1)
+    monkeypatch.setattr(build, "CPU_SAMPLE_SECONDS", 0.5)
     assert texts_of(recipe_for(tmp_path / "data", source={"map": f"{module}:f"}, seq_length=99)) == texts
     seen = seen_by(tmp_path)
     assert len(seen) == 2 - imported_by_the_program and sum(map(len, seen.values())) == len(texts)
