@@ -18,13 +18,11 @@ from ..encode.documents import Documents, MediaTable
 from ..encode.encoder import Encoder
 from ..encode.where import all_matches
 from ..errors import DataError, shown
-from ..examples.media import MISSING_FILE
 from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import Bad, ShardFile
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad, unused_in
 from ..index.shard import Shard
-from ..index.synthetic import is_synthetic
 from ..media.base import Measure, Modality
 from ..recipe.sections import Source
 from ..runtime.progress import Progress
@@ -193,7 +191,7 @@ class SourceChecker:
     def _check_shard(self, shard: Shard, advance: Advance) -> None:
         listed = shard.bad_samples()
         # An index lists only so many bad samples, and a missing picture may have come back since.
-        if len(listed) < shard.summary.bad or any(MISSING_FILE in cause for _, cause in listed):
+        if len(listed) < shard.summary.bad or shard.summary.missing_media:
             self._check_file_again(shard, advance)
             return
         self._samples += shard.summary.records - shard.summary.filtered
@@ -337,8 +335,8 @@ class _Reviewer:
         encoded = [shard for shard in shards if shard.summary.documents and not shard.summary.in_place]
         paths = {shard.path for shard in encoded[:1]}
         if self._reads_all_chats:  # plain text has no labels to get wrong
-            paths.update(shard.path for shard in encoded if not shard.summary.plain)
-        if not paths or is_synthetic(self._source):
+            paths.update(shard.path for shard in encoded if not shard.summary.all_trained)
+        if not paths:
             return
         files = [file for file in self._catalog.contents(self._source).shards if file.path in paths]
         with Progress("reading labels", len(files), " shards") as progress:

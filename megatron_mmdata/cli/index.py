@@ -157,9 +157,7 @@ def _index(options: Namespace) -> IndexReport:
 
 
 def _describe(shards: Shards, align: int) -> IndexedSource:
-    from ..index.shard import IndexedShard
-
-    files = [shard.index for shard in shards if isinstance(shard, IndexedShard)]
+    files = [shard.index for shard in shards if shard.index]
     return IndexedSource(
         name=shards.source.name,
         totals=Totals.of(shards),
@@ -170,12 +168,12 @@ def _describe(shards: Shards, align: int) -> IndexedSource:
 
 
 def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
-    from ..index.prune import bytes_freed, remove, unused_files
+    from ..index.catalog import bytes_freed, remove_files, unused_files
 
     unused = unused_files(in_use)
     pruned = Pruned(files=[str(file) for file in unused], bytes=bytes_freed(unused), dry_run=dry_run)
     if not dry_run:
-        remove(unused)
+        remove_files(unused)
     return pruned
 
 

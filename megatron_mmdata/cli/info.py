@@ -33,9 +33,8 @@ from .index import Totals, open_streams, plan_first_epochs, sources_on_disk
 if TYPE_CHECKING:
     import numpy as np
 
-    from ..index.file import Arrays
-    from ..index.shard import Shard
-    from ..index.truncation import Fit
+    from ..index.format import Sections
+    from ..index.shard import Fit, Shard
     from ..plan.windows import Selection
     from ..recipe.sections import Source
     from ..stream.stream import Stream
@@ -234,8 +233,7 @@ def _count(options: Namespace) -> InfoReport:
 def _count_sources(streams: dict[str, Stream]) -> list[SourceInfo]:
     """Counts each source that is in one of the streams. A shard that is in several splits is counted once."""
     from ..index.checks import passed_over
-    from ..index.synthetic import is_synthetic
-    from ..index.truncation import Fit
+    from ..index.shard import Fit
     from ..runtime.progress import Progress
     from ..stream.subsets import overlong_of
 
@@ -261,7 +259,7 @@ def _count_sources(streams: dict[str, Stream]) -> list[SourceInfo]:
             splits = {
                 split: _count_epoch(stream, source) for split, stream in streams.items() if source.name in stream.shards
             }
-            unread = {} if is_synthetic(source) else passed_over(first.catalog.contents(source), shards)
+            unread = passed_over(first.catalog.contents(source), shards)
             info = SourceInfo(
                 name=source.name,
                 weight=source.weight,
@@ -355,20 +353,20 @@ class _Tally:
         self._tokens_lost = 0
 
     def add(self, shard: Shard) -> None:
-        from ..index.truncation import may_be_too_long
+        from ..index.shard import may_be_too_long
 
         arrays = shard.arrays()
         matches = shard.matching(arrays)  # which documents meet the source's `where`, if it has one
         self._add_lengths(arrays, matches)
         if may_be_too_long(shard, self._fit):
             self._add_overlong(shard, arrays)
-        if not shard.summary.plain:
+        if not shard.summary.all_trained:
             self._add_untrained(arrays, matches)
         if shard.summary.media:
             self._add_media(arrays, matches)
         self._add_bad_samples(shard)
 
-    def _add_lengths(self, arrays: Arrays, matches: np.ndarray | None) -> None:
+    def _add_lengths(self, arrays: Sections, matches: np.ndarray | None) -> None:
         offsets = arrays["offsets"]
         for start in range(0, len(offsets) - 1, CHUNK):
             chunk = offsets[start : start + CHUNK + 1]
@@ -377,14 +375,14 @@ class _Tally:
                 lengths = lengths[matches[start : start + CHUNK]]
             _count_values(self._lengths, lengths[lengths > 0])
 
-    def _add_overlong(self, shard: Shard, arrays: Arrays) -> None:
+    def _add_overlong(self, shard: Shard, arrays: Sections) -> None:
         import numpy as np
 
-        from ..index.truncation import limits, too_long
+        from ..index.shard import kept_lengths, too_long
 
         documents = np.flatnonzero(too_long(shard, arrays, self._fit))
         lengths = arrays["offsets"][documents + 1] - arrays["offsets"][documents]
-        own_limits = limits(shard, arrays, self._fit)
+        own_limits = kept_lengths(shard, arrays, self._fit)
         if own_limits is not None:
             kept = own_limits[documents]
         elif self._fit.overlong == "split":
@@ -397,7 +395,7 @@ class _Tally:
         self._dropped_documents += int(np.count_nonzero(kept == 0))
         self._tokens_lost += int((lengths - kept).sum())
 
-    def _add_untrained(self, arrays: Arrays, matches: np.ndarray | None) -> None:
+    def _add_untrained(self, arrays: Sections, matches: np.ndarray | None) -> None:
         import numpy as np
 
         from ..tokenize.base import UNTRAINED
@@ -410,7 +408,7 @@ class _Tally:
                 positions = positions[matches[documents]]
             self.untrained_tokens += len(positions)
 
-    def _add_media(self, arrays: Arrays, matches: np.ndarray | None) -> None:
+    def _add_media(self, arrays: Sections, matches: np.ndarray | None) -> None:
         import numpy as np
 
         media = arrays["media"]

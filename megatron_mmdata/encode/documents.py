@@ -49,10 +49,6 @@ class MediaTable:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def table(self):  # type: ignore[no-untyped-def]  # TRANSITIONAL
-        return self.rows.view(np.int64).reshape(-1, len(MEDIA_ROW))
-
     def moved(self, documents: IdArray, positions: IdArray) -> "MediaTable":
         """Returns the same media at other places."""
         rows = self.rows.copy()
@@ -123,18 +119,6 @@ class Documents:
     weights: Sequence[float] | None = None
     """These two are the records' Extras."""
     statistics: Statistics = field(default_factory=Statistics)
-
-    # TRANSITIONAL
-    framed = property(lambda self: self.has_cls_sep)
-    plain = property(lambda self: self.all_trained)
-    divisible = property(lambda self: self.is_splittable)
-    text_only = property(lambda self: self.is_text_only)
-    text_tokens = property(lambda self: self.statistics.text_tokens)
-    unknown_tokens = property(lambda self: self.statistics.unknown_tokens)
-    unknown_sample = property(lambda self: self.statistics.unknown_sample)
-    unused = property(lambda self: self.statistics.unused)
-    guessed = property(lambda self: self.statistics.guessed)
-    turns = property(lambda self: self.statistics.turns)
 
     def split_at_breaks(self) -> Sequences:
         """Returns each sequence as a document of its own."""

@@ -22,7 +22,6 @@ from .example import Attachment
 from .schema import several_fields
 from .values import MISSING, Record, look_up, neighbours_hint
 
-MISSING_FILE = "is missing (see `media_root`)"
 MAX_REMEMBERED_GUESSES = 1024
 
 
@@ -333,7 +332,7 @@ def blob_of(value: object, what: str, root: str | None) -> Blob:
     path = posixpath.join(root, value.strip().replace("\\", "/"))
     is_there = exists(path) if is_url(path) else retried(lambda: _is_file(path), path)
     if not is_there:
-        raise MissingFile(f"its {what} {shown(path)} {MISSING_FILE}")
+        raise MissingFile(f"its {what} {shown(path)} is missing (see `media_root`)")
 
     def head(count: int) -> bytes:
         with open_file(path) as file:

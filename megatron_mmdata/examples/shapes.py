@@ -87,7 +87,6 @@ class Shape(abc.ABC):
 
     is_plain: ClassVar[bool] = False
     """A plain shape has one text or none. Any other has answers, and needs `objective: causal`."""
-    messages: ClassVar[None] = None  # TRANSITIONAL
     finds_own_media: ClassVar[bool] = False
     """Such a shape's records have their media where the shape says, and not in fields with the usual names."""
 

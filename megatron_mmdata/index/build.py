@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..encode.encoder import Encoder
+from ..encode.encoder import Encoder, EncoderDigests
 from ..encode.modalities import load_modalities
 from ..errors import MMDataError
 from ..recipe.sections import Source
@@ -319,7 +319,7 @@ class Workers:
 class _Encoding(NamedTuple):
     """An _Encoding is equal in two processes only if they make the same documents of a source."""
 
-    digests: tuple[str, str]
+    digests: EncoderDigests
     library_major: int | None
 
     @classmethod

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..errors import DataError, RecipeError, shown
-from ..examples.media import MISSING_FILE
 from ..runtime import process
 from ..sources.files import Contents
 from ..tokenize.base import Tokenizer

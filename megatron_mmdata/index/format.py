@@ -113,20 +113,6 @@ class Summary(NamedTuple):
     def empty(self) -> int:
         return self.records - self.documents - self.bad - self.filtered
 
-    # OLD NAMES BEGIN
-    @property
-    def framed(self) -> bool:
-        return self.has_cls_sep
-
-    @property
-    def plain(self) -> bool:
-        return self.all_trained
-
-    @property
-    def divisible(self) -> bool:
-        return self.is_splittable
-
-    # OLD NAMES END
     def followed_by(self, later: "Summary") -> "Summary":
         """Returns the summary of these records and the later ones together, with no digest."""
         unused = dict(self.unused)

@@ -128,10 +128,11 @@ def _receipt_names(shard: ShardFile, status: Status, encoder: Encoder) -> Names:
 def _names_of(shard: ShardFile, status: Status, encoder: Encoder, suffix: str, with_time: bool) -> Names:
     own = _identity_of(shard.path, status, with_time)
     companions = [(field, _identity_of(path, status_of(path), with_time)) for field, path in shard.companions]
-    full, text_only = (
-        digest_of(VERSION, own, companions, shard.excluded, shard.options, digest) for digest in encoder.digests
+    identity = [VERSION, own, companions, shard.excluded, shard.options]
+    return Names(
+        full=digest_of(identity, encoder.digests.full) + suffix,
+        text_only=digest_of(identity, encoder.digests.text_only) + suffix,
     )
-    return Names(full + suffix, text_only + suffix)
 
 
 def _identity_of(path: str, status: Status, with_time: bool) -> list[str | int]:

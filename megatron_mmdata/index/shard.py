@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.payloads import OF_TORCH_BYTES
 from ..errors import DataError
+from ..examples.extras import TORCH_ITEM_BYTES
 from ..formats.records import ShardFile
 from ..keys import key_of
 from ..media.base import TIED
@@ -264,13 +264,6 @@ class IndexedShard(Shard):
             path = posixpath.join(self.media_root, name)
         return FileBytes(path, offset, size, None)
 
-    # OLD NAMES BEGIN
-    def media_file(self, sections: Sections, number: int, section: str = "media") -> tuple[str, Status | None]:
-        place = self.find_bytes(sections, number, section)
-        assert place
-        return place.path, place.status
-
-    # OLD NAMES END
     def read_media(self, sections: Sections, number: int, section: str = "media") -> bytes:
         place = self.find_bytes(sections, number, section)
         if place is None:
@@ -308,8 +301,8 @@ def _tensor_of(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -
     """Returns a kept array as a tensor. A type that only torch has is read as integers of the same size."""
     import torch
 
-    is_torch_type = dtype in OF_TORCH_BYTES
-    stored_type = np.dtype(f"<i{OF_TORCH_BYTES[dtype]}" if is_torch_type else dtype)
+    is_torch_type = dtype in TORCH_ITEM_BYTES
+    stored_type = np.dtype(f"<i{TORCH_ITEM_BYTES[dtype]}" if is_torch_type else dtype)
     array = np.frombuffer(data, stored_type).reshape(shape, order="F" if is_transposed else "C")
     tensor = torch.from_numpy(array.astype(stored_type.newbyteorder("="), order="C"))
     return tensor.view(getattr(torch, dtype)) if is_torch_type else tensor

@@ -89,12 +89,6 @@ class Shards(Sequence[Shard]):
         sample_bytes = sum(self.sizes[shard.number] for shard in sample)
         return sample_records * max(1, sum(self.sizes)) // max(1, sample_bytes)
 
-    # OLD NAMES BEGIN
-    def expected(self, field: str) -> int:
-        assert field == "records"
-        return self.expected_records()
-
-    # OLD NAMES END
     def need(self, numbers: Iterable[int]) -> None:
         """Returns once these shards are known, however long their indexing takes."""
         index_now([(self, numbers)], budgeted=False)
@@ -288,7 +282,7 @@ class FileShards(Shards):
             if not documents.lengths.any():
                 return None
             paired = documents.paired and bool(documents.breaks)
-            return _Kind(documents.plain, paired, bool(documents.media), documents.guessed)
+            return _Kind(documents.all_trained, paired, bool(documents.media), documents.statistics.guessed)
         return None
 
 

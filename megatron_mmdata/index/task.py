@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
+from ..encode.documents import Documents
 from ..encode.encoder import Encoder, Unencoded
-from ..encode.fields import Fields
-from ..encode.text import Documents
 from ..errors import DataError
+from ..examples.shapes import Fields
 from ..formats.records import Part, Records
 from ..formats.table import parts_of
 from ..runtime.threads import run_in_order, sleep_or_cancel
@@ -236,9 +236,7 @@ class Task:
         def calls() -> Iterator[Callable[[], tuple[Documents, Records]]]:
             nonlocal is_serial
             for batch in batches:
-                # An archive's members are read from the file, which must still be open. A template holds the GIL.
-                shape = batch.fields and batch.fields.shape
-                is_serial = batch.records.archived or bool(shape and (shape.messages or shape.is_chat))
+                is_serial = batch.is_serial
                 yield functools.partial(encode, batch)
 
         def threads_now() -> int:

@@ -7,18 +7,17 @@ import os
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..encode.attachments import MISSING_FILE, Media
-from ..encode.payloads import Payload
-from ..encode.text import Documents
+from ..encode.documents import Documents, MediaTable
 from ..encode.where import matches
 from ..errors import DataError
+from ..examples.extras import Payload
 from ..formats.records import Blob, ShardFile
 from ..keys import digest_of
 from ..recipe.sections import Source
@@ -96,7 +95,7 @@ class Writer:
 
     def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
         """Adds the documents of the shard's next records. With no `keys`, records are known by their numbers."""
-        lengths, records, media = split_at_breaks(documents)
+        lengths, records, media = documents.split_at_breaks()
         batch = _summary_of(documents, lengths)
         self._add_lengths(lengths)
         if documents.in_place is not None:
@@ -116,7 +115,7 @@ class Writer:
         for record, cause in sorted(documents.bad.items()):
             self._list_bad(keys[record] if keys else f"row {self._summary.records + record}", cause)
         self._summary = self._summary.followed_by(batch)
-        self.is_text_only &= documents.text_only
+        self.is_text_only &= documents.is_text_only
 
     def add_part(self, part: IndexFile) -> None:
         """Adds the index of the shard's next part. The sections come out as if its records had been added."""
@@ -201,10 +200,10 @@ class Writer:
         if len(self._bad) < MAX_LISTED_BAD:
             self._bad.append(BadSample(key, cause))
 
-    def _add_media(self, media: Media) -> None:
+    def _add_media(self, media: MediaTable) -> None:
         table = np.empty(len(media), MEDIA)
-        for name, column in zip(MEDIA.names or (), media.table.T, strict=True):
-            table[name] = column
+        for column in MEDIA.names or ():
+            table[column] = media.rows[column]
         files = [""] * len(media)
         for number, blob in enumerate(media.blobs or ()):
             if blob.path is None:
@@ -317,6 +316,7 @@ class Writer:
 
 def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summary:
     """Returns the summary of a batch of records, whose documents have these lengths once split at their breaks."""
+    statistics = documents.statistics
     breaks = len(split_lengths) - len(documents.lengths)
     # The two documents of a pair share a row, so it is their sum that has to fit.
     row_lengths = documents.lengths if documents.paired else split_lengths
@@ -325,23 +325,23 @@ def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summa
         documents=int(np.count_nonzero(documents.lengths)),
         breaks=breaks,
         bad=len(documents.bad),
-        missing_media=sum(MISSING_FILE in cause for cause in documents.bad.values()),
+        missing_media=statistics.missing_media,
         tokens=int(documents.lengths.sum()),
         longest=int(row_lengths.max(initial=0)),
         media=len(documents.media),
-        text_tokens=documents.text_tokens,
-        unknown_tokens=documents.unknown_tokens,
-        unknown_sample=documents.unknown_sample,
-        has_cls_sep=documents.framed,
-        all_trained=documents.plain,
-        is_splittable=documents.divisible,
+        text_tokens=statistics.text_tokens,
+        unknown_tokens=statistics.unknown_tokens,
+        unknown_sample=statistics.unknown_sample,
+        has_cls_sep=documents.has_cls_sep,
+        all_trained=documents.all_trained,
+        is_splittable=documents.is_splittable,
         paired=documents.paired and breaks > 0,
         siblings=documents.siblings if breaks else "",
         in_place=documents.in_place is not None,
         weighted=documents.weights is not None,
         kept=list(documents.kept),
-        unused=documents.unused,
-        guessed=documents.guessed,
+        unused=statistics.unused,
+        guessed=statistics.guessed,
     )
 
 
@@ -418,19 +418,3 @@ def _match_records(source: Source, shard: ShardFile, bad_keys: set[str]) -> tupl
         batches.append(batch_matches)
         first_record += len(batch_matches)
     return np.concatenate(batches), filtered_bad
-
-
-def split_at_breaks(documents: Documents) -> tuple[NDArray[np.int64], NDArray[Any], Media]:
-    """Each sequence of a record becomes a document. Gives their lengths, their records, and their media."""
-    lengths, media, records = documents.lengths, documents.media, np.arange(len(documents.lengths))
-    breaks = np.array([each for each in documents.breaks if each[1] < lengths[each[0]]], np.int64)
-    if not len(breaks):
-        return lengths, records, media
-    record_starts = lengths.cumsum() - lengths
-    starts = np.insert(record_starts, breaks[:, 0] + 1, record_starts[breaks[:, 0]] + breaks[:, 1])
-    if media:
-        media = Media(media.table.copy(), media.blobs)
-        places = record_starts[media.table[:, 0]] + media.table[:, 1]
-        media.table[:, 0] = np.searchsorted(starts, places, "right") - 1
-        media.table[:, 1] = places - starts[media.table[:, 0]]
-    return np.diff(starts, append=lengths.sum()), np.insert(records, breaks[:, 0] + 1, breaks[:, 0]), media

@@ -23,9 +23,8 @@ from ..examples.schema import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, kind_of_value
 from ..examples.shapes import Fields
 from ..examples.values import Record
 from ..formats.records import ShardFile
-from ..index.file import Summary
-from ..index.shard import Shard
-from ..index.truncation import Fit, limits
+from ..index.format import Summary
+from ..index.shard import Fit, MemoryShard, kept_lengths
 from ..keys import key_of
 from ..models.inputs import Collated
 from ..recipe.recipe import Recipe
@@ -197,12 +196,12 @@ def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list
     offsets = np.concatenate([[0], np.cumsum(sequences.lengths)])
     summary = Summary(
         longest=int(documents.lengths.max()),
-        framed=documents.has_cls_sep,
-        plain=documents.all_trained,
+        has_cls_sep=documents.has_cls_sep,
+        all_trained=documents.all_trained,
         paired=documents.paired,
     )
-    shard = Shard(number=number, name="", path="", summary=summary)
-    kept = limits(shard, {"tokens": documents.tokens, "offsets": offsets}, fit)
+    shard = MemoryShard(number=number, summary=summary, sections={"tokens": documents.tokens, "offsets": offsets})
+    kept = kept_lengths(shard, shard.arrays(), fit)
     opened = _native.Shard(documents.tokens, offsets, number=number, framed=documents.has_cls_sep, limits=kept)
     return opened, sequences.records.tolist()
 

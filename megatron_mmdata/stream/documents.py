@@ -169,7 +169,7 @@ class BadSamples:
     def _describe_excess(self, shards: Shards, found: int, read: int, readers: int) -> str | None:
         """Returns how many samples are bad, for a message, if `found` among `read` shows that they are too many."""
         known = sum(shard.summary.bad for shard in shards.known())
-        samples = shards.expected("records")
+        samples = shards.expected_records()
         if too_many_bad(found + known, samples, self._max_bad):
             return f"{found + known} of its {samples} samples are bad"
 

@@ -13,9 +13,7 @@ from .. import _native
 from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 from ..formats.records import Bad
 from ..index.catalog import Catalog
-from ..index.file import Arrays, media_range
-from ..index.kept import payloads_of
-from ..index.shard import IndexedShard, record_of
+from ..index.format import Sections, media_range, payloads_of, record_of
 from ..media.base import FileRange, Measure, Modality, items_of
 from ..storage.files import Range
 from ..storage.urls import is_url
@@ -35,7 +33,7 @@ class MediaRecord(NamedTuple):
     measure: Measure
 
 
-def kept_records(segment: Segment, arrays: Arrays) -> Iterator[MediaRecord]:
+def kept_records(segment: Segment, arrays: Sections) -> Iterator[MediaRecord]:
     """Yields the items of a document that lie wholly within one of its segments."""
     numbers = media_range(arrays, segment.document)
     for number in range(numbers.start, numbers.stop):
@@ -47,13 +45,13 @@ def kept_records(segment: Segment, arrays: Arrays) -> Iterator[MediaRecord]:
             yield MediaRecord(number, position - segment.start, kind, measure)
 
 
-def source_of(segment: Segment, arrays: Arrays, number: int, section: str = "media") -> FileRange | Range | None:
+def source_of(segment: Segment, arrays: Sections, number: int, section: str = "media") -> FileRange | Range | None:
     """Returns where the bytes of an entry of "media" or "payloads" lie, or None if the index itself holds them."""
     shard = segment.shard
-    *_, size, offset = arrays[section].item(number)
-    if offset < 0 or not size or not isinstance(shard, IndexedShard):
+    place = shard.find_bytes(arrays, number, section)
+    if place is None or not place.size:
         return None
-    path, status = shard.media_file(arrays, number, section)
+    path, offset, size, status = place
     if is_url(path):
         return Range(path, offset, size, status, f"{path}, {shard.key(arrays, segment.document)}")
     return FileRange(os.fsencode(path), offset, size, status)
@@ -87,7 +85,7 @@ class _Item:
     number: int
     source: FileRange | Range | None
     segment: Segment
-    arrays: Arrays
+    arrays: Sections
     documents: Documents
     bad_samples: BadSamples
 

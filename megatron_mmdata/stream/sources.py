@@ -14,8 +14,7 @@ from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id, find_documents
 from ..index.shard import Shard
-from ..index.shards import FileShards, Shards
-from ..index.synthetic import is_synthetic
+from ..index.shards import Shards
 from ..plan.blend import Blends, blends_of
 from ..plan.plan import Exclusions
 from ..plan.source import GoneSubset, document_number
@@ -85,7 +84,7 @@ def gone_sources(recipe: Recipe, catalog: Catalog, sources: Sequence[Source]) ->
     """Returns the sources that the recipe retires and whose files are not there, each with the error that says so."""
     gone: dict[str, DataError] = {}
     for source in sources:
-        if recipe.retires(source) and not is_synthetic(source):
+        if recipe.retires(source):
             try:
                 catalog.contents(source)
             except NoFiles as error:
@@ -193,7 +192,7 @@ def report_delimiters(catalog: Catalog, sources: Mapping[str, Shards]) -> None:
         shard = with_documents[0]
         if shard.summary.text_tokens:
             has_text = True
-        elif shard.summary.plain and isinstance(shards, FileShards):
+        elif shard.holds_ids:
             _report_delimiters_of_ids(catalog, shards.source, shard)
     if has_text:
         _report_delimiters_of_text(catalog)

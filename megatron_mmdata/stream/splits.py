@@ -10,18 +10,16 @@ from numpy.typing import NDArray
 
 from ..errors import MMDataError
 from ..formats.megatron_bin import Sequences, has_idx
-from ..index.catalog import Catalog
-from ..index.scan import list_source
+from ..index.catalog import Catalog, list_source
 from ..index.shard import Shard
-from ..index.shards import FileShards, Shards
-from ..index.synthetic import is_synthetic
+from ..index.shards import Shards
 from ..plan.windows import DocumentRange, Selection
 from ..recipe.recipe import Recipe
 from ..recipe.sections import Source, Split
 from ..recipe.specs import PlanSpec
 from ..sources.discover import NoFiles, may_have_splits
 from ..sources.files import Contents
-from ..storage.urls import file_name, is_url
+from ..storage.urls import is_url
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -34,10 +32,12 @@ def sources_in(recipe: Recipe, split: str, contents_of: Callable[[Source], Conte
     list_contents = contents_of or functools.partial(list_source, recipe.index_spec())
 
     def is_in_split(source: Source) -> bool:
-        if is_synthetic(source) or source.split or not may_have_splits(source):
+        if source.split or not may_have_splits(source):
             return source in by_recipe
         try:
-            return list_contents(source).has_split(split, recipe.split)
+            contents = list_contents(source)
+            # A synthetic source has no files, and goes by the recipe.
+            return contents.has_split(split, recipe.split) if contents.shards else source in by_recipe
         except MMDataError as error:
             # The error comes again when the source is opened. An outage may not, and would then change the split.
             may_be_outage = not isinstance(error, NoFiles) and any(is_url(path) for path in source.path)
@@ -51,7 +51,7 @@ def sources_in(recipe: Recipe, split: str, contents_of: Callable[[Source], Conte
 def selection_of(spec: PlanSpec, catalog: Catalog, shards: Shards) -> Selection:
     """Returns which of a source's documents are in the split."""
     source = shards.source
-    contents = Contents() if is_synthetic(source) else catalog.contents(source)
+    contents = catalog.contents(source)
     shares = contents.shares(spec.held_out)
     has_own_files = source.split or spec.split in contents.own_splits()
     if has_own_files or (spec.split == "train" and not shares.holds_out):
@@ -63,8 +63,6 @@ def selection_of(spec: PlanSpec, catalog: Catalog, shards: Shards) -> Selection:
 
 def report_splits(asked: Split, catalog: Catalog, shards: Shards, has_exclusions: bool) -> None:
     """Warns if a source is not split as the recipe asks, or if adding files to it would move its documents."""
-    if not isinstance(shards, FileShards):
-        return
     source = shards.source
     shares = Split()
     if not source.split:
@@ -75,8 +73,7 @@ def report_splits(asked: Split, catalog: Catalog, shards: Shards, has_exclusions
             log.warning(message, source.name, " and ".join(overruled))
 
     goes_by_names = has_exclusions or (shares.holds_out and shares.by == "position")
-    files = zip((entry.shard for entry in shards.entries), shards.names, strict=True)
-    repeated = next((file.path for file, name in files if not file.name and name != file_name(file.path)), None)
+    repeated = shards.repeated_file()
     if repeated and goes_by_names:
         log.warning(
             "Source %r has several files of one name, such as %s. If files are added, held-out documents can move "
@@ -100,7 +97,7 @@ def _document_ranges(shards: Shards, bounds: tuple[float, float], objective: str
 
     A source of several files is counted as one dataset, with its files in order. Every shard is indexed first.
     """
-    elements_by_shard = [_elements_of(shards, shard, objective) for shard in shards]
+    elements_by_shard = [_elements_of(shard, objective) for shard in shards]
     total = sum(elements.count for elements in elements_by_shard)
     first = round(bounds[0] * total)
     end = round(bounds[1] * total)
@@ -119,14 +116,14 @@ def _document_after_cut(elements: _Elements, element: int) -> int:
     return elements.document_at(element) if element > 0 else 0
 
 
-def _elements_of(shards: Shards, shard: Shard, objective: str) -> _Elements:
+def _elements_of(shard: Shard, objective: str) -> _Elements:
     """Returns what is counted in a shard by the dataset of Megatron's that would read it."""
     has_chunks = shard.summary.siblings == "chunks"
     if objective == "mlm" and not has_chunks:  # BERT's dataset counts documents, empty or not
         return _Records(shard)
-    if isinstance(shards, FileShards) and has_idx(file := shards.entries[shard.number].shard):
-        return _Sequences(shard, Sequences(file))
-    if shard.summary.plain or has_chunks:
+    if has_idx(shard.file):
+        return _Sequences(shard, Sequences(shard.file))
+    if shard.summary.all_trained or has_chunks:
         return _Texts(shard)
     return _Records(shard)
 

@@ -109,7 +109,7 @@ class AugmentStage:
         # A special token that opens or closes a segment was put there in place of one of the document's, and stays.
         special_ids = self._vocabulary.special_ids
         first, stop = 0, segment.length
-        if flags & _native.OPENED and (segment.shard.summary.framed or int(stored[0]) in special_ids):
+        if flags & _native.OPENED and (segment.shard.summary.has_cls_sep or int(stored[0]) in special_ids):
             first += 1
         if flags & _native.CLOSED and int(stored[-1]) in special_ids:
             stop -= 1

@@ -6,23 +6,27 @@ one before.
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
 from ..index.ahead import Ahead
 from ..index.lookup import shards_named
 from ..index.shards import Shards, index_now
-from ..plan.blocks import Blocks, may_be_several
-from ..plan.shares import Stated
+from ..plan.blend import StatedShares
+from ..plan.windows import Blocks, may_span_blocks
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
+from .fingerprint import Fingerprint, digests_of
 from .subsets import key_of_source
 
 log = logging.getLogger("megatron_mmdata")
 
 
 def index_for_start(
-    spec: PlanSpec, sources: Mapping[str, Shards], blends: Stated | None, excluded: Collection[str], everything: bool
+    spec: PlanSpec,
+    sources: Mapping[str, Shards],
+    blends: StatedShares | None,
+    excluded: Collection[str],
+    everything: bool,
 ) -> None:
     """Indexes what the first row depends on, or `everything`. If `blends` is None, the stream is one pass."""
     with_exclusions = shards_named(sources, excluded)
@@ -30,13 +34,13 @@ def index_for_start(
     for name, shards in sources.items():
         reason = _why_all_are_needed(shards.source, spec, blends)
         required[name] = with_exclusions[name]
-        if everything or reason or not may_be_several(len(shards)):
+        if everything or reason or not may_span_blocks(len(shards)):
             required[name] = range(len(shards))
         elif len(required[name]) == len(shards):
             reason = (
                 "`exclude` has a bare key, which may be in any. Write SOURCE/SHARD:KEY, as `mmdata show` prints it."
             )
-        if reason and not everything and may_be_several(shards.missing):
+        if reason and not everything and may_span_blocks(shards.missing):
             message = "Source %r: %d shards must be indexed before the first row, since %s `mmdata index` does it too."
             _warn(message, name, shards.missing, reason)
         # A shard that seems damaged is looked at first, and not after the wait for all the others.
@@ -65,7 +69,7 @@ def index_for_start(
             )
 
 
-def _why_all_are_needed(source: Source, spec: PlanSpec, blends: Stated | None) -> str | None:
+def _why_all_are_needed(source: Source, spec: PlanSpec, blends: StatedShares | None) -> str | None:
     """Returns why the first row depends on all of a source's shards, with any remedy, or None if it does not."""
     if blends is None:
         return "one pass needs to know its length."
@@ -97,7 +101,7 @@ def _next_to_index(shards: Shards, required: Collection[int], first_blocks: Bloc
 
 
 def index_for_resume(
-    saved: Mapping[str, Any], sources: Mapping[str, Shards], reach_row: Callable[[], object]
+    saved: Fingerprint, sources: Mapping[str, Shards], reach_row: Callable[[], object]
 ) -> Iterator[None]:
     """Indexes what a comparison with the `saved` fingerprint needs, in steps, so that a change is found early.
 
@@ -107,18 +111,18 @@ def index_for_resume(
     lacking: dict[str, list[int]] = {}
     for name, shards in sources.items():
         if shards.missing and name in saved["sources"]:
-            digests = dict(saved["sources"][name]["shards"])
+            digests = digests_of(saved["sources"][name])
             lacking[name] = shards.unknown(number for number, shard in enumerate(shards.names) if digests.get(shard))
     # If a few shards have lost their index, they have probably changed. If many have, the index was left behind, or the
     # data was copied.
     few = [
-        (sources[name], numbers) for name, numbers in lacking.items() if numbers and not may_be_several(len(numbers))
+        (sources[name], numbers) for name, numbers in lacking.items() if numbers and not may_span_blocks(len(numbers))
     ]
     if few:
         index_now(few, budgeted=True)
         yield
     for name, numbers in lacking.items():
-        if may_be_several(len(numbers)):
+        if may_span_blocks(len(numbers)):
             _warn(
                 "Source %r: %d shards of the saved state have no index here yet. Those that the run has reached get "
                 "one now, and are checked. The others have given no row, and are taken as they come.",

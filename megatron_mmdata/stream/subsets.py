@@ -13,10 +13,8 @@ from ..encode.tokenize import delimiters_of, id_of
 from ..errors import DataError, RecipeError
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
-from ..index.row_counts import RowCounts
-from ..index.shard import Shard
-from ..index.shards import Shards
-from ..index.truncation import Fit, limits, may_be_too_long, too_long, uncut
+from ..index.shard import Fit, Shard, kept_lengths, may_be_too_long, media_spans, too_long
+from ..index.shards import RowCounts, Shards
 from ..keys import key_of
 from ..plan.blend import StatedShares
 from ..plan.plan import NO_MEDIA_BUCKET
@@ -59,7 +57,7 @@ def overlong_of(spec: PlanSpec, shards: Iterable[Shard]) -> str:
 
 
 def _is_running_text(shard: Shard) -> bool:
-    return shard.summary.plain or shard.summary.divisible
+    return shard.summary.all_trained or shard.summary.is_splittable
 
 
 def fim_rule(source: Source, catalog: Catalog) -> FimRule | None:
@@ -159,7 +157,7 @@ def _empty_split_error(spec: PlanSpec, shards: Shards, seq_length: int | None) -
     cause = "none falls in that share"
     if spec.overlong == "drop":
         cause += ", or all are longer than `seq_length` and `overlong` is drop"
-    elif any(not shard.summary.plain for shard in shards):
+    elif any(not shard.summary.all_trained for shard in shards):
         cause += ", or `seq_length` leaves none a token to train on"
     remedy = "Change the recipe, or add data."
     if spec.split != "train" and any(shard.summary.longest > 4 * spec.seq_length for shard in shards):
@@ -181,7 +179,7 @@ class _Opener:
 
     def identity(self, number: int) -> object:
         summary = self._shards[number].summary
-        return self._shards.names[number], summary.digest, summary.framed
+        return self._shards.names[number], summary.digest, summary.has_cls_sep
 
 
 def _subsets_of(
@@ -267,7 +265,7 @@ def _check_documents(spec: PlanSpec, source: Source, shards: Sequence[Shard], ov
             "`packing: best_fit`."
         )
     for shard in shards:
-        if source.fim and not shard.summary.plain:
+        if source.fim and not shard.summary.all_trained:
             raise RecipeError(
                 f"Source {source.name!r} has `fim`, which is for plain text, but {shard.path} has chats, masks or "
                 "media. Remove `fim`."
@@ -327,7 +325,7 @@ def _report_overlong(source: Source, shards: Sequence[Shard], fit: Fit, is_whole
         arrays = shard.arrays()
         is_overlong = too_long(shard, arrays, fit)
         overlong += int(is_overlong.sum())
-        kept = limits(shard, arrays, fit) if fit.overlong == "truncate" else None
+        kept = kept_lengths(shard, arrays, fit) if fit.overlong == "truncate" else None
         if kept is not None:
             emptied += int((kept[is_overlong] == 0).sum())
     if any(shard.summary.paired for shard in affected):
@@ -344,7 +342,7 @@ def _report_overlong_media(source: Source, shards: Sequence[Shard], seq_length: 
     with_media = [shard for shard in shards if shard.summary.media]
     overlong = 0
     for shard in with_media[:MAX_COUNTED_SHARDS]:
-        lengths = np.diff(uncut(shard.arrays()))
+        lengths = np.diff(media_spans(shard.arrays()))
         overlong += int((lengths > seq_length).sum())
     if overlong:
         message = "Source %r: at least %d of its media take more tokens than `seq_length` (%d), and are left out."

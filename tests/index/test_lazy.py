@@ -17,7 +17,8 @@ from trainer_support import start_run
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.index import ahead, build, locate
-from megatron_mmdata.plan import blocks, windows
+from megatron_mmdata.plan import windows
+from megatron_mmdata.plan import windows as blocks
 
 SHARDS = 160
 
@@ -149,7 +150,7 @@ def test_a_block_that_will_be_late_is_announced(tmp_path, recipe, monkeypatch, c
     module.WAIT = 0
     assert_same(stream[128], complete(recipe)[128])
     assert "is due, and has no index yet" in caplog.text
-    stream.plan.save(rest=True)
+    stream.plan.close()
 
 
 @pytest.mark.launch
