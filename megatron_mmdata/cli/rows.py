@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..batch.batch import Batch
 from ..batch.fields import NO_LABEL
-from ..index.file import Arrays
+from ..index.format import Sections
 from ..index.lookup import document_id
 from ..plan.source import document_number
 from ..plugin.checkpoint import JobStart
@@ -216,7 +216,7 @@ class RowReader:
             slot=slot,
         )
 
-    def _media(self, segment: Segment, arrays: Arrays) -> list[ShownMedia]:
+    def _media(self, segment: Segment, arrays: Sections) -> list[ShownMedia]:
         return [
             ShownMedia(
                 kind=self._stream.modalities[kind].name,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..encode.frames import frame_of
+from ..encode.tokenize import delimiters_of
 from ..errors import RecipeError
 from ..formats.records import ShardFile
 from ..keys import digest_of, key_of
@@ -81,7 +81,7 @@ def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, modal
     if not len(ordinary_ids):
         raise RecipeError(f"Source {source.name!r} needs an id that is not special. Raise `tokenizer.vocab_size`.")
 
-    frame = frame_of(spec, tokenizer)
+    frame = delimiters_of(spec, tokenizer)
     has_pictures = kind == "image"
     if has_pictures:  # As in MIMO's mock data, a picture's placeholders are followed by random ids to the row's end.
         end_ids: tuple[int | None, int | None] = (None, None)
@@ -98,7 +98,7 @@ def synthetic_shard(spec: IndexSpec, source: Source, tokenizer: Tokenizer, modal
         tokens=int(lengths.sum()),
         longest=int(lengths.max()),
         media=len(pictures),
-        has_cls_sep=frame.is_kept and not has_pictures,
+        has_cls_sep=frame.are_cls_sep and not has_pictures,
         all_trained=not has_pictures,
         digest=digest_of(kind, end_ids)[:16],
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..batch.builder import Builder, Compact
 from ..index.catalog import Catalog
+from ..index.checks import ShardWatch
 from ..index.shards import Shards
 from ..plan.plan import Exclusions, Located, Plan
 from ..recipe.recipe import Recipe
@@ -14,7 +15,6 @@ from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher
 from .documents import BadSamples, Documents, Segment, Stage, segments_of
 from .media import MediaStage, remote_ranges
-from .shard_watch import ShardWatch
 from .stages import AugmentStage, EodStage, ExclusionStage, InvalidIdsStage, LossInputsStage
 
 FILLER = -1

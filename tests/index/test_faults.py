@@ -19,7 +19,7 @@ import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.formats import json, records
 from megatron_mmdata.formats import text as text_files
-from megatron_mmdata.index import scan
+from megatron_mmdata.index import locate
 
 TEXTS = [f"{shard} {row}" for shard in range(6) for row in range(40)]
 
@@ -139,7 +139,7 @@ def test_a_damaged_index(tmp_path, monkeypatch):
 
     damage(b"z")
     assert texts_of(recipe) == ["abc"]
-    monkeypatch.setattr(scan, "CHECKED_BYTES", 0)  # as if it were too large to check at each start
+    monkeypatch.setattr(locate, "CHECKED_BYTES", 0)  # as if it were too large to check at each start
     for start in (b"\xff\xff", b"a\0b\0c\0\0\1\xff"):
         damage(start)
         with pytest.raises(mm.DataError, match=r"\.index is damaged. `mmdata index`"):
