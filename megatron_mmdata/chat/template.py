@@ -38,9 +38,7 @@ class Template:
     """A Template is the compiled Jinja of a chat template. Like Transformers, it runs in Jinja's sandbox."""
 
     def __init__(self, source: str) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
+        environment = _Sandbox()
         environment.filters.update(tojson=to_json, generation=_note_block)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
         try:
@@ -83,6 +81,24 @@ class Template:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Bad(f"the chat template refuses it ({error})") from None
         return output
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """A _Sandbox is the environment that Transformers uses, except that it remembers which attributes are safe.
+
+    Jinja decides that from an object's type and the attribute's name alone, and deciding it anew on every access takes
+    a third or more of the time of rendering a template like Qwen3's.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        key = (type(obj), attr)
+        if key not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
 
 class _Block(NamedTuple):

@@ -119,6 +119,8 @@ class Tokenizer:
     """This is True if special tokens have strings, such as "<|im_end|>". Chats need them."""
     reads_case = False
     """This is True if FASTA reaches the tokenizer, and `map`, as it is written and not in upper case."""
+    reads_codons = False
+    """This is True if its tokens are the 64 codons."""
     marks_untrained = False
     """This is True if it implements `untrained`."""
     always_adds_cls_sep = False

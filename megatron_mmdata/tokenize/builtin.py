@@ -81,6 +81,7 @@ class Codons(_SequenceTokenizer):
     """Codons has CLS 0, SEP 1, UNK 2, PAD 3 and MASK 4, and then AAA to TTT (or UUU) in the order A, C, G, T."""
 
     always_adds_cls_sep = True
+    reads_codons = True
     separator = " "
     FIRST_CODON_ID = 5
 
