@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, TypedDict, TypeVar, cast
+from typing import TypedDict, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -85,10 +85,6 @@ class SpecialToken:
     start: int
     end: int
 
-    @property
-    def number(self) -> int:
-        return self.index
-
 
 class Alignment:
     """An Alignment holds the ids of a text, and knows where in the text each one lies.
@@ -152,9 +148,6 @@ class Tokenizer:
         Otherwise a special string, such as "<|endoftext|>" in a web page, is text. It needs `reads_special_strings`.
         """
         raise TypeError(f"the tokenizer {self.name} has no special strings")
-
-    def text_engine(self) -> Any:
-        raise TypeError(f"the tokenizer {self.name} reads no conversations")
 
     def for_indexing(self) -> "Tokenizer":
         """Returns a tokenizer that gives the same ids, but may be faster over much text and hold more memory."""

@@ -231,9 +231,6 @@ class Bytes(Tokenizer):
         model = {"type": "BPE", "vocab": ids, "merges": [], "byte_fallback": True}
         return load_engine(json.dumps({"version": "1.0", "added_tokens": added, "model": model}))
 
-    def text_engine(self) -> "Engine":
-        return self._engine
-
     def encode(self, strings: pa.LargeStringArray) -> Tokens:
         if self._matches_special:
             return self._engine.encode(strings)

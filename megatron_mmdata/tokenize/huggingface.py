@@ -60,9 +60,6 @@ class HuggingFace(Tokenizer):
     def content(self) -> str:
         return self._digest
 
-    def text_engine(self) -> Engine:
-        return self.engine
-
     def encode(self, strings: pa.LargeStringArray) -> Tokens:
         return self.engine.encode(strings)
 
