@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# docs/gpu-check.md describes these. Only gpu-wheels needs a network, and none changes an environment.
+# docs/tasks/gpu-check.md describes these. Only gpu-wheels needs a network, and none changes an environment.
 # They use the virtual environment if there is one, else $(PYTHON).
 GPU_PYTHON = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 WHEELS ?= .wheels

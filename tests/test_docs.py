@@ -20,21 +20,17 @@ from megatron_mmdata.cli.main import main
 from megatron_mmdata.formats.records import ShardFile
 from megatron_mmdata.recipe import media, recipe
 
-PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-}
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in MANUAL}
 GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 BASE = {"seq_length": 4096, "tokenizer": "bytes", "sources": ["web/*.parquet"]}
 SAMPLE = {"jpg": flat(99, kind="JPEG"), "txt": "A grey picture."}
 
-
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
 
-
 def pages_with(language):
     return [page for page in PAGES if page not in GUIDES and blocks(page, language)]
-
 
 def run_command(line, capsys):
     command, _, target = line.partition("#")[0].partition(" > ")
@@ -43,7 +39,6 @@ def run_command(line, capsys):
     assert printed or "--html" in command
     if target:
         Path(target.strip()).write_text(printed)
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -70,18 +65,15 @@ def files(tmp_path_factory):
     )
     return folder
 
-
 @pytest.fixture
 def folder(files, monkeypatch):
     monkeypatch.chdir(files)
     (files / "recipe.yaml").write_text(blocks("README.md", "yaml")[0])
     return files
 
-
 def marked_for_its_recipes(page):
     needs_torchvision = any("processor" in yaml.safe_load(block) for block in blocks(page, "yaml"))
     return pytest.param(page, marks=[pytest.mark.processor] if needs_torchvision else [])
-
 
 @pytest.mark.parametrize("page", [marked_for_its_recipes(page) for page in pages_with("yaml")])
 def test_the_recipes_give_rows(folder, page):
@@ -93,7 +85,6 @@ def test_the_recipes_give_rows(folder, page):
         (folder / "example.yaml").write_text(block + (yaml.safe_dump(missing) if missing else ""))
         assert mm.Stream(mm.Recipe.load("example.yaml"))[0].loss_mask.any()
 
-
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_runs(folder, page):
     if "import webdataset" in PAGES[page]:
@@ -101,11 +92,11 @@ def test_the_python_runs(folder, page):
     names = {"mm": mm, "torch": torch, "recipe": mm.Recipe.load("recipe.yaml")}
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)
-    if "read" in names:  # the example of a format
-        (folder / "lines.txt").write_bytes(b"one\r\n\xff\n")
-        [records] = names["read"](ShardFile("lines.txt"), None)
-        assert records.data[0] == {"text": "one"} and records.data[1].cause and records.keys == ["line 1", "line 2"]
-
+    if "Verses" in names:  # the example of a format
+        (folder / "a.verses").write_bytes(b"one\r\ntwo\n")
+        [records] = names["Verses"]().read(ShardFile("a.verses"), None)
+        assert list(records.rows()) == [{"text": "one"}, {"text": "two"}]
+        assert records.keys == ["line 1", "line 2"]
 
 @pytest.mark.parametrize("page", [page for page in pages_with("bash") if "\nmmdata " in PAGES[page]])
 def test_the_commands_run(folder, page, capsys):
@@ -116,7 +107,6 @@ def test_the_commands_run(folder, page, capsys):
         if "--checkpoint" in line:
             start_run("recipe.yaml", "checkpoints")
         run_command(line, capsys)
-
 
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, page, capsys):
@@ -139,10 +129,8 @@ def test_a_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, page, capsys):
                 assert line.startswith("mmdata "), line
                 run_command(line, capsys)
 
-
 def test_the_readme_lists_every_page():
     assert not [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]]
-
 
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
@@ -152,7 +140,6 @@ def test_every_link_leads_somewhere():
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page} links to {name}#{anchor}"
-
 
 def test_every_recipe_key_and_public_name_is_in_the_manual():
     kinds = [recipe.Recipe, recipe.Source, recipe.Phase, media.Image, media.Video, media.Audio]
