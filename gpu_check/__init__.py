@@ -15,8 +15,10 @@ REHEARSAL = "MMDATA_REHEARSAL"
 INCOMPLETE = 77
 """A stage exits with this status if nothing failed, but the machine could not do all of it."""
 
+
 def is_rehearsal() -> bool:
     return REHEARSAL in os.environ
+
 
 def leave_incomplete(reason: str) -> NoReturn:
     print(reason)

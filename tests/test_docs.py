@@ -26,11 +26,14 @@ GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 BASE = {"seq_length": 4096, "tokenizer": "bytes", "sources": ["web/*.parquet"]}
 SAMPLE = {"jpg": flat(99, kind="JPEG"), "txt": "A grey picture."}
 
+
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
 
+
 def pages_with(language):
     return [page for page in PAGES if page not in GUIDES and blocks(page, language)]
+
 
 def run_command(line, capsys):
     command, _, target = line.partition("#")[0].partition(" > ")
@@ -39,6 +42,7 @@ def run_command(line, capsys):
     assert printed or "--html" in command
     if target:
         Path(target.strip()).write_text(printed)
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -65,15 +69,18 @@ def files(tmp_path_factory):
     )
     return folder
 
+
 @pytest.fixture
 def folder(files, monkeypatch):
     monkeypatch.chdir(files)
     (files / "recipe.yaml").write_text(blocks("README.md", "yaml")[0])
     return files
 
+
 def marked_for_its_recipes(page):
     needs_torchvision = any("processor" in yaml.safe_load(block) for block in blocks(page, "yaml"))
     return pytest.param(page, marks=[pytest.mark.processor] if needs_torchvision else [])
+
 
 @pytest.mark.parametrize("page", [marked_for_its_recipes(page) for page in pages_with("yaml")])
 def test_the_recipes_give_rows(folder, page):
@@ -84,6 +91,7 @@ def test_the_recipes_give_rows(folder, page):
             del missing["tokenizer"]
         (folder / "example.yaml").write_text(block + (yaml.safe_dump(missing) if missing else ""))
         assert mm.Stream(mm.Recipe.load("example.yaml"))[0].loss_mask.any()
+
 
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_runs(folder, page):
@@ -98,6 +106,7 @@ def test_the_python_runs(folder, page):
         assert list(records.rows()) == [{"text": "one"}, {"text": "two"}]
         assert records.keys == ["line 1", "line 2"]
 
+
 @pytest.mark.parametrize("page", [page for page in pages_with("bash") if "\nmmdata " in PAGES[page]])
 def test_the_commands_run(folder, page, capsys):
     lines = [line for block in blocks(page, "bash") for line in block.splitlines() if line.startswith("mmdata ")]
@@ -107,6 +116,7 @@ def test_the_commands_run(folder, page, capsys):
         if "--checkpoint" in line:
             start_run("recipe.yaml", "checkpoints")
         run_command(line, capsys)
+
 
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, page, capsys):
@@ -129,8 +139,10 @@ def test_a_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, page, capsys):
                 assert line.startswith("mmdata "), line
                 run_command(line, capsys)
 
+
 def test_the_readme_lists_every_page():
     assert not [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]]
+
 
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
@@ -140,6 +152,7 @@ def test_every_link_leads_somewhere():
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page} links to {name}#{anchor}"
+
 
 def test_every_recipe_key_and_public_name_is_in_the_manual():
     kinds = [recipe.Recipe, recipe.Source, recipe.Phase, media.Image, media.Video, media.Audio]
