@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,20 +18,24 @@ from ..chat.renderer import ChatRenderer, chat_settings, template_source
 from ..errors import DataError, RecipeError, shown
 from ..examples.example import ExampleBatch
 from ..examples.extras import arrays_in
-from ..examples.masks import masks_say_nothing
-from ..examples.media import MediaFields, MediaGuesser, marks_of
-from ..examples.read import ExampleReader
-from ..examples.schema import (
+from ..examples.fields import (
     FIELD_KEYS,
+    TEXT_SUFFIXES,
     USUAL_TEXT_FIELDS,
     Kinds,
+    Record,
     Schema,
     kind_of_type,
     kinds_in_records,
     kinds_in_schema,
+    last_part,
+    look_up,
+    opened,
 )
+from ..examples.masks import masks_say_nothing
+from ..examples.media import MediaFields, MediaGuesser, marks_of
+from ..examples.read import ExampleReader
 from ..examples.shapes import TURN_FIELDS, Fields, NoText, find_fields
-from ..examples.values import TEXT_SUFFIXES, Record, last_part, look_up, opened
 from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
 from ..formats.records import Bad, ChooseColumns, InPlace, Part, Records, Samples, ShardFile
@@ -40,11 +45,18 @@ from ..keys import digest_of
 from ..media.base import Measure, Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
+from ..runtime.threads import sleep_or_cancel
+from ..runtime.user_code import import_function
+from ..storage.retry import is_transient
+from ..storage.urls import scrub
 from ..tokenize.base import Tokenizer, string_buffers
 from .documents import MEDIA_ROW, Documents, MediaTable
-from .record_map import RecordMap, TransientError
 from .tokenize import ExampleTokenizer
 
+log = logging.getLogger("megatron_mmdata")
+
+RETRY_SECONDS = (0.1, 0.5, 2)
+"""A `map` function that meets a fault of the machine is tried again after each of these waits."""
 GUESS_FROM_RECORDS = 64
 MAX_REMEMBERED_MEASURES = 1 << 16
 MAX_PICTURE_SIDE = 1 << 24
@@ -344,6 +356,42 @@ class Encoder:
                 f"Source {self.source.name!r} has `chunk_length`, which is for plain sequences, but {shard.path} "
                 "is a .bin or has chats, packs or media. Remove the key."
             )
+
+
+class TransientError(Exception):
+    """A TransientError is a fault of the machine or the network, which an index must not store as a record's."""
+
+
+class RecordMap:
+    """A RecordMap is a source's `map` function."""
+
+    def __init__(self, name: str, folder: str, keywords: Mapping[str, object] | None) -> None:
+        function = import_function("map", name, folder, keywords)
+        self._call = function.call
+        self.digest = function.digest
+        self.is_portable = function.is_portable
+
+    def on_record(self, make_record: Callable[[], Mapping[str, object]]) -> object:
+        """Returns what the function makes of a record, and raises Bad only if the record is to blame.
+
+        Each attempt gets a fresh copy, since the function may have changed the last one.
+        """
+        sleep_or_cancel()  # With a slow function, one batch of records takes minutes.
+        waits = list(RETRY_SECONDS)
+        while True:
+            record = make_record()
+            try:
+                return self._call(record)
+            except (Bad, DataError):
+                raise
+            except Exception as error:
+                cause = f"`map` raised {type(error).__name__}: {scrub(error)}"
+                if not isinstance(error, ImportError) and not is_transient(error):
+                    raise Bad(cause) from None
+                if not waits or isinstance(error, ImportError | MemoryError):
+                    raise TransientError(cause) from error
+                log.warning("%s. Trying again.", cause)
+            sleep_or_cancel(waits.pop(0))
 
 
 class _FieldsFound(Exception):

@@ -7,6 +7,7 @@ ids, which runs no Python for each record. Both add BOS and EOS with `_add_delim
 import bisect
 import contextlib
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,9 +21,9 @@ from numpy.typing import NDArray
 from ..chat.messages import Turn
 from ..errors import RecipeError, shown
 from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Mask, Text
+from ..examples.fields import Kind, kind_of_type
 from ..examples.media import marks_of
 from ..examples.read import outside_vocabulary, shared_start
-from ..examples.schema import Kind, kind_of_type
 from ..formats.records import Bad, not_utf8
 from ..media.base import Modality
 from ..recipe.sections import Source
@@ -208,14 +209,11 @@ class ExampleTokenizer:
     def tokenize(self, batch: ExampleBatch) -> Documents:
         """Returns a document for each record. One that has several Examples gets a break before each but the first."""
         records = np.array(batch.records, np.int64)
-        numbers_by_way: dict[tuple[Form, bool, bool], list[int]] = {}
-        for number, example in enumerate(batch.examples):
-            key = (example.form, example.is_interleaved, example.has_special_tokens)
-            numbers_by_way.setdefault(key, []).append(number)
-        ways = [_Way(*key) for key in numbers_by_way]
+        numbers_by_way = _numbers_by_way(batch.examples)
+        ways = list(numbers_by_way)
 
         groups = []
-        for way, numbers in zip(ways, numbers_by_way.values(), strict=True):
+        for way, numbers in numbers_by_way.items():
             examples = [batch.examples[number] for number in numbers]
             groups.append((numbers, self._tokenize_alike(way, examples, records[numbers])))
         sequences = self._merged(groups)
@@ -283,7 +281,9 @@ class ExampleTokenizer:
         lengths = np.asarray(pc.list_value_length(column).fill_null(0), np.int64)
         flat = column.flatten()
         ids = flat.fill_null(0).to_numpy()
-        is_wrong = (ids < 0) | (ids >= np.int64(self._vocabulary.size)) | np.asarray(flat.is_null())
+        is_wrong = (ids < 0) | (ids >= np.int64(self._vocabulary.size))
+        if flat.null_count:
+            is_wrong |= np.asarray(flat.is_null())
         bad = {}
         for number, place in _first_in_each(is_wrong, lengths).items():
             is_null = not flat[place].is_valid
@@ -488,6 +488,17 @@ class ExampleTokenizer:
         return _Interleaver(self._tokenizer, self._modalities)
 
 
+def _numbers_by_way(examples: Sequence[Example]) -> dict[_Way, list[int]]:
+    """Groups the numbers of some Examples by their Way. Neighbours are mostly alike, so it goes run by run."""
+    numbers: dict[_Way, list[int]] = {}
+    start = 0
+    for key, run in itertools.groupby(examples, operator.attrgetter(*_Way._fields)):
+        end = start + len(list(run))
+        numbers.setdefault(_Way(*key), []).extend(range(start, end))
+        start = end
+    return numbers
+
+
 def _as_strings(column: pa.Array) -> tuple[pa.LargeStringArray, dict[int, str]]:
     """Returns a column of text as strings, and the cause for each that is not UTF-8. Those and the nulls are empty."""
     if pa.types.is_fixed_size_binary(column.type):
@@ -548,12 +559,14 @@ def _placed_first(
 def _without_labels(sequences: _Tokenized) -> list[int]:
     """Returns the numbers of the sequences that have no label. A first token is one only if media comes before it."""
     is_label = sequences.tokens < UNTRAINED
-    starts_with_text = sequences.lengths > 0
+    is_filled = sequences.lengths > 0
+    starts_with_text = is_filled.copy()
     starts_with_text[[placed.document for placed in sequences.media if placed.position == 0]] = False
-    is_label[starts_of(sequences.lengths)[starts_with_text]] = False
-    labels_before = np.concatenate([[0], is_label.cumsum()])
-    ends = sequences.lengths.cumsum()
-    return np.flatnonzero(labels_before[ends] == labels_before[ends - sequences.lengths]).tolist()
+    starts = starts_of(sequences.lengths)
+    is_label[starts[starts_with_text]] = False
+    has_label = np.zeros(len(starts), bool)
+    has_label[is_filled] = np.logical_or.reduceat(is_label, starts[is_filled])
+    return np.flatnonzero(~has_label).tolist()
 
 
 class _MarkedText(NamedTuple):

@@ -16,10 +16,9 @@ from ..errors import shown
 from ..formats.json import parse
 from ..formats.records import Bad
 from .example import Example
+from .fields import USUAL_CHAT_FIELDS, FieldsBeside, Kind, Record, is_empty, kind_of_value, last_part, required
 from .masks import LOSS_MASKS
 from .read import ExampleReader, shared_start
-from .schema import USUAL_CHAT_FIELDS, Kind, kind_of_value
-from .values import FieldsBeside, Record, is_empty, last_part, required
 
 COMPLETIONS_OF_PROMPT = {
     "prompt": ("completion", "response", "output"),

@@ -11,7 +11,7 @@ import math
 import numbers
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, SupportsFloat
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,12 +22,13 @@ from ..errors import shown
 from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 from ..recipe.sections import Source
 from .example import Extras
+from .fields import MISSING, Record, last_part, look_up, required
 from .media import blob_of
-from .values import MISSING, Record, last_part, look_up, required
 
 ARRAY_SUFFIXES = ("npy", "npz", "safetensors")
 PICKLE_SUFFIXES = ("pickle", "pkl", "pyd", "pt", "pth")
 PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+MAX_WEIGHT = float(np.finfo(np.float32).max)
 MAX_NPY_HEADER_BYTES = 1 << 16
 TORCH_ITEM_BYTES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 """NumPy lacks these types."""
@@ -98,10 +99,10 @@ def read_extras(source: Source, rows: Sequence[object], root: str | None) -> tup
 def _read_weight(record: Record, name: str) -> float:
     value = required(record, name)
     try:
-        weight = float(value) if isinstance(value, str | bytes | SupportsFloat) else math.nan
+        weight = float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         weight = math.nan
-    if not 0 <= weight <= float(np.finfo(np.float32).max):
+    if not 0 <= weight <= MAX_WEIGHT:
         raise Bad(f"its `loss_weight` {name!r} is {shown(value)}, which is not a number, 0 or more")
     return weight
 

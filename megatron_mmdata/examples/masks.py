@@ -12,8 +12,7 @@ from ..errors import shown
 from ..formats.records import Bad
 from ..recipe.sections import NO_MASK
 from .example import IdArray, Mask
-from .schema import Kind, kind_of_type
-from .values import FieldsBeside, Record, required
+from .fields import FieldsBeside, Kind, Record, kind_of_type, required
 
 LOSS_MASKS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 BESIDE_IDS = (*LOSS_MASKS, "attention_mask", "seq_start_id", "seq_lengths", "position_ids")

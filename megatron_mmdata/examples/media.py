@@ -19,8 +19,7 @@ from ..storage.retry import is_transient, retried
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from .example import Attachment
-from .schema import several_fields
-from .values import MISSING, Record, look_up, neighbours_hint
+from .fields import MISSING, Record, look_up, neighbours_hint, several_fields
 
 MAX_REMEMBERED_GUESSES = 1024
 
@@ -130,6 +129,7 @@ class MediaFinder:
         self._fields = fields
         self._modalities = modalities
         self._by_name = {modality.name: modality for modality in modalities}
+        self._has_wrappers = any(modality.wrapper for modality in modalities)
         self._bucketed = bucketed
         self._root = root
 
@@ -138,7 +138,8 @@ class MediaFinder:
         fields = self._filled_fields(record)
         expected = self._fields.expected
         if fields:
-            self._fields.check_caption(fields)
+            if len(fields) > 1:
+                self._fields.check_caption(fields)
             return self._attach_all(self._values(record, fields), wraps=True, as_one=True)
         # An empty list is a page that has no pictures.
         if expected and not any(look_up(record, field.name) == [] for field in expected):
@@ -187,7 +188,11 @@ class MediaFinder:
         return self._attach_all(self._for_marks(record, marks), wraps=False, as_one=True)
 
     def _filled_fields(self, record: Record) -> list[MediaField]:
-        return [field for field in self._fields.guesser.among(record) if _items_of(look_up(record, field.name))]
+        filled = []
+        for field in self._fields.guesser.among(record):
+            if _items_of(look_up(record, field.name)):
+                filled.append(field)
+        return filled
 
     def _values(self, record: Record, fields: Sequence[MediaField]) -> list[_Found]:
         """Returns each picture, video or sound in these fields, modality by modality."""
@@ -222,8 +227,10 @@ class MediaFinder:
         `wraps` adds the start and end markers that a chat template would otherwise write. Media that is `as_one`
         goes to a processor as one sample.
         """
-        attachments = self._in_one_bucket([self._attach(each) for each in found])
-        if wraps:
+        attachments = [self._attach(each) for each in found]
+        if self._bucketed:
+            attachments = self._in_one_bucket(attachments)
+        if wraps and self._has_wrappers:
             attachments = [self._wrapped(attachment) for attachment in attachments]
         if len(attachments) > 1:
             measured = [(self._modalities[each.kind], each.measure) for each in attachments]
@@ -274,9 +281,15 @@ def _with_attachments(pieces: Sequence[str | Mark], attachments: Sequence[Attach
 
 def _items_of(value: object) -> list[object]:
     """Returns the items of a media field, which holds one or a list, without the nulls and the empty names."""
-    items = value if isinstance(value, list) else [value]
-    present = [item for item in items if item is not None and item is not MISSING]
-    return [item for item in present if not isinstance(item, str) or item]
+    if isinstance(value, list):
+        return [item for item in value if _is_given(item)]
+    return [value] if _is_given(value) else []
+
+
+def _is_given(item: object) -> bool:
+    if isinstance(item, str):
+        return item != ""
+    return item is not None and item is not MISSING
 
 
 def _found(modality: Modality, value: object) -> _Found:
@@ -313,6 +326,8 @@ def blob_of(value: object, what: str, root: str | None) -> Blob:
 
     `root` is the folder that file names start from. It is None in an archive, which may name nothing outside itself.
     """
+    if isinstance(value, bytes):  # this is the usual case, and quicker to tell than a cell
+        return Blob.of(value)
     value = _content_of_cell(value)
     if isinstance(value, Blob):
         return value

@@ -20,10 +20,9 @@ from ..tokenize.base import Tokenizer
 from ..tokenize.offsets import any_of
 from .example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Part, Text
 from .extras import read_extras
+from .fields import Kind, Record, is_empty, kind_of_value
 from .masks import MaskedIds, read_masks
 from .media import MediaFields, MediaFinder, MissingFile, marks_of
-from .schema import Kind, kind_of_value
-from .values import Record, is_empty
 
 ReadRecord = Callable[[Record, "ExampleReader"], list[Example]]
 """A ReadRecord is the `read` method of a shape."""
@@ -53,6 +52,7 @@ class ExampleReader:
         """A phrase is added here for each thing that the current record holds and that is not used."""
         self._tokenizer = tokenizer
         self._modalities = modalities
+        self._kinds_with_marks = {kind for kind, modality in enumerate(modalities) if modality.mark}
         self._media_root = media_root
         self._finder = MediaFinder(media_fields, modalities, spec.bucketed, media_root)
         self._renderer = renderer
@@ -265,7 +265,7 @@ class ExampleReader:
 
         A processor tokenizes a text together with its marks, and many tokenizers treat the start of a text apart.
         """
-        return any(self._modalities[attachment.kind].mark for attachment in media)
+        return bool(self._kinds_with_marks) and any(attachment.kind in self._kinds_with_marks for attachment in media)
 
     def _find_marks(self, text: str, media: Sequence[Attachment]) -> list[re.Match[str]]:
         """Returns what the chat template wrote for each of a conversation's media."""
