@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..chat.renderer import ChatRenderer, chat_settings, template_source
 from ..errors import DataError, RecipeError, shown
 from ..examples.example import ExampleBatch
-from ..examples.extras import arrays_in
+from ..examples.extras import arrays_in, read_extras
 from ..examples.fields import (
     FIELD_KEYS,
     TEXT_SUFFIXES,
@@ -49,7 +49,7 @@ from ..runtime.threads import sleep_or_cancel
 from ..runtime.user_code import import_function
 from ..storage.retry import is_transient
 from ..storage.urls import scrub
-from ..tokenize.base import Tokenizer, string_buffers
+from ..tokenize.base import Tokenizer, as_array, string_buffers
 from .documents import MEDIA_ROW, Documents, MediaTable
 from .tokenize import ExampleTokenizer
 
@@ -300,7 +300,33 @@ class Encoder:
         return Documents(tokens=np.empty(0, f"u{stored.token_bytes}"), lengths=stored.lengths, in_place=stored.sample)
 
     def _encode_rows(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> Documents:
-        return self._example_tokenizer.tokenize(self._read_examples(rows, fields, root))
+        documents = self._encode_string_rows(rows, fields, root) if fields else None
+        if documents is None:
+            documents = self._example_tokenizer.tokenize(self._read_examples(rows, fields, root))
+        return documents
+
+    def _encode_string_rows(self, rows: Sequence[object], fields: Fields, root: str | None) -> Documents | None:
+        """Gathers the rows' texts in a column, or returns None unless each row has a string and no media.
+
+        For short texts, making an Example of each would take half as long again.
+        """
+        source = self.source
+        name = fields.shape.text_column
+        if name is None or source.mask or source.caption_prompt or fields.media.expected:
+            return None
+        records = [row for row in rows if isinstance(row, dict) and isinstance(row.get(name), str)]
+        if len(records) < len(rows) or not self.tokenizer.reads_text:
+            return None
+        if any(fields.media.guesser.among(names) for names in set(map(tuple, records))):
+            return None
+        try:
+            column = as_array([record[name] for record in records])
+        except UnicodeEncodeError:
+            return None
+        extras, faults = read_extras(source, records, root)
+        if faults:
+            return None
+        return replace(self._example_tokenizer.tokenize_column(column), kept=extras.kept, weights=extras.weights)
 
     def _read_examples(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> ExampleBatch:
         source = self.source

@@ -38,11 +38,14 @@ def compare(tmp_path, monkeypatch):
         if form == "parquet":
             pq.write_table(pa.table({"text": values}), path)
         else:
-            path.write_text("".join(json.dumps({"text": value or ""}) + "\n" for value in values))
+            path.write_text(
+                "".join(json.dumps({"text": value or "", "size": len(value or "")}) + "\n" for value in values)
+            )
         with monkeypatch.context() as patch:
             patch.setattr(ExampleTokenizer, "tokenize", lambda *_: pytest.fail("the fast path was not taken"))
             by_columns = index("columns", path, source, keys)
         monkeypatch.setattr(Encoder, "_encode_columns", lambda *_: None)
+        monkeypatch.setattr(Encoder, "_encode_string_rows", lambda *_: None)
         assert by_columns and by_columns == index("rows", path, source, keys)
 
     return compare
@@ -67,6 +70,11 @@ def test_texts(compare, words, keys, special_strings, form):
     pieces = ["a", "b", "a", "b", "a", "b", "a", "b", "<s>", "</s>", "slot", "unknown", ""]
     texts = [" ".join(rng.choices(pieces, k=rng.randrange(5))) for _ in range(200)]
     compare([*texts, None, " ", "</s>"], form, {"special_strings": special_strings}, tokenizer=words, **keys)
+
+
+def test_texts_with_extras(compare, words):
+    source = {"keep": ["size"], "loss_weight": "size"}
+    compare(["a b", "", "b", "a slot", "a a a"], "jsonl", source, tokenizer=words, eos="</s>", image=IMAGE)
 
 
 def test_masked_dna_in_chunks(compare):

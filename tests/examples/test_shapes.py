@@ -1,10 +1,15 @@
 """Records as TRL, LLaMA-Factory, ms-swift, Axolotl, OpenAI and Anthropic document them."""
 
 import json
+import textwrap
 
 import pytest
 from media_support import IMAGE, flat, write_tar
-from record_support import FORMATS, assistant, decoded, read, sharegpt, turn, user, write
+from record_support import FORMATS, TEMPLATE, assistant, decoded, read, sharegpt, turn, user, write
+
+import megatron_mmdata as mm
+from megatron_mmdata.cli.main import main
+from megatron_mmdata.examples import shapes
 
 Q, A, B = user("q"), assistant("yes"), assistant("no")
 EARLIER = [user("p"), assistant("o")]
@@ -242,3 +247,26 @@ def test_both_answers_of_a_pair_get_the_picture(tmp_path):
     ]
     strings = {"prompt": "q", "chosen": "y", "rejected": "n", "image": "a.png"}
     assert decoded(read(write(tmp_path, [strings]), image=IMAGE)) == ["@@@q«y$»|@@@q«n$»"]
+
+
+def test_a_named_answer_is_not_taken_for_its_own_prompt(tmp_path):
+    path = write(tmp_path, [{"question": "q yes", "rejected": "q no"}])
+    assert decoded(read(path, {"chosen": "question"})) == ["q« yes$»|q« no$»"]
+
+
+def test_the_shape_that_the_table_gives_as_an_example_reaches_recipes_the_collator_and_init(
+    tmp_path, monkeypatch, capsys
+):
+    names = dict(vars(shapes))
+    exec(textwrap.dedent(shapes.__doc__[shapes.__doc__.index("    @dataclass") :]), names)
+    monkeypatch.setattr(shapes, "SHAPES", (names["Exchanges"].find, *shapes.SHAPES))
+
+    record = {"texts": [{"user": "q", "assistant": "a"}], "ratings": [5]}
+    for form in ("jsonl", "parquet"):
+        path = write(tmp_path, [record] * 2, form)
+        assert decoded(read(path)) == ["u:q$a:«a$»"] * 2
+        assert main(["init", str(path), "--tokenizer", "bytes"]) == 0
+        printed = capsys.readouterr().out
+        assert "chat_template:" in printed and "left out: ratings" in printed
+    labels = mm.Collator("bytes", chat_template=TEMPLATE)([record])["labels"]
+    assert labels[labels >= 0].tolist() == [ord("a"), 256]
