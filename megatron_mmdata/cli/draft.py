@@ -19,10 +19,9 @@ import pyarrow.compute as pc
 from ..encode.documents import Documents
 from ..encode.encoder import Encoder
 from ..errors import DataError, RecipeError
+from ..examples.fields import Kind, Record, Schema, as_string, kind_of_type, kind_of_value, kinds_in_records, look_up
 from ..examples.media import fields_named_like
-from ..examples.schema import Kind, Schema, as_string, kind_of_type, kind_of_value, kinds_in_records
 from ..examples.shapes import Shape, suggest_shape
-from ..examples.values import Record, look_up
 from ..formats.records import Bad, Records, ShardFile, suffix_of
 from ..formats.table import is_prose, read_records
 from ..formats.text import open_text

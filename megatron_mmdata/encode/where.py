@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ..errors import RecipeError, shown
 from ..examples.example import Mask
-from ..examples.values import MISSING, Record, look_up
+from ..examples.fields import MISSING, Record, look_up
 from ..formats.arrow import has_json
 from ..formats.records import Bad, Records, ShardFile
 from ..formats.table import has_only_strings, read_records

@@ -19,9 +19,8 @@ from ..batch.builder import Builder
 from ..encode.documents import Documents
 from ..encode.encoder import Encoder
 from ..errors import DataError, RecipeError, shown
-from ..examples.schema import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, kind_of_value, kinds_in_records
+from ..examples.fields import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, Record, kind_of_value, kinds_in_records
 from ..examples.shapes import Fields
-from ..examples.values import Record
 from ..formats.records import ShardFile
 from ..index.format import Summary
 from ..index.shard import Fit, MemoryShard, kept_lengths

@@ -19,7 +19,7 @@ from support import assert_same, recipe_for, run, take, texts_of, write_bin, wri
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.encode import record_map
+from megatron_mmdata.encode import encoder
 
 RNG = random.Random(0)
 TEXTS = ["".join(RNG.choices("ACGT", k=RNG.randint(20, 200))) for _ in range(1500)]
@@ -185,7 +185,7 @@ def f(record):
     "error", ["ConnectionError()", "APIConnectionError()", "OSError(5, 'I/O')", "MemoryError()", "ImportError()"]
 )
 def test_a_transient_error_is_never_stored(tmp_path, monkeypatch, error):
-    monkeypatch.setattr(record_map, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(encoder, "RETRY_SECONDS", (0, 0))
     (tmp_path / "failing.py").write_text(FAILING)
     (tmp_path / "fail").write_text(error)
 
