@@ -1,9 +1,8 @@
-"""The errors. Each message names the file or key, the cause and the remedy."""
+"""The package's errors, and helpers for their messages. A message names the file or key, the cause and the remedy."""
 
 import numbers
 import re
 import reprlib
-from typing import Any
 
 
 class MMDataError(Exception):
@@ -19,21 +18,23 @@ class DataError(MMDataError):
 
 
 class PastLimit(ValueError):
-    """A reader's refusal of input that may be sound, but is too large. It reaches the user as a DataError."""
+    """A reader refuses input that may be sound, but is too large. This reaches the user as a DataError."""
 
 
-_REPR = reprlib.Repr()
-_REPR.maxstring = _REPR.maxother = 80
-_REPR.maxlevel = 2
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = 80
+_SHORT_REPR.maxother = 80
+_SHORT_REPR.maxlevel = 2
+_URL_CREDENTIALS = re.compile(r"://[^/\s]*@")
 
 
-def shown(value: Any) -> str:
-    """A user's value, short and with its control characters escaped, for a message."""
-    return re.sub(r"://[^/\s]*@", "://", _REPR.repr(value))
+def shown(value: object) -> str:
+    """Returns a user's value for a message: shortened, with control characters escaped and no URL's credentials."""
+    return _URL_CREDENTIALS.sub("://", _SHORT_REPR.repr(value))
 
 
-def check_count(name: str, value: Any, least: int) -> int:
-    """`value` as an int, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise RecipeError(f"{name} is {shown(value)}. Use a whole number, {least} or more.")
+def check_count(name: str, value: object, minimum: int) -> int:
+    """Returns an argument as an int, or raises RecipeError unless it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise RecipeError(f"{name} is {shown(value)}. Use a whole number, {minimum} or more.")
     return int(value)

@@ -1,1 +1,1 @@
-"""The recipe and the topology: frozen, and valid however they were made."""
+"""The recipe says what to train on, and the topology where a rank stands. Both are frozen and always valid."""

@@ -1,4 +1,7 @@
-"""The sections of a recipe, but for those of media."""
+"""The sections of a recipe: its sources with their groups and filters, its phases, its split, and the smaller ones.
+
+The sections for pictures, video and audio are in `media`.
+"""
 
 import datetime
 import math
@@ -6,10 +9,10 @@ import numbers
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import RecipeError, shown
 from ..storage.urls import is_url, is_web, public
@@ -20,6 +23,7 @@ from .schema import (
     function_name,
     integer,
     keywords,
+    normalise,
     read_field,
     read_fields,
     real,
@@ -34,8 +38,12 @@ from .schema import (
 
 MAX_SEQ_LENGTH = 2**24
 SPLITS = ("train", "valid", "test")
-NO_MASK = NO_TEXT = "none"
-"""As a source's `mask` or `text`, it says that its records' are not wanted."""
+NO_MASK = "none"
+"""As a source's `mask`, this says that the masks in its records are not wanted."""
+NO_TEXT = "none"
+"""As a source's `text`, this says that the text in its records is not wanted."""
+ROUNDING = 1e-9
+"""Shares may miss their sum by so much."""
 EXCLUSIVE_KEYS = {
     "text": ("prompt", "completion", "chosen", "rejected", "prompt_format"),
     "mask": ("messages", "prompt", "completion", "chosen", "rejected"),
@@ -45,12 +53,12 @@ EXCLUSIVE_KEYS = {
     "caption_prompt": ("messages", "prompt", "completion", "chosen", "rejected", "mask"),
     "fim": ("reverse_complement", "transform"),
 }
-"""Each key of a source, and those that cannot go with it."""
+"""This maps a key of a source to the keys that cannot go with it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlm(Settings):
-    """The share of tokens to predict, and the shares of those that become MASK and a random id."""
+    """The `mlm` section has the share of tokens to predict, and the shares of those that become MASK or random."""
 
     _prefix = "mlm."
     probability: float = setting(real(0, 1), 0.15)
@@ -59,7 +67,7 @@ class Mlm(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.mask + self.random > 1 + 1e-9:
+        if self.mask + self.random > 1 + ROUNDING:
             raise RecipeError(
                 f"`mlm.mask` ({self.mask}) and `mlm.random` ({self.random}) exceed 1 together. Lower one."
             )
@@ -67,22 +75,22 @@ class Mlm(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Split(Settings):
-    """The shares of documents that are held out, and what decides which those are."""
+    """The `split` section has the shares of documents that are held out, and what decides which those are."""
 
     _prefix = "split."
     valid: float = setting(real(0, 1), 0.0)
     test: float = setting(real(0, 1), 0.0)
     train: float | None = setting(real(0, 1), None)
-    """The rest, unless it is given. Its last bit can decide which way Megatron rounds the end of a range."""
+    """This is the rest, unless it is given. Its last bit can decide which way Megatron rounds the end of a range."""
     by: str = setting(choice("position", "range"), "position")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.valid + self.test > 1 + 1e-9:
+        if self.valid + self.test > 1 + ROUNDING:
             raise RecipeError(
                 f"`split.valid` ({self.valid}) and `split.test` ({self.test}) exceed 1 together. Lower one."
             )
-        if self.train is not None and abs(self.train + self.valid + self.test - 1) > 1e-9:
+        if self.train is not None and abs(self.train + self.valid + self.test - 1) > ROUNDING:
             raise refuse("split.train", self.train, "Remove it, or make the three shares add up to 1.")
 
     @property
@@ -97,7 +105,7 @@ class Split(Settings):
         return max(0.0, float(1 - Decimal(str(self.valid)) - Decimal(str(self.test))))
 
     def without(self, splits: Collection[str]) -> "Split":
-        """Return a copy in which these splits have no share, and training has the rest."""
+        """Returns a copy in which these splits have no share, and training has the rest."""
         if not splits:
             return self
         valid = 0.0 if "valid" in splits else self.valid
@@ -105,16 +113,15 @@ class Split(Settings):
         return Split(valid=valid, test=test, by=self.by)
 
     def bounds_of(self, split: str) -> tuple[float, float]:
-        """Return where a split begins and ends under `by: range`, as shares of a source that are summed as Megatron
-        sums them."""
+        """Returns where a split begins and ends under `by: range`, as shares that are summed as Megatron sums them."""
         train_end = self.train_share
         valid_end = train_end + self.valid
         bounds = {"train": (0.0, train_end), "valid": (train_end, valid_end), "test": (valid_end, 1.0)}
         return bounds[split]
 
     def draws_of(self, split: str) -> tuple[int, int]:
-        """Return the range of the documents' 32-bit draws that falls in a split. Valid and test grow from opposite
-        ends."""
+        """Returns the range of the documents' 32-bit draws that falls in a split."""
+        # Valid and test grow from opposite ends, so that changing one moves no document of the other.
         low = round(self.valid * 2**32)
         high = max(low, 2**32 - round(self.test * 2**32))
         return {"valid": (0, low), "train": (low, high), "test": (high, 2**32)}[split]
@@ -122,7 +129,7 @@ class Split(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Ids(Settings):
-    """The vocabulary of data that is already tokenized."""
+    """An Ids stands in for the tokenizer of data that is already tokenized, and describes its vocabulary."""
 
     _prefix = "tokenizer."
     vocab_size: int = setting(integer(1))
@@ -138,46 +145,58 @@ class Ids(Settings):
                 raise RecipeError(f"`tokenizer.{key}` has {value}. Use ids below `vocab_size` ({self.vocab_size}).")
 
 
-def _name(value: Any, key: str) -> str:
+def _name(value: object, key: str) -> str:
+    """Reads the name of a source, a field or a folder, which may be a number."""
     return text(str(value) if isinstance(value, int) else value, key)
 
 
-def _field_or_number(value: Any, key: str) -> str | float:
+def _stripped_name(value: object, key: str) -> str:
+    return _name(value, key).strip()
+
+
+read_names = several(_stripped_name, may_be_empty=True)
+
+
+def _field_or_number(value: object, key: str) -> str | float:
     if isinstance(value, str) and not re.fullmatch(r"\s*[-+]?[\d.]+(e[-+]?\d+|%)?\s*", value, re.IGNORECASE):
         return text(value, key)
-    return float(real(0)(value, key))
+    return real(0)(value, key)
 
 
-def _mask(value: Any, key: str) -> str:
-    return NO_MASK if str(value).strip().lower() in (NO_MASK, "false") else _name(value, key)
+def _mask(value: object, key: str) -> str:
+    return NO_MASK if normalise(value) in (NO_MASK, "false") else _name(value, key)
 
 
-def _sample_by(value: Any, key: str) -> str:
-    return choice("line", "paragraph", "file")("file" if value == "document" else value, key)  # as `datasets` has it
+def _sample_by(value: object, key: str) -> str:
+    if value == "document":  # this is the word that `datasets` has for it
+        return "file"
+    return choice("line", "paragraph", "file")(value, key)
 
 
-def _delimiter(value: Any, key: str) -> str:
-    value = "\t" if value in ("tab", "\\t") else value
+def _delimiter(value: object, key: str) -> str:
+    if value in ("tab", "\\t"):
+        return "\t"
     if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
         raise refuse(key, value, 'Use one character, such as ";", or tab.')
     return value
 
 
-def _chance(value: Any, key: str) -> float:
+def _share_of_documents(value: object, key: str) -> float:
     if value is True:
         raise refuse(key, value, "Give the share of documents, such as 0.5.")
-    return float(real(0, 1)(value or 0, key))
+    return real(0, 1)(value or 0, key)
 
 
-def _epochs(value: Any, key: str) -> float:
-    if not (epochs := float(real(0)(value, key))):
+def _epochs(value: object, key: str) -> float:
+    epochs = real(0)(value, key)
+    if epochs == 0:
         raise refuse(key, value, "Use a number above 0. To leave a source out, give it `weight: 0`.")
     return epochs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fim(Settings):
-    """Fill-in-the-middle: the share of documents that are rearranged, and the share of those whose suffix is first."""
+    """A source's `fim` has the share of documents to rearrange, and the share of those whose suffix comes first."""
 
     _prefix = "fim."
     rate: float = setting(real(0, 1), 0.5)
@@ -187,62 +206,82 @@ class Fim(Settings):
     suffix: str | int | None = setting(token, None)
 
 
-def _fim(value: Any, key: str) -> Fim | None:
-    found = switch_or(section(Fim))(value, key)
-    return Fim() if found is True else found or None
+def _fim(value: object, key: str) -> Fim | None:
+    fim = switch_or(section(Fim))(value, key)
+    if isinstance(fim, Fim):
+        return fim
+    return Fim() if fim else None
 
 
 Value = str | bool | int | float
 OPERATORS = ("==", "=", "!=", "<", "<=", ">", ">=", "in", "not in")
-FORM = 'Write each condition as [field, operator, value], such as [[score, ">=", 3]].'
+HOW_TO_WRITE_WHERE = 'Write each condition as [field, operator, value], such as [[score, ">=", 3]].'
 
 
 class Condition(NamedTuple):
+    """A Condition compares a field of a record with a value or, under `in` and `not in`, with a list of values."""
+
     field: str
     operator: str
     value: Value | tuple[Value, ...]
 
 
 Where = tuple[tuple[Condition, ...], ...]
-"""A record is used if it meets all the conditions of any one of these."""
+"""A Where is a list of alternatives. A record is used if it meets all the conditions of any one of them."""
 
 
-def read_where(values: Any, key: str) -> Where:
+def read_where(values: object, key: str) -> Where:
+    """Reads a source's `where` in the forms of pyarrow's filters: a condition, a list of them, or a list of lists."""
     if not isinstance(values, list | tuple):
-        raise refuse(key, values, FORM)
+        raise refuse(key, values, HOW_TO_WRITE_WHERE)
     if not values:
         return ()
-    values = [values] if isinstance(values[0], str) else values
-    if not isinstance(values[0], list | tuple) or not values[0] or isinstance(values[0][0], str):
-        return (_conditions(values, key),)
-    return tuple(_conditions(each, f"{key}[{number}]") for number, each in enumerate(values))
+    first = values[0]
+    if isinstance(first, str):
+        return (_conditions([values], key),)
+    has_alternatives = isinstance(first, list | tuple) and len(first) > 0 and not isinstance(first[0], str)
+    if has_alternatives:
+        return tuple(_conditions(alternative, f"{key}[{number}]") for number, alternative in enumerate(values))
+    return (_conditions(values, key),)
 
 
-def both(one: Where, other: Where) -> Where:
-    return tuple(left + right for left in one for right in other) or one or other
+def _both(outer: Where, inner: Where) -> Where:
+    """Returns the filter that keeps the records that both of these keep."""
+    if not outer:
+        return inner
+    if not inner:
+        return outer
+    return tuple(left + right for left in outer for right in inner)
 
 
-def _conditions(values: Any, key: str) -> tuple[Condition, ...]:
+def _conditions(values: object, key: str) -> tuple[Condition, ...]:
     if not isinstance(values, list | tuple) or not values:
-        raise refuse(key, values, FORM)
+        raise refuse(key, values, HOW_TO_WRITE_WHERE)
     return tuple(_condition(value, f"{key}[{number}]") for number, value in enumerate(values))
 
 
-def _condition(values: Any, key: str) -> Condition:
+def _condition(values: object, key: str) -> Condition:
     if not isinstance(values, list | tuple) or len(values) != 3:
-        raise refuse(key, values, FORM)
-    field, operator, value = text(values[0], f"{key}[0]"), choice(*OPERATORS)(values[1], f"{key}[1]"), values[2]
-    if not operator.endswith("in"):
-        return Condition(field, "==" if operator == "=" else operator, _value(value, f"{key}[2]"))
+        raise refuse(key, values, HOW_TO_WRITE_WHERE)
+    field = text(values[0], f"{key}[0]")
+    operator = choice(*OPERATORS)(values[1], f"{key}[1]")
+    if operator == "=":
+        operator = "=="
+    value = values[2]
+    value_key = f"{key}[2]"
+    if operator not in ("in", "not in"):
+        return Condition(field, operator, _compared_value(value, value_key))
+
     if not isinstance(value, list | tuple | set | frozenset) or not value:
-        raise refuse(f"{key}[2]", value, f"`{operator}` takes a list of values.")
-    listed = [_value(each, f"{key}[2]") for each in value]
-    if len({(isinstance(each, str), isinstance(each, bool)) for each in listed}) > 1:
-        raise refuse(f"{key}[2]", value, "Use only strings, or only numbers. A number in quotes is a string.")
+        raise refuse(value_key, value, f"`{operator}` takes a list of values.")
+    listed = [_compared_value(item, value_key) for item in value]
+    is_uniform = any(all(isinstance(item, kind) for item in listed) for kind in (str, bool))
+    if not is_uniform and any(isinstance(item, str | bool) for item in listed):
+        raise refuse(value_key, value, "Use only strings, or only numbers. A number in quotes is a string.")
     return Condition(field, operator, tuple(sorted(set(listed))))
 
 
-def _value(value: Any, key: str) -> Value:
+def _compared_value(value: object, key: str) -> Value:
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, str | bool):
@@ -253,13 +292,15 @@ def _value(value: Any, key: str) -> Value:
 
 
 class Group(NamedTuple):
+    """A Group is an entry of `sources` that has `sources` of its own, which share its weight."""
+
     name: str
     weight: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Settings):
-    """Files that are shuffled and packed together."""
+    """A Source is a set of files whose documents are shuffled and packed together."""
 
     _prefix = "sources[]."
     path: tuple[str, ...] = setting(several(text))
@@ -293,12 +334,12 @@ class Source(Settings):
     max_epochs: float | None = setting(_epochs, None)
     fim: Fim | None = setting(_fim, None)
     one_of: str | None = setting(_name, None)
-    reverse_complement: float = setting(_chance, 0.0)
+    reverse_complement: float = setting(_share_of_documents, 0.0)
     transform: str | None = setting(function_name, None)
     untrained: tuple[str, ...] = setting(several(choice("lowercase", "n"), may_be_empty=True), ())
     chunk_length: int | None = setting(integer(3, 2**31 - 1), None)
     groups: tuple[Group, ...] = ()
-    """Those that it is listed in, the outermost first."""
+    """These are the groups that the source is listed in, the outermost first."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -310,34 +351,39 @@ class Source(Settings):
                     raise RecipeError(f"The source {shown(self.path[0])} has both `{key}` and `{other}`. Remove one.")
 
     def lineage(self) -> tuple[Group, ...]:
-        """The name and the weight of each of its groups, and then its own."""
+        """Returns the name and the weight of each of the source's groups, and then its own."""
         return (*self.groups, Group(self.name, self.weight))
 
     def extra_fields(self) -> tuple[str, ...]:
-        """Those that go to the loss function with a document."""
-        return (*self.keep, self.loss_weight) if isinstance(self.loss_weight, str) else self.keep
+        """Returns the fields of a record that go to the loss function with its document."""
+        if isinstance(self.loss_weight, str):
+            return (*self.keep, self.loss_weight)
+        return self.keep
 
     def default_name(self) -> str:
-        first = public(self.path[0]) if is_url(self.path[0]) else self.path[0]
-        first = first.partition("?")[0] if is_web(first) else first
-        parts = [part for part in first.split("/") if part not in ("", ".", "..", "~")]
-        return next((part for part in reversed(parts) if not re.search(r"[*?{}]", part)), "data")
+        """Returns the last part of the source's first path that has no wildcard."""
+        path = self.path[0]
+        if is_url(path):
+            path = public(path)
+        if is_web(path):
+            path = path.partition("?")[0]
+        for part in reversed(path.split("/")):
+            if part not in ("", ".", "..", "~") and not re.search(r"[*?{}]", part):
+                return part
+        return "data"
 
 
-def _weights(values: Any, key: str) -> tuple[tuple[str, float], ...]:
+def _weights(values: object, key: str) -> tuple[tuple[str, float], ...]:
     if isinstance(values, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in values):
-        values = dict(values)
+        values = dict(values)  # they have been read before
     if not isinstance(values, Mapping):
         raise refuse(key, values, "Use a mapping from the names of sources or groups to their weights.")
-    return tuple((_name(name, key).strip(), real(0)(weight, f"{key}.{name}")) for name, weight in values.items())
-
-
-read_names = several(lambda value, key: _name(value, key).strip(), may_be_empty=True)
+    return tuple((_stripped_name(name, key), real(0)(weight, f"{key}.{name}")) for name, weight in values.items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Phase(Settings):
-    """What changes in the training stream from one row on."""
+    """A Phase says what changes in the training stream from one row on."""
 
     _prefix = "phases[]."
     from_row: int = setting(integer(1, 2**63 - 1))
@@ -346,52 +392,82 @@ class Phase(Settings):
     seq_length: int | None = setting(integer(1, MAX_SEQ_LENGTH), None)
 
 
-def read_sources(values: Any, key: str) -> tuple[Source, ...]:
-    groups: list[str] = []
-    sources = list(_sources(values, key, (), {}, groups))
-    # Sources that have been read before bring their groups along.
-    groups += {group.name for source in sources for group in source.groups} - {*groups}
-    taken = Counter([*groups, *(source.name for source in sources if source.name)])
-    for name, count in taken.items():
+def read_sources(values: object, key: str) -> tuple[Source, ...]:
+    """Reads a recipe's `sources`, whose groups nest, as one list in which each source has a name and its groups."""
+    tree = _SourceTree()
+    tree.read(values, key, within=(), shared={})
+    # A source that has been read before brings its groups along.
+    brought = {group.name for source in tree.sources for group in source.groups} - set(tree.group_names)
+    group_names = [*tree.group_names, *brought]
+
+    names = Counter([*group_names, *(source.name for source in tree.sources if source.name)])
+    for name, count in names.items():
         if count > 1:
-            what = "sources or groups" if name in groups else "sources"
+            what = "sources or groups" if name in group_names else "sources"
             raise RecipeError(f"{count} {what} have the `name` {name!r}. Give each its own.")
+
+    taken = set(names)
     named = []
-    for source in sources:
-        name, number = source.name or source.default_name(), 1
-        while not source.name and name in taken:
-            number += 1
-            name = f"{source.default_name()}-{number}"
-        taken[name] = 1
-        named.append(source if source.name else replace(source, name=name))
+    for source in tree.sources:
+        if not source.name:
+            source = replace(source, name=_unused_name(source.default_name(), taken))
+            taken.add(source.name)
+        named.append(source)
     return tuple(named)
 
 
-def _sources(
-    values: Any, key: str, within: tuple[Group, ...], shared: Mapping[str, Any], groups: list[str]
-) -> Iterator[Source]:
-    """`shared` are the keys that the groups give their members. `groups` collects the names of all."""
-    for value, place in several(lambda *pair: pair)(values, key):
-        value = {"path": value} if isinstance(value, str | os.PathLike) else value
-        if isinstance(value, Source) and not within:
-            yield value
-            continue
-        if isinstance(value, Source):
-            value = {each.name: got for each in fields(Source) if (got := getattr(value, each.name)) != each.default}
-        own = _with_shared(value, shared, place) if isinstance(value, Mapping) else None
-        if own is None or "sources" not in own:
-            yield read_fields(Source, own if within and own else value, place, groups=within)
-            continue
-        if "path" in own:
-            raise RecipeError(f"`{place}` has both `path` and `sources`. A group has no files: list them as a source.")
-        name = read_field(Source, "name", own.pop("name", None), f"{place}.") or f"group-{len(groups) + 1}"
-        group = Group(name, read_field(Source, "weight", own.pop("weight", None), f"{place}."))
-        groups.append(name)
-        yield from _sources(own.pop("sources"), f"{place}.sources", (*within, group), own, groups)
+def _unused_name(stem: str, taken: Collection[str]) -> str:
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
 
 
-def _with_shared(values: Mapping[Any, Any], shared: Mapping[str, Any], place: str) -> dict[str, Any]:
-    own = {str(name).strip().lower(): value for name, value in values.items() if value is not None}
+class _SourceTree:
+    """Collects the sources and the names of the groups in a nested list of them."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self.group_names: list[str] = []
+
+    def read(self, values: object, key: str, within: tuple[Group, ...], shared: Mapping[str, object]) -> None:
+        """Reads the members of the groups `within`, which give them the keys in `shared`."""
+        several(lambda entry, entry_key: self._read_entry(entry, entry_key, within, shared))(values, key)
+
+    def _read_entry(self, entry: object, key: str, within: tuple[Group, ...], shared: Mapping[str, object]) -> None:
+        if isinstance(entry, str | os.PathLike):
+            entry = {"path": entry}
+        elif isinstance(entry, Source) and within:
+            entry = _keys_that_are_set(entry)
+        if isinstance(entry, Mapping):
+            merged = _with_shared_keys(entry, shared, key)
+            if "sources" in merged:
+                self._read_group(merged, key, within)
+                return
+            if within:
+                entry = merged
+        self.sources.append(read_fields(Source, entry, key, groups=within))
+
+    def _read_group(self, keys: dict[str, object], key: str, within: tuple[Group, ...]) -> None:
+        if "path" in keys:
+            raise RecipeError(f"`{key}` has both `path` and `sources`. A group has no files: list them as a source.")
+        name = read_field(Source, "name", keys.pop("name", None), f"{key}.") or f"group-{len(self.group_names) + 1}"
+        weight = read_field(Source, "weight", keys.pop("weight", None), f"{key}.")
+        members = keys.pop("sources")
+        self.group_names.append(name)
+        self.read(members, f"{key}.sources", within=(*within, Group(name, weight)), shared=keys)
+
+
+def _keys_that_are_set(source: Source) -> dict[str, object]:
+    values = {field: getattr(source, field.name) for field in fields(source)}
+    return {field.name: value for field, value in values.items() if value != field.default}
+
+
+def _with_shared_keys(entry: Mapping[object, object], shared: Mapping[str, object], key: str) -> dict[str, object]:
+    """Returns an entry's keys over those of its groups. Its `where` narrows theirs, and does not replace it."""
+    own = {normalise(name): value for name, value in entry.items() if value is not None}
     if "where" in own:
-        own["where"] = both(shared.get("where", ()), read_where(own["where"], f"{place}.where"))
+        own["where"] = _both(read_where(shared.get("where", ()), key), read_where(own["where"], f"{key}.where"))
     return {**shared, **own}

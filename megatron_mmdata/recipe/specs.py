@@ -1,4 +1,4 @@
-"""What each part of the package needs of a recipe. `Recipe` makes these, and nothing below the stream sees more."""
+"""A spec is what one part of the package needs of a recipe. Nothing below the stream sees the Recipe itself."""
 
 import os
 from collections.abc import Mapping
@@ -12,14 +12,14 @@ from .sections import Ids, Mlm, Split
 
 @dataclass(frozen=True, kw_only=True)
 class IndexSpec:
-    """How files become documents, and where those are kept."""
+    """An IndexSpec says how files become documents, and where those are kept."""
 
     tokenizer: str | Ids
     objective: str
     folder: str
-    """What relative paths start from."""
+    """Relative paths start from this folder."""
     seq_length: int
-    """No index file depends on it. A picture must fit in it, and a synthetic one fills it."""
+    """No index file depends on this. A picture must fit in a row, and a synthetic source fills rows."""
     bos: bool | str | int | None = None
     eos: bool | str | int | None = None
     chat_template: str | None = None
@@ -28,7 +28,7 @@ class IndexSpec:
     processor: str | None = None
     processor_kwargs: Keywords = field(default_factory=Keywords)
     processor_adds_bos: bool = False
-    """The catalog finds this out."""
+    """This is no key of a recipe: the catalog asks the processor."""
     image: Image | None = None
     video: Video | None = None
     audio: Audio | None = None
@@ -37,24 +37,30 @@ class IndexSpec:
 
     @property
     def bucketed(self) -> str | None:
-        """The kind of media that has buckets."""
-        return "image" if self.image and self.image.buckets else "video" if self.video and self.video.buckets else None
+        """The kind of media that has buckets, if any has."""
+        if self.image and self.image.buckets:
+            return "image"
+        if self.video and self.video.buckets:
+            return "video"
+        return None
 
     def locate(self, path: str) -> str:
-        """The absolute form of a path in the recipe."""
-        return public(path) if is_url(path) else os.path.join(self.folder, os.path.expanduser(path))
+        """Returns the absolute form of a path in the recipe, or a URL without its credentials."""
+        if is_url(path):
+            return public(path)
+        return os.path.join(self.folder, os.path.expanduser(path))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSpec:
-    """How the documents of one split become rows."""
+    """A PlanSpec says how the documents of one split become rows."""
 
     split: str
     held_out: Split
     seed: int
     seq_length: int
     seq_lengths: Mapping[int, int]
-    """By the row from which each holds. The first is `seq_length`."""
+    """This maps a row to the length that rows have from there on. Row 0 has `seq_length`."""
     align: int
     layout: str
     packing: str
@@ -69,7 +75,7 @@ class PlanSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSpec:
-    """How rows become tensors."""
+    """A BatchSpec says how rows become tensors."""
 
     seq_length: int
     align: int
@@ -78,6 +84,11 @@ class BatchSpec:
     objective: str
     mlm: Mlm
     positions_by_row: bool = False
-    """Whether positions run on through a row."""
+    """If this is set, positions run on through a row, and do not start again with each document."""
     links_documents: bool = False
-    """Whether the label of a document's last token is the next document's first."""
+    """If this is set, the label of a document's last token is the next document's first token."""
+
+    @property
+    def seq_lengths(self) -> dict[int, int]:
+        """The one length, in the form that a Recipe gives its lengths in."""
+        return {0: self.seq_length}

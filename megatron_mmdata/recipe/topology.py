@@ -1,4 +1,4 @@
-"""Where this rank stands in the job, as integers."""
+"""The Topology, which says in plain integers where a rank stands in its job."""
 
 import math
 import re
@@ -14,11 +14,15 @@ from .specs import BatchSpec
 
 AXES = ("dp", "tp", "pp", "cp")
 USUAL_DP_NAME = re.compile(r"(?!.*cp)(dp|data|ddp|fsdp|hsdp|replicate|shard|batch|ep)(_\w+)?")
+"""This matches the names that training frameworks give to the data-parallel dimensions of a mesh."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Ranks that share a `dp_rank` get the same rows; each cp rank gets its slice of them."""
+    """A Topology has a rank's place on each axis of parallelism.
+
+    Ranks that share a `dp_rank` get the same rows, and each cp rank gets its slice of them.
+    """
 
     dp_rank: int = 0
     dp_size: int = 1
@@ -32,34 +36,18 @@ class Topology:
     token_multiple: int = 1
     """With `pad: tight`, each rank's tokens are a multiple of this: FP8 needs 16, MXFP8 32 and FP4 128."""
     groups: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The tp, pp and cp process groups, where they are known. Only broadcasting uses them."""
+    """These are the process groups by axis, where they are known. Only broadcasting uses them."""
 
     @classmethod
-    def from_megatron(cls, groups: Any = None, *, sequence_parallel: bool = False) -> "Topology":
-        """From a `ProcessGroupCollection`, or else from `parallel_state`.
+    def from_megatron(cls, groups: object = None, *, sequence_parallel: bool = False) -> "Topology":
+        """Returns the topology of a `ProcessGroupCollection`, or else that of Megatron's `parallel_state`.
 
         Neither knows of sequence parallelism, so pass the model's setting. Expert parallelism needs nothing:
         its ranks are dp ranks to the data.
         """
-        if groups is None:
-            from megatron.core import parallel_state as state
-
-            if not state.model_parallel_is_initialized():
-                raise RecipeError("Megatron is not initialised. Call `initialize_model_parallel`, or pass a Topology.")
-            found = {
-                "dp": state.get_data_parallel_group(with_context_parallel=False),
-                "tp": state.get_tensor_model_parallel_group(),
-                "pp": state.get_pipeline_model_parallel_group(),
-                "cp": state.get_context_parallel_group(),
-            }
-        else:
-            found = {axis: group for axis in AXES if (group := getattr(groups, axis, None)) is not None}
-            if (wider := getattr(groups, "dp_gtp_remat", None)) is not None:  # newer Megatron deals samples over this
-                found["dp"] = wider
-            if "dp" not in found:
-                raise RecipeError("The ProcessGroupCollection has no `dp` group. Add it: `dp_cp` cannot stand in.")
+        found = _groups_of_parallel_state() if groups is None else _groups_of_collection(groups)
         places = {axis: (group.rank(), group.size()) for axis, group in found.items()}
-        return cls._of(places, found, sequence_parallel)
+        return cls._from_places(places, found, sequence_parallel)
 
     @classmethod
     def from_device_mesh(
@@ -72,33 +60,44 @@ class Topology:
         cp: str = "cp",
         sequence_parallel: bool = False,
     ) -> "Topology":
-        """From a torch `DeviceMesh` of the whole job. The keywords name its dimensions; dp may span several."""
-        names = mesh.mesh_dim_names or (("dp",) if mesh.ndim == 1 else ())
+        """Returns the topology of a whole job's `DeviceMesh`. The keywords name its dimensions; dp may have several."""
+        names = mesh.mesh_dim_names
+        if not names and mesh.ndim == 1:
+            names = ("dp",)
         if not names or mesh.get_coordinate() is None:
             raise RecipeError("The mesh has no `mesh_dim_names`, or this rank is not in it. Pass the job's named mesh.")
         axes = {tp: "tp", pp: "pp", cp: "cp"}
-        data_names = [dp] if isinstance(dp, str) else dp
-        places, groups = {"dp": (0, 1)}, {}
+        dp_names = [dp] if isinstance(dp, str) else dp
+        places = {}
+        groups = {}
+        dp_rank = 0
+        dp_size = 1
         for number, (name, rank, size) in enumerate(zip(names, mesh.get_coordinate(), mesh.shape, strict=True)):
+            is_dp = name in dp_names if dp_names else USUAL_DP_NAME.fullmatch(name)
             if name in axes:
-                places[axes[name]], groups[axes[name]] = (rank, size), mesh.get_group(number)
-            elif size == 1 or (name in data_names if data_names else USUAL_DP_NAME.fullmatch(name)):
-                places["dp"] = (places["dp"][0] * size + rank, places["dp"][1] * size)
+                places[axes[name]] = (rank, size)
+                groups[axes[name]] = mesh.get_group(number)
+            elif is_dp or size == 1:
+                dp_rank = dp_rank * size + rank
+                dp_size *= size
             else:
                 raise RecipeError(f"The mesh has a dimension {name!r}. Say what it is, with dp=, tp=, pp= or cp=.")
-        return cls._of(places, groups, sequence_parallel)
+        places["dp"] = (dp_rank, dp_size)
+        return cls._from_places(places, groups, sequence_parallel)
 
     @classmethod
-    def _of(
-        cls, places: Mapping[str, tuple[int, int]], groups: Mapping[str, Any], sequence_parallel: bool
+    def _from_places(
+        cls, places: Mapping[str, tuple[int, int]], groups: Mapping[str, object], sequence_parallel: bool
     ) -> "Topology":
-        numbers: dict[str, Any] = {}
+        """Returns the topology that has the given rank and size on each of the axes."""
+        numbers = {}
         for axis, (rank, size) in places.items():
-            numbers |= {f"{axis}_rank": rank, f"{axis}_size": size}
+            numbers[f"{axis}_rank"] = rank
+            numbers[f"{axis}_size"] = size
         return cls(**numbers, groups=groups, sequence_parallel=bool(sequence_parallel))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"groups": {}}  # a process group does not survive pickling
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "groups": {}}  # a process group does not survive pickling
 
     def __post_init__(self) -> None:
         check_count("token_multiple", self.token_multiple, 1)
@@ -110,32 +109,41 @@ class Topology:
 
     @property
     def cp_chunks(self) -> int:
-        """How many chunks context parallelism cuts a sequence into."""
+        """The number of chunks that context parallelism cuts a sequence into."""
         return 2 * self.cp_size if self.cp_size > 1 else 1
 
     @property
+    def _sequence_shards(self) -> int:
+        """The number of ranks among which a sequence's tokens are divided."""
+        return self.cp_size * self.tp_size if self.sequence_parallel else self.cp_size
+
+    @property
     def length_multiple(self) -> int:
-        """What the unsliced length of a micro-batch must be a multiple of."""
-        return math.lcm(self.cp_chunks, self.cp_size * (self.tp_size if self.sequence_parallel else 1))
+        """The number that the unsliced length of a micro-batch must be a multiple of."""
+        return math.lcm(self.cp_chunks, self._sequence_shards)
 
     @property
     def tight_multiple(self) -> int:
-        """What `pad: tight` rounds that length up to."""
-        shares = self.cp_size * (self.tp_size if self.sequence_parallel else 1)
-        return math.lcm(self.length_multiple, shares * self.token_multiple)
+        """The number to a multiple of which `pad: tight` rounds that length up."""
+        return math.lcm(self.length_multiple, self._sequence_shards * self.token_multiple)
 
     def settle_align(self, recipe: Recipe | BatchSpec, pinned: int | None = None) -> int:
-        """The `align` of a run, checked against this topology. `pinned` stands in for `auto`."""
+        """Returns a run's `align`, checked against this topology. A resumed run passes what `auto` was `pinned` to."""
         needed = self.cp_chunks if recipe.layout == "thd" else 1  # bshd slices rows, whatever they hold
-        align = recipe.align if isinstance(recipe.align, int) else pinned or needed
+        if isinstance(recipe.align, int):
+            align = recipe.align
+            origin = ""
+        else:
+            align = pinned or needed
+            origin = ", as settled when this run first started"
         if align % needed:
-            origin = "" if isinstance(recipe.align, int) else ", as settled when this run first started"
             raise RecipeError(
                 f"`align` is {align}{origin}, but cp {self.cp_size} cuts each document into {needed} chunks. "
                 f"Use `align` {nearest_multiples(align, needed)}; a run can change its cp only within its `align`."
             )
-        multiple = math.lcm(align, self.length_multiple if recipe.pad == "fixed" else 1)
-        for length in recipe.seq_lengths.values() if isinstance(recipe, Recipe) else [recipe.seq_length]:
+
+        multiple = math.lcm(align, self.length_multiple) if recipe.pad == "fixed" else align
+        for length in recipe.seq_lengths.values():
             if length % multiple:
                 parallel = f" and sequence parallelism at tp {self.tp_size}" if self.sequence_parallel else ""
                 raise RecipeError(
@@ -145,14 +153,37 @@ class Topology:
         return align
 
 
+def _groups_of_parallel_state() -> dict[str, Any]:
+    from megatron.core import parallel_state
+
+    if not parallel_state.model_parallel_is_initialized():
+        raise RecipeError("Megatron is not initialised. Call `initialize_model_parallel`, or pass a Topology.")
+    return {
+        "dp": parallel_state.get_data_parallel_group(with_context_parallel=False),
+        "tp": parallel_state.get_tensor_model_parallel_group(),
+        "pp": parallel_state.get_pipeline_model_parallel_group(),
+        "cp": parallel_state.get_context_parallel_group(),
+    }
+
+
+def _groups_of_collection(collection: object) -> dict[str, Any]:
+    groups = {axis: getattr(collection, axis) for axis in AXES if getattr(collection, axis, None) is not None}
+    wider_dp = getattr(collection, "dp_gtp_remat", None)
+    if wider_dp is not None:  # newer Megatron divides the samples over this group
+        groups["dp"] = wider_dp
+    if "dp" not in groups:
+        raise RecipeError("The ProcessGroupCollection has no `dp` group. Add it: `dp_cp` cannot stand in.")
+    return groups
+
+
 def megatron_is_initialised() -> bool:
-    """Return whether Megatron's `parallel_state` is set up. This never imports Megatron."""
+    """Returns whether Megatron's `parallel_state` is set up. This never imports Megatron."""
     state = sys.modules.get("megatron.core.parallel_state")
     return state is not None and state.model_parallel_is_initialized()
 
 
 def current_topology(pad: str = "fixed") -> Topology:
-    """Return the topology for a caller that was given none: Megatron's, or else that of the only process.
+    """Returns the topology for a caller that was given none: Megatron's, or else that of the only process.
 
     In any other job, a guess would give dp ranks the same rows or tp ranks different ones, so this refuses.
     `pad` is the recipe's key.
