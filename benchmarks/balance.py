@@ -84,7 +84,7 @@ def milliseconds(stream: mm.Stream, dp: int) -> list[str]:
     """Every rank plans all of a step's rows, dealt or not."""
     dealer = stream.balancer(BalanceSpec(steps=Steps(1 << 14, {0: 8192}), dp_size=dp, micro_batch_size=1))
     planning, dealing = [], []
-    for step in map(dealer.dealing.steps.__getitem__, range(9)):
+    for step in map(dealer.spec.steps.__getitem__, range(9)):
         began = time.process_time()
         held = stream.plan.survey(step)
         planned = time.process_time()

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from measure import compare, rates, table
-from torch_twin import Twin, assert_same, assert_twin_agrees
+from torch_baseline import Baseline, assert_baseline_agrees, assert_same
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
@@ -97,19 +97,19 @@ def race(work: str, rivals: Mapping[str, Work], device: torch.device) -> Counter
 
 def race_micro_batches(name: str, stream: mm.Stream, device: torch.device) -> Counter[str]:
     """Returns what the profiler sees of one `next(loader)`."""
-    builder, twin = stream.builder(mm.Topology()), Twin(stream, device)
+    builder, baseline = stream.builder(mm.Topology()), Baseline(stream, device)
     work = f"{name}, {ROWS * stream.recipe.seq_length:,} slots"
     gathered = stream.reader.read(builder, range(ROWS))
     compact = gathered._replace(words=gathered.words.to(device))
-    kernels = {"kernels": lambda: builder.expand(compact, device=device), "torch": lambda: twin.expand(compact)}
+    kernels = {"kernels": lambda: builder.expand(compact, device=device), "torch": lambda: baseline.expand(compact)}
     race(f"{work}, expanded on the device", kernels, device)
 
     def by_torch() -> Iterator[dict[str, torch.Tensor]]:
         for first in itertools.count(0, ROWS):
             compact = stream.reader.read(builder, range(first, first + ROWS))
-            yield twin.expand(compact._replace(words=pinned(compact.words, device).to(device, non_blocking=True)))
+            yield baseline.expand(compact._replace(words=pinned(compact.words, device).to(device, non_blocking=True)))
 
-    # With no threads, as the twin has none, each does all its work in the time that is taken.
+    # With no threads, as the baseline has none, each does all its work in the time that is taken.
     ours, host = (mm.Loader(stream, micro_batch_size=ROWS, workers=0, device=where) for where in (device, "cpu"))
     with ours, host:
         copied = (pinned(batch, device).to(device) for batch in host)
@@ -130,10 +130,10 @@ def race_operations(stream: mm.Stream, device: torch.device) -> None:
     assert torch.equal(sums["kernel"](), sums["torch"]())
     race(f"ops.cu_seq_lens of {len(lengths)} lengths", sums, device)
 
-    twin, vocabulary = Twin(stream, device), stream.tokenizer.vocabulary
+    baseline, vocabulary = Baseline(stream, device), stream.tokenizer.vocabulary
     ids = torch.randint(vocabulary.size, (ROWS * stream.recipe.seq_length,), device=device)
-    options = {"vocab_size": vocabulary.size, "mask_id": vocabulary.mask_id, "special_ids": twin.never_chosen}
-    masks = {"kernel": lambda: mm.ops.mlm_mask(ids, seed=0, **options), "torch": lambda: twin.mask(ids)}
+    options = {"vocab_size": vocabulary.size, "mask_id": vocabulary.mask_id, "special_ids": baseline.never_chosen}
+    masks = {"kernel": lambda: mm.ops.mlm_mask(ids, seed=0, **options), "torch": lambda: baseline.mask(ids)}
     shares = [(mask()[1] >= 0).float().mean().item() for mask in masks.values()]
     assert abs(shares[0] - shares[1]) < 0.015, "the two do not mask the same share"
     race(f"ops.mlm_mask of {len(ids):,} ids", masks, device)
@@ -163,8 +163,8 @@ def main() -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     streams = {name: mm.Stream(mm.Recipe.from_dict(settings)) for name, settings in RECIPES.items()}
     for stream in streams.values():
-        assert_twin_agrees(stream, ROWS, device)
-    print(f"The torch twin gives the Loader's batches on {device}.")
+        assert_baseline_agrees(stream, ROWS, device)
+    print(f"The torch baseline gives the Loader's batches on {device}.")
 
     if device.type == "cuda" and (obstacle := _native.cuda_obstacle(device.index)):
         raise SystemExit(f"The kernels cannot run here: {obstacle}. Build again with MMDATA_CUDA=on.")

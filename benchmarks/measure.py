@@ -8,13 +8,38 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_mmdata import _native
 
 RESULTS = "MMDATA_BENCH_RESULTS"
-"""Names the file in which run.py collects the figures."""
+"""This variable names the file in which run.py collects the figures."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Our result and a peer's for the same work. In the unit "s" less is better, and in any other more."""
+
+    work: str
+    unit: str
+    ours: float
+    peer: str
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours if self.unit == "s" else self.ours / self.theirs
+
+
+@dataclass(frozen=True)
+class Table:
+    """Figures that are no comparison with a peer."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 def rates(
@@ -23,13 +48,15 @@ def rates(
     seconds: float = 1.0,
     clock: Callable[[], float] = time.process_time,
 ) -> dict[str, float]:
-    """Units a CPU-second. Each function does some work and returns how many units that was."""
+    """Returns each function's units for a CPU-second. A function does some work and returns how many units that was."""
     measured: dict[str, list[float]] = {name: [] for name in work}
     for step in work.values():
         step()
     for _ in range(rounds):
         for name, step in work.items():
-            units, began, end = 0.0, clock(), time.perf_counter() + seconds
+            units = 0.0
+            began = clock()
+            end = time.perf_counter() + seconds
             while time.perf_counter() < end:
                 units += step()
             measured[name].append(units / (clock() - began))
@@ -37,7 +64,7 @@ def rates(
 
 
 def cpu_with_workers() -> float:
-    """Return the CPU time of this process and of its living children, such as a DataLoader's workers."""
+    """Returns the CPU time of this process and of its living children, such as a DataLoader's workers."""
     import psutil
 
     return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
@@ -49,7 +76,7 @@ def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def busy(seconds: float) -> None:
-    """A step that holds the GIL."""
+    """Stands in for a training step that holds the GIL."""
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
@@ -62,26 +89,29 @@ def machine() -> str:
 
 
 def real_data(name: str) -> Path | None:
-    """A file of the folder MMDATA_REAL_DATA. Without it, a benchmark generates its data and says so."""
+    """Returns a file of the folder MMDATA_REAL_DATA, or None. A benchmark then generates its data, and says so."""
     path = Path(os.environ.get("MMDATA_REAL_DATA") or "/nonexistent", name)
     return path if path.exists() else None
 
 
 def compare(work: str, unit: str, ours: float, peer: str, theirs: float) -> None:
-    """One row of the main table. In the unit "s" less is better, and in any other more."""
-    ratio = theirs / ours if unit == "s" else ours / theirs
-    print(f"{work}: {ours:.4g} against {theirs:.4g} {unit} for {peer}: {ratio:.3g}x", flush=True)
-    _keep({"work": work, "unit": unit, "ours": ours, "peer": peer, "theirs": theirs, "ratio": ratio})
+    """Reports a Comparison."""
+    comparison = Comparison(work, unit, ours, peer, theirs)
+    print(f"{work}: {ours:.4g} against {theirs:.4g} {unit} for {peer}: {comparison.ratio:.3g}x", flush=True)
+    _collect(comparison)
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Figures that are no race with a peer."""
+    """Reports a Table."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print(title, *("  ".join(map(str.ljust, row, widths)) for row in (header, *rows)), sep="\n  ", flush=True)
-    _keep({"title": title, "header": header, "rows": rows})
+    print(title)
+    for row in (header, *rows):
+        print("  " + "  ".join(map(str.ljust, row, widths)), flush=True)
+    _collect(Table(title, header, rows))
 
 
-def _keep(result: dict[str, Any]) -> None:
-    if path := os.environ.get(RESULTS):
+def _collect(result: Comparison | Table) -> None:
+    path = os.environ.get(RESULTS)
+    if path:
         with open(path, "a") as file:
-            print(json.dumps(result), file=file)
+            print(json.dumps(asdict(result)), file=file)

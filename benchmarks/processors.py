@@ -29,7 +29,7 @@ FAMILIES = {
     "gemma3": "Gemma 3's 896x896",
     "qwen2_5_vl": "Qwen2.5-VL's native resolution",
     "qwen3_vl": "Qwen3-VL's native resolution",
-    "pixtral": "Pixtral, which has no native twin",
+    "pixtral": "Pixtral, which has no fast path",
 }
 
 

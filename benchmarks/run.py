@@ -1,75 +1,86 @@
-"""Runs the benchmarks, each in a process of its own, and writes docs/figures.md and its chart.
+"""Runs the benchmarks, or those that are named, each in a process of its own.
 
-Given the names of some, it runs only those and writes nothing.
+Each prints its figures. They are also collected in build/benchmarks/figures.md, with a chart of the comparisons.
 """
 
+import argparse
 import json
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
-from measure import RESULTS, machine
+from measure import RESULTS, Comparison, Table, machine
 
 HERE = Path(__file__).parent
-DOCS = HERE.parent / "docs"
-BENCHMARKS = ["codon_mlm", "causal", "fim", "images", "processors", "first_batch", "first_epoch", "tokenizing", "chats"]
-BENCHMARKS += ["waiting", "start", "remote", "scale", "reads", "balance", "fill"]
-BENCHMARKS += ["single", "gpu"]
-PACKAGES = ["torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow", "webdataset"]
-PACKAGES += ["megatron-energon", "spdl", "nvidia-dali-cuda120", "zephon"]
+OUTPUT = HERE.parent / "build" / "benchmarks"
+BENCHMARKS = (
+    *("codon_mlm", "causal", "fim", "images", "processors", "single", "remote", "reads"),  # reading rows
+    *("first_batch", "first_epoch", "tokenizing", "chats", "start", "scale"),  # indexing and starting
+    *("waiting", "balance", "fill", "gpu"),  # what a training step sees
+)
+PACKAGES = (
+    *("torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow"),
+    *("webdataset", "megatron-energon", "spdl", "nvidia-dali-cuda120", "zephon"),
+)
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+def markdown(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *table.rows]
+    return f"## {table.title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
-def page(results: list[dict[str, Any]]) -> str:
-    races = [
-        [
-            each["work"],
-            each["peer"],
-            each["unit"],
-            *(number(each[key]) for key in ("ours", "theirs")),
-            f"{number(each['ratio'])}x",
+def describe_setup() -> str:
+    versions = []
+    for name in PACKAGES:
+        try:
+            versions.append(f"{name} {version(name)}")
+        except PackageNotFoundError:  # only some benchmarks need each peer, and some peers are only for Linux
+            continue
+    return f"{os.cpu_count()} cores of {machine()}; Python {platform.python_version()}; {', '.join(versions)}."
+
+
+def write_page(comparisons: list[Comparison], tables: list[Table]) -> Path:
+    """Writes the figures and their chart, and returns the path of the page."""
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    parts = ["# Figures", describe_setup()]
+    if comparisons:
+        draw(comparisons, OUTPUT / "figures.svg")
+        header = ["work", "peer", "unit", "ours", "theirs", "times as fast"]
+        rows = [
+            [each.work, each.peer, each.unit, number(each.ours), number(each.theirs), f"{number(each.ratio)}x"]
+            for each in comparisons
         ]
-        for each in results
-        if "work" in each
-    ]
-    parts = [
-        "# Figures",
-        "`make bench` writes this page. [Performance](performance.md) has the methods, and what the figures mean.",
-        f"{os.cpu_count()} cores of {machine()}; Python {platform.python_version()}; "
-        + ", ".join(f"{name} {version(name)}" for name in PACKAGES)
-        + ".",
-        "![Each speed as a multiple of its peer's](figures.svg)",
-        "## Against the peers",
-        markdown(["work", "peer", "unit", "ours", "theirs", "times as fast"], races),
-        *(f"## {each['title']}\n\n{markdown(each['header'], each['rows'])}" for each in results if "title" in each),
-    ]
-    return "\n\n".join(parts) + "\n"
+        parts.append("![Each speed as a multiple of its peer's](figures.svg)")
+        parts.append(markdown(Table("Against the peers", header, rows)))
+    parts += [markdown(table) for table in tables]
+    page = OUTPUT / "figures.md"
+    page.write_text("\n\n".join(parts) + "\n")
+    return page
 
 
-def draw(races: list[dict[str, Any]], path: Path) -> None:
+def draw(comparisons: list[Comparison], path: Path) -> None:
+    """Draws each comparison's ratio as a bar on a logarithmic scale."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 0.36 * len(races) + 1), layout="constrained")
-    axes, places = figure.subplots(), range(len(races))
-    ratios = [race["ratio"] for race in races]
+    figure = Figure(figsize=(10, 0.36 * len(comparisons) + 1), layout="constrained")
+    axes = figure.subplots()
+    places = range(len(comparisons))
+    ratios = [each.ratio for each in comparisons]
     axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color="#3572b0", height=0.6)
     for place, ratio in enumerate(ratios):
         axes.text(1.08 * max(ratio, 1), place, f"{number(ratio)}x", va="center", fontsize=9)
-    axes.set_yticks(places, [f"{race['work']}\nagainst {race['peer']}".replace("`", "") for race in races], fontsize=8)
-    axes.set(xscale="log", xlim=(0.4, 3 * max(ratios)), ylim=(len(races) - 0.5, -0.5), xlabel="times as fast")
+    labels = [f"{each.work}\nagainst {each.peer}".replace("`", "") for each in comparisons]
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set(xscale="log", xlim=(0.4, 3 * max(ratios)), ylim=(len(comparisons) - 0.5, -0.5), xlabel="times as fast")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
@@ -78,19 +89,27 @@ def draw(races: list[dict[str, Any]], path: Path) -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
+    names = parser.parse_args().names or BENCHMARKS
+    for name in names:
+        if name not in BENCHMARKS:
+            parser.error(f"There is no benchmark {name!r}. Use some of: {', '.join(BENCHMARKS)}.")
+
+    failed = []
     with tempfile.NamedTemporaryFile("r") as collected:
-        environment = os.environ | {RESULTS: collected.name, "PYTHONWARNINGS": "ignore"}
-        names = sys.argv[1:] or BENCHMARKS
-        failed = [
-            name for name in names if subprocess.run([sys.executable, HERE / f"{name}.py"], env=environment).returncode
-        ]
-        results = list(map(json.loads, collected))
+        environment = {**os.environ, RESULTS: collected.name, "PYTHONWARNINGS": "ignore"}
+        for name in names:
+            if subprocess.run([sys.executable, HERE / f"{name}.py"], env=environment).returncode:
+                failed.append(name)
+        results = [json.loads(line) for line in collected]
     if failed:
         print(f"These failed, so nothing is written: {', '.join(failed)}", file=sys.stderr)
-    elif not sys.argv[1:]:
-        (DOCS / "figures.md").write_text(page(results))
-        draw([each for each in results if "work" in each], DOCS / "figures.svg")
-    return len(failed)
+        return 1
+    comparisons = [Comparison(**result) for result in results if "peer" in result]
+    tables = [Table(**result) for result in results if "title" in result]
+    print(f"Wrote {write_page(comparisons, tables)}.")
+    return 0
 
 
 if __name__ == "__main__":

@@ -177,8 +177,7 @@ def _show(options: Namespace) -> ShowReport:
             row = reader.describe(batch, placement)
             rows.append(row)
             if options.html:
-                media = [vars(item) for document in row.documents for item in document.media]
-                page.add(row, pictures_of(batch, stream, media))
+                page.add(row, pictures_of(batch, stream))
             progress.update()
 
     report = ShowReport(

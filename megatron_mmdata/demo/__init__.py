@@ -1,1 +1,1 @@
-"""Tiny real Megatron-Core models, and what lets them run on a CPU."""
+"""The demo's generated data, its tiny Megatron-Core models, and its training loop."""

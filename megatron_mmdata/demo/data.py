@@ -1,4 +1,4 @@
-"""Small files with something in them to learn."""
+"""Generates small files with something in them to learn."""
 
 import io
 import random
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 ANIMALS = {"cat": "purrs", "dog": "barks", "owl": "hoots", "bee": "hums", "cow": "moos", "lion": "roars"}
 PLACES = ("by the river", "in the barn", "under the oak", "on the hill")
 
-RECIPE = """\
+TEXT_RECIPE = """\
 seq_length: 256
 tokenizer: bytes
 sources:
@@ -23,7 +23,7 @@ sources:
 
 
 def write_text(folder: Path) -> Path:
-    """Returns the recipe."""
+    """Writes Parquet files of stories and of counting, and returns the path of their recipe."""
     rng = random.Random(0)
 
     def story() -> str:
@@ -37,7 +37,7 @@ def write_text(folder: Path) -> Path:
     (folder / "stories").mkdir(exist_ok=True)
     for name, make in {"stories/0.parquet": story, "stories/1.parquet": story, "counting.parquet": counting}.items():
         pq.write_table(pa.table({"text": [make() for _ in range(1000)]}), folder / name)
-    (folder / "recipe.yaml").write_text(RECIPE)
+    (folder / "recipe.yaml").write_text(TEXT_RECIPE)
     return folder / "recipe.yaml"
 
 
@@ -51,17 +51,29 @@ image: {size: 32, tokens: 4}
 
 
 def write_shapes(folder: Path) -> Path:
-    """A WebDataset shard whose captions can be told only from the pixels. Returns the recipe."""
+    """Writes a tar whose captions can be told only from the pixels, and returns the path of its recipe."""
     rng = random.Random(0)
     with tarfile.open(folder / "shapes.tar", "w") as archive:
         for number in range(2000):
-            colour, shape, margin = rng.choice(COLOURS), rng.choice(("box", "bar")), rng.randint(0, 6)
-            picture, png = PIL.Image.new("RGB", (32, 32)), io.BytesIO()
-            PIL.ImageDraw.Draw(picture).rectangle((margin, margin, 31 - margin, 31 if shape == "box" else 15), colour)
-            picture.save(png, "PNG")
-            for suffix, data in {"png": png.getvalue(), "txt": f"{colour} {shape}".encode()}.items():
-                member = tarfile.TarInfo(f"{number:04}.{suffix}")
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
+            colour = rng.choice(COLOURS)
+            shape = rng.choice(("box", "bar"))
+            _add_member(archive, f"{number:04}.png", _draw(colour, shape, margin=rng.randint(0, 6)))
+            _add_member(archive, f"{number:04}.txt", f"{colour} {shape}".encode())
     (folder / "recipe.yaml").write_text(SHAPES_RECIPE)
     return folder / "recipe.yaml"
+
+
+def _draw(colour: str, shape: str, margin: int) -> bytes:
+    """Returns a PNG of 32x32 pixels. A box reaches the bottom, and a bar only the middle."""
+    picture = PIL.Image.new("RGB", (32, 32))
+    bottom = 31 if shape == "box" else 15
+    PIL.ImageDraw.Draw(picture).rectangle((margin, margin, 31 - margin, bottom), colour)
+    png = io.BytesIO()
+    picture.save(png, "PNG")
+    return png.getvalue()
+
+
+def _add_member(archive: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    archive.addfile(member, io.BytesIO(data))

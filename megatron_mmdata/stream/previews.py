@@ -8,7 +8,7 @@ from .media import kept_records
 from .stream import Stream
 
 
-def pictures_of(batch: Batch, stream: Stream, _media: object = None) -> list[Previews]:
+def pictures_of(batch: Batch, stream: Stream) -> list[Previews]:
     """Returns, for each item of a batch in order, its picture, its video's frames or its sound's spectrogram."""
     kinds = []
     items_by_kind: list[list[StoredItem]] = [[] for _ in stream.modalities]

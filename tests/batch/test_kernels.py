@@ -95,10 +95,10 @@ def test_the_gpu_paths_tensors_are_wired_to_the_right_outputs(monkeypatch, keys)
 
 
 @pytest.mark.parametrize("keys", [{"objective": "mlm"}, {"packing": "concat"}, {"align": 8, "overlong": "split"}])
-def test_the_benchmarks_torch_twin_gives_the_loaders_batches(monkeypatch, keys):
+def test_the_benchmarks_torch_baseline_gives_the_loaders_batches(monkeypatch, keys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     stream = mm.Stream(recipe_for("synthetic:text", "bytes", seq_length=256, **keys))
-    importlib.import_module("torch_twin").assert_twin_agrees(stream, 3, torch.device("cpu"))
+    importlib.import_module("torch_baseline").assert_baseline_agrees(stream, 3, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("broken", [False, True])

@@ -19,7 +19,7 @@ Draws = tuple[torch.Tensor, torch.Tensor]
 """For each slot, its lot of 31 bits, and which of the ordinary ids would replace it."""
 
 
-class Twin:
+class Baseline:
     def __init__(self, stream: mm.Stream, device: torch.device) -> None:
         self._recipe, self._vocabulary = stream.recipe, stream.tokenizer.vocabulary
         special, ids = self._vocabulary.special_ids, np.arange(self._vocabulary.size)
@@ -78,10 +78,10 @@ def assert_same(tensors: Mapping[str, torch.Tensor], batch: mm.Batch) -> None:
         torch.testing.assert_close(tensors[name], getattr(batch, name), rtol=0, atol=0, msg=f"{name} differs")
 
 
-def assert_twin_agrees(stream: mm.Stream, rows: int, device: torch.device) -> None:
-    twin, builder = Twin(stream, device), stream.builder(mm.Topology())
+def assert_baseline_agrees(stream: mm.Stream, rows: int, device: torch.device) -> None:
+    baseline, builder = Baseline(stream, device), stream.builder(mm.Topology())
     with mm.Loader(stream, micro_batch_size=rows, workers=0, device=device) as loader:
         for first in range(0, 4 * rows, rows):
             compact = stream.reader.read(builder, range(first, first + rows))
             compact = compact._replace(words=compact.words.to(device))
-            assert_same(twin.expand(compact, twin.draws_of_the_stream(compact)), next(loader))
+            assert_same(baseline.expand(compact, baseline.draws_of_the_stream(compact)), next(loader))
