@@ -222,9 +222,9 @@ class _Passage:
 
     turn: int
     first_end: int | None = None
-    """Its first traced words end here. This is None for an answer without a tracer."""
+    """The first traced words end here. This is None for an answer without a tracer."""
     last_end: int | None = None
-    """Its last traced words end here."""
+    """The last traced words end here."""
     first_words: str = ""
     """These are the words that end at `first_end`."""
     ends_in_call: bool = False
