@@ -1,4 +1,4 @@
-// Nucleotide strings to codon ids.
+// This file tokenizes DNA or RNA into codons, which are groups of three bases.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,15 @@
 
 namespace mmdata {
 
+// The 64 codons have the ids from kFirstCodon on. A codon with any other letter gets the id kCodonUnknown.
 inline constexpr uint8_t kCodonUnknown = 2, kFirstCodon = 5;
 
 namespace codon {
 
 inline constexpr uint8_t kOther = 64, kSkipped = 128;
 
-// A, C, G and `fourth` (T or U), in either case, are 0 to 3. White space and the continuation bytes
-// of UTF-8 are skipped: counted as letters, they would shift the reading frame.
+// Returns 0 to 3 for A, C, G and `fourth` (T or U) in either case, and kOther for any other letter. It returns kSkipped
+// for white space and for the continuation bytes of UTF-8, which would shift the reading frame if they counted.
 inline uint8_t classify(uint8_t byte, uint8_t fourth) {
   const uint8_t upper = byte & 0xdf;
   uint8_t code = kOther;
@@ -26,6 +27,8 @@ inline uint8_t classify(uint8_t byte, uint8_t fourth) {
   return (byte <= ' ') | ((byte & 0xc0) == 0x80) ? kSkipped : code;
 }
 
+// Writes the ids of one string, and returns their number. Bases after the last whole codon are dropped. `bases` is
+// scratch space of `size` bytes.
 inline int64_t encode(const uint8_t* __restrict text, int64_t size, uint8_t fourth, uint8_t* __restrict bases,
                       uint8_t* __restrict ids) {
   uint8_t seen = 0;
@@ -41,7 +44,8 @@ inline int64_t encode(const uint8_t* __restrict text, int64_t size, uint8_t four
 
 }  // namespace codon
 
-// Encodes the strings text[offsets[i], offsets[i + 1]) one after another into `ids`, and returns their total.
+// Encodes the strings text[offsets[i], offsets[i + 1]) one after another into `ids`. It writes each string's number of
+// ids to `lengths`, and returns the total.
 inline int64_t encode_codons(const uint8_t* text, const int64_t* offsets, int64_t strings, uint8_t fourth,
                              uint8_t* ids, int64_t* lengths) {
   int64_t longest = 0, total = 0;

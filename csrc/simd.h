@@ -1,4 +1,4 @@
-// Picks vector instructions at run time, so that one binary runs on any x86-64 or aarch64 CPU.
+// This file chooses vector instructions at run time, so that one binary runs on any x86-64 or aarch64 CPU.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,7 @@ namespace mmdata {
 enum class Simd { baseline, avx2, avx512 };
 inline constexpr const char* kSimdNames[] = {"baseline", "avx2", "avx512"};
 
+// Returns the widest instruction set that this CPU has.
 inline Simd best_simd() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2")) return Simd::baseline;
@@ -23,7 +24,7 @@ inline Simd best_simd() {
 #endif
 }
 
-// The best that the CPU has, or less if MMDATA_SIMD says so.
+// Returns the instruction set to use. It is the CPU's best, unless MMDATA_SIMD asks for a narrower one.
 inline Simd simd() {
   static const Simd chosen = [] {
     const char* cap = std::getenv("MMDATA_SIMD");
@@ -47,7 +48,7 @@ __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"), flatten)) void with
 }
 #endif
 
-// Runs `body`, whose loops the compiler has vectorised once for each instruction set.
+// Runs `body` with the chosen instruction set. The compiler has vectorised its loops once for each set.
 template <class Body>
 void vectorised(Body body) {
 #ifdef __x86_64__
@@ -57,9 +58,9 @@ void vectorised(Body body) {
   body();
 }
 
-// Calls `body(i)` for each i below `count`, some twice: the last block steps back to be a whole one. Segments are
-// short and of any length, and the usual loops for a remainder would cost more in mispredicted branches than the work.
-// The calls must not depend on each other.
+// Calls `body(i)` for each i below `count`, in blocks of kBlock. The last block steps back so as to be whole, so some
+// calls happen twice, and the calls must not depend on each other. Segments are short and of any length, and the usual
+// loops for a remainder would cost more in mispredicted branches than the work itself.
 template <int kBlock = 16, class Body>
 void in_blocks(int count, Body body) {
   if (count < kBlock) {

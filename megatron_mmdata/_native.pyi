@@ -1,4 +1,8 @@
-"""The C++ and CUDA extension, built from csrc/. Its long calls release the GIL."""
+"""This is the C++ and CUDA extension, which is built from csrc/. Its long calls release the GIL.
+
+A segment is the part of one document that lies in one row. A slot is one position in a batch's tensors, which holds a
+token or padding. A document's number within its source is `shard << 32 | document`.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -10,13 +14,21 @@ from numpy.typing import NDArray
 simd: str
 """The vector instructions in use: baseline, avx2 or avx512."""
 has_cuda: bool
+"""Whether this build has the CUDA kernels."""
 SPAN_WORDS: int
+"""The number of 32-bit words that describe one segment in a compact micro-batch."""
 CONTINUED: int
+"""This flag says that the document's next token is the label of the segment's last slot."""
 OPENED: int
+"""This flag says that the segment's first slot holds the document's first token (CLS)."""
 CLOSED: int
+"""This flag says that the segment's last slot holds the document's last token, if that is special (SEP)."""
 
 def map_file(path: bytes) -> NDArray[np.uint8]:
-    """A Shard that is made of such arrays does not keep them mapped, and raises DataError once their files change."""
+    """Returns a file's bytes as a read-only array.
+
+    A Shard that is made of such arrays does not keep their files mapped, and raises DataError once they change.
+    """
 
 def expect_random_reads(mapped: NDArray[np.uint8]) -> None:
     """Stops the kernel from reading ahead in this part of a mapped file."""
@@ -24,63 +36,80 @@ def expect_random_reads(mapped: NDArray[np.uint8]) -> None:
 def encode_codons(
     text: NDArray[np.uint8], offsets: NDArray[np.int64], rna: bool
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The ids of all strings one after another, and each string's count."""
+    """Returns the codon ids of all the strings, one after another, and the number of ids for each string."""
+
+_SampleColumns = tuple[list[str], NDArray[np.int64], list[str], NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]
 
 class SampleScanner:
-    """Reads a tar from pieces of it. A batch is the members of SampleColumns, which csrc/parse/samples.h describes."""
+    """A SampleScanner groups a tar's members into WebDataset samples. It is fed the pieces that it asks for."""
 
     position: int
-    """Where the next piece must start."""
+    """The offset at which the next piece must start."""
     wanted: int
-    """How long it must be at least."""
+    """The minimum length of the next piece."""
     ended: bool
+    """Whether the archive's end marker has been seen."""
     last: tuple[str, int, int]
     """The name, offset and size of the last regular file."""
     def __init__(self, head_bytes: int, batch_bytes: int, batch_samples: int) -> None: ...
-    def scan(self, piece: bytes) -> list[tuple[Any, ...]]:
-        """The batches that are now full."""
+    def scan(self, piece: bytes) -> list[_SampleColumns]:
+        """Returns the batches that this piece completes. csrc/parse/samples.h describes their columns."""
 
     def finish(self) -> None:
-        """At the end of the file. Raises ValueError if it ends in more zeros than a tar writes."""
-    def take(self) -> tuple[Any, ...]:
-        """The last batch, once the archive has ended."""
+        """Checks the end of the file. Raises ValueError if it has more zeros than a tar writes."""
+    def take(self) -> _SampleColumns:
+        """Returns the last batch, once the archive has ended."""
 
 class FastaScanner:
+    """A FastaScanner parses a FASTA file from pieces that may end anywhere."""
+
     def __init__(self, most_bytes: int, keep_case: bool = False) -> None: ...
     def scan(self, piece: bytes) -> list[tuple[str, bytes]]:
-        """The header and sequence of each record that is now complete. An empty piece ends the file."""
+        """Returns the header and sequence of each record that this piece completes. An empty piece ends the file."""
 
 def json_strings(lines: bytes, field: bytes) -> tuple[NDArray[np.uint8], NDArray[np.int64], list[str]] | None:
-    """The text of one field of JSON Lines, its offsets, and the names beside it. None if any line is unusual."""
+    """Returns one string field of JSON Lines as UTF-8 with offsets, and the names of the lines' fields.
+
+    It returns None if any line is unusual, and the caller must then parse them itself.
+    """
 
 class MegatronIndex:
+    """A MegatronIndex is a checked view of a Megatron .idx file. It raises ValueError if the file is wrong."""
+
     token_bytes: int
     documents: int
     def __init__(self, idx: NDArray[np.uint8], bin_size: int) -> None: ...
-    def lengths(self, first: int, count: int) -> NDArray[np.int64]: ...
+    def lengths(self, first: int, count: int) -> NDArray[np.int64]:
+        """Returns the number of tokens in each of some consecutive documents."""
 
 def image_header(head: bytes) -> tuple[int, int, int]:
-    """The stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
+    """Returns the stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
 
 def image_headers(heads: NDArray[np.uint8], starts: NDArray[np.int64]) -> NDArray[np.uint32]:
-    """Those three numbers for each stretch between two of `starts`."""
+    """Returns those three numbers for each picture, whose first bytes lie between two of `starts`."""
 
-def derive(key: int, counter: int) -> int: ...
+def derive(key: int, counter: int) -> int:
+    """Returns a new, independent random key for each value of `counter`."""
+
 def draws(key: int, first: int, count: int, bound: int) -> NDArray[np.uint32]:
-    """The random numbers in [0, bound) for the counters first, ..., first + count - 1."""
+    """Returns the random numbers in [0, bound) for the counters first, ..., first + count - 1."""
 
-def shuffled(size: int, key: int) -> list[int]: ...
+def shuffled(size: int, key: int) -> list[int]:
+    """Returns a permutation of range(size) that depends only on the key."""
+
 def permutation(size: int, key: int, first: int, count: int) -> NDArray[np.uint64]:
-    """A slice of the keyed bijection that shuffles a block."""
+    """Returns a slice of the permutation that shuffles a block, without computing the rest."""
 
 class Overlong(enum.Enum):
+    """Overlong says what happens to a document that is longer than a row."""
+
     split = 0
     truncate = 1
     drop = 2
     crop = 3
 
 class Siblings(enum.Enum):
-    """What the documents of one record are to each other."""
+    """Siblings says how the documents that come from one record are treated."""
 
     pack = 0
     pair = 1
@@ -88,11 +117,15 @@ class Siblings(enum.Enum):
     chunks = 3
 
 class Packing(enum.Enum):
+    """Packing says how segments are put into rows."""
+
     best_fit = 0
     concat = 1
     none = 2
 
 class Shard:
+    """A Shard is a view of the tokens and documents of one indexed file."""
+
     def __init__(
         self,
         tokens: NDArray[Any],
@@ -107,47 +140,56 @@ class Shard:
         items: NDArray[np.int64] | None = None,
         media: NDArray[np.uint32] | None = None,
     ) -> None:
-        """`limits` is how many tokens of each document to keep; 0 leaves it out. `items` are where each stretch of
-        `tokens` that is never cut begins and ends. `media` is the bytes of the MEDIA records."""
+        """Makes the view, without copying any array.
+
+        `limits` says how many tokens of each document to keep, and 0 leaves it out. `items` has the start and end of
+        each range of `tokens` that must not be cut. `media` is the bytes of the index's table of media.
+        """
 
 class Fim:
+    """A Fim has the settings of fill-in-the-middle. Its rates are out of 2 ** 32, and an id of -1 means none."""
+
     def __init__(
         self, rate: int, spm: int, prefix: int, middle: int, suffix: int, bos: int, eos: int, key: int
     ) -> None:
         """The rates are out of 2 ** 32, and an id of -1 is none."""
 
 class Rest:
-    """Which documents of a block have been begun, and what is still to come of those."""
+    """A Rest says which documents of a block have been begun, and which parts of those are still unread."""
 
 class Window:
-    """Packed rows."""
+    """A Window is the rows that were packed from one range of a block's shuffle."""
 
     def rest(self, rows: int) -> Rest:
-        """Of its block, after the windows before it and its own first rows."""
+        """Returns what is left of the block after the earlier windows and this one's first `rows` rows."""
 
     def __len__(self) -> int: ...
     def segments(self, row: int) -> list[tuple[int, int, int, int]]:
-        """(shard number, document, first token, length) of each segment of a row."""
+        """Returns the shard's number, the document, the first token and the length of each segment of a row."""
 
     def flags(self, first: int, count: int) -> list[int]:
-        """CONTINUED, OPENED and CLOSED, for each segment of these rows."""
+        """Returns the flags CONTINUED, OPENED and CLOSED of each segment of these rows."""
 
     def work(self, first: int, count: int, align: int, reach: int) -> NDArray[np.int64]:
-        """For each row, the five fields of plan/cost.py's `Work`. `reach` is the keys in a sliding window."""
+        """Returns the five fields of csrc/plan/work.h for each row. `reach` is the size of a sliding window."""
 
-    def segment_count(self, first: int, count: int) -> int: ...
+    def segment_count(self, first: int, count: int) -> int:
+        """Returns the number of segments in these rows."""
+
     def successor(self, row: int) -> int | None:
-        """Return the document (`shard << 32 | number`) that follows a row, if the row ends where a document does."""
+        """Returns the number of the document that follows a row, or None unless the row ends a document."""
 
     def tokens(self, rows: int) -> int:
-        """In its first rows."""
+        """Returns the number of tokens in the first `rows` rows."""
 
     def find(self, documents: NDArray[np.uint64], first: int, count: int) -> list[tuple[int, int, int]]:
-        """Where `documents` (each `shard << 32 | number`, sorted) are in these rows: the row and the segment, both
-        counted from row `first`, and the document."""
+        """Looks for some documents, whose numbers must be sorted, in these rows.
+
+        Returns the row and the segment of each match, both counted from the row `first`, and the document.
+        """
 
 class Block:
-    """The segments of some shards that lie in one split."""
+    """A Block numbers the segments that some shards give in one split. They are shuffled together."""
 
     def __init__(
         self,
@@ -161,7 +203,7 @@ class Block:
         key: int = 0,
         documents: Sequence[tuple[int, int]] = (),
     ) -> None:
-        """`key` draws crops, and one of several siblings. `documents` limits each shard to a range of its own."""
+        """Counts the segments. `key` draws crops and siblings, and `documents` limits each shard to a range."""
 
     def __len__(self) -> int: ...
     def window(
@@ -174,34 +216,47 @@ class Block:
         mask_key: int,
         most_documents: int | None = None,
     ) -> Window:
-        """Packs a stretch of the shuffle that `key` gives."""
+        """Packs `count` segments from `first` on, of the shuffle that `key` gives."""
 
     def in_order(self, mask_key: int) -> Window:
-        """One segment a row, unshuffled."""
+        """Returns a window with one segment in each row, unshuffled."""
 
 class Blend:
+    """A Blend decides which source each row of the stream comes from, in proportion to integer weights."""
+
     def __init__(self, weights: Sequence[int]) -> None: ...
     def ranges(self, first: int, count: int) -> list[tuple[int, int, int]]:
-        """These rows of the stream, as (source, its first row, count)."""
+        """Returns these rows of the stream as runs of (source, first row in that source, count)."""
 
-    def sources(self, first: int, count: int) -> NDArray[np.int32]: ...
-    def counts(self, rows: int) -> list[int]: ...
+    def sources(self, first: int, count: int) -> NDArray[np.int32]:
+        """Returns the source of each of these rows."""
+
+    def counts(self, rows: int) -> list[int]:
+        """Returns how many of the stream's first `rows` rows each source gives."""
 
 MOST_COST: int
+"""The largest cost that `deal` takes."""
 
 def deal(costs: NDArray[np.int64], hands: int) -> NDArray[np.int64]:
-    """`costs` has that of the text and that of the media for each item. Gives the items of each hand in turn."""
+    """Assigns items to `hands` groups of equal size and similar cost, and returns the items of each group in turn.
+
+    `costs` has the cost of the text and the cost of the media for each item.
+    """
 
 class Objective(enum.Enum):
     causal = 0
     mlm = 1
 
 class Masking:
+    """A Masking has the settings of MLM. csrc/batch/mask.h explains the thresholds."""
+
     def __init__(
         self, thresholds: Sequence[int], mask_id: int, unknown_id: int, vocab_size: int, special_ids: Sequence[int]
     ) -> None: ...
 
 class Layout:
+    """A Layout says how the rows of a micro-batch are arranged and padded. csrc/batch/gather.h has its fields."""
+
     def __init__(
         self,
         seq_length: int,
@@ -212,43 +267,56 @@ class Layout:
         id_limit: int,
         closers: Sequence[int],
         links_documents: bool = False,
-    ) -> None:
-        """`links_documents` makes the first token of the next document the label of each document's last token."""
+    ) -> None: ...
 
 def gather(
     layout: Layout, ranges: Sequence[tuple[Window, int, int]], fillers: int
 ) -> tuple[Any, int, int, int, int, int, bool, list[int], list[int]]:
-    """A Compact's words (a DLPack capsule), sizes and fillers, then the documents with an id outside the vocabulary."""
+    """Copies some rows into a compact micro-batch, followed by `fillers` empty rows.
+
+    Returns the buffer as a DLPack capsule; the numbers of segments, tokens and slots; the width of a row; the longest
+    segment; whether any has padding; the segments of unused slots; and the documents with an invalid id.
+    """
 
 class SegmentTable:
-    """Reads and edits gathered words in place. Documents are numbered without the segments that cover unused slots."""
+    """A SegmentTable reads and edits a compact micro-batch in place.
+
+    Its numbers of documents do not count the segments of unused slots.
+    """
 
     def __init__(self, words: NDArray[np.int32], segments: int) -> None: ...
-    def first_slot(self, document: int) -> int: ...
+    def first_slot(self, document: int) -> int:
+        """Returns the slot of a document's first token."""
+
     def key(self, document: int) -> int:
-        """It differs by document and by epoch."""
+        """Returns a random key that differs by document and by epoch."""
 
     def ends(self) -> list[int]:
-        """Of all segments, in slots."""
+        """Returns the slot at which each segment ends, including the segments of unused slots."""
 
-    def tokens(self, document: int) -> NDArray[np.uint32]: ...
+    def tokens(self, document: int) -> NDArray[np.uint32]:
+        """Returns a writable view of a document's tokens. The top bit marks a token that is never a label."""
+
     def set_next(self, document: int, token: int) -> None:
-        """The label of its last token."""
+        """Sets the label of a document's last token."""
 
     def number_placeholders(self, stretches: Sequence[tuple[int, int, int]], id: int) -> NDArray[np.int32]:
-        """For each slot: its number among those with `id` in a stretch (document, first, length), or -1."""
+        """Numbers the tokens with this id within some items, and returns -1 for every other slot.
+
+        Each of `stretches` is one item's document, position and length.
+        """
 
     def positions_after(self, id: int, width: int) -> NDArray[np.int32]:
-        """Return each slot's position, which starts at 0 in each row and after each token with this id."""
+        """Returns each slot's position, which starts at 0 in each row and after each token with this id."""
 
     def mask_loss_after(self, id: int) -> None:
-        """Take the label from each token that has this id."""
+        """Removes the label of each token that has this id."""
 
     def mask_loss(self, document: int, replacement: int | None = None) -> None:
-        """Leaves it no label. With a `replacement`, that is all its ids."""
+        """Removes all the labels of a document. If `replacement` is given, it replaces each of its ids too."""
 
 class Expander:
-    """`words` and `out` are addresses. The outputs are those of batch.fields.BUILT, by name."""
+    """An Expander expands compact micro-batches into tensors for one cp rank. `words` is a buffer's address."""
 
     def __init__(
         self,
@@ -267,22 +335,30 @@ class Expander:
         width: int,
         out: dict[str, int],
         queue: tuple[int, int],
-    ) -> None: ...
+    ) -> None:
+        """Queues the expansion on a GPU. `out` has the address of each output, by its name in a batch."""
+
     def on_host(self, words: int, segments: int, slots: int, width: int, has_tokens: bool) -> dict[str, Any]:
-        """DLPack capsules."""
+        """Expands on the CPU, and returns each output as a DLPack capsule, by its name in a batch."""
 
 def cuda_obstacle(device: int) -> str:
-    """Why the kernels cannot run on this device; empty if they can."""
+    """Returns the reason why the kernels cannot run on a device, or an empty string if they can."""
 
-# These take addresses. `queue` is (device, stream) if they are a GPU's, and None if they are the host's.
-def running_sum(lengths: int, wide: bool, count: int, sums: int, queue: tuple[int, int] | None) -> None: ...
+# The next two functions take tensors by their addresses. `queue` is (device, stream) on a GPU, and None on the CPU.
+def running_sum(lengths: int, wide: bool, count: int, sums: int, queue: tuple[int, int] | None) -> None:
+    """Writes 0 and the running sums of `lengths`, which are int64 if `wide` and otherwise int32, to `sums`."""
+
 def mask_ids(
     masking: Masking, key: int, ids: int, count: int, masked: int, labels: int, queue: tuple[int, int] | None
-) -> None: ...
+) -> None:
+    """Masks int64 ids for MLM, and writes the masked ids and their labels."""
 
-MOST_PIXELS: int
+MAX_PIXELS: int
+"""A picture with more pixels than this is refused, as Pillow refuses it."""
 
 class Resize(enum.Enum):
+    """Resize says how a picture is fitted to a size of another ratio."""
+
     crop = 0
     pad = 1
     stretch = 2
@@ -293,13 +369,13 @@ class Filter(enum.Enum):
     lanczos = 2
 
 class Like(enum.Enum):
-    """Whose rounding a resize has."""
+    """Like chooses whose pixels a resize reproduces. They differ in their rounding."""
 
     pillow = 0
     torch = 1
 
 class Fitting:
-    """`stored` is as from `image_header`, and a size is a height and a width."""
+    """A Fitting resizes pictures. A size is a height and a width, and `stored` is what `image_header` returns."""
 
     def __init__(
         self, resize: Resize, short_side: int, filter: Filter, padding: Sequence[int], like: Like = ...
@@ -312,40 +388,47 @@ class Fitting:
         patches: tuple[int, int],
         out: NDArray[np.uint8],
     ) -> None:
-        """Resizes them to `resized`, crops or pads that to `size`, and writes it to `out` patch by patch."""
+        """Resizes a picture to `resized`, crops or pads that to `size`, and writes it to `out` patch by patch."""
     def fit(
         self, pixels: NDArray[np.uint8], stored: tuple[int, int, int], shrink: int, size: tuple[int, int]
     ) -> NDArray[np.uint8]:
-        """`pixels` are upright, and were shrunk by `shrink` while they were decoded."""
-    def most_shrink(self, stored: tuple[int, int, int], size: tuple[int, int]) -> int: ...
+        """Returns upright pixels at `size`. They were shrunk by `shrink` while they were decoded."""
+    def max_shrink(self, stored: tuple[int, int, int], size: tuple[int, int]) -> int:
+        """Returns the largest factor by which a JPEG can be shrunk in decoding, without being enlarged later."""
 
 class Libjpeg:
+    """A Libjpeg is a loaded libjpeg-turbo."""
+
     def decode(self, data: bytes, stored: tuple[int, int, int], shrink: int) -> NDArray[np.uint8]:
-        """[height, width, 3], as stored. Raises ValueError with the library's first error or warning."""
+        """Returns [height, width, 3] as stored. Raises ValueError with the library's first error or warning."""
 
 def find_libjpeg(path: bytes) -> Libjpeg | None:
-    """The libjpeg-turbo that a shared object links to."""
+    """Returns the libjpeg-turbo that a shared object links to, if it is one whose layout we know."""
 
 class JpegBatch:
+    """A JpegBatch reads, decodes and resizes the ordinary JPEGs of a micro-batch into `out`."""
+
     left_over: list[int]
-    """The pictures that it has not written."""
+    """The indices of the pictures that it could not write."""
     def __init__(
         self,
         library: Libjpeg,
         fitting: Fitting,
         fast: bool,
-        sources: tuple[bytes | tuple[bytes, int, int, Any], ...],
+        sources: tuple[bytes | tuple[bytes, int, int, tuple[int, int] | None], ...],
         sizes: Sequence[tuple[int, int]],
         patches: tuple[int, int],
         out: NDArray[np.uint8],
     ) -> None:
-        """A source is bytes or a FileRange. `patches` is their size, or 0, and how many merge along a side."""
+        """Each source is bytes or a FileRange. `patches` is the side of a patch, or 0, and the merge size."""
     def work(self, seconds: float) -> bool:
-        """Whether all is done."""
+        """Works for about this long, and returns whether all the pictures are done."""
     def reading(self) -> tuple[int, float] | None:
-        """The picture whose file is being read, and for how many seconds it has been."""
+        """Returns the picture whose file is being read, and for how many seconds it has been."""
 
-def recycled_bytes(count: int) -> NDArray[np.uint8]: ...
+def recycled_bytes(count: int) -> NDArray[np.uint8]:
+    """Returns uninitialised bytes from a pool, which spares the page faults of fresh memory."""
+
 def normalise(
     rgb: NDArray[np.uint8],
     repeats: int,
@@ -354,8 +437,13 @@ def normalise(
     divide: bool = False,
     counts: Sequence[int] = (),
 ) -> NDArray[np.float32]:
-    """From [pictures, pixels, 3] to [pictures, 3, repeats, pixels]. With `counts`, the pictures are in groups of so
-    many, and zeros fill each group up to the largest."""
+    """Turns [pictures, pixels, 3] into [pictures, 3, repeats, pixels] of (level - centre) * scale, or / scale.
+
+    If `counts` is given, the pictures come in groups of those sizes, and zeros pad each group to the largest.
+    """
 
 def grid_positions(ends: Sequence[int], grids: Sequence[tuple[int, int, int, int, float]]) -> NDArray[np.int32]:
-    """A grid is its first slot, its tokens in time, height and width, and how far its steps in time are apart."""
+    """Returns Qwen2-VL's positions as [3, slots]. They start again from 0 after each of `ends`.
+
+    A grid is its first slot, its tokens in time, height and width, and the step between its time positions.
+    """

@@ -1,4 +1,5 @@
-// Expands a compact micro-batch on the host. ../cuda/kernels.cuh does the same on a GPU.
+// This file expands a compact micro-batch into its tensors on the CPU. ../cuda/kernels.cuh does the same on a GPU, and
+// the two must give the same results.
 #pragma once
 
 #include <algorithm>
@@ -11,24 +12,27 @@
 namespace mmdata {
 namespace host {
 
+// MLM masks this many tokens at a time, so that its scratch arrays fit on the stack.
 inline constexpr int kPiece = 256;
 
-// With `?:` the compiler may make branches, and then not vectorise.
+// Returns `first ? one : other` without a branch. The compiler may turn `?:` into a branch, and then not vectorise.
 inline int32_t either(bool first, int32_t one, int32_t other) { return other ^ ((one ^ other) & -int32_t(first)); }
 
-// Does to `count` tokens, kPiece at most, what `mask_token` does to one. Only the few random ids are not vectorised.
-// `also(i, label)` writes whatever else goes with a token, in the same pass.
+// Does to at most kPiece tokens what `mask_token` does to one. Everything but the few random ids is vectorised. The
+// callback `also(i, label)` lets the caller write a token's other outputs in the same pass.
 template <class Also>
 void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const uint32_t* tokens, int count,
                 int64_t* ids, int64_t* labels, Also also) {
   const uint32_t mask_below = masking.mask_below, random_share = masking.random_below - mask_below;
   const uint32_t chosen_below = masking.chosen_below, unknown = masking.unknown_id, mask_id = masking.mask_id;
+  // This gives the top bit for a token in a range of special ids. A lot with that bit set is never chosen.
   const auto shield = [unknown](uint32_t token, uint32_t first, uint32_t size) {
     return uint32_t((token - first < size) & (token != unknown)) << 31;
   };
   alignas(64) uint32_t lots[kPiece];
   alignas(64) uint8_t random[kPiece];
-  for (int i = 0, padded = (count + 31) / 32 * 32; i < padded; ++i) {  // whole vectors, with no remainder to branch on
+  // The loop runs over whole vectors, so that there is no remainder to branch on.
+  for (int i = 0, padded = (count + 31) / 32 * 32; i < padded; ++i) {
     lots[i] = lot(key, position + i);
     random[i] = lots[i] - mask_below < random_share;
   }
@@ -48,9 +52,11 @@ void mask_piece(const Masking& masking, uint64_t key, uint32_t position, const u
     if (labels[at - random] != kNoLabel) ids[at - random] = random_id(masking, key, position + uint32_t(at - random));
 }
 
+// Returns 1 for a label and 0 for a value with its top bit set, such as kNoLabel, without a branch.
 inline float loss_of(int32_t label) { return float(int32_t(~uint32_t(label) >> 31)); }
 
-// Writes the slots [begin, end) of `span` to the outputs from `out` on. The span starts at slot `start`.
+// Writes the slots [begin, end) of a span to the outputs, from the index `out` on. `start` is the span's first slot in
+// the micro-batch.
 inline void write_slots(const Expansion& job, const Masking& masking, const Span span, int32_t start, int32_t begin,
                         int32_t end, int64_t out) {
   const int64_t first_position = begin + (job.positions_by_row ? start % job.width : 0);
@@ -70,7 +76,8 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
 
   const uint32_t* tokens = job.tokens + span.offset + begin;
   if (job.objective == Objective::mlm) {
-    const int32_t piece = real <= kPiece ? real : real / (real / kPiece + 1) + 1;  // so that none is short
+    // The pieces are made about equal, because a short one would not be vectorised.
+    const int32_t piece = real <= kPiece ? real : real / (real / kPiece + 1) + 1;
     for (int32_t at = 0; at < real; at += piece)
       mask_piece(masking, span.key(), span.position + begin + at, tokens + at, std::min(piece, real - at), ids + at,
                  labels + at, [=](int i, int32_t label) {
@@ -88,10 +95,10 @@ inline void write_slots(const Expansion& job, const Masking& masking, const Span
   if (within < real) write(within, span.next);
 }
 
-// Writes the part of a span, which starts at slot `start`, that falls to this cp rank.
+// Writes the part of a span that belongs to this cp rank. `start` is the span's first slot in the micro-batch.
 inline void write_span(const Expansion& job, const Masking& masking, const Span& span, int32_t start) {
   if (job.cp_size == 1) return write_slots(job, masking, span, start, 0, span.slots, start);
-  // What is cut into 2 * cp chunks: the row under bshd, the segment under thd.
+  // Megatron cuts each row (bshd) or each segment (thd) into 2 * cp chunks. Rank r gets the r-th chunk from each end.
   const int32_t whole_start = job.width ? start - start % job.width : start;
   const int32_t chunk = (job.width ? job.width : span.slots) / (2 * job.cp_size);
   for (int half = 0; half < 2; ++half) {
@@ -102,6 +109,7 @@ inline void write_span(const Expansion& job, const Masking& masking, const Span&
   }
 }
 
+// Writes all the outputs of an Expansion.
 inline void expand(const Expansion& job, const Masking& masking) {
   job.cu_seqlens[0] = job.cu_seqlens_padded[0] = 0;
   for (int32_t i = 0; i < job.span_count; ++i) {
@@ -113,6 +121,7 @@ inline void expand(const Expansion& job, const Masking& masking) {
   });
 }
 
+// Writes 0 and the running sums of `lengths` to `sums`. It throws if a length is negative or the total overflows.
 template <class Length>
 void running_sum(const Length* lengths, int64_t count, int32_t* sums) {
   int64_t total = sums[0] = 0;
@@ -123,6 +132,7 @@ void running_sum(const Length* lengths, int64_t count, int32_t* sums) {
   }
 }
 
+// Masks a flat array of ids for MLM. The index of each id is its position for the random draws.
 inline void mask_ids(const Masking& masking, uint64_t key, const int64_t* ids, int64_t count, int64_t* masked,
                      int64_t* labels) {
   vectorised([&] {

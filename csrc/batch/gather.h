@@ -1,4 +1,4 @@
-// Copies the rows of a micro-batch out of their shards into the compact form.
+// This file copies the rows of a micro-batch out of their shards into the compact form.
 #pragma once
 
 #include <algorithm>
@@ -13,30 +13,33 @@
 
 namespace mmdata {
 
-// How rows are laid side by side.
+// A Layout says how the rows of a micro-batch are arranged and padded.
 struct Layout {
   uint32_t seq_length, align;
-  uint32_t multiple;  // of a tight length
-  bool flat;          // thd
-  bool tight;
-  uint32_t id_limit;             // above every id of the vocabulary
-  std::vector<uint32_t> closers;  // the special ids, sorted: truncation keeps one that ends a document
-  bool links_documents;           // a document's last token has the first token of the next as its label
+  uint32_t multiple;  // a tight length is rounded up to a multiple of this
+  bool flat;          // whether the rows are joined into one sequence (thd)
+  bool tight;  // whether to pad only as far as the contents need, and not to seq_length
+  uint32_t id_limit;             // every valid id is below this
+  std::vector<uint32_t> closers;  // the sorted special ids; a truncated document keeps one that ends it
+  bool links_documents;           // whether a document's last label is the first token of the next document
 };
 
-// Consecutive rows of a window: the window, the first row and how many.
+// A RowRange is some consecutive rows of a window. It holds the window, the first row and the number of rows.
 using RowRange = std::tuple<const Window*, uint32_t, uint32_t>;
 
+// A Gather builds one compact micro-batch in two steps. The constructor lays out the spans, which tells the caller how
+// large a buffer it needs, and `write` then copies the tokens.
 class Gather {
  public:
   std::vector<Span> spans;
   int64_t token_count = 0, slots = 0;
   int32_t width = 0, max_seqlen = 0;
-  bool has_gaps = false;        // some segment is shorter than its slots
-  std::vector<uint32_t> filler_spans;  // those that cover unused slots
-  std::vector<uint32_t> invalid;  // the segments, counted without unused slots, with an id outside the vocabulary
+  bool has_gaps = false;        // whether some segment is shorter than its slots
+  std::vector<uint32_t> filler_spans;  // the indices of the spans of unused slots
+  // These documents have an id outside the vocabulary. Their numbers do not count the spans of unused slots.
+  std::vector<uint32_t> invalid;
 
-  // Lays out `ranges`, and `fillers` empty rows after them.
+  // Lays out the rows in `ranges`, followed by `fillers` empty rows.
   Gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers) : layout_(layout) {
     size_t segments = 0;
     for (const auto& [window, first, count] : ranges)
@@ -44,7 +47,7 @@ class Gather {
     spans.reserve(segments + fillers + 1);
     origins_.reserve(segments);
     const bool joined = layout.flat && layout.tight;
-    // Rows on both sides of a change of `seq_length` all get the longer one.
+    // If `seq_length` changes within the micro-batch, all of its rows get the longer length.
     uint32_t row_slots = ranges.empty() ? layout.seq_length : 0;
     for (const RowRange& range : ranges) row_slots = std::max(row_slots, std::get<0>(range)->block->seq_length());
     if (layout.tight && !layout.flat) {
@@ -70,8 +73,10 @@ class Gather {
     width = layout.flat ? 0 : row_slots;
   }
 
+  // Returns the size of the buffer that `write` needs, in 32-bit words.
   size_t words() const { return spans.size() * kSpanWords + token_count; }
 
+  // Writes the spans and the tokens. It throws DataError if a file has changed or is damaged.
   void write(uint32_t* buffer) {
     uint32_t* tokens = buffer + spans.size() * kSpanWords;
     const MappedFile::Reading reading;
@@ -81,11 +86,11 @@ class Gather {
         if (i + kAhead < origins_.size()) origins_[i + kAhead].prefetch();
         const Origin& origin = origins_[i];
         const int bytes = origin.shard->token_bytes;
-        const bool sound = bytes == 1   ? copy<uint8_t>(origin, tokens)
+        const bool is_valid = bytes == 1   ? copy<uint8_t>(origin, tokens)
                            : bytes == 2 ? copy<uint16_t>(origin, tokens)
                            : bytes == 4 ? copy<uint32_t>(origin, tokens)
                                         : copy<uint64_t>(origin, tokens);
-        if (!sound) invalid.push_back(uint32_t(i));
+        if (!is_valid) invalid.push_back(uint32_t(i));
       }
     });
     if (layout_.links_documents) link_documents(reading);
@@ -94,8 +99,10 @@ class Gather {
   }
 
  private:
+  // The tokens of the segment that lies this far ahead are prefetched.
   static constexpr size_t kAhead = 8;
 
+  // An Origin says where the tokens of one span come from.
   struct Origin {
     const Shard* shard;
     const Segment* segment;
@@ -107,7 +114,8 @@ class Gather {
              (shard->offsets[segment->document] + segment->start) * shard->token_bytes;
     }
 
-    // The processor's own prefetcher takes over in a longer one. GCC drops a call that does nothing but prefetch.
+    // Prefetches the first four cache lines. The CPU's own prefetcher takes over in a longer segment. It must be
+    // inlined, because GCC drops a call that does nothing but prefetch.
     __attribute__((always_inline)) void prefetch() const {
       const char* first = first_token();
       const size_t last = size_t(segment->tokens()) * shard->token_bytes - 1;
@@ -115,12 +123,13 @@ class Gather {
     }
   };
 
-  // The last segment of a row.
+  // A RowEnd names the last segment of a row.
   struct RowEnd {
     const Window* window;
     size_t origin;
   };
 
+  // Makes sure that a shard's files are mapped and unchanged.
   static void use_files(const MappedFile::Reading& reading, const Shard& shard) {
     reading.use(shard.index_file.get());
     reading.use(shard.token_file.get());
@@ -144,7 +153,8 @@ class Gather {
     }
   }
 
-  // An id outside the vocabulary is no label. It is reported with the row that holds its document.
+  // Returns the first token of a segment's document as a label. An id outside the vocabulary gives no label here, and
+  // is reported with the row that holds that document.
   uint32_t first_token_of(const Window& window, const Segment& segment, const MappedFile::Reading& reading) {
     const Shard& shard = window.block->shard(segment.shard);
     shards_of_successors_.push_back(&shard);
@@ -156,6 +166,7 @@ class Gather {
     return stored < layout_.id_limit ? uint32_t(stored) : kUntrained;
   }
 
+  // Calls `visit(window, begin, end)` with the segments of each row.
   template <class Visit>
   static void each_row(const std::vector<RowRange>& ranges, Visit visit) {
     for (const auto& [window, first, count] : ranges) {
@@ -175,6 +186,7 @@ class Gather {
     token_count += segment.length;
   }
 
+  // Adds a span of unused slots that reaches up to the slot `end`, if any are left.
   void fill_to(int64_t end) {
     if (end <= slots) return;
     filler_spans.push_back(uint32_t(spans.size()));
@@ -188,12 +200,14 @@ class Gather {
     has_gaps |= span.length != span.slots;
   }
 
+  // Converts a stored token to 32 bits. A 64-bit id that does not fit stays too large to be valid.
   template <class Token>
   static uint32_t narrow(Token token) {
     return sizeof(Token) == 8 && token > kIdBits ? kIdBits : uint32_t(token);
   }
 
-  // Returns whether all ids are in the vocabulary. On the GPU, one that is not would be an assert in the embedding.
+  // Copies the tokens of one segment, and returns whether all of its ids are in the vocabulary. On a GPU, an id outside
+  // it would trip an assertion in the embedding.
   template <class Token>
   bool copy(const Origin& origin, uint32_t* tokens) {
     Segment segment = *origin.segment;
@@ -224,7 +238,8 @@ class Gather {
     return largest < layout_.id_limit;
   }
 
-  // What opens and ends a document keeps its place. Every middle is followed by the end token, if only as a label.
+  // Rearranges a copied segment for fill-in-the-middle. The tokens that open and end a document keep their places.
+  // Every middle is followed by the end token, even if only as the label of its last slot.
   void rearrange(const Origin& origin, int64_t document_length, uint32_t* slots, Span& span) const {
     const Segment& segment = *origin.segment;
     const Fim& fim = origin.block->fim();

@@ -1,4 +1,4 @@
-// Reads and edits the compact form of a micro-batch in place, for the document stages.
+// This file lets the document stages read and edit the compact form of a micro-batch in place.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 
 namespace mmdata {
 
-// Documents are numbered without the segments that cover unused slots.
+// A SegmentTable is a view of a compact buffer, which must outlive it. Its numbers of documents do not count the spans
+// of unused slots.
 class SegmentTable {
  public:
   SegmentTable(int32_t* words, size_t word_count, size_t segments)
@@ -23,10 +24,12 @@ class SegmentTable {
     }
   }
 
+  // Returns the slot at which each span ends, including the spans of unused slots.
   const std::vector<int64_t>& ends() const { return ends_; }
   int64_t first_slot(size_t document) const { return ends_[documents_.at(document)] - span(document).slots; }
   uint64_t key(size_t document) const { return span(document).key(); }
 
+  // Removes all the labels of a document. If `replacement` is given, it also replaces each of the document's ids.
   void mask_loss(size_t document, std::optional<uint32_t> replacement) {
     Span& masked = span(document);
     for (uint32_t *token = tokens_ + masked.offset, *end = token + masked.length; token != end; ++token)
@@ -34,7 +37,7 @@ class SegmentTable {
     masked.next = kUntrained;
   }
 
-  // Takes the label from each token that has this id.
+  // Removes the label of each token that has this id.
   void mask_loss_after(uint32_t id) {
     for (size_t document = 0; document < documents_.size(); ++document) {
       Span& own = span(document);
@@ -44,7 +47,8 @@ class SegmentTable {
     }
   }
 
-  // Gives each slot its position, which starts at 0 in each row of `width` slots and after each token with this id.
+  // Writes a position for each slot. Positions start at 0 in each row of `width` slots, and after each token with this
+  // id.
   void positions_after(uint32_t id, int32_t width, int32_t* positions) const {
     int32_t position = 0;
     for (size_t number = 0; number < ends_.size(); ++number) {
@@ -62,8 +66,8 @@ class SegmentTable {
   Span& span(size_t document) const { return spans_[documents_.at(document)]; }
   uint32_t* tokens(size_t document) const { return tokens_ + span(document).offset; }
 
-  // Numbers the slots that have `id` from 0, and gives all others -1.
-  // A stretch is a document, a place in it and a length.
+  // Numbers the placeholders of some media items from 0, and gives all other slots -1. Each stretch is one item: its
+  // document, its position in that document and its length. The placeholders are the tokens in it that have `id`.
   void number_placeholders(const std::vector<std::array<int64_t, 3>>& stretches, uint32_t id, int32_t* numbers) const {
     std::fill_n(numbers, ends_.back(), -1);
     int32_t next = 0;

@@ -1,4 +1,4 @@
-// NumPy arrays across the binding.
+// This file has the helpers that pass arrays between C++ and Python, and declares the parts of the module.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,7 +14,7 @@ using namespace nb::literals;
 
 namespace mmdata {
 
-// Arguments of these types are bound with noconvert(): a silent copy would hide a wrong type.
+// `In` is a one-dimensional argument. Bind it with noconvert(), because a silent copy would hide a wrong type.
 template <class T>
 using In = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <class T>
@@ -22,21 +22,23 @@ using Array = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+// Returns the result of `work()`, which runs with the GIL released.
 template <class Work>
 auto without_gil(Work work) {
   nb::gil_scoped_release released;
   return work();
 }
 
-// A DLPack capsule, which torch takes faster than a NumPy array.
+// An array of this kind reaches Python as a DLPack capsule, which torch takes faster than a NumPy array.
 using ForTorch = nb::device::cpu;
 
-// An array that gives `data` back to the pool when it is collected.
+// Wraps a buffer of the pool in an array, which gives the buffer back when Python frees it.
 template <class T, class Kind = nb::numpy>
 nb::ndarray<Kind, T> adopt(void* data, std::initializer_list<size_t> shape) {
   return {data, shape, nb::capsule(data, [](void* freed) noexcept { Pool::instance().give_back(freed); })};
 }
 
+// Returns an uninitialised array whose memory comes from the pool.
 template <class T, class Kind = nb::numpy>
 nb::ndarray<Kind, T> pooled(std::initializer_list<size_t> shape) {
   size_t bytes = sizeof(T);
@@ -44,13 +46,14 @@ nb::ndarray<Kind, T> pooled(std::initializer_list<size_t> shape) {
   return adopt<T, Kind>(Pool::instance().take(bytes), shape);
 }
 
-// A string literal as a key, made once. The caller holds the GIL.
+// Returns the Python string for a string literal, which is made only once. The caller must hold the GIL.
 inline nb::handle interned(const char* literal) {
   static auto* made = new std::unordered_map<const char*, PyObject*>;
   PyObject*& found = (*made)[literal];
   return found = found ? found : PyUnicode_InternFromString(literal);
 }
 
+// Moves a vector into a NumPy array without copying it.
 template <class T>
 Array<T> to_array(std::vector<T> values) {
   auto* owned = new std::vector<T>(std::move(values));

@@ -1,4 +1,7 @@
-// Tensors cross as addresses, and a CUDA stream as (device, stream): the Python side owns and checks them.
+// This file binds the code in ../batch and ../cuda, which gathers a micro-batch and expands it into tensors.
+//
+// The extension does not link against torch. So a tensor is passed as its address, and a CUDA stream as a pair of a
+// device and a stream. The Python side owns the tensors and checks their sizes.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -15,6 +18,7 @@
 namespace mmdata {
 namespace {
 
+// A Queue is the device and the stream on which to run, or nothing for the CPU.
 using Queue = std::optional<std::pair<int, uintptr_t>>;
 
 struct Sizes {
@@ -26,13 +30,14 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+// Constructs a Masking, joining consecutive special ids into ranges.
 void make_masking(Masking* self, std::array<uint32_t, 3> thresholds, int32_t mask_id, int32_t unknown_id,
                   int32_t vocab_size, const std::vector<int32_t>& sorted_special_ids) {
   Masking masking{thresholds[0], thresholds[1], thresholds[2], mask_id, unknown_id, uint32_t(vocab_size), 0, {}};
   int32_t previous = -2;
   for (const int32_t id : sorted_special_ids) {
     if (id != previous + 1) {
-      if (masking.range_count == Masking::kMostRanges)
+      if (masking.range_count == Masking::kMaxRanges)
         throw std::invalid_argument("the special ids form more than 128 separate ranges");
       masking.special[masking.range_count++] = {id, 0};
     }
@@ -50,6 +55,7 @@ void make_layout(Layout* self, uint32_t seq_length, uint32_t align, uint32_t mul
   new (self) Layout{seq_length, align, multiple, flat, tight, id_limit, std::move(closers), links_documents};
 }
 
+// Returns the compact buffer of some rows, with the public fields of their Gather.
 nb::tuple gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers) {
   Pooled words;
   const Gather batch = without_gil([&] {
@@ -67,14 +73,14 @@ void make_segment_table(SegmentTable* self, nb::ndarray<int32_t, nb::ndim<1>, nb
   new (self) SegmentTable(words.data(), words.size(), segments);
 }
 
-// How a compact micro-batch is expanded, on one cp rank.
+// An Expander expands compact micro-batches for one cp rank.
 struct Expander {
   Objective objective;
   Masking masking;
   int32_t pad_id, cp_rank, cp_size;
   bool positions_by_row;
 
-  // `output(pointer, name, shape)` gives each its memory, or leaves it null.
+  // Describes the expansion of one buffer. It calls `output(pointer, name, shape)` for each output, to get its memory.
   template <class Output>
   Expansion job(uintptr_t words, Sizes sizes, bool has_tokens, Output output) const {
     const uint32_t* tokens = at<uint32_t>(words) + int64_t(sizes.segments) * kSpanWords;
@@ -95,7 +101,7 @@ struct Expander {
     return job;
   }
 
-  // In recycled memory.
+  // Expands on the CPU, and returns the outputs by name. Their memory comes from the pool.
   nb::dict on_host(uintptr_t words, int32_t segments, int32_t slots, int32_t width, bool has_tokens) const {
     nb::dict arrays;
     const auto allocate = [&](auto*& pointer, const char* name, std::initializer_list<size_t> shape) {
@@ -107,6 +113,7 @@ struct Expander {
     return arrays;
   }
 
+  // Queues the expansion on a GPU. `out` has the address of each output, by name.
   void on_device(uintptr_t words, int32_t segments, int32_t slots, int32_t width, nb::dict out, Queue queue) const {
     const auto look_up = [&](auto*& pointer, const char* name, std::initializer_list<size_t>) {
       pointer = at<std::remove_reference_t<decltype(*pointer)>>(nb::cast<uintptr_t>(out[name]));
@@ -123,6 +130,7 @@ void make_expander(Expander* self, Objective objective, const Masking* masking, 
   new (self) Expander{objective, masking ? *masking : Masking{}, pad_id, cp_rank, cp_size, positions_by_row};
 }
 
+// Runs `running_sum` on the CPU or a GPU. `wide` says that the lengths are int64, and not int32.
 void running_sum(uintptr_t lengths, bool wide, int64_t count, uintptr_t sums, Queue queue) {
   auto run = [&](const auto* typed) {
     if (queue)

@@ -1,3 +1,5 @@
+// This file binds the code in ../media, which decodes, resizes and normalises pictures. A Header is a picture's stored
+// height, width and EXIF orientation, and a Size is a height and a width.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -31,6 +33,8 @@ ImageHeader checked(Header header, int64_t shrink) {
   return {header[0], header[1], header[2]};
 }
 
+// Returns upright pixels at the given size. They were decoded from a picture with the header `stored`, and shrunk by
+// `shrink` while they were decoded.
 Bytes fit(const Fitting& fitting, Rgb<> pixels, Header stored, int64_t shrink, Size size) {
   const Upright picture(checked(stored, shrink), shrink);
   require(int64_t(pixels.shape(0)) == picture.down.pixels() && int64_t(pixels.shape(1)) == picture.across.pixels() &&
@@ -46,6 +50,7 @@ Bytes fit(const Fitting& fitting, Rgb<> pixels, Header stored, int64_t shrink, S
 
 using Out = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
 
+// Returns the canvas for a picture of this size. `patches` is the side of a patch, or 0, and the merge size.
 Canvas canvas_at(uint8_t* data, Size size, Size patches) {
   const auto [height, width] = size;
   const uint32_t unit = patches.first ? patches.first * patches.second : 1;
@@ -53,6 +58,7 @@ Canvas canvas_at(uint8_t* data, Size size, Size patches) {
   return {data, height, width, patches.first, patches.second};
 }
 
+// Resizes upright pixels to `resized`, crops or pads that to `size`, and writes the result to `out`.
 void paint(Fitting fitting, Rgb<> pixels, Size resized, Size size, Size patches, Out out) {
   require(pixels.stride(2) == 1 && resized.first && resized.second, "the picture is empty");
   require(out.size() == size_t(3) * size.first * size.second, "the picture does not fill the array");
@@ -65,6 +71,7 @@ void paint(Fitting fitting, Rgb<> pixels, Size resized, Size size, Size patches,
   fitter.fit({pixels.data() + fitter.down.begin * down + fitter.across.begin * across, down, across});
 }
 
+// Decodes a whole JPEG to RGB, as it is stored.
 Bytes decode(const libjpeg::Library& library, nb::bytes data, Header header, int64_t shrink) {
   const ImageHeader stored = checked(header, shrink);
   const size_t height = Side{stored.height, shrink}.pixels(), width = Side{stored.width, shrink}.pixels();
@@ -81,7 +88,8 @@ Bytes decode(const libjpeg::Library& library, nb::bytes data, Header header, int
   return pixels;
 }
 
-// A tuple cannot change, so holding `sources` keeps the bytes in it alive.
+// Constructs a JpegBatch whose pictures fill `out` one after another. Each source is either bytes or a file range. A
+// tuple cannot change, so keeping `sources` alive keeps the bytes in it alive too.
 void make_batch(JpegBatch* self, const libjpeg::Library& library, const Fitting& fitting, bool fast, nb::tuple sources,
                 const std::vector<Size>& sizes, Size patches, Out out) {
   require(sources.size() == sizes.size(), "each picture needs a size");
@@ -102,21 +110,22 @@ void make_batch(JpegBatch* self, const libjpeg::Library& library, const Fitting&
   new (self) JpegBatch(library, fitting, fast, std::move(jobs));
 }
 
-// With `counts`, the pictures are in groups of so many, and zeros fill each group up to the largest.
+// Normalises [pictures, pixels, 3] into [pictures, 3, repeats, pixels]. If `counts` is given, the pictures come in
+// groups of those sizes, and each group is padded with zeros to the size of the largest.
 nb::ndarray<nb::numpy, float> normalised(Rgb<nb::c_contig> rgb, size_t repeats, std::array<float, 3> centre,
                                          std::array<float, 3> scale, bool divide, std::vector<size_t> counts) {
   if (counts.empty()) counts = {rgb.shape(0)};
   require(std::accumulate(counts.begin(), counts.end(), size_t(0)) == rgb.shape(0), "the counts are of other pictures");
-  const size_t most = *std::max_element(counts.begin(), counts.end());
+  const size_t largest = *std::max_element(counts.begin(), counts.end());
   const size_t pixels = rgb.shape(1), each = 3 * repeats * pixels;
-  auto planes = pooled<float>({counts.size() * most, 3, repeats, pixels});
+  auto planes = pooled<float>({counts.size() * largest, 3, repeats, pixels});
   nb::gil_scoped_release released;
   const uint8_t* from = rgb.data();
   float* to = planes.data();
   for (const size_t count : counts) {
     (divide ? normalise<true> : normalise<false>)(from, count, pixels, repeats, centre, scale, to);
-    std::fill(to + count * each, to + most * each, 0.0f);
-    from += 3 * count * pixels, to += most * each;
+    std::fill(to + count * each, to + largest * each, 0.0f);
+    from += 3 * count * pixels, to += largest * each;
   }
   return planes;
 }
@@ -124,7 +133,7 @@ nb::ndarray<nb::numpy, float> normalised(Rgb<nb::c_contig> rgb, size_t repeats, 
 }  // namespace
 
 void bind_media(nb::module_& module) {
-  module.attr("MOST_PIXELS") = kMostPixels;
+  module.attr("MAX_PIXELS") = kMaxPixels;
   nb::enum_<Resize>(module, "Resize")
       .value("crop", Resize::crop)
       .value("pad", Resize::pad)
@@ -140,10 +149,10 @@ void bind_media(nb::module_& module) {
       .def("paint", paint, "pixels"_a.noconvert(), "resized"_a, "size"_a, "patches"_a, "out"_a.noconvert())
       .def("fit", fit, "pixels"_a.noconvert(), "stored"_a, "shrink"_a, "size"_a)
       .def(
-          "most_shrink",
+          "max_shrink",
           [](const Fitting& fitting, Header stored, Size size) {
             require(size.first && size.second, "the size is empty");
-            return fitting.most_shrink(checked(stored, 1), size.first, size.second);
+            return fitting.max_shrink(checked(stored, 1), size.first, size.second);
           },
           "stored"_a, "size"_a);
   nb::class_<libjpeg::Library>(module, "Libjpeg").def("decode", decode, "data"_a, "stored"_a, "shrink"_a);
@@ -158,7 +167,7 @@ void bind_media(nb::module_& module) {
   module.def("normalise", normalised, "rgb"_a.noconvert(), "repeats"_a, "centre"_a, "scale"_a, "divide"_a = false,
              "counts"_a = std::vector<size_t>());
 
-  // It keeps the GIL: it takes less time than getting that back can.
+  // This function keeps the GIL, because it takes less time than getting the GIL back can.
   module.def(
       "grid_positions",
       [](const std::vector<int64_t>& ends, const std::vector<Grid>& grids) {

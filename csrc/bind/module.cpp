@@ -1,4 +1,5 @@
-// megatron_mmdata._native. _native.pyi documents it. It does not link against torch.
+// This file defines the module megatron_mmdata._native, which _native.pyi documents for Python. The module does not
+// link against torch, so one build works with any version of it.
 #include <nanobind/stl/pair.h>
 
 #include "../codon.h"
@@ -10,6 +11,7 @@ using namespace mmdata;
 
 namespace {
 
+// Turns our C++ exceptions into the package's Python errors. nanobind translates all others.
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -24,6 +26,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
+// Returns a file's bytes as an array, which keeps the file mapped for as long as it lives.
 Array<const uint8_t> map_file(nb::bytes path) {
   const std::string name = path.c_str();
   MappedFile::Pin* pin;
@@ -39,6 +42,7 @@ void expect_random_reads(In<uint8_t> mapped) {
   if (const auto file = MappedFile::holding(mapped.data())) file->expect_random_reads(mapped.data(), mapped.size());
 }
 
+// Returns the codon ids of all the strings, one after another, and the number of ids for each string.
 std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> offsets, bool rna) {
   const int64_t *first = offsets.data(), *end = first + offsets.size();
   if (first == end || *first < 0 || end[-1] > int64_t(text.size()) || !std::is_sorted(first, end))
@@ -52,6 +56,7 @@ std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> o
   return {to_array(std::move(ids)), to_array(std::move(lengths))};
 }
 
+// Returns the random numbers below `bound` for `count` consecutive counters.
 Array<uint32_t> draws(uint64_t key, uint32_t first, uint32_t count, uint32_t bound) {
   std::vector<uint32_t> values(count);
   {

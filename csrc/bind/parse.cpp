@@ -1,3 +1,5 @@
+// This file binds the code in ../parse, which reads tar, FASTA, JSON Lines, Megatron's .idx and the headers of
+// pictures.
 #include <nanobind/stl/tuple.h>
 
 #include "../parse/fasta.h"
@@ -12,6 +14,7 @@ namespace {
 
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// Decodes UTF-8 for Python. Invalid bytes become escapes, so that any name can be shown.
 nb::object text(const std::string& bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), bytes.size(), "backslashreplace"));
 }
@@ -23,6 +26,7 @@ auto scan_without_gil(Scanner& scanner, const nb::bytes& piece) {
   return scanner.scan(bytes);
 }
 
+// Returns the members of a SampleColumns as Python objects, in their order.
 nb::tuple to_tuple(SampleColumns&& batch) {
   nb::list keys, fields;
   for (const std::string& key : batch.keys) keys.append(text(key));
@@ -67,6 +71,7 @@ std::tuple<uint32_t, uint32_t, uint32_t> image_header(nb::bytes head) {
   return {header.height, header.width, header.orientation};
 }
 
+// Returns the height, width and orientation of each picture, whose first bytes lie between two of `starts`.
 Array<uint32_t> image_headers(In<uint8_t> heads, In<int64_t> starts) {
   const std::string_view bytes(reinterpret_cast<const char*>(heads.data()), heads.size());
   std::vector<uint32_t> found;

@@ -1,3 +1,4 @@
+// This file binds the code in ../plan, which decides which documents go into which rows.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -21,6 +22,7 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Constructs a Shard that points into the given arrays, after checking that their sizes agree.
 void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
                 std::string path, std::optional<In<uint32_t>> limits, std::optional<In<uint32_t>> records,
                 Siblings siblings, std::optional<In<int64_t>> items, std::optional<In<uint32_t>> media) {
@@ -32,7 +34,8 @@ void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number
   require(!items || items->size() % 2 == 0, "an item is a beginning and an end");
   require(!media || media->nbytes() % sizeof(MediaRecord) == 0, "media must be whole records");
   const Item* first_item = items ? reinterpret_cast<const Item*>(items->data()) : nullptr;
-  // An array would keep its file mapped. A shard holds the file itself, which is mapped only while it is in use.
+  // Holding an array would keep its file mapped. So the shard holds the file itself, which is mapped only while it is
+  // in use, and holds only those arrays that lie in other memory.
   const auto index_file = MappedFile::holding(offsets.data()), token_file = MappedFile::holding(tokens.data());
   const auto unless_in_file = [&](const std::optional<In<uint32_t>>& array) {
     return index_file && array && MappedFile::holding(array->data()) == index_file ? std::nullopt : array;
@@ -76,19 +79,22 @@ void make_block(Block* self, std::vector<Shard> shards, std::pair<uint64_t, uint
                    {seq_length, overlong, mlm, fim, key}, rest ? *rest : Rest{});
 }
 
+// Packs the segments [first, first + count) of the block's shuffle into rows.
 Window shuffled_window(std::shared_ptr<Block> block, uint64_t first, uint32_t count, Packing packing, uint32_t align,
-                       uint64_t key, uint64_t mask_key, std::optional<uint32_t> most) {
+                       uint64_t key, uint64_t mask_key, std::optional<uint32_t> max_documents) {
   require(first <= block->size() && count <= block->size() - first, "the window lies outside the block");
   require(align > 0 && block->seq_length() % align == 0, "align must divide seq_length");
   nb::gil_scoped_release released;
   Window window{block, {}, mask_key, derive(key, 0), first, first + count};
   block->reading_lengths([&] {
     std::vector<Segment> segments = block->segments(Permutation(block->size(), window.order_key).slice(first, count));
-    window.rows = block->pack(std::move(segments), packing, align, most.value_or(UINT32_MAX), derive(key, first + 1));
+    const uint32_t max_segments = max_documents.value_or(UINT32_MAX);
+    window.rows = block->pack(std::move(segments), packing, align, max_segments, derive(key, first + 1));
   });
   return window;
 }
 
+// Returns a window with one segment in each row, in the block's own order.
 Window ordered_window(std::shared_ptr<Block> block, uint64_t mask_key) {
   std::vector<uint64_t> numbers(block->size());
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -97,6 +103,7 @@ Window ordered_window(std::shared_ptr<Block> block, uint64_t mask_key) {
   return window;
 }
 
+// Returns the shard's number, the document, the start and the length of each segment of a row.
 std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> segments_of(const Window& window, uint32_t row) {
   std::vector<std::tuple<uint64_t, uint32_t, uint32_t, uint32_t>> found;
   for (auto [i, end] = window.bounds(row, 1); i < end; ++i) {
@@ -112,6 +119,7 @@ std::vector<uint8_t> flags_of(const Window& window, uint32_t first, uint32_t cou
   return found;
 }
 
+// Returns the fields of each row's Work, in one flat array.
 Array<int64_t> work_in(const Window& window, uint32_t first, uint32_t count, uint32_t align, int64_t reach) {
   require(align > 0 && reach > 0, "align and reach must be positive");
   const std::vector<Work> found = without_gil([&] { return work_of(window, first, count, align, reach); });
@@ -119,14 +127,16 @@ Array<int64_t> work_in(const Window& window, uint32_t first, uint32_t count, uin
   return to_array(std::vector(numbers, numbers + found.size() * sizeof(Work) / sizeof(int64_t)));
 }
 
-Array<int64_t> deal(In<int64_t> costs, size_t hands) {
+// Assigns items to groups of equal size and similar cost. `costs` has the cost of each item's text and of its media.
+Array<int64_t> deal(In<int64_t> costs, size_t groups) {
   const size_t count = costs.size() / 2;
-  require(hands > 0 && count > 0 && count < 1 << 24 && costs.size() % (2 * hands) == 0,
-          "the hands must be of one size");
+  require(groups > 0 && count > 0 && count < 1 << 24 && costs.size() % (2 * groups) == 0,
+          "the groups must be of one size");
   require(std::all_of(costs.data(), costs.data() + costs.size(),
                       [](uint64_t cost) { return cost <= 1 << Deal::kCostBits; }),
           "a cost is out of range");
-  return to_array(without_gil([&] { return Deal(reinterpret_cast<const Load*>(costs.data()), count, hands).hands(); }));
+  const Load* items = reinterpret_cast<const Load*>(costs.data());
+  return to_array(without_gil([&] { return Deal(items, count, groups).groups(); }));
 }
 
 uint32_t segment_count(const Window& window, uint32_t first, uint32_t count) {
@@ -134,6 +144,7 @@ uint32_t segment_count(const Window& window, uint32_t first, uint32_t count) {
   return end - begin;
 }
 
+// Returns the document that follows a row, or nothing unless the row ends where a document does.
 std::optional<uint64_t> successor_of(const Window& window, uint32_t row) {
   const Segment& last = window.rows.segments[window.bounds(row, 1).second - 1];
   std::optional<uint64_t> found;
@@ -143,12 +154,15 @@ std::optional<uint64_t> successor_of(const Window& window, uint32_t row) {
   return found;
 }
 
+// Returns the number of tokens in a window's first `rows` rows.
 uint64_t tokens_of(const Window& window, uint32_t rows) {
   uint64_t tokens = 0;
   for (auto [i, end] = window.bounds(0, rows); i < end; ++i) tokens += window.rows.segments[i].length;
   return tokens;
 }
 
+// Looks for the `sorted` documents in some rows. For each match it returns the row and the segment, both counted from
+// the row `first`, and the document.
 std::vector<std::tuple<uint32_t, uint32_t, uint64_t>> find(const Window& window, In<uint64_t> sorted, uint32_t first,
                                                            uint32_t count) {
   std::vector<std::tuple<uint32_t, uint32_t, uint64_t>> found;

@@ -1,4 +1,4 @@
-// Takes the place of launch.cu in a build with no nvcc.
+// This file takes the place of launch.cu in a build without nvcc. Each kernel throws an error that says so.
 #include <stdexcept>
 
 #include "device.h"

@@ -1,5 +1,5 @@
-// The GPU's entry points: launch.cu implements them, or absent.cpp in a build with no nvcc.
-// Each queues its work on the caller's stream and returns at once.
+// This file declares the entry points for the GPU. launch.cu implements them, or absent.cpp in a build without nvcc.
+// Each one queues its work on the caller's stream and returns at once.
 #pragma once
 
 #include <string>
@@ -9,16 +9,19 @@
 namespace mmdata {
 namespace device {
 
+// A Queue names a device and one of its CUDA streams.
 struct Queue {
   int device;
   uintptr_t stream;
 };
 
+// Returns whether this build has the kernels.
 bool built();
 
-// Why the kernels cannot run on this device; empty if they can.
+// Returns the reason why the kernels cannot run on a device, or an empty string if they can.
 std::string obstacle(int device);
 
+// These do what the functions of the same names in ../batch/expand.h do, except that they check no input.
 void expand(Queue queue, const Expansion& job, const Masking& masking);
 void running_sum(Queue queue, const int32_t* lengths, int64_t count, int32_t* sums);
 void running_sum(Queue queue, const int64_t* lengths, int64_t count, int32_t* sums);

@@ -1,7 +1,7 @@
-// The GPU kernels and the shapes of their launches.
+// This file has the GPU kernels, and chooses how many blocks each is launched with.
 //
-// They use no library, so that tests/native can compile this file for the host and run it under sanitizers.
-// `launch(kernel, blocks, arguments...)` starts `blocks` blocks of kThreads threads.
+// The kernels use no library, so that tests/native can compile this file for the CPU and run it under sanitizers. The
+// callback `launch(kernel, blocks, arguments...)` starts `blocks` blocks of kThreads threads.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +12,10 @@ namespace mmdata {
 namespace gpu {
 
 inline constexpr int kThreads = 256, kWarp = 32, kPerThread = 4;
-inline constexpr int64_t kMostBlocks = 1 << 16;
+inline constexpr int64_t kMaxBlocks = 1 << 16;
 
-// One block writes 0 and the running sums of value(0), ..., value(count - 1), a tile at a time.
-// A micro-batch has hundreds of segments, so one block and one launch beat a scan across blocks.
+// Writes 0 and the running sums of value(0), ..., value(count - 1). One block does all the work, a tile at a time. A
+// micro-batch has only hundreds of segments, so one block and one launch are faster than a scan across blocks.
 template <class Value>
 __device__ void block_scan(Value value, int64_t count, int32_t* sums) {
   __shared__ uint32_t warp_totals[kThreads / kWarp];
@@ -51,13 +51,13 @@ __global__ void scan_lengths(const Length* lengths, int64_t count, int32_t* sums
   block_scan([=](int64_t i) { return lengths[i]; }, count, sums);
 }
 
-// Block 0 makes cu_seqlens, block 1 cu_seqlens_padded.
+// Writes cu_seqlens in block 0, and cu_seqlens_padded in block 1.
 __global__ void scan_spans(const Span* spans, int32_t count, int32_t* real, int32_t* padded) {
   const bool first = blockIdx.x == 0;
   block_scan([=](int64_t i) { return first ? spans[i].length : spans[i].slots; }, count, first ? real : padded);
 }
 
-// The span that holds `slot`.
+// Returns the index of the span that holds a slot, by binary search.
 __device__ inline int32_t span_at(const Expansion& job, int32_t slot) {
   int32_t found = 0;
   for (int32_t left = job.span_count; left > 1; left -= left / 2)
@@ -65,13 +65,15 @@ __device__ inline int32_t span_at(const Expansion& job, int32_t slot) {
   return found;
 }
 
-// Where this cp rank's `index`-th slot lies in a stretch of `size` slots.
+// Returns where this cp rank's `index`-th slot lies within a row or a segment of `size` slots. Megatron cuts that into
+// 2 * cp chunks, and rank r gets the r-th chunk from each end.
 __device__ inline int32_t zigzag(const Expansion& job, int32_t index, int32_t size) {
   if (job.cp_size == 1) return index;
   const int32_t chunk = size / (2 * job.cp_size);
   return index + chunk * (index < chunk ? job.cp_rank : 2 * job.cp_size - 2 - job.cp_rank);
 }
 
+// Writes the entry `out` of every per-token output.
 __device__ inline void write_slot(const Expansion& job, const Masking& masking, int32_t out) {
   int32_t which, position;
   if (job.width) {
@@ -105,13 +107,14 @@ __device__ inline void write_slot(const Expansion& job, const Masking& masking, 
   job.loss_mask[out] = label == kNoLabel ? 0.0f : 1.0f;
 }
 
-// A thread for each output slot, so that all writes coalesce however long the segments are.
+// Runs one thread for each output slot, so that all writes coalesce however long the segments are.
 __global__ void write_slots(const __grid_constant__ Expansion job, const __grid_constant__ Masking masking) {
   const int64_t count = job.slots / job.cp_size, stride = int64_t(gridDim.x) * kThreads;
   for (int64_t out = int64_t(blockIdx.x) * kThreads + threadIdx.x; out < count; out += stride)
     write_slot(job, masking, int32_t(out));
 }
 
+// Masks a flat array of ids for MLM.
 __global__ void mask_tokens(const __grid_constant__ Masking masking, uint64_t key, const int64_t* ids, int64_t count,
                             int64_t* masked, int64_t* labels) {
   const int64_t stride = int64_t(gridDim.x) * kThreads;
@@ -122,9 +125,10 @@ __global__ void mask_tokens(const __grid_constant__ Masking masking, uint64_t ke
   }
 }
 
+// Returns the number of blocks for `count` elements. Beyond kMaxBlocks, each thread loops over several elements.
 inline int blocks_for(int64_t count) {
   const int64_t blocks = (count + kThreads - 1) / kThreads;
-  return int(blocks < kMostBlocks ? blocks : kMostBlocks);
+  return int(blocks < kMaxBlocks ? blocks : kMaxBlocks);
 }
 
 template <class Launch>

@@ -1,3 +1,4 @@
+// This file implements device.h, by launching the kernels of kernels.cuh through the CUDA runtime.
 #include <cuda_runtime.h>
 
 #include <stdexcept>
@@ -13,6 +14,7 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+// A Launch is the callback with which kernels.cuh starts a kernel on the caller's stream.
 struct Launch {
   Queue queue;
 

@@ -1,4 +1,4 @@
-// Gives a picture its size, as Pillow or torch would.
+// This file resizes, crops and pads a picture to a given size, with exactly the pixels that Pillow or torch would give.
 #pragma once
 
 #include <array>
@@ -11,9 +11,10 @@
 
 namespace mmdata {
 
+// A picture whose ratio differs from the target's is cropped about its centre, padded around it, or stretched.
 enum class Resize { crop, pad, stretch };
 
-// The sides of a stored picture, once it is upright.
+// An Upright describes the two axes of a stored picture after its EXIF orientation has been applied.
 struct Upright {
   bool transposed;
   Side down, across;
@@ -25,16 +26,16 @@ struct Upright {
   }
 };
 
-// The recipe's part in it.
+// A Fitting has the settings that say how pictures are resized.
 struct Fitting {
   Resize resize;
-  int64_t short_side;  // what to resize to before cropping; 0 for the size itself
+  int64_t short_side;  // the length to resize to before cropping, or 0 for the target's own size
   Filter filter;
   std::array<uint8_t, 3> padding;
   Like like = Like::pillow;
-  std::pair<int64_t, int64_t> resized = {};  // if the caller has worked that size out
+  std::pair<int64_t, int64_t> resized = {};  // the size to resize to, if the caller has worked it out
 
-  // Down and across.
+  // Returns how the vertical and the horizontal axis are resized and then cropped or padded.
   std::pair<Cut, Cut> cuts(const Upright& picture, int64_t height, int64_t width) const {
     if (resized.first) return {centred(resized.first, height), centred(resized.second, width)};
     const int64_t old_height = picture.down.length, old_width = picture.across.length;
@@ -48,8 +49,8 @@ struct Fitting {
     return {centred(new_height, height), centred(new_width, width)};
   }
 
-  // The most that a JPEG can be shrunk while it is decoded, and yet not be enlarged afterwards.
-  int64_t most_shrink(ImageHeader stored, int64_t height, int64_t width) const {
+  // Returns the largest factor by which a JPEG can be shrunk while it is decoded, without being enlarged afterwards.
+  int64_t max_shrink(ImageHeader stored, int64_t height, int64_t width) const {
     const Upright picture(stored, 1);
     const auto [down, across] = cuts(picture, height, width);
     const int64_t room = std::min(picture.down.length / down.length, picture.across.length / across.length);
@@ -57,16 +58,20 @@ struct Fitting {
   }
 
  private:
+  // Returns the cut that crops or pads `length` pixels to `room`, equally at both ends.
   static Cut centred(int64_t length, int64_t room) {
     return length > room ? Cut{length, (length - room) / 2, room, 0} : Cut{length, 0, length, (room - length) / 2};
   }
 };
 
-// Where a picture's RGB goes: row after row or, with a `patch` size, in squares of `merge` by `merge` patches.
+// A Canvas is the memory that receives a resized picture as RGB. If `patch` is 0, it is filled row after row. Otherwise
+// it is filled patch after patch, and the patches of each square of `merge` by `merge` lie together, as Qwen wants
+// them.
 struct Canvas {
   uint8_t* data;
   int64_t height, width, patch = 0, merge = 1;
 
+  // Stores one row of the picture.
   void put_row(int64_t y, const uint8_t* rgb) const {
     if (!patch) return void(std::memcpy(data + 3 * y * width, rgb, 3 * width));
     const int64_t side = merge, row = y / patch, cells = width / (patch * side), line = 3 * patch, area = line * patch;
@@ -76,14 +81,14 @@ struct Canvas {
   }
 
  private:
-  // A patch's line is too short to pay for a call.
+  // Copies one line of a patch. It is too short to be worth a call, so two copies of a fixed size overlap to cover it.
   static void copy_line(const uint8_t* from, int64_t count, uint8_t* to) {
     if (count < 32 || count > 64) return void(std::memcpy(to, from, count));
     std::memcpy(to, from, 32), std::memcpy(to + count - 32, from + count - 32, 32);
   }
 };
 
-// RGB bytes, with any distance in bytes between rows and between pixels.
+// A Strided is a view of RGB bytes, with any distance in bytes between rows (`down`) and between pixels (`across`).
 struct Strided {
   const uint8_t* data;
   int64_t down, across;
@@ -91,7 +96,8 @@ struct Strided {
   Strided transposed() const { return {data, across, down}; }
 };
 
-// A word at a time is faster than three bytes. The fourth lies before another pixel, but for those at the two ends.
+// Copies `count` pixels between two strides. Copying four bytes is faster than three, and is safe because the fourth
+// lies before another pixel. That may not hold at the two ends, so those pixels are copied exactly.
 inline void copy_pixels(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step, int64_t count) {
   std::memcpy(to, from, 3);
 #pragma GCC unroll 4
@@ -99,17 +105,20 @@ inline void copy_pixels(const uint8_t* from, int64_t from_step, uint8_t* to, int
   std::memcpy(to + (count - 1) * to_step, from + (count - 1) * from_step, 3);
 }
 
-// Room that is written before it matters. Taps that weigh nothing and lines that fill up a band read the rest.
+// Returns uninitialised pixels. Every pixel that affects the result is written first. The others are read only by taps
+// of zero weight, and by the lines that fill up a band.
 inline std::unique_ptr<Pixel[]> scratch(int64_t pixels) { return std::unique_ptr<Pixel[]>(new Pixel[pixels]); }
 
+// A Fitter resizes one picture onto a canvas, in one pass along each axis.
 class Fitter {
   const Fitting& fitting_;
   const Canvas canvas_;
   const std::pair<Cut, Cut> cuts_;
 
  public:
-  const Taps down, across;  // they say which rows and columns of the upright picture are needed
-  // Levels are clipped after each pass, so at sharp edges the order shows. This is the order of Pillow 13.
+  const Taps down, across;  // these also say which rows and columns of the upright picture are needed
+  // This says whether the vertical pass comes first. Levels are clipped after each pass, so the order shows at sharp
+  // edges. We choose it as Pillow 13 does.
   const bool down_first;
 
   Fitter(const Fitting& fitting, const Upright& picture, Canvas canvas)
@@ -122,8 +131,9 @@ class Fitter {
                    picture.down.pixels() - cuts_.first.length >
                        std::max<int64_t>(0, 2 * (picture.across.pixels() - cuts_.second.length))) {}
 
-  // `next_band(count)` gives the first needed pixel of the next `count` lines, which lie `stride` apart. They are rows
-  // or, if `down_first`, columns. kBand lines, each with room for the taps that weigh nothing, must be readable.
+  // Resizes a picture that the caller supplies in bands. `next_band(count)` returns the first needed pixel of the next
+  // `count` lines, which lie `stride` apart. The lines are rows, or columns if `down_first`. kBand lines must be
+  // readable, each with room at its end for the taps of zero weight.
   template <class NextBand>
   void fit_bands(int64_t stride, NextBand next_band) const {
 #ifdef __x86_64__
@@ -146,7 +156,7 @@ class Fitter {
     });
   }
 
-  // `needed` starts at the first needed pixel.
+  // Resizes a picture that is in memory. `needed` starts at the first pixel that the taps need.
   void fit(Strided needed) const {
     const Taps& first = down_first ? down : across;
     if (down_first) needed = needed.transposed();
@@ -162,6 +172,7 @@ class Fitter {
  private:
   static int64_t whole_bands(int64_t lines) { return (lines + kBand - 1) / kBand * kBand; }
 
+  // Fills the canvas. It calls `write_row(row, out)` for each row of the resized picture, and pads around those.
   template <class WriteRow>
   void paint(WriteRow write_row) const {
     const auto& [vertical, horizontal] = cuts_;

@@ -1,4 +1,4 @@
-// Decodes the part of a JPEG that is needed.
+// This file decodes only the part of a JPEG that the resized picture needs.
 #pragma once
 
 #include "fit.h"
@@ -6,12 +6,12 @@
 
 namespace mmdata {
 
-// Gives rows of the stored picture from `top` on, with at least the columns from `left` to `right`.
-// They consist of `Pixel`s, or of RGB bytes.
+// A JpegRows decodes the rows of a stored picture from `top` on. Each has at least the columns from `left` to `right`.
+// `Unit` is Pixel for four bytes to a pixel, or uint8_t for RGB bytes.
 template <class Unit>
 class JpegRows {
  public:
-  int64_t lead, width;  // how many columns come before `left`, and how many there are in all
+  int64_t lead, width;  // the number of decoded columns before `left`, and the number of them in all
 
   JpegRows(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink, int64_t top,
            int64_t left, int64_t right)
@@ -21,8 +21,8 @@ class JpegRows {
     decoder_.call(library.read_header, 1);
     state.out_color_space = std::is_same_v<Unit, Pixel> ? JCS_EXT_RGBX : JCS_EXT_RGB;
     state.scale_num = 1, state.scale_denom = shrink;
-    // Leaving columns out could change the others: a progressive picture may be smoothed with distant blocks, and
-    // libjpeg-turbo 2 miscounts the columns of some pictures that it shrinks.
+    // Leaving columns out could change the others in two cases. A progressive picture may be smoothed with distant
+    // blocks, and libjpeg-turbo 2 miscounts the columns of some pictures that it shrinks.
     const bool whole_rows = shrink > 1 || decoder_.call(library.has_multiple_scans);
     decoder_.call(library.start);
     if (state.output_height != Side{stored.height, shrink}.pixels() ||
@@ -37,6 +37,7 @@ class JpegRows {
     skip_to(top);
   }
 
+  // Decodes the next `count` rows, `stride` units apart.
   void read(Unit* rows, int64_t stride, int64_t count) {
     for (const int64_t end = next_ + count; next_ < end;) {
       JSAMPROW lines[kBand];
@@ -48,7 +49,7 @@ class JpegRows {
     }
   }
 
-  // Parses the rest, so that a damaged picture is noticed whatever part of it is used.
+  // Parses the rest of the file, so that damage is noticed whichever part of the picture is used.
   void finish() {
     if (next_ < decoder_.state.output_height) {
       skip_to(decoder_.state.output_height - 1);  // skipping the last row too would parse nothing
@@ -58,7 +59,8 @@ class JpegRows {
   }
 
  private:
-  static constexpr int64_t kMargin = 8;  // colours are interpolated, so those at the edge of a crop come out wrong
+  // A crop gets this many extra columns, because colours are interpolated and come out wrong at its edge.
+  static constexpr int64_t kMargin = 8;
 
   void skip_to(int64_t row) {
     if (row > next_) next_ += decoder_.call(library_.skip, row - next_);
@@ -69,7 +71,7 @@ class JpegRows {
   int64_t next_ = 0;
 };
 
-// The same pixels as from decoding it whole, turning it upright and fitting it.
+// Decodes a JPEG onto a canvas. The pixels are the same as from decoding it whole, turning it upright and fitting it.
 inline void fit_jpeg(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink,
                      const Fitting& fitting, Canvas canvas) {
   const Upright picture(stored, shrink);

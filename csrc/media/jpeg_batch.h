@@ -1,5 +1,5 @@
-// Reads, decodes and fits the ordinary JPEGs of a micro-batch. All else, and any failure, is left to Python,
-// which tries again and says what is wrong.
+// This file reads, decodes and resizes the ordinary JPEGs of a micro-batch without the GIL. Any other picture, and any
+// failure, is left to Python, which tries again and says what is wrong.
 #pragma once
 
 #include <fcntl.h>
@@ -14,13 +14,17 @@
 
 namespace mmdata {
 
-inline constexpr int64_t kMostPixels = 178'956'970;  // Pillow's own limit
+// This is the size at which Pillow refuses a picture as a decompression bomb.
+inline constexpr int64_t kMaxPixels = 178'956'970;
 
+// A FileRange says where a picture's bytes lie in a local file.
 struct FileRange {
   std::string path;
   int64_t offset, size;
-  std::optional<std::pair<int64_t, int64_t>> status;  // the file's size, and its time of change in ns, when indexed
+  // These are the file's size and its time of change, in nanoseconds, when it was indexed.
+  std::optional<std::pair<int64_t, int64_t>> status;
 
+  // Reads the range into the start of `bytes`. It returns false if that fails or the file has changed.
   bool read(std::string& bytes) const {
     if (size < 0 || size > INT32_MAX) return false;
     if (bytes.size() < size_t(size)) bytes.resize(size);
@@ -40,19 +44,21 @@ struct FileRange {
   }
 };
 
+// A JpegBatch works through the pictures of one micro-batch.
 class JpegBatch {
  public:
   struct Job {
     std::optional<FileRange> range;
-    std::string_view bytes;  // if there is no range
+    std::string_view bytes;  // the picture itself, if there is no range
     Canvas canvas;
   };
-  std::vector<size_t> left_over;
+  std::vector<size_t> left_over;  // the indices of the jobs that are left to Python
 
   JpegBatch(const libjpeg::Library& library, const Fitting& fitting, bool fast, std::vector<Job> jobs)
       : library_(library), fitting_(fitting), fast_(fast), jobs_(std::move(jobs)) {}
 
-  // Whether all is done. It starts no picture after `seconds`, so that the caller can be called off.
+  // Works on the next pictures, and returns whether all are done. It starts no further picture after `seconds`, so that
+  // the caller can be cancelled.
   bool work(double seconds) {
     for (const double end = now() + seconds; next_ < jobs_.size();) {
       if (!attempt(jobs_[next_])) left_over.push_back(next_);
@@ -62,7 +68,8 @@ class JpegBatch {
     return next_ == jobs_.size();
   }
 
-  // For another thread: the job whose file is being read, and for how many seconds it has been.
+  // Returns the job whose file is being read, and for how many seconds it has been. Another thread calls this to report
+  // a read that hangs.
   std::optional<std::pair<size_t, double>> reading() const {
     const size_t job = next_;
     const double since = reading_since_;
@@ -75,19 +82,20 @@ class JpegBatch {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
   }
 
+  // Returns whether it has written the job's picture.
   bool attempt(const Job& job) {
     std::string_view bytes = job.bytes;
     if (job.range) {
       reading_since_ = now();
-      const bool sound = job.range->read(buffer_);
+      const bool was_read = job.range->read(buffer_);
       reading_since_ = 0;
-      if (!sound) return false;
+      if (!was_read) return false;
       bytes = {buffer_.data(), size_t(job.range->size)};
     }
     const ImageHeader stored = bytes.substr(0, 2) == "\xff\xd8" ? read_image_header(bytes) : ImageHeader{};
     const int64_t pixels = int64_t(stored.height) * stored.width;
-    if (pixels == 0 || pixels > kMostPixels) return false;
-    const int64_t shrink = fast_ ? fitting_.most_shrink(stored, job.canvas.height, job.canvas.width) : 1;
+    if (pixels == 0 || pixels > kMaxPixels) return false;
+    const int64_t shrink = fast_ ? fitting_.max_shrink(stored, job.canvas.height, job.canvas.width) : 1;
     try {
       fit_jpeg(library_, bytes, stored, shrink, fitting_, job.canvas);
       return true;

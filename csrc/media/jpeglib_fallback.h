@@ -1,5 +1,5 @@
-// What we use of jpeglib.h, for a machine that has no headers of libjpeg-turbo. Pillow's wheel has only the library.
-// tests/media/test_jpeg.py holds these declarations against the real ones.
+// This file declares the part of jpeglib.h that we use, for a machine without the headers of libjpeg-turbo. Pillow's
+// wheel has only the library. tests/media/test_jpeg.py compares these declarations with the real ones.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,7 @@ struct jpeg_common_struct {
   jpeg_error_mgr* err;
 };
 
-// Only its start: the caller provides the room for the rest.
+// This is only the start of the real struct. The caller provides the room for the rest.
 struct jpeg_decompress_struct {
   jpeg_error_mgr* err;
   std::byte unused_input_fields[56];

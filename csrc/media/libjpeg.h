@@ -1,4 +1,4 @@
-// Calls the libjpeg-turbo that Pillow has loaded. So nothing is linked, and the pixels are Pillow's own.
+// This file calls the libjpeg-turbo that Pillow has loaded. So we link nothing, and our pixels are Pillow's own.
 #pragma once
 
 #include <dlfcn.h>
@@ -22,17 +22,19 @@
 
 namespace mmdata {
 
-// Any error or warning of the library, in its words.
+// A JpegError carries the message of any error or warning from the library.
 struct JpegError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
 namespace libjpeg {
 
-// The versions of the interface, and the size of jpeg_decompress_struct in each. Wheels and Debian have the first;
-// Ubuntu and conda-forge, the second. The header may be of either: they differ only after the fields in use here.
+// These are the versions of the library's interface, each with its size of jpeg_decompress_struct. Wheels and Debian
+// have the first, and Ubuntu and conda-forge have the second. We may be compiled with the header of either, because
+// they differ only after the fields that we use.
 inline constexpr std::pair<int, size_t> kVersions[] = {{62, 632}, {80, 656}};
 
+// A Library has the functions of one loaded libjpeg-turbo.
 struct Library {
   int version;
   size_t state_size;
@@ -49,12 +51,12 @@ struct Library {
   decltype(&jpeg_finish_decompress) finish;
 };
 
-// The library's error manager, and our way out of its calls.
+// Errors is the library's error manager, with the place to which we jump when a call fails.
 struct Errors : jpeg_error_mgr {
   std::jmp_buf escape;
 };
 
-// One decompression.
+// A Decompressor owns the state of one decompression. It treats warnings as errors, so damage is never ignored.
 class Decompressor {
  public:
   union {
@@ -73,7 +75,8 @@ class Decompressor {
   Decompressor(const Decompressor&) = delete;
   ~Decompressor() { destroy_(&state); }
 
-  // The jump crosses the library's frames alone, and so skips no destructor.
+  // Calls a function of the library, and throws JpegError if that fails. The longjmp crosses only the library's own
+  // frames, so it skips no destructor.
   template <class Result, class... Parameters, class... Arguments>
   Result call(Result (*function)(j_decompress_ptr, Parameters...), Arguments... arguments) {
     if (setjmp(errors_.escape)) {
@@ -89,9 +92,9 @@ class Decompressor {
   decltype(Library::destroy) destroy_;
 };
 
-// The one that the shared object at `path` links to, if it is a libjpeg-turbo whose layout we know.
+// Returns the library that the shared object at `path` links to, if it is a libjpeg-turbo whose layout we know.
 inline std::optional<Library> find(const char* path) {
-  void* handle = sizeof(void*) == 8 ? ::dlopen(path, RTLD_LAZY) : nullptr;  // never closed
+  void* handle = sizeof(void*) == 8 ? ::dlopen(path, RTLD_LAZY) : nullptr;  // it is never closed
   auto bind = [&](auto& function, const char* name) {
     return handle && (function = reinterpret_cast<std::decay_t<decltype(function)>>(::dlsym(handle, name)));
   };
@@ -103,7 +106,7 @@ inline std::optional<Library> find(const char* path) {
         bind(library.skip, "jpeg_skip_scanlines") && bind(library.read, "jpeg_read_scanlines") &&
         bind(library.finish, "jpeg_finish_decompress")))
     return {};
-  for (const auto& [version, size] : kVersions) {  // the library refuses any but its own
+  for (const auto& [version, size] : kVersions) {  // the library refuses any version but its own
     library.version = version, library.state_size = size;
     try {
       Decompressor accepted(library);

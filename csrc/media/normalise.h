@@ -1,4 +1,4 @@
-// From RGB bytes to the planes of floats that models take.
+// This file turns RGB bytes into the planes of floats that models take.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 
 namespace mmdata {
 
-// Past the cache, which then need not read the lines that are about to be overwritten.
+// Copies floats with stores that bypass the cache, so that the CPU need not first read the lines that it overwrites.
 inline void stream(const float* from, int64_t count, float* to) {
 #ifdef __x86_64__
   if (uintptr_t(to) % 16 == 0)
@@ -21,8 +21,9 @@ inline void stream(const float* from, int64_t count, float* to) {
   std::copy_n(from, count, to);
 }
 
-// (level - centre) * scale, or / scale: unlike a product and then a sum, no instruction set fuses it and rounds
-// otherwise. [pictures, pixels, 3] become [pictures, 3, repeats, pixels].
+// Turns [pictures, pixels, 3] into [pictures, 3, repeats, pixels]. Each value is (level - centre) * scale, or (level -
+// centre) / scale if kDivide. The subtraction comes first because a product followed by a sum could be fused into one
+// instruction, which rounds differently on some CPUs.
 template <bool kDivide>
 void normalise(const uint8_t* rgb, int64_t pictures, int64_t pixels, int64_t repeats, std::array<float, 3> centre,
                std::array<float, 3> scale, float* planes) {

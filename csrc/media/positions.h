@@ -1,4 +1,4 @@
-// The positions of Qwen2-VL and its successors.
+// This file computes the three-axis positions (M-RoPE) of Qwen2-VL and its successors.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,12 @@
 
 namespace mmdata {
 
-// A grid of tokens: its first slot, its size in time, height and width, and how far apart its times are.
+// A Grid is the tokens of one picture or video. It holds their first slot, their number in time, height and width, and
+// the difference between the time positions of two consecutive frames.
 using Grid = std::tuple<int64_t, int64_t, int64_t, int64_t, float>;
 
-// Three-axis positions, [3, slots]. `ends` are the segments'. The grids come in order, and text goes on after a
-// grid's longest axis.
+// Writes positions of shape [3, slots]. They start again from 0 after each of `ends`, and the grids must be in order. A
+// text token has the same position on all three axes. After a grid, text continues from the end of its longest axis.
 inline void grid_positions(const std::vector<int64_t>& ends, const std::vector<Grid>& grids, int32_t* positions) {
   const int64_t slots = ends.back();
   int64_t slot = 0;

@@ -1,5 +1,5 @@
-// The antialiased filters of Pillow and torch, along one axis.
-// The sums are integers, so every instruction set gives the same pixels.
+// This file resamples along one axis with the antialiased filters of Pillow and torch. A tap is the weight of one
+// source pixel in one output pixel. All sums are of integers, so every instruction set gives the same pixels.
 #pragma once
 
 #include <algorithm>
@@ -18,41 +18,46 @@
 
 namespace mmdata {
 
-using Pixel = uint32_t;  // the bytes red, green, blue, and one that is unused
+using Pixel = uint32_t;  // its bytes are red, green, blue and one that is unused
 
 enum class Filter { bilinear, bicubic, lanczos };
 
-// Whose pixels to give. Torch rounds its weights to 16 bits.
+// This chooses whose pixels to reproduce. They differ because torch rounds its weights to 16 bits.
 enum class Like { pillow, torch };
 
-// One axis of an upright picture.
+// A Side is one axis of an upright picture, which may have been shrunk while it was decoded.
 struct Side {
-  int64_t length;         // at full size
-  int64_t shrink = 1;     // a decoded pixel stands for so many,
-  bool reversed = false;  // and the one that stands for the rest is the first, not the last
+  int64_t length;         // the length at full size
+  int64_t shrink = 1;     // the number of original pixels that one decoded pixel stands for
+  bool reversed = false;  // whether the pixel that stands for the remainder is the first, and not the last
 
   int64_t pixels() const { return (length + shrink - 1) / shrink; }
 };
 
-// A side is resized to `length`. Of that, `count` pixels from `first` on are kept, and put at `place`.
+// A Cut says that a side is resized to `length`. Of the result, `count` pixels from `first` on are kept, and they are
+// put at `place` on the canvas.
 struct Cut {
   int64_t length, first, count, place;
 };
 
-inline constexpr int kWeightBits = 22;  // Pillow's: sums of bytes by such weights just fit 32 bits
+// Weights have this many bits after the point, as in Pillow. A weighted sum of bytes then just fits in 32 bits.
+inline constexpr int kWeightBits = 22;
 
-// The weights of four neighbouring pixels, each `256 * high + low`: vector instructions multiply 16 bits at a time.
+// A Quad has the weights of four neighbouring pixels. Each is split as `256 * high + low`, because vector instructions
+// multiply 16 bits at a time.
 struct Quad {
   int16_t high[4], low[4];
 };
 
-// For each kept pixel, the weights of `size` neighbouring pixels of the source.
+// Taps has, for each kept pixel of one axis, the weights of `size` neighbouring pixels of the source.
 struct Taps {
-  int64_t begin = 0, end = 0;  // the source pixels that count. Up to `size` more are read, and weigh nothing.
+  // These bound the source pixels that affect the result. Up to `size` more are read, with a weight of zero.
+  int64_t begin = 0, end = 0;
   int64_t size;
-  std::vector<int64_t> starts;  // from `begin`
+  std::vector<int64_t> starts;  // the first source pixel of each kept pixel, counted from `begin`
   std::vector<Quad> quads;
-  int narrow_bits = 0;  // like torch: the weights are also `narrow`, with so many bits after the point
+  // For torch's pixels, `narrow` also has the weights in 16 bits, with `narrow_bits` of them after the point.
+  int narrow_bits = 0;
   std::vector<int16_t> narrow;
 
   Taps(Side side, Cut cut, Filter filter, Like like) : starts(cut.count) {
@@ -64,7 +69,8 @@ struct Taps {
     size = (std::min<int64_t>(std::ceil(2 * reach), side.pixels()) + 3) / 4 * 4;
     quads.resize(cut.count * size / 4);
 
-    // Torch's rounding depends on the largest weight of the whole side, so it needs those that are cut off too.
+    // Torch's rounding depends on the largest weight of the whole side, so it also needs the pixels that are cropped
+    // away.
     const int64_t skipped = like == Like::torch ? 0 : cut.first, count = like == Like::torch ? cut.length : cut.count;
     std::vector<double> weights(count * size);
     for (int64_t i = 0; i < count; ++i) {
@@ -97,6 +103,7 @@ struct Taps {
  private:
   static double sinc(double x) { return x == 0 ? 1 : std::sin(x * M_PI) / (x * M_PI); }
 
+  // Returns a filter's weight at a distance from its centre.
   static double weigh(double distance, Filter filter) {
     const double x = std::abs(distance);
     if (filter == Filter::bilinear) return std::max(1 - x, 0.0);
@@ -105,13 +112,14 @@ struct Taps {
   }
 };
 
-inline constexpr int64_t kBand = 8;  // so many lines are resampled at a time
+// A band is this many lines, which are resampled together.
+inline constexpr int64_t kBand = 8;
 
 namespace resampling {
 
 inline constexpr int32_t kHalf = 1 << (kWeightBits - 1);
 
-// One kept pixel of one line, in the instructions that every CPU of its kind has.
+// Computes one output pixel of one line, using only SSE2 or NEON.
 inline Pixel weighted(const Pixel* from, const Quad* quad, const Quad* stop) {
 #ifdef __x86_64__
   const __m128i zero = _mm_setzero_si128();
@@ -145,6 +153,7 @@ inline Pixel weighted(const Pixel* from, const Quad* quad, const Quad* stop) {
 #endif
 }
 
+// Implements `resample_band` for any CPU.
 inline void baseline(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out, int64_t out_stride) {
   const Quad* quad = taps.quads.data();
   for (const int64_t start : taps.starts) {
@@ -155,7 +164,8 @@ inline void baseline(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel
 }
 
 #ifdef __x86_64__
-// Each half of a register holds four pixels of one line. A multiply-add takes one channel of two of them.
+// Implements `resample_band` with AVX2. Each half of a register holds four pixels of one line, and each multiply-add
+// takes one channel of two of them. kNarrow selects torch's 16-bit weights.
 template <bool kNarrow>
 __attribute__((target("avx2"))) void avx2(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out,
                                           int64_t out_stride) {
@@ -198,7 +208,7 @@ __attribute__((target("avx2"))) void avx2(const Pixel* in, int64_t in_stride, co
 
 }  // namespace resampling
 
-// Resamples kBand lines, and writes them as columns. Done twice, that resizes a picture.
+// Resamples kBand lines, and writes them as columns. Doing that twice resizes a picture along both axes.
 inline void resample_band(const Pixel* in, int64_t in_stride, const Taps& taps, Pixel* out, int64_t out_stride) {
 #ifdef __x86_64__
   if (simd() != Simd::baseline)

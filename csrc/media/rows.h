@@ -1,5 +1,6 @@
-// The second pass of a resize as sums of whole rows. It gives the pixels of `resample_band`, but wastes no lane on a
-// fourth byte or on a tap that weighs nothing, and what it reads stays in the cache.
+// This file does the second pass of a resize as weighted sums of whole rows. It gives the same pixels as
+// `resample_band` but is faster: it wastes no vector lane on a fourth byte or on a tap of zero weight, and what it
+// reads stays in the cache.
 #pragma once
 
 #include <memory>
@@ -8,21 +9,24 @@
 
 namespace mmdata {
 
-inline constexpr int64_t kSlack = 32;  // so many bytes may be written past the end of a row
+// Up to this many bytes may be written past the end of a row.
+inline constexpr int64_t kSlack = 32;
 
 #ifdef __x86_64__
-// The latest rows after the first pass, as RGB. It needs AVX2.
+// Rows is a ring buffer of the latest rows from the first pass, as RGB. It needs AVX2.
 class Rows {
  public:
   Rows(const Taps& across, const Taps& down)
       : across_(across),
         down_(down),
-        stride_((3 * across.count() + 2 * kSlack + 63) / 64 * 64 | 64),  // an odd one spreads rows over the cache
+        // A stride of an odd number of cache lines spreads the rows over the cache's sets.
+        stride_((3 * across.count() + 2 * kSlack + 63) / 64 * 64 | 64),
         kept_((down.size + 2 * kBand - 1) / kBand * kBand),
         columns_((across.count() + kBand) * kBand),
         rows_(new uint8_t[kept_ * stride_]) {}
 
-  // `next_band` is as for `Fitter::fit_bands`. Rows are asked for in order.
+  // Writes one output row, running the first pass as far as that needs. Rows must be asked for in order. `next_band` is
+  // the callback that `Fitter::fit_bands` describes.
   template <class NextBand>
   void write(int64_t row, uint8_t* out, int64_t in_stride, NextBand& next_band) {
     const int64_t start = down_.starts[row], stop = std::min(start + down_.size, down_.span());
@@ -45,6 +49,7 @@ class Rows {
   }
 
  private:
+  // A Pair is two source rows with their weights, which one multiply-add combines.
   struct Pair {
     const uint8_t* rows[2];
     int16_t high[2] = {}, low[2] = {};
@@ -56,13 +61,14 @@ class Rows {
     return _mm256_loadu_si256(static_cast<const __m256i*>(from));
   }
 
+  // Returns a vector that repeats two 16-bit weights.
   __attribute__((target("avx2"))) static __m256i twice(const int16_t* weights) {
     int32_t both;
     std::memcpy(&both, weights, 4);
     return _mm256_set1_epi32(both);
   }
 
-  // From the band's columns to its rows, four columns at a time.
+  // Transposes the band that the first pass wrote as columns into rows of RGB, four columns at a time.
   __attribute__((target("avx2"))) void turn(uint8_t* out) const {
     const __m256i rgb = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0));
     const int64_t count = across_.count(), stride = stride_;
@@ -80,6 +86,7 @@ class Rows {
     }
   }
 
+  // Writes the weighted sum of the rows in `pairs_`. The weights have `bits` bits after the point.
   template <bool kNarrow>
   __attribute__((target("avx2"))) void sum(uint8_t* out, int bits) const {
     const __m256i zero = _mm256_setzero_si256();

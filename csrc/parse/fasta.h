@@ -1,4 +1,4 @@
-// Reads FASTA from pieces that may end anywhere.
+// This file parses FASTA.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +10,14 @@
 
 namespace mmdata {
 
+// A FastaScanner is fed a file in pieces, which may end anywhere. It turns sequences to upper case unless `keep_case`.
 class FastaScanner {
  public:
   using Record = std::pair<std::string, std::string>;  // the header without its '>', and the sequence
 
-  explicit FastaScanner(size_t most_bytes, bool keep_case = false) : most_bytes_(most_bytes), keep_case_(keep_case) {}
+  explicit FastaScanner(size_t max_bytes, bool keep_case = false) : max_bytes_(max_bytes), keep_case_(keep_case) {}
 
-  // Returns the records that are now complete. An empty piece is the end of the file.
+  // Returns the records that this piece completes. An empty piece marks the end of the file.
   std::vector<Record> scan(std::string_view piece) {
     std::vector<Record> records;
     for (const char byte : piece) {
@@ -37,8 +38,8 @@ class FastaScanner {
         state_ = State::sequence;
       }
     }
-    if (record_.first.size() + record_.second.size() > most_bytes_)
-      throw std::length_error("a record is longer than the limit of " + std::to_string(most_bytes_ >> 20) + " MiB");
+    if (record_.first.size() + record_.second.size() > max_bytes_)
+      throw std::length_error("a record is longer than the limit of " + std::to_string(max_bytes_ >> 20) + " MiB");
     if (piece.empty()) finish(records);
     return records;
   }
@@ -51,7 +52,7 @@ class FastaScanner {
     open_ = false;
   }
 
-  size_t most_bytes_;
+  size_t max_bytes_;
   bool keep_case_;
   State state_ = State::line_start;
   bool open_ = false;

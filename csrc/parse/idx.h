@@ -1,4 +1,4 @@
-// Reads the .idx of a Megatron .bin/.idx pair:
+// This file reads the .idx of a Megatron .bin/.idx pair, which has this layout:
 //   "MMIDIDX\0\0" | version u64 | type u8 | sequences u64 | boundaries u64
 //   | each sequence's length i32 | each sequence's byte offset i64 | each document's first sequence i64
 #pragma once
@@ -11,12 +11,13 @@
 
 namespace mmdata {
 
+// A MegatronIndex is a checked view of an .idx. It throws std::invalid_argument with the cause if the file is wrong.
 class MegatronIndex {
  public:
   int token_bytes;
   uint64_t documents;
 
-  // `idx` must outlive this.
+  // Checks the header against the size of the .bin. The bytes of `idx` must outlive this object.
   MegatronIndex(std::string_view idx, uint64_t bin_size) : idx_(idx), bin_size_(bin_size) {
     require(idx.size() >= kHeader && idx.substr(0, 9) == std::string_view("MMIDIDX\0\0", 9), "it is no Megatron index");
     require(at<uint64_t>(9) == 1, "its version is not 1");
@@ -36,7 +37,7 @@ class MegatronIndex {
     require(needed == bin_size, "the .bin is not of the size that it gives");
   }
 
-  // The token counts of some documents. They lie one after another in the .bin.
+  // Returns the number of tokens in each of some documents, after checking that they follow one another in the .bin.
   std::vector<int64_t> lengths(uint64_t first, uint64_t count) const {
     require(first <= documents && count <= documents - first, "it has no such documents");
     std::vector<int64_t> found(count);
@@ -65,10 +66,12 @@ class MegatronIndex {
     return value;
   }
 
+  // Returns one entry of the table of each document's first sequence.
   uint64_t boundary(uint64_t number) const { return at<uint64_t>(kHeader + 12 * sequences_ + 8 * number); }
   uint64_t first_sequence(uint64_t document) const {
     return document <= ended_ ? boundary(document) : boundary(ended_) + document - ended_;
   }
+  // Returns the byte in the .bin at which a sequence starts.
   uint64_t start(uint64_t sequence) const {
     return sequence < sequences_ ? at<uint64_t>(kHeader + 4 * sequences_ + 8 * sequence) : bin_size_;
   }

@@ -1,4 +1,4 @@
-// The size and orientation of a JPEG or PNG, from its first bytes.
+// This file reads the size and the orientation of a JPEG or a PNG from its first bytes.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,14 @@
 namespace mmdata {
 
 struct ImageHeader {
-  uint32_t height = 0, width = 0;  // as stored; 0 if these bytes do not say
-  uint32_t orientation = 1;        // EXIF's, 1 to 8
+  uint32_t height = 0, width = 0;  // the size as stored, or 0 if the bytes do not give it
+  uint32_t orientation = 1;        // the EXIF orientation, from 1 to 8
 };
 
 namespace image {
 
-// Past the end it reads zeros, which every caller takes for a reason to stop.
+// Reads an integer of `size` bytes, big-endian unless `little`. Past the end it returns 0, which makes every caller
+// stop.
 inline uint32_t integer(std::string_view bytes, uint64_t at, int size, bool little = false) {
   if (at + size > bytes.size()) return 0;
   uint32_t value = 0;
@@ -21,6 +22,7 @@ inline uint32_t integer(std::string_view bytes, uint64_t at, int size, bool litt
   return value;
 }
 
+// Returns the orientation in a block of EXIF, which has the layout of a TIFF file, or 1 if there is none.
 inline uint32_t orientation(std::string_view tiff) {
   const bool little = tiff.substr(0, 2) == "II";
   uint64_t at = integer(tiff, 4, 4, little);
@@ -32,6 +34,7 @@ inline uint32_t orientation(std::string_view tiff) {
   return 1;
 }
 
+// Walks a JPEG's markers up to its start of frame, which has the size.
 inline ImageHeader jpeg(std::string_view bytes) {
   uint32_t turned = 0;
   for (uint64_t at = 2; integer(bytes, at, 1) == 0xff;) {
@@ -51,6 +54,7 @@ inline ImageHeader jpeg(std::string_view bytes) {
   return {};
 }
 
+// Walks a PNG's chunks up to its first pixels, since an orientation may come anywhere before those.
 inline ImageHeader png(std::string_view bytes) {
   if (bytes.size() < 33 || bytes.substr(12, 4) != "IHDR") return {};
   ImageHeader header = {integer(bytes, 20, 4), integer(bytes, 16, 4), 1};
@@ -64,6 +68,7 @@ inline ImageHeader png(std::string_view bytes) {
 
 }  // namespace image
 
+// Returns the header of a JPEG or a PNG. Its size is 0 for another format, or if more bytes are needed.
 inline ImageHeader read_image_header(std::string_view bytes) {
   if (bytes.substr(0, 3) == "\xff\xd8\xff") return image::jpeg(bytes);
   return bytes.substr(0, 8) == "\x89PNG\r\n\x1a\n" ? image::png(bytes) : ImageHeader{};

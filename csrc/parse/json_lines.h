@@ -1,4 +1,5 @@
-// Takes one string field out of JSON Lines. It accepts only lines on which Python's `json` is sure to agree with it.
+// This file extracts one string field from JSON Lines. It accepts only lines for which Python's `json` is sure to give
+// the same string, and leaves all other input to Python.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +11,19 @@
 
 namespace mmdata {
 
+// JsonStrings has the extracted strings, as one buffer of UTF-8 with offsets.
 struct JsonStrings {
   std::vector<uint8_t> text;
-  std::vector<int64_t> offsets{0};      // of each line's string. Null is an empty one
-  std::vector<std::string_view> names;  // of all fields of the lines whose string is not empty
+  std::vector<int64_t> offsets{0};      // where each line's string starts; null counts as an empty string
+  std::vector<std::string_view> names;  // the names of all fields, in the lines whose string is not empty
 };
 
+// A JsonScanner is a recursive-descent parser. Each private method consumes one piece of syntax, and returns false if
+// the input is not what it expects.
 class JsonScanner {
  public:
-  // Nothing unless each line is one object that has `field` once, as a string or null. `lines` must be valid UTF-8.
+  // Returns nothing unless each line is one object that has `field` exactly once, as a string or null. `lines` must be
+  // valid UTF-8.
   static std::optional<JsonStrings> strings(std::string_view lines, std::string_view field) {
     JsonScanner scanner;
     scanner.found_.text.reserve(lines.size());
@@ -32,9 +37,10 @@ class JsonScanner {
   }
 
  private:
-  static constexpr int most_depth = 32, most_digits = 64;  // Python has limits too, far above these
-  static constexpr size_t most_names = 256;
+  static constexpr int kMaxDepth = 32, kMaxDigits = 64;  // Python has limits too, far above these
+  static constexpr size_t kMaxNames = 256;
 
+  // Parses one line, and keeps the value of `field`.
   bool record(std::string_view field) {
     int times = 0;
     names_.clear();
@@ -53,23 +59,25 @@ class JsonScanner {
     return is_empty || note_names();
   }
 
+  // Adds the names of this line's fields to those found so far. It returns false if there are too many.
   bool note_names() {
     auto& known = found_.names;
-    for (size_t i = 0; i < names_.size() && known.size() <= most_names; ++i) {
+    for (size_t i = 0; i < names_.size() && known.size() <= kMaxNames; ++i) {
       const bool is_in_place = i < known.size() && known[i] == names_[i];
       if (!is_in_place && std::find(known.begin(), known.end(), names_[i]) == known.end()) known.push_back(names_[i]);
     }
-    return known.size() <= most_names;
+    return known.size() <= kMaxNames;
   }
 
   bool value(int depth) {
-    if (depth > most_depth) return false;
+    if (depth > kMaxDepth) return false;
     if (take('"')) return string(false);
     if (take('[')) return items(']', [&] { return value(depth + 1); });
     if (take('{')) return items('}', [&] { return take('"') && string(false) && take(':') && value(depth + 1); });
     return take("null") || take("true") || take("false") || take("NaN") || number();
   }
 
+  // Parses the comma-separated items of an array or an object, and its closing bracket.
   template <class Item>
   bool items(char closing, Item item) {
     if (take(closing)) return true;
@@ -91,10 +99,10 @@ class JsonScanner {
   bool digits() {
     const char* start = at_;
     while (at_ < end_ && *at_ >= '0' && *at_ <= '9') ++at_;
-    return at_ > start && at_ - start <= most_digits;
+    return at_ > start && at_ - start <= kMaxDigits;
   }
 
-  // From after its opening quote.
+  // Parses a string from just after its opening quote. If `keep`, it appends the decoded string to the result.
   bool string(bool keep) {
     for (const char* quote = nullptr;;) {
       if ((!quote || quote < at_) && !(quote = find('"', end_))) return false;
@@ -107,6 +115,7 @@ class JsonScanner {
     }
   }
 
+  // Parses an escape from just after its backslash.
   bool escape(bool keep) {
     static constexpr std::string_view letters = "n\"t\\/rbf", meanings = "\n\"\t\\/\r\b\f";
     if (const char letter = *at_++; letter != 'u') {
@@ -138,12 +147,13 @@ class JsonScanner {
     return true;
   }
 
-  // A sign may have blanks before it, and a word may not.
+  // Consumes a punctuation mark, after any blanks.
   bool take(char sign) {
     skip_blanks();
     return take(std::string_view(&sign, 1));
   }
 
+  // Consumes a word, which must come next with no blanks before it.
   bool take(std::string_view word) {
     const bool is_next = size_t(end_ - at_) >= word.size() && !std::memcmp(at_, word.data(), word.size());
     at_ += is_next ? word.size() : 0;

@@ -1,4 +1,4 @@
-// Groups the members of a tar archive into WebDataset's samples, and collects those as columns.
+// This file groups the members of a tar archive into WebDataset's samples, and collects those as columns.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,8 @@
 
 namespace mmdata {
 
-// `a.b/c.d.jpg` has the key `a.b/c` and the field `d.jpg`. Both are empty for a member of no sample.
+// Splits a member's name into its key and its field: `a.b/c.d.jpg` has the key `a.b/c` and the field `d.jpg`. Both are
+// empty for a member that belongs to no sample.
 inline std::pair<std::string_view, std::string_view> key_and_field(std::string_view name) {
   if (name.substr(0, 2) == "./") name.remove_prefix(2);
   const size_t file = name.rfind('/') + 1, dot = name.find('.', file);
@@ -23,28 +24,32 @@ inline std::pair<std::string_view, std::string_view> key_and_field(std::string_v
   return {name.substr(0, dot), name.substr(dot + 1)};
 }
 
+// SampleColumns describes a batch of consecutive samples.
 struct SampleColumns {
   std::vector<std::string> keys;
-  std::vector<int64_t> firsts;      // each sample's first member, then the count of members
-  std::vector<std::string> fields;  // in the order in which they first come
-  std::vector<int64_t> members;     // the field's number, the offset and the size of each
+  std::vector<int64_t> firsts;      // the index of each sample's first member, and then the number of members
+  std::vector<std::string> fields;  // the names of the fields, in the order in which they first appear
+  std::vector<int64_t> members;     // three numbers for each member: its field's index, its offset and its size
   std::vector<uint8_t> heads;       // the first bytes of each member
   std::vector<int64_t> head_starts = {0};
 };
 
+// A SampleScanner is fed the pieces of a tar that it asks for, so the caller can skip the bulk of large members.
 class SampleScanner {
  public:
-  // It keeps `head_bytes` of each member. A batch ends with the sample that brings it to either limit.
+  // The scanner keeps the first `head_bytes` of each member. A batch ends with the sample that brings it to
+  // `batch_bytes` of such heads, or to `batch_samples` samples.
   SampleScanner(int64_t head_bytes, size_t batch_bytes, size_t batch_samples)
       : head_bytes_(head_bytes), batch_bytes_(batch_bytes), batch_samples_(batch_samples) {}
 
+  // The next piece must start at `position()`, and have at least `wanted()` bytes.
   int64_t position() const { return awaited_ ? std::get<1>(last_) : tar_.position; }
   int64_t wanted() const { return awaited_ ? awaited_ : tar_.wanted; }
   bool ended() const { return tar_.ended; }
   void finish() const { tar_.finish(); }
   const TarScanner::Member& last() const { return last_; }
 
-  // `piece` starts at `position()`. Returns the batches that are now full.
+  // Scans a piece that starts at `position()`, and returns the batches that it completes.
   std::vector<SampleColumns> scan(std::string_view piece) {
     std::vector<SampleColumns> full;
     const int64_t start = position();
@@ -69,7 +74,7 @@ class SampleScanner {
     return full;
   }
 
-  // The batch so far. It is whole once the archive has ended.
+  // Returns the current batch and starts a new one. The last batch is complete once the archive has ended.
   SampleColumns take() {
     batch_.firsts.push_back(batch_.members.size() / 3);
     field_numbers_.clear();
@@ -88,7 +93,7 @@ class SampleScanner {
   const size_t batch_bytes_, batch_samples_;
   TarScanner tar_;
   TarScanner::Member last_;
-  int64_t awaited_ = 0;  // the size of the last member's head, while that has not been seen
+  int64_t awaited_ = 0;  // the size of the last member's head if it is still to be read, and otherwise 0
   SampleColumns batch_;
   std::map<std::string, int64_t> field_numbers_;
 };

@@ -1,4 +1,4 @@
-// Reads the headers of a tar archive (ustar, GNU and PAX) from whatever pieces of it the caller has.
+// This file reads the headers of a tar archive, in the ustar, GNU and PAX formats.
 #pragma once
 
 #include <algorithm>
@@ -12,22 +12,24 @@
 
 namespace mmdata {
 
+// A TarScanner is fed whatever pieces of the archive the caller has, and says which bytes it needs next.
 class TarScanner {
  public:
   using Member = std::tuple<std::string, int64_t, int64_t>;  // name, offset, size
 
-  static constexpr int64_t kBlock = 512, kMostExtension = 1 << 20, kMostRecord = 1 << 22;
+  static constexpr int64_t kBlock = 512, kMaxExtension = 1 << 20, kMaxRecord = 1 << 22;
 
-  int64_t position = 0;     // the next byte that matters
-  int64_t wanted = kBlock;  // how many from there the next step needs
-  bool ended = false;       // the end marker has been seen
+  int64_t position = 0;     // the offset of the next byte that it needs
+  int64_t wanted = kBlock;  // the number of bytes that it needs from there
+  bool ended = false;       // whether it has seen the end marker
 
-  // At the end of the file. A tar fills its last record with zeros; more are a stretch that was never written.
+  // Checks the end of the file. A tar fills its last record with zeros, so any further zeros are data that was never
+  // written.
   void finish() const {
     if (ended && !is_padding(true)) fail_at_zeros();
   }
 
-  // `piece` starts at `position`. Returns the regular files whose headers lie in it.
+  // Scans a piece that starts at `position`, and returns the regular files whose headers lie in it.
   std::vector<Member> scan(std::string_view piece) {
     std::vector<Member> members;
     for (const int64_t start = position; position - start + wanted <= int64_t(piece.size());)
@@ -45,11 +47,12 @@ class TarScanner {
                                 std::to_string(zeros_));
   }
 
-  // Whether the zeros up to here are an end marker and the rest of a record. A record has 20 blocks, or one. The last
-  // archive's may have a power of two: earlier, that could not be told from a lost page.
+  // Returns whether the zeros up to here are just an end marker and the rest of its record. A record has 20 blocks, or
+  // one. The records of the file's last archive may also have a power of two. Earlier in the file, such padding could
+  // not be told from a lost page.
   bool is_padding(bool is_last) const {
     const int64_t end = position - archive_, rest = position - zeros_ - 2 * kBlock, usual = 20 * kBlock;
-    if (is_last) return rest < std::max(usual, std::min(end & -end, kMostRecord));
+    if (is_last) return rest < std::max(usual, std::min(end & -end, kMaxRecord));
     return rest == 0 || (rest > 0 && rest < usual && end % usual == 0);
   }
 
@@ -65,7 +68,7 @@ class TarScanner {
     return value;
   }
 
-  // Octal or, for GNU's files past 8 GiB, binary.
+  // Parses a number in a header. It is octal, or binary for GNU's files of more than 8 GiB.
   int64_t number(std::string_view field) const {
     if (uint8_t(field[0]) == 0x80) {
       int64_t value = 0;
@@ -88,7 +91,7 @@ class TarScanner {
     if (stored != plain && stored != with_sign) fail("a header has a wrong checksum");
   }
 
-  // Records of the form "LENGTH key=value\n".
+  // Reads PAX records, which have the form "LENGTH key=value\n", and keeps the next member's name and size.
   void read_pax(std::string_view records) {
     while (!records.empty() && records[0] != '\0') {
       const size_t space = records.find(' '), equals = records.find('=');
@@ -104,9 +107,11 @@ class TarScanner {
     }
   }
 
+  // Handles one header, and advances `position` past its data.
   void step(std::string_view bytes, std::vector<Member>& members) {
     const std::string_view header = bytes.substr(0, kBlock);
-    // Reading goes on after an end marker: archives joined with `cat` have more, and a zeroed block hides more.
+    // Reading goes on after an end marker. Archives that were joined with `cat` have more members after it, and so does
+    // an archive in which a block was overwritten with zeros.
     if (header.find_first_not_of('\0') == header.npos) {
       if (!ended) zeros_ = position;
       ended = true, position += kBlock;
@@ -118,8 +123,8 @@ class TarScanner {
     ended = false;
     const char type = header[156];
     int64_t size = number(header.substr(124, 12));
-    if (type == 'x' || type == 'X' || type == 'L') {  // says more about the next header
-      if (size > kMostExtension) throw std::length_error("an extended header is larger than the limit of 1 MiB");
+    if (type == 'x' || type == 'X' || type == 'L') {  // an extension, which describes the next member
+      if (size > kMaxExtension) throw std::length_error("an extended header is larger than the limit of 1 MiB");
       if (wanted != kBlock + padded(size)) {
         wanted = kBlock + padded(size);
         return;
@@ -145,8 +150,8 @@ class TarScanner {
     return (folder.empty() ? "" : folder + "/") + std::string(text(header.substr(0, 100)));
   }
 
-  int64_t archive_ = 0, zeros_ = 0;  // where the current archive starts, and the latest zeros
-  std::optional<std::string> name_;
+  int64_t archive_ = 0, zeros_ = 0;  // the offsets of the current archive and of the latest run of zeros
+  std::optional<std::string> name_;  // this and `size_` come from an extension, and apply to the next member
   std::optional<int64_t> size_;
 };
 

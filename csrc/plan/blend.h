@@ -1,4 +1,5 @@
-// Deals the stream's rows to its sources, in closed form.
+// This file decides which source each row of the stream comes from. Any row is found directly, without replaying the
+// rows before it.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,12 @@
 
 namespace mmdata {
 
-// A Huffman tree over the weights. Of the first n rows that reach a node, round(n * share) go left.
-// Each rounding errs by half a row at most and shrinks with the shares below it, which in this tree
-// keeps every source within two rows of its share in every prefix of the stream.
+// A Blend is a Huffman tree over the sources' weights. Of the first n rows that reach a node, round(n * share) go to
+// its left child. Each rounding is off by at most half a row, and that error shrinks with the shares below it. In a
+// Huffman tree, this keeps every source within two rows of its share in every prefix of the stream.
 class Blend {
  public:
-  // `count` consecutive rows of one source.
+  // A Range is some consecutive rows of one source.
   using Range = std::tuple<uint32_t, uint64_t, uint64_t>;  // source, first row, count
 
   explicit Blend(const std::vector<uint64_t>& weights) : sources_(uint32_t(weights.size())) {
@@ -35,6 +36,7 @@ class Blend {
     }
   }
 
+  // Returns which rows of which sources make up `count` rows of the stream, from the row `first` on.
   std::vector<Range> ranges(uint64_t first, uint64_t count) const {
     std::vector<Range> found;
     for (uint64_t g = first; g < first + count; ++g) {
@@ -47,9 +49,11 @@ class Blend {
     return found;
   }
 
+  // Returns the source of each of `count` rows of the stream, from the row `first` on.
   std::vector<int32_t> sources(uint64_t first, uint64_t count) const {
     std::vector<int32_t> found(count);
-    // A node's rows among these are consecutive, and each goes left if that brings its rounded share to one more.
+    // The rows that reach a node are consecutive, so a running remainder replaces a division for each row. A row goes
+    // left if that raises the left child's rounded share by one.
     std::vector<uint64_t> remainders(nodes_.size()), reached = reaching(first);
     for (size_t at = sources_; at < nodes_.size(); ++at)
       remainders[at] =
@@ -67,7 +71,7 @@ class Blend {
     return found;
   }
 
-  // How many of the first `rows` rows each source gives.
+  // Returns how many of the stream's first `rows` rows each source gives.
   std::vector<uint64_t> counts(uint64_t rows) const {
     std::vector<uint64_t> reached = reaching(rows);
     reached.resize(sources_);
@@ -80,6 +84,7 @@ class Blend {
     uint32_t left, right;
   };
 
+  // Returns how many of the stream's first `rows` rows reach each node.
   std::vector<uint64_t> reaching(uint64_t rows) const {
     std::vector<uint64_t> reached(nodes_.size());
     reached.back() = rows;
@@ -90,6 +95,7 @@ class Blend {
     return reached;
   }
 
+  // Returns the source of one row of the stream, and the row's number within that source.
   std::pair<uint32_t, uint64_t> locate(uint64_t row) const {
     uint32_t at = uint32_t(nodes_.size() - 1);
     while (at >= sources_) {
@@ -103,6 +109,7 @@ class Blend {
     return {at, row};
   }
 
+  // Returns how many of the first `rows` rows that reach a node go to its left child.
   uint64_t gone_left(const Node& node, uint64_t rows) const {
     return uint64_t((__uint128_t(rows) * nodes_[node.left].weight + node.weight / 2) / node.weight);
   }

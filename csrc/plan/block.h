@@ -1,4 +1,5 @@
-// A block is the shards whose documents are shuffled together; a window is a packed stretch of that shuffle.
+// This file shuffles documents and packs them into rows. A block is a set of shards whose documents are shuffled
+// together. A window is a range of that shuffle, packed into rows.
 #pragma once
 
 #include <algorithm>
@@ -13,11 +14,11 @@
 
 namespace mmdata {
 
-// The first of some consecutive documents of a shard, and the one after them.
+// A DocumentRange is the documents [first, second) of a shard.
 using DocumentRange = std::pair<uint32_t, uint32_t>;
 
-// Each record has a fixed 32-bit draw. A split is the documents whose draw lies in [low, high), and which lie in
-// their shard's range.
+// A SplitRange selects the documents of one split, such as train. Each record has a fixed 32-bit draw. A document is
+// selected if its draw lies in [low, high), and if it lies in its shard's range of documents.
 struct SplitRange {
   uint64_t low, high;
   std::vector<DocumentRange> documents;  // one for each shard of the block, or none for all documents
@@ -34,12 +35,13 @@ struct SplitRange {
   }
 };
 
-// What a change of `seq_length` has left of a block.
+// A Rest says what was left of a block when `seq_length` changed.
 struct Rest {
-  std::vector<bool> begun;         // for each document; empty if none is
-  std::vector<Segment> stretches;  // what is still to come of those, uncut
+  std::vector<bool> begun;         // whether each document has been begun; empty if none has
+  std::vector<Segment> stretches;  // the unread parts of those documents, not yet cut to the new length
 };
 
+// A Block numbers the segments that its shards give in one split, and finds any segment by its number.
 class Block {
  public:
   Block(std::vector<Shard> shards, SplitRange split, Cutter cutter, Rest rest = {})
@@ -55,7 +57,7 @@ class Block {
         for (uint32_t document = 0, drawn = 0; document < shard.documents; ++document) {
           if (one_of && (document == 0 || shard.record(document) != shard.record(document - 1)))
             drawn = cutter.drawn_sibling(shard, document);
-          // A chosen document stands for its pair.
+          // Only the chosen document of a pair is counted, and it stands for both.
           const bool stands = one_of ? document == drawn : !shard.paired() || shard.is_chosen(document);
           const bool in_split = range.first <= document && document < range.second && split.holds_draw(shard, document);
           const bool counts = stands && in_split && (begun_.empty() || !begun_[first + document]);
@@ -70,7 +72,7 @@ class Block {
     }
   }
 
-  // `segments` and `pack` must be called within this.
+  // Runs `work` while the shards' index files are mapped. `segments` and `pack` must be called within it.
   template <class Work>
   void reading_lengths(Work work) const {
     const MappedFile::Reading reading;
@@ -80,7 +82,7 @@ class Block {
       for (const Shard& shard : shards_) reading.use(shard.index_file.get());
   }
 
-  // How many segments there are once long documents are cut.
+  // Returns the number of segments, after long documents have been cut.
   uint64_t size() const { return parts_.size() + leftovers_.size(); }
   uint64_t documents() const { return documents_; }
   uint64_t place_of(const Segment& segment) const { return firsts_[segment.shard] + segment.document; }
@@ -90,6 +92,7 @@ class Block {
   bool has_media() const { return has_media_; }
   const Fim& fim() const { return *cutter_.fim; }
 
+  // Returns the segments that have these numbers.
   std::vector<Segment> segments(const std::vector<uint64_t>& numbers) const {
     if (leftovers_.empty()) return cut_documents(numbers);
     std::vector<uint64_t> own;
@@ -102,9 +105,10 @@ class Block {
     return found;
   }
 
-  // A pair is packed as one segment, with the padding between its documents, and then taken apart in its row.
-  Rows pack(std::vector<Segment> segments, Packing packing, uint32_t align, uint32_t most, uint64_t key) const {
-    if (!has_pairs_) return pack_rows(std::move(segments), packing, {seq_length(), align, most}, key);
+  // Packs segments into rows. A pair is packed as one segment, which includes the padding between its two documents,
+  // and is then taken apart within its row.
+  Rows pack(std::vector<Segment> segments, Packing packing, uint32_t align, uint32_t max_segments, uint64_t key) const {
+    if (!has_pairs_) return pack_rows(std::move(segments), packing, {seq_length(), align, max_segments}, key);
     if (packing == Packing::concat) throw std::invalid_argument("pairs cannot be cut");
     for (Segment& segment : segments) {
       const Shard& shard = shards_[segment.shard];
@@ -114,7 +118,7 @@ class Block {
       if (rejected == 0 || both > seq_length()) throw DamagedIndex(shard.path);
       segment.length = uint32_t(both);
     }
-    const Rows joined = pack_rows(std::move(segments), packing, {seq_length(), align, most / 2}, key);
+    const Rows joined = pack_rows(std::move(segments), packing, {seq_length(), align, max_segments / 2}, key);
     Rows rows{{}, {0}};
     for (size_t row = 0; row < joined.size(); ++row) {
       for (uint32_t i = joined.starts[row]; i < joined.starts[row + 1]; ++i) {
@@ -135,10 +139,11 @@ class Block {
  private:
   static constexpr size_t kAhead = 24;
 
-  // Separate passes, so that the cache misses of each overlap.
+  // Returns the segments with these numbers, none of which is a leftover. It works in separate passes, so that the
+  // cache misses within each pass overlap.
   std::vector<Segment> cut_documents(const std::vector<uint64_t>& numbers) const {
     std::vector<Segment> found(numbers.size());
-    vectorised([&] {  // for the instruction that counts bits
+    vectorised([&] {  // this enables the popcount instruction
       const std::vector<uint64_t> documents = parts_.documents_of(numbers);
       for (size_t i = 0; i < found.size(); ++i) {
         const uint64_t document = documents[i];
@@ -163,7 +168,7 @@ class Block {
     return found;
   }
 
-  // A bisection with no branch to mispredict.
+  // Returns the shard of a document, by a binary search that has no branch to mispredict.
   uint32_t shard_of(uint64_t document) const {
     size_t found = 0;
     for (size_t left = firsts_.size(); left > 1; left -= left / 2)
@@ -177,24 +182,25 @@ class Block {
   uint64_t documents_ = 0;
   Parts parts_;
   std::vector<bool> begun_;
-  std::vector<Segment> leftovers_;  // of those; they are numbered after the parts
+  std::vector<Segment> leftovers_;  // the segments of the begun documents, numbered after all the others
   bool has_pairs_ = false, has_media_ = false;
 };
 
+// A Window is the rows that were packed from one range of a block's shuffle.
 struct Window {
   std::shared_ptr<const Block> block;
   Rows rows;
   uint64_t mask_key;
-  uint64_t order_key = 0, first = 0, end = 0;  // the block's shuffle, and its own stretch of that
+  uint64_t order_key = 0, first = 0, end = 0;  // the key of the block's shuffle, and this window's range of it
 
-  // Where `count` rows from `row` start and end among the segments.
+  // Returns the range of `rows.segments` that `count` rows from `row` on take.
   std::pair<uint32_t, uint32_t> bounds(uint32_t row, uint32_t count) const {
     if (size_t(row) + count > rows.size()) throw std::out_of_range("the window has no such row");
     return {rows.starts[row], rows.starts[row + count]};
   }
 
-  // The segment whose document follows a row: the next that begins a document, after the row's `last` segment. The
-  // search goes round the window, and gives `last` itself if there is no other.
+  // Returns the segment whose document follows a row. That is the first one after the row's `last` segment that begins
+  // a document. The search wraps round the window, and returns `last` itself if there is no other.
   const Segment& successor(const Segment* last) const {
     const size_t count = rows.segments.size(), own = last - rows.segments.data();
     for (size_t step = 1; step < count; ++step) {

@@ -1,4 +1,5 @@
-// Fill-in-the-middle: a stretch of a document is cut in three, and its middle goes last.
+// This file implements fill-in-the-middle (FIM). A segment is cut into a prefix, a middle and a suffix, and the middle
+// is moved to the end. Three special tokens, the sentinels, mark the parts.
 #pragma once
 
 #include <algorithm>
@@ -9,19 +10,20 @@
 
 namespace mmdata {
 
+// A Fim has the settings of fill-in-the-middle for one source and epoch.
 struct Fim {
   static constexpr uint32_t kSentinels = 3;
 
-  uint64_t rate, spm;  // out of 2^32
-  uint32_t prefix, middle, suffix;
-  int64_t bos, eos;  // -1 if there is none
-  uint64_t key;      // of the epoch
+  uint64_t rate, spm;  // the probabilities of FIM and of its SPM order, out of 2^32
+  uint32_t prefix, middle, suffix;  // the ids of the sentinels
+  int64_t bos, eos;  // each is -1 if there is none
+  uint64_t key;      // the epoch's random key
 
-  // `number` tells a document from all others of its source.
+  // Returns whether a document is rearranged in this epoch. `number` identifies the document within its source.
   bool is_drawn(uint64_t number) const { return derive(key, number) >> 32 < rate; }
 
-  // `slots` has room for the sentinels, and then the stretch that begins at `start`. Of its `length` tokens, the first
-  // `head` and the last `tail` keep their places.
+  // Rearranges a segment in place. `slots` has room for the sentinels, followed by the `length` tokens that begin at
+  // `start` in the document. The first `head` and the last `tail` of those keep their places.
   void rearrange(uint32_t* slots, uint64_t number, uint32_t start, uint32_t length, uint32_t head,
                  uint32_t tail) const {
     const uint64_t own = derive(derive(key, number), start);

@@ -1,4 +1,4 @@
-// Puts segments into rows, by their lengths alone.
+// This file packs segments into rows, using only their lengths.
 #pragma once
 
 #include <cstdint>
@@ -10,14 +10,16 @@
 
 namespace mmdata {
 
+// `best_fit` keeps segments whole, `concat` cuts them at the end of a row, and `none` gives each a row of its own.
 enum class Packing { best_fit, concat, none };
 
+// A RowShape has the limits of a row. Each segment takes a multiple of `align` slots.
 struct RowShape {
   uint32_t seq_length, align;
-  uint32_t most_segments = UINT32_MAX;
+  uint32_t max_segments = UINT32_MAX;
 };
 
-// Row r is segments[starts[r], starts[r + 1]).
+// Rows holds packed rows. Row r is segments[starts[r], starts[r + 1]).
 struct Rows {
   std::vector<Segment> segments;
   std::vector<uint32_t> starts;
@@ -31,13 +33,14 @@ inline uint32_t round_up(uint32_t value, uint32_t multiple) {
 
 namespace pack {
 
-// The rows that still have room, found by how much: a stack for each amount, under a two-level bitmap.
+// OpenRows holds the rows that still have room. It keeps a stack of rows for each amount of room, and a two-level
+// bitmap that says which stacks are not empty.
 class OpenRows {
  public:
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  OpenRows(uint32_t capacity, size_t most_rows)
-      : top_(capacity + 1, kNone), under_(most_rows), bits_(capacity / 64 + 1), words_(capacity / 4096 + 1) {}
+  OpenRows(uint32_t capacity, size_t max_rows)
+      : top_(capacity + 1, kNone), under_(max_rows), bits_(capacity / 64 + 1), words_(capacity / 4096 + 1) {}
 
   void put(uint32_t row, uint32_t room) {
     under_[row] = top_[room];
@@ -46,6 +49,7 @@ class OpenRows {
     words_[room / 4096] |= bit(room / 64);
   }
 
+  // Removes and returns a row that has exactly this much room.
   uint32_t take(uint32_t room) {
     const uint32_t row = top_[room];
     if ((top_[room] = under_[row]) == kNone && !(bits_[room / 64] &= ~bit(room)))
@@ -53,7 +57,7 @@ class OpenRows {
     return row;
   }
 
-  // The least room, `need` or more, that some row has.
+  // Returns the smallest room of at least `need` that some row has, or kNone.
   uint32_t tightest(uint32_t need) const {
     if (const uint64_t rest = bits_[need / 64] >> need % 64) return need + __builtin_ctzll(rest);
     for (size_t word = need / 64 + 1; word < bits_.size(); word = (word / 64 + 1) * 64) {
@@ -72,17 +76,18 @@ class OpenRows {
   std::vector<uint64_t> bits_, words_;
 };
 
-// Segments in the order they were placed, each with its row.
+// A Placement has the segments in the order in which they were placed, and the row of each.
 struct Placement {
   std::vector<Segment> segments;
   std::vector<uint32_t> rows;
   uint32_t row_count = 0;
 };
 
+// Places the segments from the longest to the shortest, each into the fullest row that has room for it.
 inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowShape shape) {
-  const auto [seq_length, align, most_segments] = shape;
+  const auto [seq_length, align, max_segments] = shape;
   Placement packed{std::vector<Segment>(segments.size()), std::vector<uint32_t>(segments.size())};
-  // A counting sort: it is stable, so equal lengths stay in their shuffled order.
+  // This is a counting sort. It is stable, so segments of equal length stay in their shuffled order.
   std::vector<uint32_t> next(seq_length + 2);
   for (const Segment& segment : segments) ++next[seq_length - segment.length + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
@@ -99,13 +104,14 @@ inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowSh
     } else {
       packed.rows[i] = open.take(room);
     }
-    if (room > need && ++held[packed.rows[i]] < most_segments) open.put(packed.rows[i], room - need);
+    if (room > need && ++held[packed.rows[i]] < max_segments) open.put(packed.rows[i], room - need);
   }
   return packed;
 }
 
+// Fills one row after another, and cuts a segment in two where a row ends.
 inline Placement concatenate(const std::vector<Segment>& segments, RowShape shape) {
-  const auto [seq_length, align, most_segments] = shape;
+  const auto [seq_length, align, max_segments] = shape;
   Placement packed;
   auto place = [&](const Segment& segment, uint32_t row) {
     packed.segments.push_back(segment);
@@ -113,11 +119,12 @@ inline Placement concatenate(const std::vector<Segment>& segments, RowShape shap
   };
   uint32_t row = 0, room = 0, held = 0;
   for (Segment segment : segments) {
-    if (round_up(segment.length, align) == seq_length) {  // it fills a row: a cut would only shorten its context
+    // A segment that fills a row gets one of its own, since a cut would only shorten its context.
+    if (round_up(segment.length, align) == seq_length) {
       place(segment, packed.row_count++);
       continue;
     }
-    if (segment.length > room && room > segment.sentinels()) {  // each of the two gets sentinels of its own
+    if (segment.length > room && room > segment.sentinels()) {  // each of the two parts gets its own sentinels
       Segment head = segment;
       head.length = room;
       head.flags &= Segment::kOpened | Segment::kFim;
@@ -129,12 +136,12 @@ inline Placement concatenate(const std::vector<Segment>& segments, RowShape shap
     }
     if (segment.length > room) row = packed.row_count++, room = seq_length, held = 0;
     place(segment, row);
-    room = ++held < most_segments ? room - round_up(segment.length, align) : 0;
+    room = ++held < max_segments ? room - round_up(segment.length, align) : 0;
   }
   return packed;
 }
 
-// Groups the segments by row. The rows are shuffled, because packing sorts them by length.
+// Groups the segments by row. It also shuffles the rows, because packing has sorted them by length.
 inline Rows shuffle_rows(const Placement& packed, uint64_t key) {
   const std::vector<uint32_t> position = shuffled(packed.row_count, key);
   Rows rows{std::vector<Segment>(packed.segments.size()), std::vector<uint32_t>(packed.row_count + 1)};
@@ -147,6 +154,7 @@ inline Rows shuffle_rows(const Placement& packed, uint64_t key) {
 
 }  // namespace pack
 
+// Packs segments into rows. `key` decides the order of the rows.
 inline Rows pack_rows(std::vector<Segment> segments, Packing packing, RowShape shape, uint64_t key) {
   if (packing == Packing::best_fit) return pack::shuffle_rows(pack::best_fit_decreasing(segments, shape), key);
   if (packing == Packing::concat) return pack::shuffle_rows(pack::concatenate(segments, shape), key);

@@ -1,4 +1,4 @@
-// Finds the document of a segment, in about two bits of memory a document.
+// This file finds the document to which a segment belongs, using about two bits of memory for each document.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,8 @@
 
 namespace mmdata {
 
-// In unary: for each document a one for each of its parts, then a zero. The zeros before the n-th one count the
-// documents before the n-th part.
+// Parts stores in unary how many parts, or segments, each document has: a one for each part, and then a zero. The
+// number of zeros before the n-th one is therefore the document of the n-th part.
 class Parts {
  public:
   void add_document(uint32_t parts) {
@@ -16,9 +16,11 @@ class Parts {
     push(false);
   }
 
+  // Returns the number of parts of all documents.
   uint64_t size() const { return ones_; }
 
-  // In passes, so that the cache misses of each overlap.
+  // Returns the document of each of these parts. It works in passes, so that the cache misses within each pass overlap.
+  // The first two find the cache line that has the part's bit, and the third finds the bit.
   std::vector<uint64_t> documents_of(const std::vector<uint64_t>& numbers) const {
     if (!uneven_) return numbers;
     std::vector<uint64_t> found(numbers.size());
@@ -36,7 +38,7 @@ class Parts {
     for (size_t i = 0; i < found.size(); ++i) {
       const uint64_t* line = words_.data() + found[i] * kLineWords;
       int left = int(numbers[i] - ones_before_[found[i]]), word = 0, passed = 0;
-      for (int next = 0, ones = 0; next < int(kLineWords) - 1; ++next) {  // with no branch to mispredict
+      for (int next = 0, ones = 0; next < int(kLineWords) - 1; ++next) {  // this has no branch to mispredict
         const int here = __builtin_popcountll(line[next]), before = (ones += here) <= left;
         word += before, passed += here & -before;
       }
@@ -45,7 +47,7 @@ class Parts {
     return found;
   }
 
-  // Which part of its document it is: the ones just before its own.
+  // Returns the index of a part within its document, which is the number of ones just before its own.
   uint32_t part_of(uint64_t number, uint64_t document) const {
     uint32_t part = 0;
     for (uint64_t end = number + document; end > 0;) {
@@ -71,6 +73,7 @@ class Parts {
     ++bits_;
   }
 
+  // Returns the position of a word's n-th set bit, counting from 0.
   static int nth_one(uint64_t word, int n) {
     int place = 0;
     for (int width = 32; width > 0; width /= 2) {
@@ -82,10 +85,10 @@ class Parts {
   }
 
   std::vector<uint64_t> words_;
-  std::vector<uint64_t> ones_before_;     // each line of kLineWords words
-  std::vector<uint32_t> line_of_sample_;  // where every kSample-th one lies
+  std::vector<uint64_t> ones_before_;     // the number of ones before each line of kLineWords words
+  std::vector<uint32_t> line_of_sample_;  // the line in which every kSample-th one lies
   uint64_t bits_ = 0, ones_ = 0;
-  bool uneven_ = false;  // some document has not exactly one part
+  bool uneven_ = false;  // whether some document does not have exactly one part
 };
 
 }  // namespace mmdata

@@ -1,4 +1,5 @@
-// What is left of a block once some of its rows have been taken, for a block with another length of row.
+// This file works out what is left of a block after some of its rows have been read, so that a run can go on with
+// another `seq_length` and neither repeat nor lose a token.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 
 namespace mmdata {
 
-// After the windows before `window`, and its own first `rows` rows.
+// Returns what is left after all the windows before `window`, and after its own first `rows` rows.
 inline Rest rest_after(const Window& window, uint32_t rows) {
   const Block& block = *window.block;
   const Permutation order(block.size(), window.order_key);
@@ -34,12 +35,13 @@ inline Rest rest_after(const Window& window, uint32_t rows) {
     each_in_shuffle(window.end, block.size(), leave);
   });
 
+  // The unread parts of each document are sorted, and joined again where they touch.
   const auto order_of = [](const Segment& s) { return std::tie(s.shard, s.document, s.start, s.length, s.flags); };
   std::sort(parts.begin(), parts.end(), [&](const Segment& a, const Segment& b) { return order_of(a) < order_of(b); });
   for (const Segment& part : parts) {
     Segment* last = rest.stretches.empty() ? nullptr : &rest.stretches.back();
     const bool closed = last && last->flags & Segment::kClosed, opened = part.flags & Segment::kOpened;
-    // Neighbours that have a SEP and a CLS between them share those two slots.
+    // Under MLM, neighbours with a SEP and a CLS between them overlap by those two slots.
     if (last && last->shard == part.shard && last->document == part.document && closed == opened &&
         part.start + 2 * opened == last->start + last->length) {
       last->length = part.start + part.length - last->start;

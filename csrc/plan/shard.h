@@ -1,4 +1,4 @@
-// A shard's documents, and the segments that they are cut into.
+// This file describes a shard's documents, and cuts them into segments that fit in a row.
 #pragma once
 
 #include <algorithm>
@@ -14,57 +14,59 @@
 
 namespace mmdata {
 
-// An index whose contents cannot be right.
+// DamagedIndex is thrown for an index file whose contents cannot be right.
 struct DamagedIndex : DataError {
   explicit DamagedIndex(const std::string& path)
       : DataError("The index file " + path + " is damaged. `mmdata index` builds it again.") {}
 };
 
-// What the documents of one record are to each other.
+// Siblings says how the documents that come from one record are treated.
 enum class Siblings {
-  pack,    // all are trained on, in one split
-  pair,    // a chosen one and then a rejected one, which share a row
-  one_of,  // each epoch draws one
-  chunks,  // each falls in a split of its own
+  pack,    // all of them are trained on, in the same split
+  pair,    // a chosen document is followed by a rejected one, and they share a row
+  one_of,  // each epoch draws one of them
+  chunks,  // the split of each one is drawn separately
 };
 
-// Tokens of a shard that stand for one picture, video or sound, and are never cut.
+// An Item is the range of a shard's tokens that stands for one picture, video or sound. It is never cut.
 struct Item {
   int64_t begin, end;
 };
 
-// A MEDIA record of the index.
+// A MediaRecord has the layout of an entry in the index's table of media. Only its first fields are read here.
 struct MediaRecord {
   uint32_t document, position, kind, tokens, rest[8];
 };
 
-// Document d is tokens[offsets[d], offsets[d + 1]). An empty one stands for a record that was left out.
+// A Shard is a view of one indexed file. Document d is tokens[offsets[d], offsets[d + 1]). An empty document stands for
+// a record that was left out.
 struct Shard {
   const void* tokens;
   int64_t token_count;
   int token_bytes;  // 1, 2, 4 or 8
   const int64_t* offsets;
-  const uint32_t* limits;  // null, or how many tokens of each document to keep
-  const uint32_t* records;  // null, or the record of each document, where some records hold several
+  const uint32_t* limits;  // how many tokens of each document to keep, or null for all
+  const uint32_t* records;  // the record of each document, or null if each record has one document
   uint32_t documents;
-  uint64_t number;     // its place in the source; keys the masks
-  uint64_t split_key;  // from its file name
-  bool framed;         // every document starts with CLS and ends with SEP
+  uint64_t number;     // the shard's index in its source, on which random masks depend
+  uint64_t split_key;  // the key for drawing splits, which comes from the file's name
+  bool framed;         // whether every document starts with CLS and ends with SEP
   Siblings siblings;
-  const Item *items, *items_end;  // in order; needed only where documents are split
-  const MediaRecord* media;       // in the documents' order
+  const Item *items, *items_end;  // in order; they are needed only if documents are split
+  const MediaRecord* media;       // in the order of their documents
   size_t media_count;
   std::string path;
-  std::shared_ptr<void> owner;  // keeps alive the arrays that lie in no file
+  std::shared_ptr<void> owner;  // this keeps alive the arrays that lie in no file
   std::shared_ptr<MappedFile> index_file, token_file;
 
+  // Returns a document's stored length, after checking that its offsets make sense.
   int64_t length(uint32_t document) const {
     const int64_t begin = offsets[document], end = offsets[document + 1];
     if (begin < 0 || end < begin || end > token_count || end - begin > INT32_MAX) throw DamagedIndex(path);
     return end - begin;
   }
 
-  // Tells a document from all others of its source.
+  // Returns a number that identifies a document within its source.
   uint64_t number_of(uint32_t document) const { return number << 32 | document; }
   uint32_t record(uint32_t document) const { return records ? records[document] : document; }
   bool paired() const { return siblings == Siblings::pair; }
@@ -72,12 +74,13 @@ struct Shard {
     return paired() && document + 1 < documents && record(document) == record(document + 1);
   }
 
+  // Returns how many of a document's tokens are used.
   int64_t kept(uint32_t document) const {
     return limits ? std::min<int64_t>(length(document), limits[document]) : length(document);
   }
 };
 
-// A stretch of one document that lies in one row.
+// A Segment is the part of one document that lies in one row.
 struct Segment {
   enum Flag : uint8_t {
     kContinued = 1,  // the token after it is the causal label of its last slot
@@ -93,16 +96,19 @@ struct Segment {
   bool ends_document(const Shard& own) const { return int64_t(start) + tokens() == own.length(document); }
 };
 
+// Overlong says what happens to a document that is longer than a row. `crop` keeps a random part of it.
 enum class Overlong { split, truncate, drop, crop };
 
-// Makes segments of a document. Until it has, their `length` counts no sentinel.
+// A Cutter cuts documents into segments. The `length` of a segment that is passed in does not count the sentinels of
+// fill-in-the-middle, and that of a finished segment does.
 struct Cutter {
   uint32_t seq_length;
   Overlong overlong;
   bool mlm;
   std::optional<Fim> fim;
-  uint64_t key;  // of the epoch
+  uint64_t key;  // the epoch's random key
 
+  // Returns the number of segments that a document gives.
   uint32_t count(const Shard& shard, uint32_t document) const {
     const int64_t length = shard.kept(document);
     if (length <= seq_length) return length > 0;
@@ -110,13 +116,13 @@ struct Cutter {
     return parts(shard, {0, document, 0, uint32_t(length), drawn(shard, document)});
   }
 
-  // For a document that fits a row. It stays as it is if the sentinels would not fit too.
+  // Finishes the segment of a document that fits in a row. It is not rearranged if the sentinels would not fit too.
   void fit(const Shard& shard, Segment& segment) const {
     if (segment.length + Fim::kSentinels <= seq_length) segment.flags |= drawn(shard, segment.document);
     segment.length += segment.sentinels();
   }
 
-  // The `part`-th of the `count` segments of a document that is longer than a row.
+  // Turns the segment of a whole document that is longer than a row into the `part`-th of its `count` segments.
   void cut(const Shard& shard, uint32_t part, Segment& segment) const {
     if (overlong == Overlong::truncate) {
       segment.length = seq_length;
@@ -137,13 +143,14 @@ struct Cutter {
     segment = part_of(shard, segment, part);
   }
 
-  // Of any stretch of a document.
+  // Returns the number of segments into which any range of a document is split.
   uint32_t parts(const Shard& shard, const Segment& stretch) const {
     if (shard.items) return uint32_t(parts_between_items(shard, stretch).size());
     const uint32_t room = seq_length - stretch.sentinels(), shared = overlap(shard);
     return stretch.length <= room ? 1 : (stretch.length - shared - 1) / (room - shared) + 1;
   }
 
+  // Returns one of those segments.
   Segment part_of(const Shard& shard, const Segment& stretch, uint32_t part) const {
     if (shard.items) return parts_between_items(shard, stretch).at(part);
     const uint32_t room = seq_length - stretch.sentinels(), shared = overlap(shard), before = part * (room - shared);
@@ -158,8 +165,8 @@ struct Cutter {
     return found;
   }
 
-  // A part ends before an item, so that the item stays with the text after it, unless those two need several rows
-  // anyway. An item that is longer than a row is left out.
+  // Splits a range of a document that has media. A segment ends before an item, so that the item stays with the text
+  // after it, unless the two need several rows anyway. An item that is longer than a row is left out.
   std::vector<Segment> parts_between_items(const Shard& shard, const Segment& stretch) const {
     const int64_t origin = shard.offsets[stretch.document], end = origin + stretch.start + stretch.length;
     const auto first_after = [&](int64_t place) {
@@ -184,22 +191,24 @@ struct Cutter {
     return found;
   }
 
-  // Of the documents of one record, which begin with `first`.
+  // Draws this epoch's document among those of one record, which begin with the document `first`.
   uint32_t drawn_sibling(const Shard& shard, uint32_t first) const {
     uint32_t end = first + 1;
     while (end < shard.documents && shard.record(end) == shard.record(first)) ++end;
     return first + below(draw(derive(key, shard.number_of(first)), 1), end - first);
   }
 
-  // All parts of a document are rearranged, or none: each of its tokens is then a label once.
+  // Returns kFim if a document is rearranged in this epoch, and otherwise 0. Either all of its segments are rearranged
+  // or none is, so that each of its tokens is a label exactly once.
   uint8_t drawn(const Shard& shard, uint32_t document) const {
     return fim && fim->is_drawn(shard.number_of(document)) ? Segment::kFim : 0;
   }
 
-  // The flags of a segment that is truncated.
+  // Returns the flags of a truncated segment.
   uint8_t closing(const Shard& shard) const { return mlm || shard.framed ? Segment::kClosed : 0; }
 
-  // For MLM each part gets its own CLS and SEP, in the two slots that it shares with its neighbours.
+  // Returns the number of slots by which consecutive segments overlap. Under MLM, each gets its own CLS and SEP in the
+  // two slots that it shares with a neighbour.
   uint32_t overlap(const Shard& shard) const { return mlm && shard.framed && seq_length > 2 ? 2 : 0; }
 };
 

@@ -1,4 +1,4 @@
-// Keyed permutations.
+// This file has permutations that depend only on a key.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace mmdata {
 
-// A bijection of [0, size) that gives any part of a shuffle without making the rest.
-// It is a Feistel network on a square just large enough; a value that lands past `size` goes round again.
+// A Permutation of [0, size) can give any part of a shuffle without computing the rest. It is a Feistel network on the
+// smallest square that is large enough. A value that lands beyond `size` goes through the network again.
 class Permutation {
  public:
   Permutation(uint64_t size, uint64_t key) : size_(size) {
@@ -20,7 +20,7 @@ class Permutation {
     for (int round = 0; round < kRounds; ++round) keys_[round] = uint32_t(derive(key, round));
   }
 
-  // The images of first, ..., first + count - 1.
+  // Returns the values to which first, ..., first + count - 1 are mapped.
   std::vector<uint64_t> slice(uint64_t first, size_t count) const {
     std::vector<uint32_t> highs(count), lows(count);
     uint32_t high = uint32_t(first / side_), low = uint32_t(first % side_);
@@ -29,7 +29,7 @@ class Permutation {
       if (++low == side_) low = 0, ++high;
     }
     vectorised([&] {
-      const Permutation self = *this;  // local copies, which no store can alias
+      const Permutation self = *this;  // no store can alias a local copy, so the loop vectorises
       uint32_t *__restrict a = highs.data(), *__restrict b = lows.data();
       for (size_t i = 0, end = count; i < end; ++i) self.scramble(a[i], b[i]);
     });
@@ -58,7 +58,7 @@ class Permutation {
   uint32_t keys_[kRounds];
 };
 
-// A whole shuffle of [0, size), by Fisher and Yates.
+// Returns a whole permutation of [0, size), made by the Fisher-Yates shuffle.
 inline std::vector<uint32_t> shuffled(uint32_t size, uint64_t key) {
   std::vector<uint32_t> order(size);
   std::iota(order.begin(), order.end(), 0);

@@ -1,4 +1,4 @@
-// How much there is in a row for a model to work on.
+// This file counts the work that a row gives a model, from which Python estimates its cost.
 #pragma once
 
 #include <algorithm>
@@ -9,17 +9,19 @@
 
 namespace mmdata {
 
+// A Work has the counts for one row.
 struct Work {
-  int64_t seq_length, slots;  // those that its documents take, with their own padding
-  int64_t pairs, near_pairs;  // of a query and a key in causal attention: all, and those within a sliding window
+  int64_t seq_length, slots;  // the row's length, and the slots that its documents take with their padding
+  int64_t pairs, near_pairs;  // the query-key pairs of causal attention: all, and those in a sliding window
   int64_t media_tokens;
 };
 
-// Most shards have equally many records for each document, and there the first guess is right.
+// Guesses where a document's media records start. The guess is right if every document has equally many, as is usual.
 inline const MediaRecord* likely_media(const Shard& shard, uint32_t document) {
   return shard.media + size_t(__uint128_t(document) * shard.media_count / shard.documents);
 }
 
+// Returns the number of a segment's tokens that stand for media. The search widens outwards from the guess.
 inline int64_t media_tokens(const Shard& shard, const Segment& segment) {
   const MediaRecord *begin = shard.media, *end = begin + shard.media_count;
   const auto is_before = [&](const MediaRecord& record) { return record.document < segment.document; };
@@ -34,6 +36,7 @@ inline int64_t media_tokens(const Shard& shard, const Segment& segment) {
   return tokens;
 }
 
+// Returns the Work of `count` rows from the row `first` on. `reach` is the number of keys in a sliding window.
 inline std::vector<Work> work_of(const Window& window, uint32_t first, uint32_t count, uint32_t align, int64_t reach) {
   constexpr uint32_t kAhead = 16;
   const Block& block = *window.block;

@@ -30,7 +30,7 @@ Augment = Callable[..., object]
 """The user's `image.augment` or `video.augment`."""
 Result = TypeVar("Result")
 
-MAX_PIXELS = _native.MOST_PIXELS
+MAX_PIXELS = _native.MAX_PIXELS
 MAX_SAMPLES = 1 << 30
 
 PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")

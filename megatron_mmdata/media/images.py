@@ -369,7 +369,7 @@ class Images(Visual):
         """Returns the tiles of one picture, as a flat array."""
         size = Size(measure.height, measure.width)
         stored = jpeg_header(data) if self._shrinks_jpegs else None
-        shrink = self._tiler.fitting.most_shrink(stored, size) if stored else 1
+        shrink = self._tiler.fitting.max_shrink(stored, size) if stored else 1
         try:
             pixels = decode_picture(data, shrink)
         except Bad:
