@@ -170,8 +170,8 @@ class Window:
     def flags(self, first: int, count: int) -> list[int]:
         """Returns the flags CONTINUED, OPENED and CLOSED of each segment of these rows."""
 
-    def work(self, first: int, count: int, align: int, reach: int) -> NDArray[np.int64]:
-        """Returns the five fields of csrc/plan/work.h for each row. `reach` is the size of a sliding window."""
+    def work(self, first: int, count: int, align: int, window: int) -> NDArray[np.int64]:
+        """Returns the five fields of csrc/plan/work.h for each row. `window` is a sliding window's size."""
 
     def segment_count(self, first: int, count: int) -> int:
         """Returns the number of segments in these rows."""
@@ -194,7 +194,7 @@ class Block:
     def __init__(
         self,
         shards: Sequence[Shard],
-        split: tuple[int, int],
+        draws: tuple[int, int],
         seq_length: int,
         overlong: Overlong,
         mlm: bool,
@@ -214,7 +214,7 @@ class Block:
         align: int,
         key: int,
         mask_key: int,
-        most_documents: int | None = None,
+        max_documents: int | None = None,
     ) -> Window:
         """Packs `count` segments from `first` on, of the shuffle that `key` gives."""
 
@@ -234,7 +234,7 @@ class Blend:
     def counts(self, rows: int) -> list[int]:
         """Returns how many of the stream's first `rows` rows each source gives."""
 
-MOST_COST: int
+MAX_COST: int
 """The largest cost that `deal` takes."""
 
 def deal(costs: NDArray[np.int64], hands: int) -> NDArray[np.int64]:

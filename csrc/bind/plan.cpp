@@ -220,17 +220,17 @@ void bind_plan(nb::module_& module) {
       .def("__len__", [](const Window& window) { return window.rows.size(); })
       .def("segments", segments_of, "row"_a)
       .def("flags", flags_of, "first"_a, "count"_a)
-      .def("work", work_in, "first"_a, "count"_a, "align"_a, "reach"_a)
+      .def("work", work_in, "first"_a, "count"_a, "align"_a, "window"_a)
       .def("segment_count", segment_count, "first"_a, "count"_a)
       .def("successor", successor_of, "row"_a)
       .def("tokens", tokens_of, "rows"_a)
       .def("find", find, "documents"_a.noconvert(), "first"_a, "count"_a);
   nb::class_<Block>(module, "Block")
-      .def("__init__", make_block, "shards"_a, "split"_a, "seq_length"_a, "overlong"_a, "mlm"_a,
+      .def("__init__", make_block, "shards"_a, "draws"_a, "seq_length"_a, "overlong"_a, "mlm"_a,
            "fim"_a = nb::none(), "rest"_a = nb::none(), "key"_a = 0, "documents"_a = std::vector<DocumentRange>())
       .def("__len__", &Block::size)
       .def("window", shuffled_window, "first"_a, "count"_a, "packing"_a, "align"_a, "key"_a, "mask_key"_a,
-           "most_documents"_a = nb::none())
+           "max_documents"_a = nb::none())
       .def("in_order", ordered_window, "mask_key"_a);
   nb::class_<Blend>(module, "Blend")
       .def("__init__", make_blend, "weights"_a)
@@ -241,7 +241,7 @@ void bind_plan(nb::module_& module) {
           "first"_a, "count"_a)
       .def("counts", &Blend::counts, "rows"_a);
 
-  module.attr("MOST_COST") = 1 << Deal::kCostBits;
+  module.attr("MAX_COST") = 1 << Deal::kCostBits;
   module.def("deal", deal, "costs"_a.noconvert(), "hands"_a);
   module.def("shuffled", shuffled, "size"_a, "key"_a);
   module.def("permutation", permutation, "size"_a, "key"_a, "first"_a, "count"_a);
