@@ -184,8 +184,6 @@ class Modality:
     """Whether every picture, frame or sound gives a tensor of the same shape."""
     frame_rate = 2.0
     """The frames per second of a video that a record gives as a list of pictures."""
-    tokens_per_second: float | None = None
-    """How far a second of video advances the positions, or None if they count frames."""
 
     @property
     def processing(self) -> "ModalityGroup | None":  # SHIM
@@ -264,6 +262,8 @@ class BuiltInModality(Modality):
 
     has_grid = False
     """Whether its tokens have positions in time, height and width."""
+    positions_need_decoding = False
+    """Whether `token_grids` needs what `load` returns."""
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
         """Returns the compact tensors of its items in a micro-batch. They are empty if it has none."""
@@ -279,8 +279,7 @@ class BuiltInGroup(ModalityGroup):
 
     def __init__(self, modalities: Sequence[BuiltInModality]) -> None:
         self.modalities = modalities
-        # A video's frame rate is known only once it has been opened.
-        self.positions_need_decoding = any(modality.tokens_per_second for modality in modalities)
+        self.positions_need_decoding = any(modality.positions_need_decoding for modality in modalities)
         for modality in modalities:
             modality.group = self
 

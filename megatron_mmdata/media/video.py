@@ -46,7 +46,8 @@ class Videos(Visual):
         super().__init__(geometry, token_id, augment)
         self.depth = geometry.patches.frames if geometry.patches else 1
         self.frame_rate = settings.rate_of_lists()
-        self.tokens_per_second = tokens_per_second
+        self.positions_need_decoding = bool(tokens_per_second)  # The index does not have a video's frame rate.
+        self._tokens_per_second = tokens_per_second
         self._settings = settings
         self._max_frames = settings.max_frames or DEFAULT_MAX_FRAMES
         self.index_settings.update(frames=settings.frames, fps=settings.fps, max_frames=self._max_frames)
@@ -124,7 +125,7 @@ class Videos(Visual):
         if not self.has_grid:
             grids = [(item.measure.frames, 1, 1) for item in items]
             tensors["video_grid_thw"] = torch.tensor(grids, dtype=torch.int64).view(-1, 3)
-        if self.tokens_per_second:
+        if self._tokens_per_second:
             tensors["second_per_grid_ts"] = torch.tensor([self.depth / video.rate for video in videos])
         tensors["video_timestamp"] = torch.tensor([time for video in videos for time in video.seconds])
         return tensors
@@ -141,9 +142,9 @@ class Videos(Visual):
 
     def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
         grids = super().token_grids(items, layout, loaded)
-        if not self.tokens_per_second:
+        if not self._tokens_per_second:
             return grids
-        steps = (self.tokens_per_second * loaded["second_per_grid_ts"]).tolist()
+        steps = (self._tokens_per_second * loaded["second_per_grid_ts"]).tolist()
         return [grid._replace(time_step=step) for grid, step in zip(grids, steps, strict=True)]
 
 

@@ -22,7 +22,11 @@ pytest.importorskip("av")
 import families
 from transformers.video_utils import load_video
 
-pytestmark = pytest.mark.processor
+pytestmark = [
+    pytest.mark.processor,
+    # Transformers' own video loader, which gives the expected tensors, reads attributes that PyAV has deprecated.
+    pytest.mark.filterwarnings("ignore:VideoStream.(height|width) is deprecated:DeprecationWarning"),
+]
 
 SIZES = [(130, 47), (60, 200), (57, 57), (333, 251), (20, 31)]
 OF_PICTURES = [name for name in families.FAMILIES if name != "qwen2_audio"]
@@ -349,6 +353,17 @@ def test_pictures_whose_tokens_depend_on_each_other_are_never_parted(family, tmp
     with caplog.at_level(logging.WARNING):
         [batch] = alone(recipe_of(tmp_path, model, [record, chat()], seq_length=last))
     assert not batch.media["image_mask"].any() and "1 of them are dropped" in caplog.text
+
+
+def test_a_processor_that_cannot_be_used_is_refused_unless_the_recipe_names_the_placeholder(tmp_path):
+    settings = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "LlavaNextProcessor"}
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "preprocessor_config.json").write_text(json.dumps(settings))
+    record, image = {"text": "ab", "files": [("image", saved(noise(56, 56)))]}, {"processor": "broken"}
+    with pytest.raises(mm.RecipeError, match="cannot be loaded by Transformers"):
+        mm.Stream(recipe_of(tmp_path, None, [record], tokenizer="bytes", image=image))
+    [batch] = alone(recipe_of(tmp_path, None, [record], tokenizer="bytes", image=image | {"token_id": 300}))
+    assert batch.input_ids.tolist() == [[300, 300, 300, 300, 97, 98, 256]]
 
 
 def test_a_bare_image_processor_needs_tokens(tmp_path):
