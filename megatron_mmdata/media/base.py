@@ -186,10 +186,6 @@ class Modality:
     """The frames per second of a video that a record gives as a list of pictures."""
 
     @property
-    def processing(self) -> "ModalityGroup | None":  # SHIM
-        return None if self.has_plain_placeholders else self.group
-
-    @property
     def adds_bos(self) -> bool:
         """Whether the model's processor puts BOS before a text."""
         return self.group.adds_bos
@@ -242,11 +238,6 @@ class ModalityGroup:
     ) -> dict[int, tuple[Measure, Pattern]]:
         """Does the work of the function `measure_together` for the items that belong to this group."""
         return {}
-
-    def together(
-        self, media: Sequence[tuple[Modality, Measure]], *, as_one: bool
-    ) -> dict[int, tuple[Measure, Pattern]]:  # SHIM
-        return self.measure_together(media, as_one=as_one)
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
         """Returns the compact tensors of a micro-batch's items, which are given in the order of their slots."""

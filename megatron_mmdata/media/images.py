@@ -266,7 +266,7 @@ class Visual(BuiltInModality):
             "mean": geometry.mean,
             "std": geometry.std,
         }
-        self._geometry = self.geometry = geometry
+        self._geometry = geometry
         self._augment = augment
         self._tiler = geometry.tiler()
         self._normalization = geometry.normalization()
