@@ -415,7 +415,7 @@ class JpegBatch:
         library: Libjpeg,
         fitting: Fitting,
         fast: bool,
-        sources: tuple[bytes | tuple[bytes, int, int, tuple[int, int] | None], ...],
+        sources: tuple[bytes | tuple[bytes, int, int, object], ...],
         sizes: Sequence[tuple[int, int]],
         patches: tuple[int, int],
         out: NDArray[np.uint8],
