@@ -348,7 +348,7 @@ class Balancer:
 def _to_integers(costs: NDArray[np.float64]) -> Costs:
     """Returns the costs scaled to the extension's range. With integers, all ranks come to the same assignment."""
     largest = costs.max() or 1
-    return (costs / largest * _native.MOST_COST).astype(np.int64)
+    return (costs / largest * _native.MAX_COST).astype(np.int64)
 
 
 class Sampler(NamedTuple):
