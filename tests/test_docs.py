@@ -17,7 +17,9 @@ from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
+from megatron_mmdata.examples import shapes
 from megatron_mmdata.formats.records import ShardFile
+from megatron_mmdata.models.styles import STYLES, Style
 from megatron_mmdata.recipe import media, recipe
 
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -94,10 +96,12 @@ def test_the_recipes_give_rows(folder, page):
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_the_python_runs(folder, page):
+def test_the_python_runs(folder, page, monkeypatch):
     if "import webdataset" in PAGES[page]:
         pytest.importorskip("webdataset")
     names = {"mm": mm, "torch": torch, "recipe": mm.Recipe.load("recipe.yaml")}
+    if page.endswith("contributing.md"):  # its example of a shape is meant for that module
+        names.update(vars(shapes))
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)
     if "Verses" in names:  # the example of a format
@@ -105,6 +109,13 @@ def test_the_python_runs(folder, page):
         [records] = names["Verses"]().read(ShardFile("a.verses"), None)
         assert list(records.rows()) == [{"text": "one"}, {"text": "two"}]
         assert records.keys == ["line 1", "line 2"]
+    if "nanogpt_arguments" in names:  # the example of a style
+        monkeypatch.setitem(STYLES, "nanogpt", Style(for_model=names["nanogpt_arguments"]))
+        collator = mm.Collator("bytes", layout="bshd")
+        batch = collator([{"text": "abc"}, {"text": "d"}])
+        arguments, _ = mm.get_batch(iter([batch]), style="nanogpt")
+        targets = arguments["targets"]
+        assert targets[targets != -1].tolist() == [*b"bc", 256, 256]
 
 
 @pytest.mark.parametrize("page", [page for page in pages_with("bash") if "\nmmdata " in PAGES[page]])

@@ -1,13 +1,14 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 
 import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "megatron_mmdata"
-LAYERS = """errors compat keys _native runtime storage config recipe plan formats sources media tokenize chat
-examples encode index batch ops stream models loader adapters plugin demo reports cli run __main__ __init__
+LAYERS = """errors compat keys _native runtime storage recipe plan formats sources media tokenize chat
+examples encode index batch ops stream models loader plugin demo cli run __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -31,6 +32,11 @@ def test_no_module_imports_from_a_layer_above_it():
         for imported in modules_imported_by(path):
             other = imported.relative_to(PACKAGE).with_suffix("").parts[0]
             assert LAYERS.index(other) <= LAYERS.index(layer), f"{path} imports {imported}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {path: set(modules_imported_by(path)) for path in PACKAGE.rglob("*.py")}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,7 @@
 """Holds the table of known record shapes, and finds the shape of a shard's records by it.
 
 To add a shape, write a subclass of Shape in this file and list its `find` in SHAPES. Recipes, the Collator and
-`mmdata init` all go by that table. This one would read `{"texts": [{"user": "...", "assistant": "..."}]}`:
-
-    @dataclass(frozen=True)
-    class Exchanges(Shape):
-        field: str
-
-        @classmethod
-        def find(cls, schema: Schema) -> Shape | None:
-            if schema.names_fields or "texts" not in schema.kinds:
-                return None
-            lists = [value for value in schema.first_values("texts") if isinstance(value, list) and value]
-            is_exchange = lists and isinstance(lists[0][0], Mapping) and "assistant" in lists[0][0]
-            return cls("texts") if is_exchange else None
-
-        @property
-        def names(self) -> list[str]:
-            return [self.field]
-
-        def read(self, record: Record, reader: ExampleReader) -> list[Example]:
-            return reader.conversation(record, required(record, self.field))
+`mmdata init` all go by that table. docs/contributing.md has an example.
 """
 
 import abc

@@ -1,11 +1,12 @@
 """Records as TRL, LLaMA-Factory, ms-swift, Axolotl, OpenAI and Anthropic document them."""
 
 import json
-import textwrap
+import re
 
 import pytest
 from media_support import IMAGE, flat, write_tar
 from record_support import FORMATS, TEMPLATE, assistant, decoded, read, sharegpt, turn, user, write
+from support import ROOT
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
@@ -254,11 +255,10 @@ def test_a_named_answer_is_not_taken_for_its_own_prompt(tmp_path):
     assert decoded(read(path, {"chosen": "question"})) == ["q« yes$»|q« no$»"]
 
 
-def test_the_shape_that_the_table_gives_as_an_example_reaches_recipes_the_collator_and_init(
-    tmp_path, monkeypatch, capsys
-):
+def test_the_manuals_example_of_a_shape_reaches_recipes_the_collator_and_init(tmp_path, monkeypatch, capsys):
     names = dict(vars(shapes))
-    exec(textwrap.dedent(shapes.__doc__[shapes.__doc__.index("    @dataclass") :]), names)
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    exec(re.search(r"(?s)## Adding a record shape.*?```python\n(.*?)```", page)[1], names)
     monkeypatch.setattr(shapes, "SHAPES", (names["Exchanges"].find, *shapes.SHAPES))
 
     record = {"texts": [{"user": "q", "assistant": "a"}], "ratings": [5]}

@@ -336,6 +336,7 @@ def pretrain(folder, ranks, runs):
 
 @pytest.mark.processor
 @pytest.mark.skipif(not os.environ.get("MEGATRON_BRIDGE"), reason="MEGATRON_BRIDGE, a folder with Bridge, is not set")
+@pytest.mark.timeout(1200)  # about a hundred runs share two launches
 def test_scenarios_under_bridges_pretrain(tmp_path):
     data = Data(tmp_path)
     scenarios = [scenario(data) for scenario in SCENARIOS]
