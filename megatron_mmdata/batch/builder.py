@@ -7,15 +7,13 @@ import torch
 
 from .. import _native
 from ..media.base import Modality
+from ..plan.source import RowRange
 from ..recipe.specs import BatchSpec
 from ..recipe.topology import Topology
 from ..tokenize.base import Vocabulary
 from .batch import Batch, Namer, slots_of, to_device
 from .fields import BUILT, FIELDS, ITEM, Field, Stages
 from .kernels import check_against_host, has_kernels, masking_of, queue_of
-
-RowRange = tuple[_native.Window, int, int]
-"""A RowRange is consecutive rows of a window, as the extension takes them: the window, the first row and how many."""
 
 CPU = torch.device("cpu")
 _tensor_of = torch._C._from_dlpack  # all that `torch.from_dlpack` does with a capsule

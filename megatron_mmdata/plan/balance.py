@@ -142,9 +142,9 @@ class _FunctionEstimator:
     def estimate(self, work: Work, survey: Survey) -> NDArray[np.float64]:
         costs = np.zeros((len(work.slots), 2))
         media_tokens = work.media_tokens.tolist()
-        for places, _, rows in survey:
-            for row, place in enumerate(places.tolist(), rows.first):
-                lengths = [length for _, _, _, length in rows.window.segments(row)]
+        for places, _, (window, first, _) in survey:
+            for row, place in enumerate(places.tolist(), first):
+                lengths = [length for _, _, _, length in window.segments(row)]
                 answer = self._function(lengths, media_tokens[place])
                 costs[place, LANGUAGE] = check_cost("`cost` returned", answer)
         return costs

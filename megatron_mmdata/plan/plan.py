@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import RecipeError
 from .blend import OnePassOrder, PhasedOrder, RowOrder, Schedule, round_up
-from .source import RetiredSource, Subset, WindowRows
+from .source import RetiredSource, RowRange, Subset
 
 NO_MEDIA_BUCKET = -1
 """In a source with buckets, this bucket has the documents without media. Its rows go with those of any bucket."""
@@ -22,7 +22,7 @@ class Located(NamedTuple):
     source: str
     row: int
     """The number of the first of them in the stream."""
-    range: WindowRows
+    range: RowRange
 
 
 class Surveyed(NamedTuple):
@@ -31,7 +31,7 @@ class Surveyed(NamedTuple):
     places: NDArray[np.intp]
     """The position of each among the rows that were surveyed."""
     bucket: int | None
-    range: WindowRows
+    range: RowRange
 
 
 Survey = list[Surveyed]
@@ -85,7 +85,8 @@ class Plan:
                         count = max(0, min(count, subset.epoch_rows() - own_row))
                     for found in subset.ranges(own_row, count):
                         located.append(Located(subset.source, row, found))
-                        row += found.size
+                        _, _, taken = found
+                        row += taken
         if self._has_several_buckets and len(_media_buckets(subsets_read)) > 1:
             raise RecipeError(f"The rows {list(rows)} lie in several buckets. Keep to runs of `image.bucket_run`.")
         return located
@@ -111,8 +112,9 @@ class Plan:
                 if first >= real_end:
                     continue
                 for found in subset.ranges_of_any_length(first, real_end):
-                    survey.append(Surveyed(places[offset : offset + found.size], subset.bucket, found))
-                    offset += found.size
+                    _, _, taken = found
+                    survey.append(Surveyed(places[offset : offset + taken], subset.bucket, found))
+                    offset += taken
         return survey
 
     def check_micro_batches(self, first: int, size: int) -> None:

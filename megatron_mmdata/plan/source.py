@@ -21,6 +21,12 @@ from .windows import Handover, Windows
 
 SHARD_SHIFT = 32
 
+RowRange = tuple[_native.Window, int, int]
+"""A RowRange is consecutive rows of one window, as the extension takes them: (window, first row, count).
+
+It is a plain tuple because a blend makes one for each row, and a named one slows a micro-batch by several percent.
+"""
+
 RetiredSource = dict[str, Any]
 """A RetiredSource is what the rest of a stream needs to know of a source that gives no more rows, as JSON.
 
@@ -32,15 +38,6 @@ question that the blend has asked about the source's size: `epoch_rows`, and `to
 def document_number(shard: int, document: int) -> int:
     """Returns the number by which the plan knows a shard's document among all those of its source."""
     return shard << SHARD_SHIFT | document
-
-
-class WindowRows(NamedTuple):
-    """WindowRows are some consecutive rows of one window."""
-
-    window: _native.Window
-    first: int
-    """The number of the first of them within the window."""
-    size: int
 
 
 class Amount(NamedTuple):
@@ -80,19 +77,19 @@ class SourcePlan:
         # If all epochs have the same number of rows, only the first and the one in use are counted.
         self._current_epoch = self._whole_epochs
 
-    def ranges(self, row: int, count: int) -> list[WindowRows]:
+    def ranges(self, row: int, count: int) -> list[RowRange]:
         """Returns where `count` consecutive rows lie, as one range for each window."""
         ranges = []
         while count:
             current = self._open_window
             if current is None or not current.span.first_row <= row < current.span.end_row:
                 current = self._open_window = self._open_window_of(row)
-            window, span, windows_in_block = current
-            if windows_in_block is not None:
-                share_of_block = (span.place.window + span.share_before(row)) / windows_in_block
+            span = current.span
+            if current.windows_in_block is not None:
+                share_of_block = (span.place.window + span.share_before(row)) / current.windows_in_block
                 self._blocks.supply.keep_ahead(self._blocks, span.place.block, share_of_block)
             taken = min(count, span.end_row - row)
-            ranges.append(WindowRows(window, row - span.first_row, taken))
+            ranges.append((current.window, row - span.first_row, taken))
             row += taken
             count -= taken
         return ranges
@@ -273,11 +270,11 @@ class Subset(ABC):
         """Gives the rows from this one on another length. None of them may have been asked for yet."""
 
     @abstractmethod
-    def ranges(self, row: int, count: int) -> list[WindowRows]:
+    def ranges(self, row: int, count: int) -> list[RowRange]:
         """Returns where `count` consecutive rows lie. They must all have one `seq_length`."""
 
     @abstractmethod
-    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
         """Returns where the rows from `first` to `end` lie, among which `seq_length` may change."""
 
     @abstractmethod
@@ -355,11 +352,11 @@ class OpenSubset(Subset):
             self._stretch_lengths[-1] = seq_length
             self._stretch_plans.pop(len(self._stretch_starts) - 1, None)
 
-    def ranges(self, row: int, count: int) -> list[WindowRows]:
-        plan, start = self._plan_and_start(row)
-        return plan.ranges(row - start, count)
+    def ranges(self, row: int, count: int) -> list[RowRange]:
+        stretch = bisect.bisect_right(self._stretch_starts, row) - 1
+        return self._plan_of(stretch).ranges(row - self._stretch_starts[stretch], count)
 
-    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
         ranges = []
         for stretch in self._stretches(first, end):
             ranges += stretch.plan.ranges(stretch.first, stretch.end - stretch.first)
@@ -466,10 +463,10 @@ class GoneSubset(Subset):
     def resize(self, row: int, seq_length: int) -> None:
         self._seq_length = seq_length
 
-    def ranges(self, row: int, count: int) -> list[WindowRows]:
+    def ranges(self, row: int, count: int) -> list[RowRange]:
         return self.plan.ranges(row, count)
 
-    def ranges_of_any_length(self, first: int, end: int) -> list[WindowRows]:
+    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
         return self.plan.ranges(first, end - first)
 
     def epoch_rows(self) -> int:

@@ -135,7 +135,7 @@ def _may_have_bad_samples(shards: Shards) -> bool:
 
 def _with_fillers(located: Sequence[Located], size: int) -> list[int]:
     """Returns the numbers of the real rows, followed by as many fillers as a micro-batch of this size needs."""
-    rows = [row for part in located for row in range(part.row, part.row + part.range.size)]
+    rows = [row for _, first, (_, _, count) in located for row in range(first, first + count)]
     return rows + [FILLER] * (size - len(rows))
 
 
