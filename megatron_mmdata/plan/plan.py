@@ -193,10 +193,8 @@ class Plan:
             for subset in self.subsets:
                 subset.start_indexing()
 
-    def save(self, *, rest: bool = False) -> None:
+    def save(self) -> None:
         """Stores what has been planned, for the next job."""
-        if rest:
-            return self.close()
         self._unless_stuck(lambda subset: subset.save())
 
     def close(self) -> None:
