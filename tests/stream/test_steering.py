@@ -204,3 +204,17 @@ def test_phases_with_buckets_begin_at_a_run_and_lose_no_picture(tmp_path):
     assert sorted([level for level in seen if level >= 100][:4]) == list(range(100, 104))
     with pytest.raises(mm.RecipeError, match=r"multiple of `image.bucket_run`: 4 or 8"):
         recipe(6)
+
+
+def test_a_refusal_lists_a_dozen_changes_and_counts_the_rest(tmp_path):
+    for number in range(16):
+        write_parquet(tmp_path / "data" / f"{number:02}.parquet", ids=[[5, 6]])
+    recipe = mm.Recipe.from_dict({"seq_length": 8, "tokenizer": "bytes", "sources": "data"}, folder=tmp_path)
+    state = mm.Loader(recipe, workers=0).state_dict()
+    for number in range(1, 16):
+        (tmp_path / "data" / f"{number:02}.parquet").unlink()
+
+    changes = mm.Stream(recipe).changes_since(state["fingerprint"], 1)
+    assert [(change.source, change.key) for change in changes] == [("data", "shards")] * 15
+    with pytest.raises(mm.RecipeError, match=r"shard 12\.parquet is gone\n  and 3 more\n"):
+        mm.Loader(recipe, state=state)
