@@ -165,7 +165,6 @@ class Balancer:
     """Assigns the rows of each step to the ranks, so that their costs are even. Any thread may use it."""
 
     def __init__(self, plan: Plan, batch_spec: BatchSpec, spec: BalanceSpec) -> None:
-        self.dealing = spec
         self.spec = spec
         self._plan = plan
         self._batch_spec = batch_spec
