@@ -30,10 +30,9 @@ from ..runtime import process
 from ..runtime.process import Background, BackgroundProcess, BackgroundThread, ReportStatus, WorkStatus
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool, sleep_or_cancel
-from ..storage.atomic import sweep
 from ..storage.urls import Access, access, grant
 from ..tokenize.load import load_tokenizer
-from .locate import Entry
+from .locate import Entry, sweep
 from .task import Task
 
 MAX_WORKERS = 64

@@ -111,6 +111,10 @@ class Names(NamedTuple):
     def for_index(self, index: IndexFile) -> str:
         return self.text_only if index.footer.is_text_only else self.full
 
+    def while_unfinished(self) -> str:
+        """Returns the name that an index's lock, parts and partial file start from. It holds both, for `sweep`."""
+        return f"{Path(self.full).stem}.{self.text_only}"
+
 
 def index_names(shard: ShardFile, status: Status, encoder: Encoder) -> Names:
     """Returns the names of a shard's index, which change when the shard is replaced, but not when it is moved."""
@@ -143,6 +147,19 @@ def _identity_of(path: str, status: Status, with_time: bool) -> list[str | int]:
     if status.size > size:
         ends.update(read_range(path, status.size - size, size, status, path))
     return [file_name(path), status.size, status.version if with_time else 0, ends.hexdigest()]
+
+
+def sweep(folder: Path) -> None:
+    """Removes the locks, parts and partial files that killed workers have left of files that now exist."""
+    for leftover in (*folder.glob("*.*.part*"), *folder.glob("*.lock")):
+        stems = leftover.name.split(".")[:2]
+        if not any((folder / (stem + suffix)).exists() for stem in stems for suffix in (".index", ".receipt")):
+            continue
+        with contextlib.suppress(OSError):
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
 
 class FoundIndex(NamedTuple):

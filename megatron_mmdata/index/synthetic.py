@@ -15,7 +15,6 @@ from ..media.base import Modality
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, Tokenizer
-from ..tokenize.builtin import Codons
 from .format import MEDIA, Sections, Summary
 from .shard import Shard
 
@@ -127,7 +126,7 @@ def _check_source(
         raise RecipeError(
             f"Source {source.name!r} is synthetic, and has no fields. Remove `keep` and `loss_weight`, and any `where`."
         )
-    if kind == "codon" and not isinstance(tokenizer, Codons):
+    if kind == "codon" and not tokenizer.reads_codons:
         raise RecipeError(f"Source {source.name!r} is synthetic:codon. Use `tokenizer: codon` or `codon-rna`.")
     if kind == "image" and (spec.image is None or not modalities[0].synthetic_measures()):
         raise RecipeError(

@@ -1,7 +1,7 @@
 """This module divides the indexing of one shard into units of work, and does them.
 
     NAME.index              the result
-    NAME.MAJOR.parts/       meanwhile, for a large shard: an index file for each part, which the last unit joins
+    NAMES.MAJOR.parts/      meanwhile, for a large shard: an index file for each part, which the last unit joins
 
 A unit needs nothing from any other worker but the files that it leaves, so any thread, process, rank or job may take
 it, and a killed job keeps its finished parts. Where the parts lie follows from the shard alone, so the result is the
@@ -87,7 +87,7 @@ class Task:
         self.encoder = encoder
         self.shard_bytes = entry.status.size
         self._where = encoder.source.where
-        self._target = folder / entry.names.full
+        self._target = folder / entry.names.while_unfinished()
         self.key = (self._target, self._where)
         """Tasks with the same key make the same files."""
         # An index that lacks only its filter may lie in a folder that cannot be written.
@@ -262,8 +262,8 @@ class Task:
         """Gives a writer whose file becomes the shard's index when the block ends with no error."""
 
         def final_name() -> Path:
-            shared = self.folder / self.entry.names.text_only
-            return shared if writer.is_text_only and not shared.exists() else self._target
+            # A worker that could not see our claim gives the same name, so the shard still has only one index.
+            return self.folder / (self.entry.names.text_only if writer.is_text_only else self.entry.names.full)
 
         with publish(self._target, final_name, is_intact_index) as file, self._writer(file) as writer:
             yield writer

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import functools
 import os
-import shutil
 import tempfile
 import uuid
 import zlib
@@ -19,7 +18,6 @@ from typing import IO
 import filelock
 
 CHECKSUM_BYTES = 4
-FINISHED_SUFFIXES = (".index", ".receipt")
 
 
 @contextlib.contextmanager
@@ -94,19 +92,6 @@ def _link_if_free(file: Path, name: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def sweep(folder: Path) -> None:
-    """Removes the locks and the partial files that killed writers left of files that now exist."""
-    for leftover in (*folder.glob("*.*.part*"), *folder.glob("*.lock")):
-        stem = leftover.name.partition(".")[0]
-        if not any((folder / (stem + suffix)).exists() for suffix in FINISHED_SUFFIXES):
-            continue
-        with contextlib.suppress(OSError):
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            else:
-                leftover.unlink()
 
 
 def sealed(data: bytes) -> bytes:
