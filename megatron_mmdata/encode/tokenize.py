@@ -331,7 +331,7 @@ class ExampleTokenizer:
         gets_head = is_delimited & (rule.head is not None)
         gets_tail = is_delimited & (rule.tail is not None)
         # Text that spells out special tokens may have its delimiters already. A document with media among its text
-        # gets them all the same, since saved runs depend on its tokens.
+        # gets a second pair in that case, because the rows of saved runs must not change.
         if way.has_special_tokens and not (way.form is Form.DOCUMENT and way.is_interleaved):
             has_tail = bodies.last_tokens() == rule.tail
             gets_tail &= ~has_tail

@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 from ..errors import RecipeError, shown
 from ..recipe.sections import Source
-from .answers import (
-    CHOSEN_OF_REJECTED,
-    COMPLETIONS_OF_PROMPT,
-    AnswerFields,
-)
+from .answers import CHOSEN_OF_REJECTED, COMPLETIONS_OF_PROMPT, AnswerFields
 from .fields import (
     USUAL_CHAT_FIELDS,
     USUAL_TEXT_FIELDS,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.messages import Mark, Turn, as_number, turns_of
+from ..chat.messages import Mark, Tool, Turn, as_number, turns_of
 from ..chat.renderer import ChatRenderer, RenderedChat
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
@@ -187,7 +187,7 @@ class ExampleReader:
         self,
         record: Record,
         conversations: Sequence[list[Turn]],
-        tools: Any = None,
+        tools: list[Tool] | None = None,
         template_kwargs: Mapping[str, object] | None = None,
     ) -> list[Example]:
         """Renders each conversation with the chat template. There is no Example if the data leaves one of them out."""
