@@ -177,10 +177,6 @@ class SourceChecker:
     def _encoder(self) -> Encoder:
         return self._catalog.encoder(self._source)
 
-    @functools.cached_property
-    def _files(self) -> dict[str, ShardFile]:
-        return {file.path: file for file in self._catalog.contents(self._source).shards}
-
     def _check_with_index(self, shards: list[Shard]) -> None:
         with Progress("checking", sum(shard.summary.records for shard in shards), " samples") as progress:
             for shard in shards:
@@ -205,7 +201,7 @@ class SourceChecker:
     def _check_file_again(self, shard: Shard, advance: Advance) -> None:
         """Checks a shard's file, and reports the samples that are sound now but bad in its index."""
         bad_before = len(self._bad)
-        self._check_file(self._files[shard.path], advance)
+        self._check_file(shard.file, advance)
         still_bad = {fault.key for fault in self._bad[bad_before:]}
         cause = f"its media was missing when it was indexed; delete {shard.stored_in()}, which changes the stream"
         self._bad += [Fault(shard.path, key, cause) for key, _ in shard.bad_samples() if key not in still_bad]
