@@ -232,11 +232,20 @@ class SourceChecker:
     def _attached_media(
         self, path: str, media: MediaTable, keys: Sequence[str], matches: np.ndarray
     ) -> Iterator[_MediaItem]:
-        for number, (record, _, kind, *measure, size, offset) in enumerate(media.rows.tolist()):
-            if matches[record]:
-                from_shard = functools.partial(read_range, path, offset, size, None, path)
-                read = media.blobs[number].read if media.blobs else from_shard
-                yield _MediaItem(keys[record], self._catalog.modalities[kind], Measure(*measure), read)
+        for number, entry in enumerate(media.rows):
+            record = int(entry["document"])
+            if not matches[record]:
+                continue
+            read: Callable[[], bytes]
+            if media.blobs:
+                read = media.blobs[number].read
+            else:
+                read = functools.partial(read_range, path, int(entry["offset"]), int(entry["size"]), None, path)
+            yield self._media_item(keys[record], entry, read)
+
+    def _media_item(self, key: str, entry: np.void, read: Callable[[], bytes]) -> _MediaItem:
+        measure = Measure(*(int(entry[name]) for name in Measure._fields))
+        return _MediaItem(key, self._catalog.modalities[int(entry["kind"])], measure, read)
 
     def _indexed_media(self, shard: Shard, advance: Advance) -> Iterator[_MediaItem]:
         arrays = shard.arrays()
@@ -245,9 +254,8 @@ class SourceChecker:
         for number, entry in enumerate(arrays["media"]):
             document = int(entry["document"])
             if matches is None or matches[document]:
-                measure = Measure(*(int(entry[name]) for name in Measure._fields))
                 read = functools.partial(shard.read_media, arrays, number)
-                yield _MediaItem(shard.key(arrays, document), self._catalog.modalities[entry["kind"]], measure, read)
+                yield self._media_item(shard.key(arrays, document), entry, read)
             record = int(arrays["records"][document]) if shard.summary.breaks else document
             advance(record - last_record)
             last_record = record
