@@ -63,7 +63,7 @@ class SampleScanner:
 class FastaScanner:
     """A FastaScanner parses a FASTA file from pieces that may end anywhere."""
 
-    def __init__(self, most_bytes: int, keep_case: bool = False) -> None: ...
+    def __init__(self, max_bytes: int, keep_case: bool = False) -> None: ...
     def scan(self, piece: bytes) -> list[tuple[str, bytes]]:
         """Returns the header and sequence of each record that this piece completes. An empty piece ends the file."""
 
@@ -132,7 +132,7 @@ class Shard:
         offsets: NDArray[np.int64],
         number: int = 0,
         split_key: int = 0,
-        framed: bool = False,
+        has_cls_sep: bool = False,
         path: str = "",
         limits: NDArray[np.uint32] | None = None,
         records: NDArray[np.uint32] | None = None,
@@ -237,8 +237,8 @@ class Blend:
 MAX_COST: int
 """The largest cost that `deal` takes."""
 
-def deal(costs: NDArray[np.int64], hands: int) -> NDArray[np.int64]:
-    """Assigns items to `hands` groups of equal size and similar cost, and returns the items of each group in turn.
+def deal(costs: NDArray[np.int64], groups: int) -> NDArray[np.int64]:
+    """Assigns items to so many groups of equal size and similar cost, and returns the items of each group in turn.
 
     `costs` has the cost of the text and the cost of the media for each item.
     """

@@ -226,7 +226,7 @@ class Gather {
 
     const Token* document = from - segment.start;
     if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);
-    if (segment.flags & Segment::kOpened && (origin.shard->framed || is_special(narrow(document[0]))))
+    if (segment.flags & Segment::kOpened && (origin.shard->has_cls_sep || is_special(narrow(document[0]))))
       to[0] = narrow(document[0]);
     if (segment.flags & Segment::kClosed) {
       const uint32_t last = narrow(document[length - 1]);

@@ -95,7 +95,7 @@ void bind_parse(nb::module_& module) {
       .def("scan", scan_samples, "piece"_a)
       .def("take", [](SampleScanner& scanner) { return to_tuple(scanner.take()); });
   nb::class_<FastaScanner>(module, "FastaScanner")
-      .def(nb::init<size_t, bool>(), "most_bytes"_a, "keep_case"_a = false)
+      .def(nb::init<size_t, bool>(), "max_bytes"_a, "keep_case"_a = false)
       .def("scan", scan_fasta, "piece"_a);
   nb::class_<MegatronIndex>(module, "MegatronIndex")
       .def("__init__", make_index, "idx"_a.noconvert(), "bin_size"_a, nb::keep_alive<1, 2>())

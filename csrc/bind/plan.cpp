@@ -23,7 +23,7 @@ void require(bool condition, const char* message) {
 }
 
 // Constructs a Shard that points into the given arrays, after checking that their sizes agree.
-void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool framed,
+void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool has_cls_sep,
                 std::string path, std::optional<In<uint32_t>> limits, std::optional<In<uint32_t>> records,
                 Siblings siblings, std::optional<In<int64_t>> items, std::optional<In<uint32_t>> media) {
   require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 8,
@@ -51,7 +51,7 @@ void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number
                    uint32_t(offsets.size() - 1),
                    number,
                    split_key,
-                   framed,
+                   has_cls_sep,
                    siblings,
                    first_item,
                    first_item + (items ? items->size() / 2 : 0),
@@ -209,7 +209,7 @@ void bind_plan(nb::module_& module) {
 
   nb::class_<Shard>(module, "Shard")
       .def("__init__", make_shard, "tokens"_a.noconvert(), "offsets"_a.noconvert(), "number"_a = 0, "split_key"_a = 0,
-           "framed"_a = false, "path"_a = "", "limits"_a.noconvert() = nb::none(),
+           "has_cls_sep"_a = false, "path"_a = "", "limits"_a.noconvert() = nb::none(),
            "records"_a.noconvert() = nb::none(), "siblings"_a = Siblings::pack, "items"_a.noconvert() = nb::none(),
            "media"_a.noconvert() = nb::none());
   nb::class_<Fim>(module, "Fim")
@@ -242,7 +242,7 @@ void bind_plan(nb::module_& module) {
       .def("counts", &Blend::counts, "rows"_a);
 
   module.attr("MAX_COST") = 1 << Deal::kCostBits;
-  module.def("deal", deal, "costs"_a.noconvert(), "hands"_a);
+  module.def("deal", deal, "costs"_a.noconvert(), "groups"_a);
   module.def("shuffled", shuffled, "size"_a, "key"_a);
   module.def("permutation", permutation, "size"_a, "key"_a, "first"_a, "count"_a);
 }

@@ -50,7 +50,7 @@ struct Shard {
   uint32_t documents;
   uint64_t number;     // the shard's index in its source, on which random masks depend
   uint64_t split_key;  // the key for drawing splits, which comes from the file's name
-  bool framed;         // whether every document starts with CLS and ends with SEP
+  bool has_cls_sep;    // whether every document starts with CLS and ends with SEP
   Siblings siblings;
   const Item *items, *items_end;  // in order; they are needed only if documents are split
   const MediaRecord* media;       // in the order of their documents
@@ -205,11 +205,11 @@ struct Cutter {
   }
 
   // Returns the flags of a truncated segment.
-  uint8_t closing(const Shard& shard) const { return mlm || shard.framed ? Segment::kClosed : 0; }
+  uint8_t closing(const Shard& shard) const { return mlm || shard.has_cls_sep ? Segment::kClosed : 0; }
 
   // Returns the number of slots by which consecutive segments overlap. Under MLM, each gets its own CLS and SEP in the
   // two slots that it shares with a neighbour.
-  uint32_t overlap(const Shard& shard) const { return mlm && shard.framed && seq_length > 2 ? 2 : 0; }
+  uint32_t overlap(const Shard& shard) const { return mlm && shard.has_cls_sep && seq_length > 2 ? 2 : 0; }
 };
 
 }  // namespace mmdata

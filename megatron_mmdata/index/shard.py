@@ -185,7 +185,7 @@ class Shard(abc.ABC):
             number=self.number,
             # The number in a repeated name changes when files are added, so a split goes by the path if it can.
             split_key=key_of("split", self.file.name or self.name),
-            framed=self.summary.has_cls_sep,
+            has_cls_sep=self.summary.has_cls_sep,
             path=self.stored_in().encode(errors="replace").decode(),
             limits=limits,
             records=sections.get("records"),

@@ -201,7 +201,7 @@ def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list
     )
     shard = MemoryShard(number=number, summary=summary, sections={"tokens": documents.tokens, "offsets": offsets})
     kept = kept_lengths(shard, shard.arrays(), fit)
-    opened = _native.Shard(documents.tokens, offsets, number=number, framed=documents.has_cls_sep, limits=kept)
+    opened = _native.Shard(documents.tokens, offsets, number=number, has_cls_sep=documents.has_cls_sep, limits=kept)
     return opened, sequences.records.tolist()
 
 

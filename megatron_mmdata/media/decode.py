@@ -151,6 +151,7 @@ def _decode_with_libjpeg(data: bytes, shrink: int) -> Pixels | None:
     try:
         return library.decode(data, header, shrink)
     except ValueError as error:
+        # Only the text tells libjpeg's errors apart, since their codes depend on how it was built.
         if "premature end" in str(error).lower():
             # Pillow would fill in the missing rows if anything in the process has set LOAD_TRUNCATED_IMAGES.
             raise Bad("its picture is cut short") from None
