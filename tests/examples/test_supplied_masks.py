@@ -44,7 +44,7 @@ def test_a_mask_that_leaves_nothing_out_changes_nothing(tmp_path):
     bare = read(write(tmp_path, [{"input_ids": IDS}], "parquet"))
     record = {"input_ids": IDS, "attention_mask": [1] * 5, "labels": [X, *IDS[1:]], "position_ids": list(range(5))}
     masked = read(write(tmp_path, [record], "parquet"))
-    assert (masked.tokens.tobytes(), masked.plain, masked.breaks) == (bare.tokens.tobytes(), True, [])
+    assert (masked.tokens.tobytes(), masked.all_trained, masked.breaks) == (bare.tokens.tobytes(), True, [])
 
 
 @pytest.mark.parametrize(

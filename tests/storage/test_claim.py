@@ -11,7 +11,7 @@ from megatron_mmdata.storage.atomic import claim
 
 HOLDER = """
 import pathlib, sys
-from megatron_mmdata.storage.claim import claim
+from megatron_mmdata.storage.atomic import claim
 with claim(pathlib.Path(sys.argv[1])) as mine:
     print(mine, flush=True)
     sys.stdin.read()
