@@ -199,7 +199,13 @@ def test_the_job_reads_only_flags_that_exist():
     newer |= {"pad_packed_seq_alignment"}
     newer |= {"attention_cp_layout", "linear_cp_layout"}
     missing = {each.name for each in dataclasses.fields(Job)} - {action.dest for action in parser._actions}
-    assert missing - derived - of_mimos_script in (newer, {"hybrid_context_parallel"}, set())
+    # 0.21 has renamed hybrid cp to dynamic cp, so each version lacks one of the two.
+    assert missing - derived - of_mimos_script in (
+        newer,
+        {"dynamic_context_parallel"},
+        {"hybrid_context_parallel"},
+        set(),
+    )
 
 
 @pytest.mark.parametrize(
