@@ -67,5 +67,7 @@ def pretrain(
         if "initialize_runtime_services" not in vars(initialize):  # 0.20 leaves the tokenizer and timers to the script
             global_vars.initialize_runtime_services(args, training=True)
             argument_utils.resolve_tokenizer_vocab_size(settings, args.padded_vocab_size)
+            if model_provider:  # 0.20 would build the model of the config, and never call the provider
+                settings.model = None
     provider = mm.resolve_provider(args)
     megatron.training.pretrain(settings, provider, ModelType.encoder_or_decoder, forward_step, model_provider)

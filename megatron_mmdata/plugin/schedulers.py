@@ -177,8 +177,16 @@ class _Alone:
 
 
 def let_hybrid_cp_train() -> None:
+    """Applies the patches that hybrid cp needs in 0.19, and refuses it in 0.20."""
+    from megatron.core import packed_seq_params
     from megatron.core.extensions import transformer_engine
 
+    if hasattr(packed_seq_params, "resolve_cp_group"):
+        raise RecipeError(
+            "This megatron-core cannot train with `--hybrid-context-parallel`: its attention needs a process group for "
+            "a document that one rank has to itself, and it makes none. Use `--dynamic-context-parallel` in "
+            "megatron-core 0.21, or remove the flag."
+        )
     replace(Patch.HYBRID_CP_SAMPLES, _Steps)
     wrap(Patch.HYBRID_CP_VALIDATION, _with_steps)
     wrap(Patch.HYBRID_CP_ROTARY_GROUP, _attend_in_the_documents_group)

@@ -147,7 +147,7 @@ def test_a_loss_function_that_gives_no_count_is_refused(tmp_path):
 
 @needs_trainer
 @pytest.mark.launch
-@pytest.mark.megatron
+@pytest.mark.every_megatron
 def test_the_pad_id_changes_no_gradient_of_a_mimo_model_with_experts(tmp_path):
     (tmp_path / "a.png").write_bytes(flat(9))
     write_parquet(tmp_path / "seen.parquet", input_ids=DOCUMENTS, image=["a.png"] * 4)

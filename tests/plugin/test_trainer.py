@@ -242,6 +242,20 @@ def test_dealt_steps_under_a_ramp_up_and_both_schedulers_have_the_plain_loss(tmp
         assert plain | losses_in(train(2, script, *flags, *layout)) == pytest.approx(dealt, abs=1e-5), layout
 
 
+@needs_trainer
+@pytest.mark.every_megatron
+def test_the_schedulers_of_each_version_have_the_plain_loss(tmp_path):
+    schedules = importlib.import_module("megatron.core.datasets.data_schedule")
+    script, flags = ROOT / "launch" / "pretrain_gpt.py", [*GPT, *write_recipe(tmp_path), "--num-layers", "2"]
+    flags += ["--num-workers", "0"]
+    hybrid_cp = ("--max-seqlen-per-dp-cp-rank", "32", "--hybrid-context-parallel")
+    dp_balanced = ("--max-seqlen-per-dp-cp-rank", "64", "--sequence-packing-scheduler=dp_balanced")
+    is_019 = not hasattr(schedules, "wrap_data_iterator")
+    check_resumes(tmp_path, script, flags, [(2, *(hybrid_cp if is_019 else dp_balanced))])
+    if not is_019 and hasattr(schedules, "HybridCPDataLoaderWrapper"):  # 0.20
+        assert "cannot train with `--hybrid-context-parallel`" in train(2, script, *flags, *hybrid_cp, check=False)
+
+
 def test_hybrid_cp_in_megatrons_gpt_script_has_the_plain_loss(tmp_path, checkout):
     flags = [*GPT, *write_recipe(tmp_path), "--num-workers", "0", "--load", tmp_path / "saved", "--num-layers", "2"]
     plain = losses_in(
