@@ -19,7 +19,7 @@ TESTED_MEGATRON = ("0.16.1", "0.19.0", "0.20.1", "0.21.0")
 
 
 class Row(NamedTuple):
-    """One row of the table."""
+    """A Row describes one patch: what it changes, in which versions, and why."""
 
     targets: str
     """What is replaced, as `module:name` or `module:Class.name`. White space separates several."""

@@ -94,7 +94,7 @@ class Review:
     """The number of samples with wrong labels, of which `wrong` lists the first."""
     wrong: list[Fault]
     unused: dict[str, int]
-    """For each thing that the records have and training ignores, the number of samples that have it."""
+    """This counts the samples that hold each thing which training ignores, by a phrase that names the thing."""
     spells_tokens: bool
 
     @property

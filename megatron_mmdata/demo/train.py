@@ -1,4 +1,4 @@
-"""One rank of the demo, which trains through the provider and Megatron's schedule. `mmdata demo` starts it.
+"""Trains one rank of the demo, through the provider and Megatron's schedule. `mmdata demo` starts it.
 
 Megatron is imported inside the functions, after the stand-ins for a GPU have loaded it without its warnings.
 """

@@ -89,9 +89,9 @@ class Summary(NamedTuple):
     unknown_sample: str = ""
     has_cls_sep: bool = True
     all_trained: bool = True
-    """It is text in which every token is trained on."""
+    """This says whether the shard is text in which every token is trained on."""
     is_splittable: bool = False
-    """It is running text, which may be split though it has masks or media."""
+    """This says whether the shard has running text, which may be split across rows though it has masks or media."""
     paired: bool = False
     siblings: str = ""
     """This is `one_of` or `chunks`, if that is what a record's documents are to each other."""

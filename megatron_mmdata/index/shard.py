@@ -99,7 +99,7 @@ class Shard(abc.ABC):
 
     @property
     def holds_ids(self) -> bool:
-        """Its file stores token ids with no mask, so that nothing was tokenized or added."""
+        """Returns whether the shard stores token ids with no mask, so that nothing was tokenized or added."""
         return False
 
     @abc.abstractmethod

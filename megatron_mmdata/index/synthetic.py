@@ -22,7 +22,7 @@ PREFIX = "synthetic:"
 DOCUMENTS = {"codon": 100_000, "text": 20_000, "image": 10_000}
 MAX_DRAWN_ID = 1 << 20
 MAX_IMAGE_TOKENS = 1 << 22
-"""With long rows, synthetic:image has fewer documents, so that it has about this many tokens at most."""
+"""This is roughly the most tokens that synthetic:image has. It gets fewer documents when rows are long."""
 MIN_IMAGE_DOCUMENTS = 64
 TOKENS_AT_ONCE = 1 << 18
 

@@ -321,7 +321,7 @@ class Task:
 
     @functools.cached_property
     def _parts_folder(self) -> Path:
-        """Its name keeps the parts that two major versions of `tokenizers` have made out of one index."""
+        """Returns the folder for the shard's parts. Each major version of `tokenizers` has its own, so none mix."""
         return self._target.with_suffix(f".{self._library_major}.parts")
 
     def _path_of(self, part: Part) -> Path:

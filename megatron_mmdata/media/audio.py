@@ -21,7 +21,7 @@ from .decode import Samples, ceil_div, decode_sound, require_av
 WINDOW = 400
 """Whisper's Fourier transform spans this many samples."""
 HOP = 160
-"""One frame of features follows another after this many samples."""
+"""This is the number of audio samples between the starts of two frames of features."""
 ENCODER_STRIDE = 2
 """Whisper's encoder makes one token of this many frames."""
 

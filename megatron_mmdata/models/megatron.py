@@ -19,7 +19,7 @@ from ..errors import RecipeError
 from .inputs import Arguments, Inputs, Target
 
 Model = Any
-"""One of Megatron's models. Megatron is imported only when it is used, and has no type information."""
+"""A Model is one of Megatron's, such as GPTModel. It is `Any` because Megatron has no type information."""
 
 ENCODER_ARGUMENTS = {
     "pixel_values": "images.clip_encoder.x",
