@@ -18,7 +18,7 @@ from .inputs import Arguments, Inputs, Packing, Target
 
 HF_INPUTS = [name for name, field in FIELDS.items() if field.hf]
 COUNTS_FROM_ZERO = "_mmdata_counts_from_zero"
-"""The attribute that marks the `position_ids` of our MLM batches."""
+"""The attribute that marks the `position_ids` of our own batches."""
 VISIBLE_PADDING = "align_padding"
 """The input that is true on padding which the boundaries do not hide from a bidirectional model."""
 
@@ -41,7 +41,7 @@ def hf_arguments(inputs: Inputs, target: Target) -> Arguments:
             arguments["shift_labels"] = values["labels"]
         if has_weights(values["labels"], values["loss_mask"]):
             arguments.update(weighted_labels(arguments, values["loss_mask"]))
-    if inputs.objective == "mlm" and "position_ids" in arguments:
+    if inputs.objective and "position_ids" in arguments:
         vars(arguments["position_ids"])[COUNTS_FROM_ZERO] = True
 
     if inputs.origin:
@@ -54,7 +54,7 @@ def hf_arguments(inputs: Inputs, target: Target) -> Arguments:
         if "image_mask" in values and "mm_token_type_ids" not in values:  # 0 is text, 1 a picture and 2 a video
             arguments["mm_token_type_ids"] = values["image_mask"].int() + 2 * values.get("video_mask", 0)
 
-    if inputs.packing or inputs.objective == "mlm" or isinstance(arguments.get("labels"), WeightedLabels):
+    if inputs.packing or inputs.objective:
         _watch_model_calls()
     return arguments
 

@@ -154,6 +154,15 @@ def test_a_bidirectional_model_does_not_see_the_padding_of_align(kind):
         model(**inputs)
 
 
+@pytest.mark.parametrize("layout", ["thd", "bshd"])
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_the_causal_head_of_an_encoder_gets_the_positions_that_it_would_give_itself(kind, layout):
+    model, documents = tiny(kind, is_decoder=True).eval(), documents_of([5, 8, 2, 7])
+    inputs = hf_inputs(mm.Collator(IDS, layout=layout)(documents))
+    expected = torch.cat([model(torch.tensor([ids])).logits[0] for ids in documents])
+    assert_close(model(**inputs).logits[inputs["input_ids"] > 0], expected)
+
+
 WEIGHTS = [3, 0.5, 0, 1, 2, 2]
 WEIGHTED = [{"input_ids": ids, "w": w} for ids, w in zip(documents_of([7, 12, 3, 9, 14, 5]), WEIGHTS, strict=True)]
 
