@@ -11,6 +11,7 @@ from .media import KINDS, Audio, Bucket, Image, Video
 from .schema import (
     Keywords,
     Settings,
+    auto_or,
     choice,
     integer,
     keywords,
@@ -29,7 +30,18 @@ from .schema import (
     text,
     token,
 )
-from .sections import MAX_SEQ_LENGTH, Ids, Mlm, Phase, Source, Split, read_names, read_sources
+from .sections import (
+    MAX_SEQ_LENGTH,
+    OVERLONG,
+    ExcludeFile,
+    Ids,
+    Mlm,
+    Phase,
+    Source,
+    Split,
+    read_exclusions,
+    read_sources,
+)
 from .specs import BatchSpec, IndexSpec, PlanSpec
 
 MIN_SEQ_LENGTH_FOR_FIM = 8
@@ -58,7 +70,8 @@ def _align(value: object, key: str) -> int | str:
 class Recipe(Settings):
     """A Recipe says what to train on. It is frozen and valid, and it reads no file but itself.
 
-    Make one with `load` or `from_dict`. The manual describes the keys.
+    Make one with `load` or `from_dict`. The manual describes the keys. A key whose default a saved run may replace
+    is None unless the user has written it, and the specs hold its settled value.
     """
 
     seq_length: int = setting(integer(1, MAX_SEQ_LENGTH))
@@ -66,22 +79,24 @@ class Recipe(Settings):
     sources: tuple[Source, ...] = setting(read_sources)
     seed: int = setting(integer(0, 2**64 - 1), 1234)
     objective: str = setting(choice("causal", "mlm"), "causal")
-    bos: bool | str | int | None = setting(switch_or(token), None)
-    eos: bool | str | int | None = setting(switch_or(token), None)
+    bos: bool | str | int | None = setting(auto_or(switch_or(token)), None)
+    eos: bool | str | int | None = setting(auto_or(switch_or(token)), None)
     mlm: Mlm = setting(section(Mlm), Mlm())
     layout: str = setting(choice("thd", "bshd"), "thd")
     packing: str = setting(choice("auto", "best_fit", "concat", "none"), "auto")
     pad: str = setting(choice("fixed", "tight"), "fixed")
     align: int | str = setting(_align, "auto")
-    overlong: str = setting(choice("auto", "split", "truncate", "crop", "drop"), "auto")
+    overlong: str = setting(choice(*OVERLONG), "auto")
     max_documents: int | None = setting(integer(1), None)
     reset_position_ids: bool = setting(switch, True)
     eod_mask_loss: bool = setting(switch, True)
     eod_id: int | None = setting(integer(0), None)
     weights_in: str = setting(choice("rows", "tokens"), "rows")
+    shuffle: str | None = setting(choice("corpus", "shards"), None)
     split: Split = setting(section(Split), Split())
     phases: tuple[Phase, ...] = setting(several(section(Phase), may_be_empty=True), ())
-    exclude: tuple[str, ...] = setting(read_names, ())
+    exclude: tuple[str | ExcludeFile, ...] = setting(read_exclusions, ())
+    start_after: str | None = setting(text, None)
     max_bad: float = setting(real(0, 1), 0.01)
     index_dir: str | None = setting(text, None)
     chat_template: str | None = setting(text, None)
@@ -174,13 +189,14 @@ class Recipe(Settings):
 
     def _check_phases(self) -> None:
         known = list(dict.fromkeys(entry.name for source in self.sources_of("train") for entry in source.lineage()))
+        sources = [source.name for source in self.sources_of("train")]
         previous_row = 0
         for number, phase in enumerate(self.phases):
             key = f"phases[{number}]"
             if phase.from_row <= previous_row:
                 remedy = f"List the phases in order: use more than {previous_row}."
                 raise refuse(f"{key}.from_row", phase.from_row, remedy)
-            if (phase.weights or phase.seq_length) and phase.from_row % self.bucket_run:
+            if (phase.weights or phase.seq_length or phase.add) and phase.from_row % self.bucket_run:
                 remedy = f"Use a multiple of `image.bucket_run`: {nearest_multiples(phase.from_row, self.bucket_run)}."
                 raise refuse(f"{key}.from_row", phase.from_row, remedy)
             for name, _ in phase.weights:
@@ -189,6 +205,12 @@ class Recipe(Settings):
                         f"`{key}.weights` names {shown(name)}, which is no training source or group."
                         f"{suggestion(name, known)} List it under `sources`, with `weight: 0` if it joins later. "
                         f"Known: {', '.join(known)}."
+                    )
+            for name, _ in phase.add:
+                if name not in sources:
+                    raise RecipeError(
+                        f"`{key}.add` names {shown(name)}, which is no training source.{suggestion(name, sources)} "
+                        f"Known: {', '.join(sources)}."
                     )
             previous_row = phase.from_row
 
@@ -281,6 +303,10 @@ class Recipe(Settings):
         return "best_fit" if self.layout == "thd" else "none"
 
     @property
+    def settled_shuffle(self) -> str:
+        return self.shuffle or "corpus"
+
+    @property
     def seq_lengths(self) -> dict[int, int]:
         """A mapping from row 0, and from each row of the training stream at which the length changes, to the length."""
         lengths = {0: self.seq_length}
@@ -354,13 +380,15 @@ class Recipe(Settings):
             audio=self.audio,
             index_dir=self.index_dir,
             max_bad=self.max_bad,
+            shuffle=self.settled_shuffle,
         )
 
     def plan_spec(self, split: str, align: int, once: bool = False) -> PlanSpec:
         """Returns what planning a split needs to know. A single pass over the data, `once`, has no phases."""
         return PlanSpec(
             split=split,
-            held_out=self.split,
+            held_out=replace(self.split, by=self.split.settled_by),
+            shuffle=self.settled_shuffle,
             seed=self.seed,
             seq_lengths=self.seq_lengths if split == "train" and not once else {0: self.seq_length},
             seq_length=self.seq_length,

@@ -19,6 +19,7 @@ from typing import Any, ClassVar, TypeVar
 import yaml
 
 from ..errors import RecipeError, shown
+from ..storage.urls import is_url, public
 
 T = TypeVar("T")
 Reader = Callable[[object, str], T]
@@ -163,12 +164,21 @@ def real(minimum: float, maximum: float = math.inf) -> Reader[float]:
     return read
 
 
+class _UrlWithCredentials(str):
+    """This string leaves its credentials out of its repr, and so out of the repr of the recipe that holds it."""
+
+    def __repr__(self) -> str:
+        return repr(public(str(self)))
+
+
 def text(value: object, key: str) -> str:
     """Reads a string or a path that is not empty."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise refuse(key, value, "Use a string that is not empty.")
+    if is_url(value) and public(value) != value:
+        return _UrlWithCredentials(value)
     return value
 
 
@@ -195,6 +205,15 @@ def switch_or(read_other: Reader[T]) -> Reader[bool | T]:
         if normalise(value) in SWITCHES:
             return switch(value, key)
         return read_other(value, key)
+
+    return read
+
+
+def auto_or(read_other: Reader[T]) -> Reader[T | None]:
+    """Returns the reader of whatever `read_other` accepts, or of `auto`, which is the same as leaving the key out."""
+
+    def read(value: object, key: str) -> T | None:
+        return None if normalise(value) == "auto" else read_other(value, key)
 
     return read
 
@@ -246,6 +265,9 @@ class Keywords(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(json.loads(self.as_json))
+
+    def __repr__(self) -> str:
+        return f"Keywords({', '.join(f'{name}=...' for name in self)})"  # a value may be a password
 
 
 def keywords(values: object, key: str) -> Keywords:

@@ -12,13 +12,15 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from decimal import Decimal
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..errors import RecipeError, shown
 from ..storage.urls import is_url, is_web, public
 from .schema import (
     Keywords,
+    Reader,
     Settings,
+    auto_or,
     choice,
     function_name,
     integer,
@@ -36,8 +38,11 @@ from .schema import (
     token,
 )
 
+T = TypeVar("T")
+
 MAX_SEQ_LENGTH = 2**24
 SPLITS = ("train", "valid", "test")
+OVERLONG = ("auto", "split", "truncate", "crop", "drop")
 NO_MASK = "none"
 """As a source's `mask`, this says that the masks in its records are not wanted."""
 NO_TEXT = "none"
@@ -82,7 +87,7 @@ class Split(Settings):
     test: float = setting(real(0, 1), 0.0)
     train: float | None = setting(real(0, 1), None)
     """This is the rest, unless it is given. Its last bit can decide which way Megatron rounds the end of a range."""
-    by: str = setting(choice("position", "range"), "position")
+    by: str | None = setting(choice("content", "position", "range"), None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +97,10 @@ class Split(Settings):
             )
         if self.train is not None and abs(self.train + self.valid + self.test - 1) > ROUNDING:
             raise refuse("split.train", self.train, "Remove it, or make the three shares add up to 1.")
+
+    @property
+    def settled_by(self) -> str:
+        return self.by or "content"
 
     @property
     def holds_out(self) -> bool:
@@ -154,7 +163,25 @@ def _stripped_name(value: object, key: str) -> str:
     return _name(value, key).strip()
 
 
-read_names = several(_stripped_name, may_be_empty=True)
+@dataclass(frozen=True, kw_only=True)
+class ExcludeFile(Settings):
+    """An ExcludeFile is an entry of `exclude` that names a file, with one value on each line.
+
+    The values are names of documents or shards or, with `field`, values of that field of the records.
+    """
+
+    _prefix = "exclude[]."
+    file: str = setting(text)
+    field: str | None = setting(_name, None)
+
+
+def _exclusion(value: object, key: str) -> str | ExcludeFile:
+    if isinstance(value, Mapping | ExcludeFile):
+        return read_fields(ExcludeFile, value, key)
+    return _stripped_name(value, key)
+
+
+read_exclusions = several(_exclusion, may_be_empty=True)
 
 
 def _field_or_number(value: object, key: str) -> str | float:
@@ -204,6 +231,11 @@ class Fim(Settings):
     prefix: str | int | None = setting(token, None)
     middle: str | int | None = setting(token, None)
     suffix: str | int | None = setting(token, None)
+    cut: str | None = setting(choice("characters", "tokens"), None)
+
+    @property
+    def settled_cut(self) -> str:
+        return self.cut or "characters"
 
 
 def _fim(value: object, key: str) -> Fim | None:
@@ -332,6 +364,9 @@ class Source(Settings):
     map_args: Keywords = setting(keywords, Keywords())
     where: Where = setting(read_where, ())
     max_epochs: float | None = setting(_epochs, None)
+    overlong: str | None = setting(choice(*OVERLONG), None)
+    """This takes the place of the recipe's `overlong`."""
+    unit_bytes: int | None = setting(auto_or(integer(1, 2**62)), None)
     fim: Fim | None = setting(_fim, None)
     one_of: str | None = setting(_name, None)
     reverse_complement: float = setting(_share_of_documents, 0.0)
@@ -373,12 +408,23 @@ class Source(Settings):
         return "data"
 
 
-def _weights(values: object, key: str) -> tuple[tuple[str, float], ...]:
-    if isinstance(values, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in values):
-        values = dict(values)  # they have been read before
-    if not isinstance(values, Mapping):
-        raise refuse(key, values, "Use a mapping from the names of sources or groups to their weights.")
-    return tuple((_stripped_name(name, key), real(0)(weight, f"{key}.{name}")) for name, weight in values.items())
+def _by_name(read_value: Reader[T], remedy: str) -> Reader[tuple[tuple[str, T], ...]]:
+    """Returns the reader of a mapping from the names of sources or groups to values. It gives pairs, which hash."""
+
+    def read(values: object, key: str) -> tuple[tuple[str, T], ...]:
+        if isinstance(values, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in values):
+            values = dict(values)  # they have been read before
+        if not isinstance(values, Mapping):
+            raise refuse(key, values, remedy)
+        return tuple((_stripped_name(name, key), read_value(value, f"{key}.{name}")) for name, value in values.items())
+
+    return read
+
+
+_weights = _by_name(real(0), "Use a mapping from the names of sources or groups to their weights.")
+_added_paths = _by_name(
+    several(text), 'Use a mapping from the names of sources to paths, such as {web: "new/*.jsonl"}.'
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -388,7 +434,9 @@ class Phase(Settings):
     _prefix = "phases[]."
     from_row: int = setting(integer(1, 2**63 - 1))
     weights: tuple[tuple[str, float], ...] = setting(_weights, ())
-    exclude: tuple[str, ...] = setting(read_names, ())
+    add: tuple[tuple[str, tuple[str, ...]], ...] = setting(_added_paths, ())
+    """These are the names of sources, each with the paths of the files that join it."""
+    exclude: tuple[str | ExcludeFile, ...] = setting(read_exclusions, ())
     seq_length: int | None = setting(integer(1, MAX_SEQ_LENGTH), None)
 
 

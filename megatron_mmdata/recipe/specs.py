@@ -34,6 +34,8 @@ class IndexSpec:
     audio: Audio | None = None
     index_dir: str | None = None
     max_bad: float = 0.0
+    shuffle: str = "corpus"
+    """Under `shards`, a unit is a whole file."""
 
     @property
     def bucketed(self) -> str | None:
@@ -57,6 +59,7 @@ class PlanSpec:
 
     split: str
     held_out: Split
+    shuffle: str
     seed: int
     seq_length: int
     seq_lengths: Mapping[int, int]

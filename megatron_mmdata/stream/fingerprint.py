@@ -141,7 +141,7 @@ class Describer:
             "align": self.spec.align,
             "split.valid": recipe.split.valid,
             "split.test": recipe.split.test,
-            "split.by": recipe.split.by,
+            "split.by": recipe.split.by or "position",
             "weights_in": recipe.weights_in,
             "max_documents": recipe.max_documents,
             "reset_position_ids": recipe.reset_position_ids,

@@ -144,3 +144,24 @@ def test_source_names():
     sources = [{"path": path} for path in paths] + [{"path": "q", "name": "web-2"}]
     names = [source.name for source in mm.Recipe.from_dict(BASE | {"sources": sources}).sources]
     assert names == ["web", "web-3", "cc", "data", "synthetic:text", "code.parquet", "web-2"]
+
+
+def test_the_repr_of_a_recipe_shows_no_credentials():
+    source = {
+        "path": "https://ann:hunter2@127.0.0.1/a.jsonl?token=hunter2",
+        "map": "a:b",
+        "map_args": {"key": "hunter2"},
+    }
+    recipe = mm.Recipe.from_dict(
+        {
+            "seq_length": 8,
+            "tokenizer": "bytes",
+            "index_dir": "s3://ann:hunter2@index/run",
+            "sources": [{**source, "name": "web"}],
+            "phases": [{"from_row": 8, "add": {"web": "https://ann:hunter2@127.0.0.1/b.jsonl"}}],
+        }
+    )
+    for copy in (recipe, pickle.loads(pickle.dumps(recipe)), recipe.with_align(2)):
+        assert "hunter2" not in f"{copy!r} {copy} {copy.sources[0].path} {copy.index_spec()}"
+        assert "127.0.0.1/a.jsonl" in repr(copy)
+        assert copy.sources[0].path == (source["path"],)
