@@ -40,6 +40,7 @@ from .sections import (
     Source,
     Split,
     read_exclusions,
+    read_sample_by,
     read_sources,
 )
 from .specs import BatchSpec, IndexSpec, PlanSpec
@@ -96,7 +97,9 @@ class Recipe(Settings):
     split: Split = setting(section(Split), Split())
     phases: tuple[Phase, ...] = setting(several(section(Phase), may_be_empty=True), ())
     exclude: tuple[str | ExcludeFile, ...] = setting(read_exclusions, ())
+    exclude_keeps_inputs: bool | None = setting(switch, None)
     start_after: str | None = setting(text, None)
+    sample_by: str | None = setting(auto_or(read_sample_by), None)
     max_bad: float = setting(real(0, 1), 0.01)
     index_dir: str | None = setting(text, None)
     chat_template: str | None = setting(text, None)
@@ -267,6 +270,11 @@ class Recipe(Settings):
         """Returns the processors that the recipe and its sections name, the recipe's own first."""
         return [owner.processor for owner in (self, self.image, self.video, self.audio) if owner and owner.processor]
 
+    def _id_fields(self) -> tuple[str, ...]:
+        """Returns the fields of the records by whose values `exclude` names documents, in any phase."""
+        entries = [*self.exclude, *(entry for phase in self.phases for entry in phase.exclude)]
+        return tuple(sorted({entry.field for entry in entries if isinstance(entry, ExcludeFile) and entry.field}))
+
     def _section_with_buckets(self) -> Image | Video | None:
         if self.image and self.image.buckets:
             return self.image
@@ -381,6 +389,8 @@ class Recipe(Settings):
             index_dir=self.index_dir,
             max_bad=self.max_bad,
             shuffle=self.settled_shuffle,
+            sample_by=self.sample_by or "auto",
+            id_fields=self._id_fields(),
         )
 
     def plan_spec(self, split: str, align: int, once: bool = False) -> PlanSpec:

@@ -194,7 +194,7 @@ def _mask(value: object, key: str) -> str:
     return NO_MASK if normalise(value) in (NO_MASK, "false") else _name(value, key)
 
 
-def _sample_by(value: object, key: str) -> str:
+def read_sample_by(value: object, key: str) -> str:
     if value == "document":  # this is the word that `datasets` has for it
         return "file"
     return choice("line", "paragraph", "file")(value, key)
@@ -341,7 +341,7 @@ class Source(Settings):
     split: str | None = setting(choice(*SPLITS), None)
     config: tuple[str, ...] = setting(several(_name, may_be_empty=True), ())
     shard_names: str = setting(choice("file", "path"), "file")
-    sample_by: str | None = setting(_sample_by, None)
+    sample_by: str | None = setting(read_sample_by, None)
     delimiter: str | None = setting(_delimiter, None)
     records: str | None = setting(_name, None)
     text: str | None = setting(_name, None)

@@ -36,6 +36,10 @@ class IndexSpec:
     max_bad: float = 0.0
     shuffle: str = "corpus"
     """Under `shards`, a unit is a whole file."""
+    sample_by: str = "auto"
+    """This says what a document is in plain text files whose source does not say."""
+    id_fields: tuple[str, ...] = ()
+    """`exclude` names documents by the values of these fields."""
 
     @property
     def bucketed(self) -> str | None:
