@@ -99,6 +99,12 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
     return file ? file->weak_from_this().lock() : nullptr;
   }
 
+  // Returns whether an array or a Shard of this process still refers to the file at a path.
+  static bool is_open(const std::string& path) {
+    const std::lock_guard lock(all().mutex);
+    return all().by_path.count(path);
+  }
+
   // Stops the kernel from reading ahead in a part of the file, now and whenever the file is mapped again.
   void expect_random_reads(const void* first, size_t bytes) {
     const std::lock_guard lock(all().mutex);

@@ -24,6 +24,9 @@ OPENED: int
 CLOSED: int
 """This flag says that the segment's last slot holds the document's last token, if that is special (SEP)."""
 
+def is_open(path: bytes) -> bool:
+    """Returns whether an array of `map_file`, or a Shard or Block that was made of one, still refers to the file."""
+
 def map_file(path: bytes) -> NDArray[np.uint8]:
     """Returns a file's bytes as a read-only array.
 

@@ -39,6 +39,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-mmdata")
 
 
+def node_folder() -> Path:
+    """Returns the folder of this node's caches, which it creates. Others cannot look into the default one."""
+    chosen = os.environ.get("MMDATA_CACHE_DIR")
+    folder = Path(chosen or f"{tempfile.gettempdir()}/megatron-mmdata-{os.getuid()}").expanduser().absolute()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not chosen and folder.lstat().st_uid != os.getuid():
+        raise PermissionError(errno.EACCES, "it belongs to another user", str(folder))
+    return folder
+
+
+def node_cache_bytes() -> int:
+    """Returns the bound on each of this node's two caches, that of samples and that of index files."""
+    return int(min(env_number("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
+
+
 def cached(sizes: Mapping[str, int], fetch: FetchKeys) -> dict[str, bytes]:
     """Returns the samples of these keys, given their sizes. `fetch` is called for those that no other rank has.
 
@@ -83,8 +98,7 @@ class _Ring:
     """A _Ring is this process's handle on the cache file."""
 
     def __init__(self, path: Path, file_bytes: int) -> None:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         # Threads may still be using a ring that has been replaced, so it is closed only when it is collected.
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self.max_sample_bytes = int(MAX_SAMPLE_SHARE * file_bytes)
@@ -184,31 +198,31 @@ def _checksum(key: str, data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(key.encode()))
 
 
-_rings: dict[tuple[str, int], _Ring] = {}
+_rings: dict[tuple[str | None, int], _Ring] = {}
 """This holds the one ring that is in use, by its folder and its size."""
 _opening_lock = threading.Lock()
 
 
 def _current_ring() -> _Ring | None:
     """Returns the cache that the environment asks for, or None if it is switched off or cannot be opened."""
-    file_bytes = int(min(env_number("MMDATA_CACHE_GB", 8) * 1e9, 2**60))
+    file_bytes = node_cache_bytes()
     if file_bytes < CACHE_BYTES_PER_SLOT:
         return None
-    folder = os.environ.get("MMDATA_CACHE_DIR") or f"{tempfile.gettempdir()}/megatron-mmdata-{os.getuid()}"
-    key = (folder, file_bytes)
+    key = (os.environ.get("MMDATA_CACHE_DIR"), file_bytes)
     ring = _rings.get(key)
     if ring and not ring.is_deleted():
         return ring
 
     with _opening_lock, contextlib.suppress(OSError):
         if _rings.get(key) is ring:  # or else another thread has just opened it
-            path = Path(folder, f"ring-{file_bytes}.sample")
+            path = node_folder() / f"ring-{os.getuid()}-{file_bytes}.sample"
             opened = _Ring(path, file_bytes)
             _rings.clear()
             _rings[key] = opened
             if ring is None:  # only the first time, or two jobs with different sizes would keep removing each other's
                 for other in set(path.parent.glob("ring-*.sample")) - {path}:
-                    other.unlink()
+                    if other.stat().st_uid == os.getuid():
+                        other.unlink()
     return _rings.get(key)
 
 

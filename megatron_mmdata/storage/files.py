@@ -42,17 +42,21 @@ def exists(path: str) -> bool:
     """Returns whether there is a file, a folder or a link of this name."""
     if not is_url(path):
         return os.path.lexists(path)
+    return open_if_exists(path, 1) is not None
 
-    def ask() -> bool:
+
+def open_if_exists(url: str, first_bytes: int = MIN_FETCH_BYTES) -> "RemoteFile | None":
+    """Opens a remote object, of which the first request asks for so many bytes. Returns None if there is none."""
+
+    def ask() -> RemoteFile | None:
         try:
-            _request_status(path)
+            return RemoteFile(url, *_client_of(url).open(url, first_bytes))
         except RequestError as error:
             if error.is_not_found:
-                return False
+                return None
             raise
-        return True
 
-    return retried(ask, path)
+    return retried(ask, url)
 
 
 def list_url(url: str, *, is_pattern: bool) -> list[str]:
@@ -63,7 +67,8 @@ def list_url(url: str, *, is_pattern: bool) -> list[str]:
 def open_file(path: str) -> IO[bytes]:
     """Opens a file for indexing. It can seek, even if it is remote."""
     if is_url(path):
-        return cast(IO[bytes], RemoteFile(path))
+        status, head = retried(lambda: _client_of(path).open(path, MIN_FETCH_BYTES), path)
+        return cast(IO[bytes], RemoteFile(path, status, head))
     return retried(lambda: open(path, "rb"), path)
 
 
@@ -216,10 +221,10 @@ class _Buffer:
 class RemoteFile(io.BufferedIOBase):
     """A RemoteFile is a URL as a file that can seek. A small read fetches little, and reading on fetches ever more."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, status: Status, head: bytes) -> None:
+        self.status = status
         self._url = url
         self._position = 0
-        self._status, head = retried(lambda: _client_of(url).open(url, MIN_FETCH_BYTES), url)
         self._buffers = [_Buffer(0, head)]  # the one that was used last comes first
 
     def readable(self) -> bool:
@@ -232,14 +237,14 @@ class RemoteFile(io.BufferedIOBase):
         if whence == io.SEEK_CUR:
             offset += self._position
         elif whence == io.SEEK_END:
-            offset += self._status.size
+            offset += self.status.size
         if offset < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._position = offset
         return offset
 
     def read(self, size: int | None = -1) -> bytes:
-        left = self._status.size if size is None or size < 0 else size
+        left = self.status.size if size is None or size < 0 else size
         parts = []
         while part := self.read1(left):
             parts.append(part)
@@ -251,7 +256,7 @@ class RemoteFile(io.BufferedIOBase):
             raise ValueError("read of closed file")
         if size < 0:
             size = MIN_FETCH_BYTES
-        size = min(size, self._status.size - self._position)
+        size = min(size, self.status.size - self._position)
         if size <= 0:
             return b""
         buffer = self._find_buffer()
@@ -267,7 +272,7 @@ class RemoteFile(io.BufferedIOBase):
 
     def peek(self, size: int = 0) -> bytes:
         """Returns some of the coming bytes. Without this, `readline` would read a byte at a time."""
-        if self._position >= self._status.size:
+        if self._position >= self.status.size:
             return b""
         buffer = self._find_buffer() or self._fetch_buffer(1)
         return buffer.at(self._position, max(size, io.DEFAULT_BUFFER_SIZE))
@@ -288,9 +293,9 @@ class RemoteFile(io.BufferedIOBase):
         """Fetches from the present position: the wanted bytes, and more if the reader is going on in order."""
         start = self._position
         size = wanted_bytes + FETCH_GROWTH * self._drop_previous_buffer()
-        size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self._status.size - start)
+        size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self.status.size - start)
         del self._buffers[MAX_BUFFERS - 1 :]
-        data = retried(lambda: _request_range(self._url, start, size, self._status), self._url)
+        data = retried(lambda: _request_range(self._url, start, size, self.status), self._url)
         buffer = _Buffer(start, data)
         self._buffers.insert(0, buffer)
         return buffer

@@ -31,10 +31,10 @@ MAX_DOUBLINGS = 6
 _jitter = random.SystemRandom()  # a training script seeds `random` alike on every rank
 
 
-def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lambda: True) -> T:
+def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lambda: True, verb: str = "read") -> T:
     """Returns what `read` returns, after as many tries as its OSErrors deserve, or else raises DataError.
 
-    `what` names the file, and the sample if there is one.
+    `what` names the file, and the sample if there is one. `verb` says in messages what cannot be done to it.
     """
     began = time.monotonic()
     attempts = 0
@@ -44,11 +44,11 @@ def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lam
                 return read()
         except OSError as error:
             attempts += 1
-            wait = _wait_or_give_up(error, what, attempts, time.monotonic() - began, may_warn)
+            wait = _wait_or_give_up(error, f"{what} cannot be {verb}", attempts, time.monotonic() - began, may_warn)
         sleep_or_cancel(wait)
 
 
-def _wait_or_give_up(error: OSError, what: str, attempts: int, spent: float, may_warn: Callable[[], bool]) -> float:
+def _wait_or_give_up(error: OSError, failure: str, attempts: int, spent: float, may_warn: Callable[[], bool]) -> float:
     """Returns the seconds until the next try, or raises DataError.
 
     That error hides its cause, whose text may quote a credential.
@@ -58,7 +58,7 @@ def _wait_or_give_up(error: OSError, what: str, attempts: int, spent: float, may
     backoff = first_backoff * 2 ** min(attempts - 1, MAX_DOUBLINGS)
     if not is_retryable(error):
         if attempts > 1:  # it gets a second try, since a network file system gives even such errors for a moment
-            raise DataError(f"{what} cannot be read ({cause}). Check the path and the rights.") from None
+            raise DataError(f"{failure} ({cause}). Check the path and the rights.") from None
         return backoff
 
     asked = error.retry_after if isinstance(error, RequestError) else 0.0
@@ -67,12 +67,12 @@ def _wait_or_give_up(error: OSError, what: str, attempts: int, spent: float, may
         if asked:
             cause += f", and the server asks for a wait of {asked:.0f} s"
         raise DataError(
-            f"{what} cannot be read ({cause}; {attempts} attempts in {spent:.0f} s). Check the storage, or raise "
+            f"{failure} ({cause}; {attempts} attempts in {spent:.0f} s). Check the storage, or raise "
             f"{RETRY_VARIABLE} to wait longer."
         ) from None
     wait = min(left, asked + backoff * _jitter.uniform(0.5, 1))
     if may_warn():
-        log.warning("Reading %s failed (%s). Trying again in %.1f s, for up to %.0f s more.", what, cause, wait, left)
+        log.warning("%s (%s). Trying again in %.1f s, for up to %.0f s more.", failure, cause, wait, left)
     return wait
 
 

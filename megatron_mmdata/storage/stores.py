@@ -10,7 +10,9 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import MMDataError, RecipeError
 from ..runtime.threads import read_timeout
@@ -27,6 +29,10 @@ log = logging.getLogger("megatron_mmdata")
 EXTRA_BY_SCHEME = {"s3": "s3", "gs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": None}
 """These are the schemes that fsspec serves, each with the extra of this package that it needs."""
 VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime")
+TIME_KEYS = ("LastModified", "last_modified", "mtime")
+UPLOAD_PART_BYTES = 1 << 24
+MAX_UPLOAD_PARTS = 9000
+"""S3 takes up to 10,000."""
 SIGNATURE_USED_SECONDS = 300
 """A signed URL is used for so long. botocore renews temporary keys ten minutes before they end, at the latest."""
 SIGNATURE_VALID_SECONDS = 3600
@@ -165,6 +171,46 @@ def list_objects(url: str, *, is_pattern: bool) -> list[str]:
     if match := re.match(r"(?P<container>\w+://[^/@]*)@[^/]*", url):
         return [match[0] + listed.removeprefix(match["container"]) for listed in urls]
     return urls
+
+
+class Listed(NamedTuple):
+    """Listed is what a listing tells of one file."""
+
+    size: int
+    modified: float
+
+
+def list_folder(url: str) -> dict[str, Listed]:
+    """Makes one attempt to list all objects below a folder, by their paths from there."""
+    with _as_request_error(url):
+        files = _filesystem(url)
+        prefix = files._strip_protocol(real(url)).rstrip("/") + "/"
+        found = files.find(real(url), detail=True)
+    return {
+        name.removeprefix(prefix): Listed(int(info["size"]), _time_of(info))
+        for name, info in found.items()
+        if info["type"] == "file" and name.startswith(prefix)
+    }
+
+
+def _time_of(info: dict[str, object]) -> float:
+    """Returns when an object was written, or the present time if its store does not say."""
+    times = [value for key in TIME_KEYS if isinstance(value := info.get(key), datetime)]
+    return times[0].timestamp() if times else time.time()
+
+
+def upload(path: Path, url: str) -> None:
+    """Makes one attempt to upload a file. A large one goes in parts, and the object appears only when it is whole."""
+    # Left to itself, s3fs holds ten parts of 50 MB in memory, and a node has dozens of workers.
+    options = {"chunksize": max(UPLOAD_PART_BYTES, path.stat().st_size // MAX_UPLOAD_PARTS), "max_concurrency": 4}
+    with _as_request_error(url):
+        _filesystem(url).put_file(str(path), real(url), **(options if scheme_of(url) == "s3" else {}))
+
+
+def delete(url: str) -> None:
+    """Makes one attempt to delete an object, if it exists."""
+    with _as_request_error(url), contextlib.suppress(FileNotFoundError):
+        _filesystem(url).rm_file(real(url))
 
 
 def forget_listings(url: str) -> None:

@@ -53,6 +53,12 @@ def real(url: str) -> str:
     return _real_by_public.get(url, url)
 
 
+def url_below(folder: str, name: str) -> str:
+    """Returns the public URL of an object in a folder, which is reached with the folder's credentials."""
+    base, mark, query = real(folder).partition("?") if is_web(folder) else (real(folder), "", "")
+    return public(f"{base.rstrip('/')}/{name}{mark}{query}")
+
+
 def object_name(url: str) -> str:
     """Returns a name that tells one object from another, however each is signed. It shows nothing of the query."""
     name, has_query, _ = url.partition("?")
