@@ -33,8 +33,8 @@ class ShardDistributor(torch.utils.data.IterableDataset[Item]):
     item also has `aspect_ratio`.
 
     A reader is one DataLoader worker of one dp rank. All readers get the same number of shards, with as few repeats
-    as that allows. Each reader keeps to one ratio, if there are at least as many readers as ratios. The ranks of a
-    tp/pp/cp group get the same URLs, if they have the same number of workers.
+    as that allows. Each reader keeps to one ratio if that takes few more repeats, and otherwise the ratios are mixed.
+    The ranks of a tp/pp/cp group get the same URLs, if they have the same number of workers.
 
     A shard may also have one tar for each key, as Cosmos's do. Give it as a mapping of keys to URLs, as anything with
     `root`, `keys` and `path`, or through a wdinfo.json. That entry is then the item's `url`, and `samples` reads it.
@@ -104,7 +104,7 @@ class ShardDistributor(torch.utils.data.IterableDataset[Item]):
     def _items_for(self, reader: int, num_readers: int, epoch: int) -> list[Item]:
         """Returns one reader's shards in one epoch."""
         groups = self._groups
-        if num_readers < len(groups):  # too few readers for each to keep to one ratio
+        if not _can_keep_apart([len(group) for group in groups], num_readers):
             groups = [list(itertools.chain.from_iterable(groups))]
         shares = _share_out([len(group) for group in groups], num_readers)
 
@@ -125,6 +125,27 @@ class ShardDistributor(torch.utils.data.IterableDataset[Item]):
 class _Shares(NamedTuple):
     shards_per_reader: int
     readers_of_group: list[int]
+
+
+def _can_keep_apart(group_sizes: list[int], num_readers: int) -> bool:
+    """Returns whether each reader can keep to one group without changing the mix of the data much.
+
+    Compared with mixing the groups, an epoch may grow by a tenth, and a shard may come one more time.
+    """
+    if num_readers < len(group_sizes):
+        return False
+    apart = _share_out(group_sizes, num_readers)
+    mixed = _share_out([sum(group_sizes)], num_readers)
+    is_short = apart.shards_per_reader <= mixed.shards_per_reader + mixed.shards_per_reader // 10
+    return is_short and _most_copies(group_sizes, apart) <= _most_copies([sum(group_sizes)], mixed) + 1
+
+
+def _most_copies(group_sizes: list[int], shares: _Shares) -> int:
+    """Returns how many times the most repeated shard comes in an epoch."""
+    return max(
+        math.ceil(readers * shares.shards_per_reader / size)
+        for readers, size in zip(shares.readers_of_group, group_sizes, strict=True)
+    )
 
 
 def _share_out(group_sizes: list[int], num_readers: int) -> _Shares:

@@ -63,6 +63,24 @@ def test_a_worker_keeps_to_one_aspect_ratio(dealt):
     }
 
 
+@pytest.mark.parametrize(
+    ("sizes", "readers"), [((100, 1), 2), ((3, 1), 2), ((100, 50), 2), ((1000, 1), 101), ((40, 2, 1), 4), ((60, 9), 3)]
+)
+def test_a_rare_aspect_ratio_is_not_repeated_to_fill_a_worker(dealt, sizes, readers):
+    shards = {ratio: [f"{ratio}-{number}" for number in range(size)] for ratio, size in enumerate(sizes)}
+    given = dealt(shards, readers)
+    seen = Counter(item["url"] for items in given for item in items)
+    assert {len(items) for items in given} == {-(-sum(sizes) // readers)}
+    assert len(seen) == sum(sizes) and max(seen.values()) <= 2
+
+
+def test_many_workers_keep_to_their_ratios_for_a_few_repeats(dealt):
+    sizes = (1210, 1005, 615, 370)
+    given = dealt({ratio: [f"{ratio}-{n}" for n in range(size)] for ratio, size in enumerate(sizes)}, 8, 4)
+    assert all(len({item["aspect_ratio"] for item in items}) == 1 for items in given)
+    assert len({item["url"] for items in given for item in items}) == 3200 and len(given[0]) <= 110
+
+
 def test_resume_by_arguments_or_environment(dealt, monkeypatch):
     expected = [items[6 + 2 :] for items in dealt(URLS, 2, 2, 20, endless=True)]
     assert dealt(URLS, 2, 2, 12, endless=True, epoch=1, start_index=450, chunk_size=100) == expected
