@@ -86,6 +86,11 @@ def read_timeout() -> float:
     return env_number("MMDATA_READ_TIMEOUT", 30)
 
 
+def patience() -> float:
+    """Returns the seconds for which another worker may show no progress before its work is taken over."""
+    return read_timeout() / 3
+
+
 def watch_of_read(what: str) -> Watch:
     """Returns the Watch of one read that begins now."""
     began = time.monotonic()

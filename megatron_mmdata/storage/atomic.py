@@ -1,62 +1,121 @@
-"""Lets ranks, threads and jobs share the making of files, with no process group.
+"""This module lets ranks, threads and jobs share the making of files, with no process group.
 
-A claim is a lock that the kernel drops when its holder dies. It only saves work: a file is written under a temporary
-name and appears by a rename, so two writers that cannot see each other's locks still leave it whole.
+A claim is a lock that the kernel drops when its holder dies, and that others pass over when its holder falls silent.
+It only saves work: a file is written under a temporary name and appears by a rename, so two writers still leave it
+whole.
 """
 
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import tempfile
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-import filelock
+from ..runtime.threads import patience
 
 CHECKSUM_BYTES = 4
 
 
-@contextlib.contextmanager
-def claim(target: Path) -> Iterator[bool]:
-    """Gives whether the caller may make `target`, and holds that claim for the block. It never waits."""
-    lock = filelock.FileLock(target.with_suffix(".lock"), timeout=0)
-    is_mine = True
-    if _supports_flock(target.parent):
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            is_mine = False
-    try:
-        yield is_mine
-    finally:
-        if lock.is_locked:
+class Claim:
+    """A Claim is true if its holder may make the file."""
+
+    def __init__(self, is_mine: bool, lock: int | None = None) -> None:
+        self._is_mine = is_mine
+        self._lock = lock
+
+    def __bool__(self) -> bool:
+        return self._is_mine
+
+    def renew(self) -> None:
+        """Shows the others that the work is going forward."""
+        if self._lock is not None:
             with contextlib.suppress(OSError):
-                os.unlink(lock.lock_file)  # filelock would leave it behind
-            lock.release()
+                os.utime(self._lock)
+
+
+@contextlib.contextmanager
+def claim(target: Path, *, yields: bool = False) -> Iterator[Claim]:
+    """Gives a Claim on `target`, and holds it for the block. It never waits.
+
+    A claim that has not been renewed for `patience()` is taken over, by a lock with the next number. Each further
+    takeover takes twice as long, so that work which is merely slow is not begun by everyone.
+
+    A claim that `yields` is for work of low priority. It holds only against other such claims.
+    """
+    if not has_locks(target.parent):
+        yield Claim(True)
+        return
+    for takeovers in itertools.count():
+        path = target.with_suffix(f".{takeovers}.lock" if takeovers else ".lock")
+        try:
+            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except PermissionError:
+            if not os.access(path.parent, os.W_OK):
+                raise
+            continue  # The lock is another user's.
+        try:
+            if try_lock(lock):
+                with _holding(path, lock, yields):
+                    yield Claim(True, lock)
+                return
+            if _is_respected(os.fstat(lock), takeovers, yields):
+                yield Claim(False)
+                return
+        finally:
+            os.close(lock)
+
+
+@contextlib.contextmanager
+def _holding(path: Path, lock: int, yields: bool) -> Iterator[None]:
+    """Marks a lock file with the time and the kind of its claim, and removes it at the end."""
+    try:
+        os.ftruncate(lock, 1 if yields else 0)
+        os.utime(lock)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(lock), os.stat(path)):
+                path.unlink()
+        fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do, if a forked child has the file open.
+
+
+def _is_respected(held: os.stat_result, takeovers: int, yields: bool) -> bool:
+    holder_yields = held.st_size > 0
+    if holder_yields and not yields:
+        return False
+    return abs(time.time() - held.st_mtime) < patience() * 2.0**takeovers  # The server's clock may be ahead.
+
+
+def try_lock(descriptor: int) -> bool:
+    """Locks an open file and returns True, unless someone else has locked it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache
-def _supports_flock(folder: Path) -> bool:
-    """Returns whether the folder's file system has locks. Lustre and NFS may not, and work is then done twice.
-
-    Left to filelock, the work might never be done: old versions take the error for a held lock, and new ones turn to a
-    soft lock that can outlive its holder.
-    """
+def has_locks(folder: Path) -> bool:
+    """Returns whether the folder's file system has locks. Lustre and NFS may not."""
     with tempfile.TemporaryFile(dir=folder) as probe:
-        try:
-            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-    return True
+        return try_lock(probe.fileno())
 
 
 @contextlib.contextmanager
 def publish(
-    target: Path, final_name: Callable[[], Path] | None = None, keep: Callable[[Path], bool] | None = None
+    target: Path,
+    final_name: Callable[[], Path] | None = None,
+    keep: Callable[[Path], bool] | None = None,
+    *,
+    mode: int = 0o666,
 ) -> Iterator[IO[bytes]]:
     """Gives a file to write, which appears whole as `target` when the block ends without an error.
 
@@ -65,10 +124,11 @@ def publish(
         final_name: Returns another name at the end, if the name depends on what was written.
         keep: Says whether a file that has the name by then is to stay. Others may have mapped that file, and on NFS a
             rename would leave them with a stale handle.
+        mode: The permissions that the file has from its first byte on, less the umask.
     """
     partial = target.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "xb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
         _move_into_place(partial, final_name() if final_name else target, keep)
     finally:
