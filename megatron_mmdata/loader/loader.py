@@ -17,6 +17,7 @@ from ..plan.cost import Cost, RowCost
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology, current_topology
 from ..runtime import process
+from ..stream.defaults import as_resumed
 from ..stream.fingerprint import saved_fingerprint
 from ..stream.stream import Stream, stats_of
 from .batcher import Batcher, Prefetcher
@@ -236,7 +237,11 @@ def _open_stream(
         if source not in (None, stream.source):
             raise RecipeError(f"`source` is {shown(source)}, but the Stream is open already. Give it to the Stream.")
         topology.settle_align(stream.recipe, stream.align)
+        if saved:
+            stream = stream.with_defaults(saved["defaults"])
     else:
+        if saved and isinstance(recipe, Recipe):
+            recipe = as_resumed(recipe, saved["defaults"])
         saved_align = saved["settings"]["align"] if saved else None
         align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
         stream = Stream(recipe, split, align=align, once=once, source=source)

@@ -89,10 +89,11 @@ class BatchIterator:
         return self.loader.state_at(self.consumed())
 
     def restore_state(self, state: State) -> None:
-        self.loader.stream.check_resume(
-            saved_fingerprint(state), end_of_step(state), "Undo the change, or restore no state."
-        )
-        if state["consumed"] != self.consumed() or state.get(REST) != self.save_state().get(REST):
+        saved = saved_fingerprint(state)
+        stream = self.stream.with_defaults(saved["defaults"])
+        stream.check_resume(saved, end_of_step(state), "Undo the change, or restore no state.")
+        has_moved = state["consumed"] != self.consumed() or state.get(REST) != self.save_state().get(REST)
+        if has_moved or stream is not self.stream:
             self._restart(state)
 
     def consumed(self) -> int:

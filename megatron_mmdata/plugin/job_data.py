@@ -17,6 +17,7 @@ from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
 from ..runtime import process
 from ..sources.discover import NoFiles
+from ..stream.defaults import as_resumed
 from ..stream.fingerprint import Fingerprint
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
@@ -80,6 +81,8 @@ class JobData:
         resumed = progress.record if first_row else None
         saved = resumed.stream_at(first_row - 1) if resumed else None
         self.recipe = recipe_of(job, saved=saved)
+        if saved:
+            self.recipe = as_resumed(self.recipe, saved["defaults"])
         check_flags(args, self.recipe, self.topology, is_resumed=saved is not None)
         self._choose_form(convert)
         self._settle_counts(counts, progress, under_trainer)

@@ -19,8 +19,9 @@ from ..plan.plan import Plan
 from ..plan.source import RetiredSource
 from ..recipe.recipe import Recipe
 from ..recipe.specs import PlanSpec
+from .defaults import Defaults, defaults_of
 from .migrations import migrate_fingerprint
-from .subsets import fim_rule, overlong_of
+from .subsets import fim_rule
 
 VERSION = 1
 MAX_CHANGES_SHOWN = 12
@@ -72,6 +73,7 @@ class Fingerprint(_OptionalOfStream):
 
     version: int
     settings: Settings
+    defaults: Defaults
     sources: dict[str, SourceFingerprint]
     phases: list[PhaseFingerprint]
     exclude: dict[str, int]
@@ -115,6 +117,7 @@ class Describer:
         fingerprint = Fingerprint(
             version=VERSION,
             settings=self._settings(),
+            defaults=defaults_of(self.recipe, self.catalog, self.shards),
             sources=sources,
             phases=[_phase(row, blend) for row, blend in self.blends],
             exclude=dict(self.excluded),
@@ -141,7 +144,8 @@ class Describer:
             "align": self.spec.align,
             "split.valid": recipe.split.valid,
             "split.test": recipe.split.test,
-            "split.by": recipe.split.by or "position",
+            "split.by": recipe.split.settled_by,
+            "shuffle": recipe.settled_shuffle,
             "weights_in": recipe.weights_in,
             "max_documents": recipe.max_documents,
             "reset_position_ids": recipe.reset_position_ids,
@@ -168,7 +172,7 @@ class Describer:
         digests = {shard.number: shard.summary.digest for shard in known if reached is None or shard.number in reached}
         described = SourceFingerprint(
             split=source.split,
-            overlong=overlong_of(self.spec, known),
+            overlong=source.overlong or self.recipe.overlong,
             shards=[[name, digests.get(number)] for number, name in enumerate(shards.names)],
         )
         fim = fim_rule(source, self.catalog)
@@ -220,7 +224,7 @@ def saved_fingerprint(state: object) -> Fingerprint:
         saved = state.get("fingerprint")
     if isinstance(saved, Mapping) and saved.get("version", VERSION) != VERSION:
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
-    if not isinstance(saved, Mapping) or not saved.keys() >= Fingerprint.__required_keys__:
+    if not isinstance(saved, Mapping) or not saved.keys() >= {"settings", "sources", "phases", "exclude"}:
         raise RecipeError("The saved state is not a loader's. Pass what `Loader.state_dict()` returned.")
     return in_current_form(saved)
 

@@ -6,14 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.lookup import document_id, find_documents
-from ..index.shard import Shard
 from ..index.shards import Shards
 from ..plan.blend import Blends, blends_of
 from ..plan.plan import Exclusions
@@ -26,11 +21,6 @@ from ..sources.discover import NoFiles
 from .splits import sources_in
 
 log = logging.getLogger("megatron_mmdata")
-
-SAMPLE_DOCUMENTS = 64
-"""The first and last ids of this many documents show how a source of stored ids delimits them."""
-MIN_SAMPLE_DOCUMENTS = 9
-"""Fewer documents than this may begin or end alike by chance."""
 
 
 class Sources(NamedTuple):
@@ -178,67 +168,3 @@ def find_exclusions(recipe: Recipe, split: str, sources: Mapping[str, Shards]) -
             "Write SOURCE/SHARD:KEY, as `mmdata show` prints it."
         )
     return Excluded(Exclusions(by_source), by_full_name)
-
-
-def report_delimiters(catalog: Catalog, sources: Mapping[str, Shards]) -> None:
-    """Warns if the documents of a causal model may not begin and end as the user expects."""
-    if catalog.spec.objective != "causal":
-        return
-    has_text = False
-    for shards in sources.values():
-        with_documents = [shard for shard in shards.known() if shard.summary.documents]
-        if not with_documents:
-            continue
-        shard = with_documents[0]
-        if shard.summary.text_tokens:
-            has_text = True
-        elif shard.holds_ids:
-            _report_delimiters_of_ids(catalog, shards.source, shard)
-    if has_text:
-        _report_delimiters_of_text(catalog)
-
-
-def _report_delimiters_of_text(catalog: Catalog) -> None:
-    spec = catalog.spec
-    tokenizer = catalog.tokenizer
-    if spec.bos is None and not spec.processor_adds_bos and (bos := tokenizer.added_bos()) is not None:
-        log.warning(
-            "`tokenizer` %r puts a BOS (id %d) before every text, in Transformers and in preprocess_data.py. "
-            "These documents get none. Write `bos: true` to add it or, to go on as before, `bos: false`.",
-            tokenizer.name,
-            bos,
-        )
-    if spec.eos is None and (end_of_text := tokenizer.end_of_text()):
-        log.warning(
-            'Plain text ends in %s, which ends a turn of a chat for `tokenizer` %r. Write `eos: "%s"` to end it as '
-            "a document or, to go on as before, `eos: true`.",
-            tokenizer.named_tokens()["eos_token"],
-            tokenizer.name,
-            end_of_text,
-        )
-
-
-def _report_delimiters_of_ids(catalog: Catalog, source: Source, shard: Shard) -> None:
-    """Warns about stored ids. Nothing is added to those: `bos` and `eos` only say what `fim` leaves in its place."""
-    spec = catalog.spec
-    if spec.bos is None and spec.eos is None and not source.fim:
-        return
-    delimiters = delimiters_of(spec, catalog.tokenizer)
-    special_ids = catalog.tokenizer.vocabulary.special_ids
-    arrays = shard.arrays()
-    offsets = np.unique(arrays["offsets"][: SAMPLE_DOCUMENTS + 1])  # this skips the empty documents
-
-    def report(key: str, is_given: bool, expected: int | None, ids: NDArray[np.integer]) -> None:
-        """Warns about one end of the documents, which have these `ids` there."""
-        if is_given:
-            if expected is not None and len(ids) and expected not in ids:
-                message = "Source %r is ids already, so `%s` adds nothing to it, and its documents lack the id %d."
-                log.warning(message, source.name, key, expected)
-        elif source.fim and len(ids) >= MIN_SAMPLE_DOCUMENTS:
-            is_delimiter = (ids == ids[0]).all()
-            if is_delimiter and ids[0] not in (expected, *special_ids):
-                message = "Source %r: each document has the id %d at one end, and `fim` moves it. Write `%s: %d`."
-                log.warning(message, source.name, ids[0], key, ids[0])
-
-    report("bos", spec.bos is not None, delimiters.head, arrays["tokens"][offsets[:-1]])
-    report("eos", spec.eos is not None, delimiters.tail, arrays["tokens"][offsets[1:] - 1])

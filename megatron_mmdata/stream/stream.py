@@ -24,9 +24,10 @@ from ..recipe.sections import SPLITS
 from ..recipe.specs import PlanSpec
 from ..recipe.topology import Topology
 from ..runtime import process
+from .defaults import Defaults, as_resumed, defaults_of
 from .fingerprint import Change, Describer, Fingerprint, Recalled, changes_between, in_current_form, list_changes
 from .reader import Reader
-from .sources import excluded_names, find_exclusions, open_sources, report_delimiters
+from .sources import excluded_names, find_exclusions, open_sources
 from .splits import report_splits
 from .start import index_for_resume, index_for_start
 from .subsets import fim_rule, open_subsets
@@ -119,8 +120,6 @@ class Stream:
             self.catalog.check(shards, self.split)
             if should_warn:
                 report_splits(recipe.split, self.catalog, shards, has_exclusions)
-        if should_warn:
-            report_delimiters(self.catalog, self.shards)
 
     def _make_plan(self, spec: PlanSpec, blends: Blends, shares: StatedShares | None) -> Plan:
         indexes_ahead = _is_first_reader if self._indexing == "ahead" else _never
@@ -164,6 +163,13 @@ class Stream:
         self._recall(state.recalled)
         for watcher in state.watchers:
             self.watch(watcher)
+
+    def with_defaults(self, defaults: Defaults) -> "Stream":
+        """Returns this stream or, if a saved run has had other values for its unset keys, the stream with those."""
+        recipe = as_resumed(self.recipe, defaults)
+        if recipe == as_resumed(self.recipe, defaults_of(self.recipe, self.catalog, self.shards)):
+            return self
+        return Stream(recipe, self.split, align=self.align, once=self.once, indexing=self._indexing, source=self.source)
 
     def builder(self, topology: Topology, *, whole_rows: bool = False) -> Builder:
         """Returns a Builder that turns this stream's rows into the batches of one rank."""

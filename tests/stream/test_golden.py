@@ -4,7 +4,7 @@ import hashlib
 import json
 
 import pytest
-from support import TESTS, take, write_parquet
+from support import TESTS, assert_same, take, write_parquet
 
 import megatron_mmdata as mm
 
@@ -71,8 +71,20 @@ def recipe_of(name, folder):
     return mm.Recipe.from_dict({"seq_length": 64, "tokenizer": "bytes", **CASES[name][0]}, folder=folder)
 
 
+def as_released(name, folder):
+    """Returns the recipe with the keys that CHANGELOG.md lists for repeating an earlier run."""
+    settings = {"seq_length": 64, "tokenizer": "bytes", **CASES[name][0]}
+    settings |= {"shuffle": "shards", "exclude_keeps_inputs": True}
+    settings["split"] = {**settings.get("split", {}), "by": "position"}
+    if settings.get("objective") == "mlm":
+        settings.setdefault("overlong", "truncate")
+    elif settings["tokenizer"] == "bytes":
+        settings |= {"bos": False, "eos": True}
+    return mm.Recipe.from_dict(settings, folder=folder)
+
+
 def observe(name, folder):
-    recipe, options, digest = recipe_of(name, folder), CASES[name][1], hashlib.sha256()
+    recipe, options, digest = as_released(name, folder), CASES[name][1], hashlib.sha256()
     for consumed in (0, 30_000, 500_000, 900_000):
         for batch in take(recipe, 4, micro_batch_size=8, consumed=consumed, **options):
             for field in ("input_ids", "labels", "position_ids", "cu_seqlens", "cu_seqlens_padded"):
@@ -90,4 +102,6 @@ def test_the_stream_is_unchanged(name, folder):
 
 def test_a_stored_state_resumes(folder):
     state = json.loads((TESTS / "golden" / "state_v1.json").read_text())
-    assert next(mm.Loader(recipe_of("phases", folder), state=state)).rows == (12345,)
+    [resumed] = take(recipe_of("phases", folder), 1, state=state, micro_batch_size=64)
+    [expected] = take(as_released("phases", folder), 1, consumed=12345, micro_batch_size=64)
+    assert_same(resumed, expected)

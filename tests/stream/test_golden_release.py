@@ -12,13 +12,18 @@ from golden.release import FIRST, RESUMED, SECOND, Release
 from support import unpack
 
 import megatron_mmdata as mm
+from megatron_mmdata.stream.defaults import as_resumed
+from megatron_mmdata.stream.fingerprint import saved_fingerprint
 from megatron_mmdata.tokenize.base import UNTRAINED
 
 CASES = {FIRST: first_cases.CASES, SECOND: second_cases.CASES}
 RELABELLED = ("chats", "smollm chats")
 """In the first release, the white space at the start of these cases' answers had no label."""
 
-KEYS_SINCE_THE_LAST_RELEASE = {"split.by", "split.train", "reset_position_ids", "eod_mask_loss", "eod_id"}
+KEYS_SINCE_THE_LAST_RELEASE = {
+    *("split.by", "split.train", "reset_position_ids", "eod_mask_loss", "eod_id", "shuffle", "sample_by"),
+    *("start_after", "exclude_keeps_inputs", "phases.add", "sources.overlong", "sources.unit_bytes", "sources.fim.cut"),
+}
 """No release has these keys yet, so none can pin them. The next release's cases must use them all."""
 NOT_KEYS = {"folder", "sources.groups", "image.buckets.frames"}
 """These are attributes that no recipe can set."""
@@ -55,6 +60,10 @@ class Pinned:
     def recipe(self, index):
         return self.case.recipe(self.folder / "data", index)
 
+    def spelled_out(self, index):
+        """Returns the recipe with the keys that repeat the release's run with no state."""
+        return as_resumed(self.recipe(index), saved_fingerprint(self.state)["defaults"])
+
     def assert_rows(self, start, loader):
         digests, floats = self.case.observe(loader)
         expected = self.release.pins[self.name]["rows"][str(start)]
@@ -67,15 +76,20 @@ class Pinned:
                 found = self.release.thinned(floats[field])
                 np.testing.assert_allclose(found, self.release.floats[key], 0, self.case.tolerance, err_msg=key)
 
-    def assert_resumes(self, recipe):
+    def assert_resumes(self, recipe, again=False):
+        """Checks the rows after the release's state or, with `again`, after the state that its resume saves."""
         if self.is_relabelled:
             stop = r"(?s)source 'chats.jsonl'.*gives other documents.*pass `consumed="
             with pytest.raises(mm.RecipeError, match=stop):
                 self.case.open(recipe, state=self.state)
-            loader = self.case.open(recipe, consumed=self.state["consumed"])
+            loader = self.case.open(self.spelled_out(recipe.index_dir), consumed=self.state["consumed"])
         else:
             loader = self.case.open(recipe, state=self.state)
-            assert_kept(self.state, loader.state_dict())
+            saved_again = json.loads(json.dumps(loader.state_dict()))
+            assert_kept(self.state, saved_again)
+            if again:
+                loader.close()
+                loader = self.case.open(recipe, state=saved_again)
         # The first release pinned the rows after its states as those of a start at the same row.
         self.assert_rows(self.case.saved_at if self.release is FIRST else RESUMED, loader)
 
@@ -132,12 +146,12 @@ def test_a_state_resumes_in_a_folder_with_the_releases_index_files(pinned):
     assert any(name.endswith(".index") for name in after.keys() - before.keys()) == had_index
 
 
-def test_a_state_resumes_on_a_new_index(pinned):
-    pinned.assert_resumes(pinned.recipe(pinned.new_index))
+def test_a_state_resumes_twice_on_a_new_index(pinned):
+    pinned.assert_resumes(pinned.recipe(pinned.new_index), again=True)
 
 
 def test_a_bare_count_gives_the_rows(pinned):
-    recipe = pinned.recipe(pinned.new_index)
+    recipe = pinned.spelled_out(pinned.new_index)
     for start in pinned.case.starts:
         pinned.assert_rows(start, pinned.case.open(recipe, consumed=start))
 
@@ -190,7 +204,7 @@ def tokens_in_format_1(path):
 def test_only_white_space_has_gained_labels(name, tmp_path):
     pinned = Pinned(FIRST, name, unpack(FIRST.archive, tmp_path))
     [earlier] = pinned.stored_index.glob("*.index")
-    stream = mm.Stream(pinned.recipe(pinned.new_index))
+    stream = mm.Stream(pinned.spelled_out(pinned.new_index))
     [[shard]] = stream.shards.values()
     now, then = shard.arrays()["tokens"], tokens_in_format_1(earlier)
     gained = now[now != then]
