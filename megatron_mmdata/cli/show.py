@@ -142,6 +142,7 @@ def _check_flags(options: Namespace) -> None:
 def _show(options: Namespace) -> ShowReport:
     from ..recipe.recipe import Recipe
     from ..runtime.progress import Progress
+    from ..stream.defaults import as_resumed
     from ..stream.previews import pictures_of
     from ..stream.stream import Stream
     from .page import Page
@@ -154,7 +155,7 @@ def _show(options: Namespace) -> ShowReport:
     recipe = replace(Recipe.load(options.recipe), max_bad=1.0)  # a bad sample is shown as one, and stops nothing
     saved = _saved_streams(options, record, numbers) if record else []
     if saved:
-        recipe = recipe.with_align(saved[0]["settings"]["align"])
+        recipe = as_resumed(recipe, saved[0]["defaults"]).with_align(saved[0]["settings"]["align"])
         align_from = "checkpoint"
     elif options.align:
         align_from = "flag"

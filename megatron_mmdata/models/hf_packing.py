@@ -62,6 +62,10 @@ def prepare(model: Any, inputs: Arguments) -> None:
             vars(layer)["_mmdata_mixers"] = own_mixers
             _wrap_forward(layer, _forward_of_layer)
 
+    for module in model.modules():
+        if getattr(getattr(module, "embeddings", None), "token_dropout", False):
+            _wrap_forward(module, _forward_with_token_dropout)
+
     # The probe calls the model, which must not start another probe.
     parts = [module for module in model.modules() if hasattr(module, "get_decoder") and hasattr(module, "config")]
     for part in parts:
@@ -203,6 +207,29 @@ def _group_edges(lengths: np.ndarray) -> list[int]:
         if saved.any():
             edges = sorted([*edges, int(saved.argmax())])
     return edges
+
+
+def _forward_with_token_dropout(encoder: Any, forward: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+    """Makes ESM scale its embeddings by the share of masked tokens in each document, and not in the whole row."""
+    if BOUNDARIES not in kwargs:
+        return forward(*args, **kwargs)
+    embeddings = encoder.embeddings
+
+    def scale(_: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        ids = inputs[0].flatten()
+        documents = torch.bucketize(torch.arange(len(ids), device=ids.device), kwargs[BOUNDARIES], right=True)
+        zeros = torch.zeros(len(kwargs[BOUNDARIES]) + 1, device=ids.device)
+        is_real = ids != embeddings.padding_idx
+        is_unmasked = is_real & (ids != embeddings.mask_token_id)
+        real = zeros.index_add(0, documents, is_real.float())
+        unmasked = zeros.index_add(0, documents, is_unmasked.float())
+        # ESM divides by the unmasked share of a whole row, so what is passed on to it makes up for that.
+        row_share = (ids != embeddings.mask_token_id).float().mean()
+        factors = (row_share * real / unmasked.clamp(min=1))[documents]
+        return output * factors.view(*output.shape[:2], 1).to(output.dtype)
+
+    with embeddings.word_embeddings.register_forward_hook(scale):
+        return forward(*args, **kwargs)
 
 
 # Finding out whether a model keeps documents apart.

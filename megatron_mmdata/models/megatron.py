@@ -7,7 +7,7 @@ stage, which `get_batch` cannot know. So its `forward` is wrapped, and the input
 import contextlib
 import functools
 import inspect
-import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..batch.batch import cp_slots, packed_seq_params
 from ..compat import Patch, replace, trainer_args, trainer_config, wrap, wrap_if_imported
 from ..errors import RecipeError
 from .inputs import Arguments, Inputs, Target
+from .padding import UnmaskedPadding
 
 Model = Any
 """A Model is one of Megatron's, such as GPTModel. It is `Any` because Megatron has no type information."""
@@ -31,6 +32,7 @@ POSITIONS = ("whole_mrope_position_ids", "mrope_position_ids", "position_ids")
 """The fields that can serve as a model's positions, the best first."""
 
 _padding: torch.Tensor | None = None
+_unmasked_padding: "weakref.WeakKeyDictionary[Model, UnmaskedPadding]" = weakref.WeakKeyDictionary()
 
 
 def gpt_arguments(inputs: Inputs, target: Target) -> Arguments:
@@ -313,14 +315,14 @@ def _padding_mask_for(model: Model, mask: torch.Tensor, decoder_input: torch.Ten
     if not config.num_moe_experts:
         return None
     if "quantile_balancing" in config.moe_router_load_balancing_type:
-        _warn_of_padding("quantile balancing")
+        _do_without_mask(model, mask, "quantile balancing")
         return None
     if config.moe_router_enable_expert_bias:
         wrap(Patch.EXPERT_BIAS_MASK, _with_mask_as_column)
     if not config.sequence_parallel:
         return mask
     if getattr(model, "mtp_process", False) and config.context_parallel_size > 1 and not _mtp_gathers_the_mask():
-        _warn_of_padding("MTP under both sequence and context parallelism")
+        _do_without_mask(model, mask, "MTP under both sequence and context parallelism")
         return None
     hidden = _hidden_states(model, decoder_input)
     scatters_it = hidden is None and hasattr(model, "_preprocess")  # GPTModel does, along with its embeddings
@@ -329,8 +331,10 @@ def _padding_mask_for(model: Model, mask: torch.Tensor, decoder_input: torch.Ten
     return mask.chunk(config.tensor_model_parallel_size, 1)[model.pg_collection.tp.rank()].contiguous()
 
 
-def _warn_of_padding(feature: str) -> None:
-    warnings.warn(f"This Megatron takes no padding mask with {feature}, so its MoE losses count padding.", stacklevel=1)
+def _do_without_mask(model: Model, mask: torch.Tensor, feature: str) -> None:
+    """Raises if the model's routers, which cannot be given the mask, would count much padding."""
+    padding = _unmasked_padding.setdefault(model, UnmaskedPadding())
+    padding.count(mask, f"This Megatron takes no padding mask with {feature}")
 
 
 def _with_mask_as_column(apply_expert_bias: Callable[..., None], call: inspect.BoundArguments) -> None:

@@ -7,8 +7,10 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 
+import pyarrow as pa
 import torch
 
+from ..compat import trainer_tokenizer
 from ..errors import RecipeError
 from ..index.shard import Shard
 from ..media.base import Modality
@@ -19,6 +21,7 @@ from ..runtime import process
 from ..stream.sources import validation_sets
 from ..stream.splits import sources_in
 from ..stream.stream import Stream
+from ..tokenize.base import Tokenizer
 from . import schedulers
 from .flags import contradicted_flags, ignored_flags, refused_flags
 from .job import Job, Wording
@@ -28,6 +31,7 @@ log = logging.getLogger("megatron_mmdata")
 OWN_SCRIPT = Wording.own_script
 GRAPHS_WITHOUT_SEQUENCES = {"mlp", "moe", "moe_router", "moe_preprocess"}
 """The parts of a layer that read no `cu_seqlens`, whose shape changes from one micro-batch to the next."""
+TOKENIZER_PROBE = "The 3 quick foxes jumped over 1,024 lazy dogs; ATGGCC, MKTAYIAK."
 
 
 def shapes_vary_between_stages(job: Job, recipe: Recipe) -> bool:
@@ -48,10 +52,19 @@ def validation_set_names(job: Job, recipe: Recipe) -> list[str]:
 
 
 def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resumed: bool = False) -> None:
-    """Raises one error that names all that would hang or train wrongly, and warns once of all that is doubtful."""
+    """Raises one error that names all that would hang or train wrongly, and warns once of all that has no effect.
+
+    A resumed run goes on as it began, so it is only warned of a flag that asks for other rows than it has had.
+    """
     job = Job.from_args(args)
     style = job.style(recipe)
-    faults = [*refused_flags(args), *contradicted_flags(args, recipe, is_resumed=is_resumed)]
+    faults = list(refused_flags(args))
+    doubts = [*ignored_flags(args), *_doubts(args, job, recipe), *schedulers.doubts(job, topology)]
+    unmet = [*contradicted_flags(args, recipe), *_unmet_by_the_layout(job, recipe)]
+    if is_resumed:
+        doubts += unmet
+    else:
+        faults += unmet
     faults += [*_data_order(job, recipe), *_validation(job, recipe), *_shapes(job, recipe), *_graphs(job, recipe)]
     if job.scheduler:
         faults += schedulers.faults(job, recipe)
@@ -61,7 +74,6 @@ def check_flags(args: Namespace, recipe: Recipe, topology: Topology, *, is_resum
         faults += _stock_script(job, recipe)
     if faults:
         raise RecipeError(f"These {job.wording.noun} would hang or train wrongly:\n  " + "\n  ".join(faults))
-    doubts = [*ignored_flags(args, recipe), *_doubts(args, job, recipe), *schedulers.doubts(job, topology)]
     if process.rank() == 0 and doubts:
         log.warning("megatron-mmdata: check these %s:\n  %s", job.wording.noun, "\n  ".join(doubts))
 
@@ -238,25 +250,28 @@ def _has_gaps(job: Job, recipe: Recipe) -> bool:
     return recipe.layout == "thd" and (job.context_parallel_size > 1 or align not in ("auto", 1))
 
 
-def _doubts(args: Namespace, job: Job, recipe: Recipe) -> Iterator[str]:
-    """Yields a message for each flag that may not do what the user expects."""
-    style = job.style(recipe)
-    unpacked = recipe.settled_packing == "none"
-    if job.dataloader_type == "external" and getattr(args, "num_workers", 2) not in (2, job.mmdata_workers):
-        yield "`--num-workers` has no effect with `--dataloader-type external`. Use `--mmdata-workers`."
-    if job.dataloader_type != "external" and job.mmdata_workers not in (None, getattr(args, "num_workers", None)):
-        yield "`--mmdata-workers` has an effect only with `--dataloader-type external`. Use `--num-workers`."
-    if job.tokenizer_type == "SFTTokenizer":
-        yield "The prompt format of `--tokenizer-type SFTTokenizer` is not used. The recipe's `chat_template` decides."
-    if job.reset_attention_mask and recipe.layout == "bshd" and not unpacked:
-        has_mask = style == "gpt" and job.create_attention_mask_in_dataloader
+def _unmet_by_the_layout(job: Job, recipe: Recipe) -> Iterator[str]:
+    """Yields a message for each flag of the model that would not do what it says on these rows."""
+    if job.reset_attention_mask and recipe.layout == "bshd" and recipe.settled_packing != "none":
+        has_mask = job.style(recipe) == "gpt" and job.create_attention_mask_in_dataloader
         if not (has_mask and job.transformer_impl in (None, "local")):  # causal kernels read no mask
-            yield "`--reset-attention-mask` does not keep the documents of these rows apart. Use `layout: thd`."
+            yield (
+                "`--reset-attention-mask` would not keep documents apart, since only the local attention reads that "
+                "mask. Use packed rows (`layout: thd`, or `--dataloader-inter-document-masking`), or remove it."
+            )
     splits_rows = job.sequence_parallel or job.context_parallel_size > 1 or recipe.pad == "tight"
     joins_rows = recipe.layout == "thd" and job.micro_batch_size > 1
     if job.num_experts and "seq_aux_loss" in job.moe_router_load_balancing_type and joins_rows and splits_rows:
         remedy = f"Use {job.flag('micro_batch_size', 1)}."
         yield f"Here `seq_aux_loss` cannot tell a micro-batch's packed rows apart. {remedy}"
+
+
+def _doubts(args: Namespace, job: Job, recipe: Recipe) -> Iterator[str]:
+    """Yields a message for each flag that has no effect, or that may fail on some GPUs."""
+    if job.dataloader_type == "external" and getattr(args, "num_workers", 2) not in (2, job.mmdata_workers):
+        yield "`--num-workers` has no effect with `--dataloader-type external`. Use `--mmdata-workers`."
+    if job.dataloader_type != "external" and job.mmdata_workers not in (None, getattr(args, "num_workers", None)):
+        yield "`--mmdata-workers` has an effect only with `--dataloader-type external`. Use `--num-workers`."
     if recipe.objective == "mlm" and _has_gaps(job, recipe) and job.transformer_impl == "transformer_engine":
         before_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0)
         if before_hopper or getattr(job.attention_backend, "name", None) in ("flash", "unfused"):
@@ -282,6 +297,25 @@ def check_streams(job: Job, recipe: Recipe, streams: Sequence[Stream], model_voc
                 f"tokenizer, or {job.wording.vocabulary(size)}."
             )
         _check_media(job, job.style(recipe), stream)
+    if streams and job.mmdata_recipe and (job.tokenizer_model or job.vocab_file):
+        _check_same_tokenizer(job, streams[0].tokenizer)
+
+
+def _check_same_tokenizer(job: Job, ours: Tokenizer) -> None:
+    """Raises if the flags name another tokenizer than the recipe, since the checkpoint would be used with that one."""
+    theirs = trainer_tokenizer()
+    if theirs is None or not ours.reads_text or job.tokenizer_type in ("SFTTokenizer", "MultimodalTokenizer"):
+        return  # those two tokenize only conversations
+    special = set(ours.vocabulary.special_ids)
+    encoded, _ = ours.encode(pa.array([TOKENIZER_PROBE], pa.large_string()))
+    our_ids = encoded.tolist()
+    their_ids = theirs.tokenize(TOKENIZER_PROBE)
+    if [each for each in our_ids if each not in special] != [each for each in their_ids if each not in special]:
+        flag = job.flag("tokenizer_model" if job.tokenizer_model else "vocab_file")
+        raise RecipeError(
+            f"{flag} gives other ids than the recipe's `tokenizer`, {ours.name!r}, with which the model would be "
+            "trained. Name the same tokenizer in both, or remove Megatron's tokenizer flags."
+        )
 
 
 def check_encoder_use(job: Job, shards: Iterable[Shard]) -> None:

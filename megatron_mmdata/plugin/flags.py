@@ -1,6 +1,7 @@
 """What Megatron's data, tokenizer and validation flags mean here.
 
-Each is honoured, warned of, or refused. In a job that names no recipe, the honoured ones make the recipe.
+Each is honoured or refused, or only warned of if it does not bear on what the model learns. In a job that names no
+recipe, the honoured ones make the recipe.
 """
 
 import argparse
@@ -30,7 +31,8 @@ class Rule(NamedTuple):
     """A Rule says what happens if a flag is given another value than Megatron's `default`."""
 
     default: object
-    verdict: Literal["warn", "warn beside a recipe", "refuse"]
+    verdict: Literal["harmless", "in the recipe", "not honoured", "refuse"]
+    """A flag that is not honoured, or that the recipe contradicts, stops a new run. A resumed run keeps its rows."""
     remedy: str
     flag: str | None = None
     """The flag's spelling, if that is not its name with dashes."""
@@ -43,6 +45,7 @@ HONOURED = {
     # By Megatron's own tokenizer, which sizes the model's embedding
     *("tokenizer_type", "vocab_size", "padded_vocab_size", "pad_vocab_size", "vocab_extra_ids", "trust_remote_code"),
     # By us. checks.py refuses the values that do not suit the recipe.
+    *("tokenizer_model", "vocab_file", "merge_file", "data_cache_path"),
     *("seq_length", "encoder_seq_length", "dataloader_type", "num_workers", "phase_transition_iterations", "sft"),
     *("dataloader_inter_document_masking", "create_attention_mask_in_dataloader", "reset_attention_mask"),
     *("reset_position_ids", "eod_mask_loss"),
@@ -51,65 +54,65 @@ HONOURED = {
 
 
 def _in_recipe(key: str, default: object = None) -> Rule:
-    return Rule(default, "warn beside a recipe", f"The recipe's `{key}` decides.")
+    return Rule(default, "in the recipe", f"Remove it, and let the recipe's `{key}` say that.")
 
 
-def _warn(default: object, remedy: str, flag: str | None = None) -> Rule:
-    return Rule(default, "warn", remedy, flag)
+def _harmless(default: object, remedy: str, flag: str | None = None) -> Rule:
+    return Rule(default, "harmless", remedy, flag)
 
 
 _NO_CACHE = "It is for the index of `GPTDataset`, which is not built."
 _SIZE_ONLY = "Megatron's tokenizer only sizes the model. Text is tokenized as the tokenizer's own files say."
 _NO_FRAGMENTS = "Fill-in-the-middle takes a whole document. Remove it, and make each fragment a record of its own."
-_NO_PAD = "Every id in the data is trained on, and padding is known by its place."
+_NO_PAD = "Padding is known by its place."
 _MOCK = "For made-up data, use `--mock-data` or the source `synthetic:text`."
 
 RULES = {
     **dict.fromkeys(("data_path", "data_args_path", "per_split_data_args_path"), _in_recipe("sources")),
     **dict.fromkeys(("train_data_path", "valid_data_path", "test_data_path"), _in_recipe("sources")),
-    **dict.fromkeys(("tokenizer_model", "vocab_file", "merge_file"), _in_recipe("tokenizer")),
     "mock_data": _in_recipe("sources", False),
     "split": _in_recipe("split"),
-    "data_cache_path": _in_recipe("index_dir"),
     "mask_prob": _in_recipe("mlm.probability", 0.15),
     "chat_template": _in_recipe("chat_template"),
-    "per_dataset_sequences_path": _warn(None, _NO_CACHE),
-    "dataloader_fast_cache_load": _warn(False, _NO_CACHE),
-    "dataloader_defer_npy_index_mmap": _warn(False, _NO_CACHE),
-    "mid_level_dataset_surplus": _warn(0.005, _NO_CACHE),
-    "num_dataset_builder_threads": _warn(1, "Indexing uses this rank's share of the node's cores."),
-    "object_storage_cache_path": _warn(None, "The index goes to the recipe's `index_dir`, or `--data-cache-path`."),
-    "mmap_bin_files": _warn(True, "A `.bin` file is always mapped.", "--no-mmap-bin-files"),
-    "data_sharding": _warn(True, "The shuffle never depends on the ranks.", "--no-data-sharding"),
-    "decoder_seq_length": _warn(None, "The rows have no separate decoder input."),
-    "sample_rate": _warn(1.0, "To use less of a source, lower its `weight`."),
-    "short_seq_prob": _warn(0.1, "Documents are never shortened at random."),
-    "packing_buffer_size": _warn(None, "The recipe's `packing` decides, and needs no buffer."),
-    "metadata_path": _warn(None, _SIZE_ONLY, "--tokenizer-metadata"),
-    "special_tokens": _warn(None, _SIZE_ONLY, "--tokenizer-special-tokens"),
-    "tiktoken_pattern": _warn(None, _SIZE_ONLY),
-    "tiktoken_num_special_tokens": _warn(1000, _SIZE_ONLY),
-    "tokenizer_sentencepiece_legacy": _warn(False, _SIZE_ONLY),
-    "tokenizer_sentencepiece_ignore_extra_whitespaces": _warn(
+    "per_dataset_sequences_path": _harmless(None, _NO_CACHE),
+    "dataloader_fast_cache_load": _harmless(False, _NO_CACHE),
+    "dataloader_defer_npy_index_mmap": _harmless(False, _NO_CACHE),
+    "mid_level_dataset_surplus": _harmless(0.005, _NO_CACHE),
+    "num_dataset_builder_threads": _harmless(1, "Indexing uses this rank's share of the node's cores."),
+    "object_storage_cache_path": _harmless(None, "The index goes to the recipe's `index_dir`, or `--data-cache-path`."),
+    "mmap_bin_files": _harmless(True, "A `.bin` file is always mapped.", "--no-mmap-bin-files"),
+    "data_sharding": _harmless(True, "The shuffle never depends on the ranks.", "--no-data-sharding"),
+    "decoder_seq_length": _harmless(None, "The rows have no separate decoder input."),
+    "sample_rate": Rule(1.0, "not honoured", "Remove it. To use less of a source, lower its `weight`."),
+    "short_seq_prob": _harmless(0.1, "Documents are never shortened at random."),
+    "packing_buffer_size": _harmless(None, "The recipe's `packing` decides, and needs no buffer."),
+    "metadata_path": _harmless(None, _SIZE_ONLY, "--tokenizer-metadata"),
+    "special_tokens": _harmless(None, _SIZE_ONLY, "--tokenizer-special-tokens"),
+    "tiktoken_pattern": _harmless(None, _SIZE_ONLY),
+    "tiktoken_num_special_tokens": _harmless(1000, _SIZE_ONLY),
+    "tokenizer_sentencepiece_legacy": _harmless(False, _SIZE_ONLY),
+    "tokenizer_sentencepiece_ignore_extra_whitespaces": _harmless(
         True, _SIZE_ONLY, "--no-tokenizer-sentencepiece-ignore-extra-whitespaces"
     ),
-    "tokenizer_hf_no_use_fast": _warn(False, _SIZE_ONLY),
-    "use_gigatoken": _warn(False, _SIZE_ONLY),
-    "tokenizer_hf_no_include_special_tokens": _warn(False, "A recipe's `bos` and `eos` say what text gets."),
+    "tokenizer_hf_no_use_fast": _harmless(False, _SIZE_ONLY),
+    "use_gigatoken": _harmless(False, _SIZE_ONLY),
+    "tokenizer_hf_no_include_special_tokens": _in_recipe("bos: false", False),
     "null_tokenizer_eod_id": _in_recipe("eod_id"),
-    "null_tokenizer_pad_id": _warn(-1, _NO_PAD),
-    "allow_ambiguous_pad_tokens": _warn(False, _NO_PAD),
-    "sft_tokenizer_prompt_format": _warn("nemotron-h-aligned", "Chats are rendered by the recipe's `chat_template`."),
-    "sft_mock_dataset_config_json": _warn(None, _MOCK),
-    "varlen_mock_dataset_config_json": _warn(None, _MOCK),
-    "varlen_sbhd_validation": _warn(False, "For padded rows, use `layout: bshd`."),
+    "null_tokenizer_pad_id": _harmless(-1, _NO_PAD),
+    "allow_ambiguous_pad_tokens": _harmless(False, _NO_PAD),
+    "sft_tokenizer_prompt_format": Rule(
+        "nemotron-h-aligned", "not honoured", "Remove it, and write `chat_template` in a recipe."
+    ),
+    "sft_mock_dataset_config_json": _harmless(None, _MOCK),
+    "varlen_mock_dataset_config_json": _harmless(None, _MOCK),
+    "varlen_sbhd_validation": _harmless(False, "For padded rows, use `layout: bshd`."),
     "use_varlen_dataset": Rule(False, "refuse", "It names another dataset. Remove it: the rows are packed already."),
     "fim_data": _in_recipe("fim", False),
     "fim_rate": _in_recipe("fim.rate", 0.5),
     "fim_spm_rate": _in_recipe("fim.spm", 0.5),
     **{f"fim_{part}_token": _in_recipe(f"fim.{part}", f"<fim_{part}>") for part in ("prefix", "middle", "suffix")},
     "fim_eod_token": _in_recipe("eos", "<|endoftext|>"),
-    "fim_pad_token": _warn("<fim_pad>", "Rearranged documents are packed like any others, and need no padding."),
+    "fim_pad_token": _harmless("<fim_pad>", "Rearranged documents are packed like any others, and need no padding."),
     **dict.fromkeys(("fim_split_sample", "fim_fragment_rate"), Rule(None, "refuse", _NO_FRAGMENTS)),
     "fim_no_prefix": Rule(None, "refuse", "Remove it, and put those documents in a source that has no `fim`."),
 }
@@ -132,24 +135,24 @@ def refused_flags(args: argparse.Namespace) -> Iterator[str]:
             yield f"{_flag(name, rule)} cannot be honoured. {rule.remedy}"
 
 
-def contradicted_flags(args: argparse.Namespace, recipe: Recipe, *, is_resumed: bool) -> Iterator[str]:
+def contradicted_flags(args: argparse.Namespace, recipe: Recipe) -> Iterator[str]:
     """Yields a message for each flag that asks the model to learn something else than these rows would teach it."""
-    if getattr(args, "mmdata_recipe", None):
-        for name in ("reset_position_ids", "eod_mask_loss"):
-            if getattr(args, name, False) and not getattr(recipe, name):
-                yield f"{Wording().setting(name)} is given, but the recipe has `{name}: false`. Remove one."
-    elif not is_resumed:  # a run that has started goes on with its rows, and is warned
-        yield from _beyond_the_flags_recipe(args, recipe)
-
-
-def _beyond_the_flags_recipe(args: argparse.Namespace, recipe: Recipe) -> Iterator[str]:
-    """Yields a message for each flag that changes the samples of Megatron's own dataset in a way that ours cannot."""
     given = dict(_given(args))
+    for name, rule in given.items():
+        if rule.verdict == "not honoured":
+            yield f"{_flag(name, rule)} would have no effect on the data. {rule.remedy}"
+    if getattr(args, "mmdata_recipe", None):
+        yield from _overruled_by_the_recipe(args, recipe, given)
+    elif not getattr(args, "fim_data", False):
+        for name, rule in given.items():
+            if name.startswith("fim_") and rule.verdict == "in the recipe":
+                yield f"{_flag(name, rule)} would have no effect on the data. Pass `--fim-data` too, or remove it."
+
     for name in ("null_tokenizer_pad_id", "allow_ambiguous_pad_tokens"):
         if name in given and recipe.objective == "causal":
             yield (
-                f"{Wording().setting(name)} leaves pad ids in the data out of the loss, but here every id is trained "
-                "on. Remove the flag, and any padding from the data."
+                f"{Wording().setting(name)} leaves pad ids in the data out of the loss, but here every id of a `.bin` "
+                "is trained on. Remove the flag, and any padding from those files."
             )
     if "short_seq_prob" in given and args.short_seq_prob > 0 and recipe.objective == "mlm":
         yield "`--short-seq-prob` shortens documents at random, but here they stay whole. Remove it."
@@ -161,27 +164,54 @@ def _beyond_the_flags_recipe(args: argparse.Namespace, recipe: Recipe) -> Iterat
         )
 
 
-def ignored_flags(args: argparse.Namespace, recipe: Recipe) -> Iterator[str]:
-    """Yields a message for each given flag that has no effect on the data."""
-    has_recipe = bool(getattr(args, "mmdata_recipe", None))
-    in_recipe = {
-        "tokenizer_model": recipe.tokenizer,
-        "mask_prob": recipe.mlm.probability,
-        "null_tokenizer_eod_id": recipe.eod_id,
+def _overruled_by_the_recipe(args: argparse.Namespace, recipe: Recipe, given: Mapping[str, Rule]) -> Iterator[str]:
+    """Yields a message for each flag that says one thing where the recipe says another."""
+    for name in ("reset_position_ids", "eod_mask_loss"):
+        if getattr(args, name, False) and not getattr(recipe, name):
+            yield f"{Wording().setting(name)} is given, but the recipe has `{name}: false`. Remove one."
+    for name, rule in given.items():
+        if rule.verdict == "in the recipe" and not _agrees(name, args, recipe):
+            yield f"{_flag(name, rule)} would have no effect beside a recipe. {rule.remedy}"
+
+
+def _agrees(name: str, args: argparse.Namespace, recipe: Recipe) -> bool:
+    """Returns whether the recipe says the same as a flag that it takes the place of."""
+    value = getattr(args, name)
+    if name == "split":
+        shares = _shares(value)
+        is_filled_in = bool(getattr(args, "data_path", None))  # by the trainer, and `--data-path` is reported anyway
+        return is_filled_in or all(math.isclose(shares[key], getattr(recipe.split, key)) for key in ("valid", "test"))
+    fims = [source.fim for source in recipe.sources if source.fim]
+    values_in_recipe: dict[str, list[object]] = {
+        "mask_prob": [recipe.mlm.probability if recipe.objective == "mlm" else value],
+        "chat_template": [recipe.chat_template],
+        "null_tokenizer_eod_id": [recipe.eod_id, recipe.eos],
+        "tokenizer_hf_no_include_special_tokens": [recipe.bos is False],
+        "fim_data": [bool(fims)],
+        "fim_rate": [fim.rate for fim in fims],
+        "fim_spm_rate": [fim.spm for fim in fims],
+        "fim_prefix_token": [fim.prefix for fim in fims],
+        "fim_middle_token": [fim.middle for fim in fims],
+        "fim_suffix_token": [fim.suffix for fim in fims],
+        "fim_eod_token": [recipe.eos],
     }
+    return value in values_in_recipe.get(name, ())
+
+
+def ignored_flags(args: argparse.Namespace) -> Iterator[str]:
+    """Yields a message for each given flag that has no effect, and would not change what the model learns."""
     for name, rule in _given(args):
-        is_overruled = has_recipe and rule.verdict == "warn beside a recipe"
-        if rule.verdict == "warn" or (is_overruled and getattr(args, name) != in_recipe.get(name)):
+        if rule.verdict == "harmless":
             yield f"{_flag(name, rule)} has no effect on the data. {rule.remedy}"
-        elif name.startswith("fim_") and not has_recipe and not getattr(args, "fim_data", False):
-            yield f"{_flag(name, rule)} has no effect on the data. Pass `--fim-data` too."
+    if getattr(args, "mmdata_recipe", None) and getattr(args, "data_cache_path", None):
+        yield "`--data-cache-path` has no effect beside a recipe. The recipe's `index_dir` decides."
 
 
 def _given(args: argparse.Namespace) -> Iterator[tuple[str, Rule]]:
     """Yields the flags that have a rule, and another value than their default."""
     rules = dict(RULES)
     for name, default in getattr(args, "mmdata_unclassified", {}).items():
-        rules[name] = _warn(default, "megatron-mmdata does not know it.")
+        rules[name] = Rule(default, "not honoured", "megatron-mmdata does not know it. Remove it.")
     for name, rule in rules.items():
         if getattr(args, name, None) not in (None, rule.default):
             yield name, rule
@@ -223,6 +253,7 @@ def recipe_of(job: Job, *, provisional: bool = False, saved: Mapping[str, Any] |
         "seed": job.seed,
         "tokenizer": "bytes" if provisional else _tokenizer(job, bert),
         "sources": sources,
+        "bos": False if job.tokenizer_hf_no_include_special_tokens else None,
         "eos": _fim_end(job),
         "split": _split(job, _shares(None if is_divided else split), "range", recorded),
         "objective": "mlm" if bert else "causal",

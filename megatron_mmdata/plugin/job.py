@@ -62,6 +62,7 @@ class Job:
     seed: int | None = None
     mask_prob: float | None = None
     chat_template: str | None = None
+    tokenizer_hf_no_include_special_tokens: bool = False
     tokenizer_type: str | None = None
     tokenizer_model: str | None = None
     vocab_file: str | None = None

@@ -135,6 +135,17 @@ def test_a_mixer_is_not_given_a_slice_of_a_document():
         tiny("lfm2")(**inputs)
 
 
+def test_esms_token_dropout_goes_by_each_documents_own_masks():
+    keys = {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4}
+    model = tiny("esm", transformers.AutoModelForMaskedLM, **keys).eval()
+    collator = mm.Collator(IDS, align=4, objective="mlm", mlm={"probability": 0.3})
+    inputs = hf_inputs(collator(documents_of([9, 30, 6, 15])))
+    is_real = inputs["input_ids"] > 0
+    masked = inputs["input_ids"][is_real].split([9, 30, 6, 15])
+    assert len({float((ids == 4).float().mean()) for ids in masked}) > 2
+    assert_close(model(**inputs).logits[is_real], torch.cat([model(ids[None]).logits[0] for ids in masked]))
+
+
 @pytest.mark.parametrize("kind", ["bert", "esm", "roberta"])
 def test_a_bidirectional_model_does_not_see_the_padding_of_align(kind):
     keys = {"position_embedding_type": "rotary"} if kind == "esm" else {}

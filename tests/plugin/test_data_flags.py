@@ -289,11 +289,13 @@ def test_a_run_from_before_these_keys_keeps_its_rows(tmp_path, tokenizer, monkey
     monkeypatch.setattr(flag_recipe, "trainer_tokenizer", lambda: tokenizer)
     path = write_sequences(tmp_path / "web", [[each] for each in numbered(random_lengths(60, 9))])
     shares = {"0.7,0.2,0.1": {"valid": 0.2, "test": 0.1}, "9,1": {"valid": 0.1}}.get(flags.get("split"), {})
-    settings = {"seq_length": SEQ_LENGTH, "tokenizer": {"vocab_size": VOCAB_SIZE + 1}, "split": shares}
+    settings = {"seq_length": SEQ_LENGTH, "tokenizer": {"vocab_size": VOCAB_SIZE + 1}, "shuffle": "shards"}
+    settings |= {"split": shares | {"by": "position"}}
     settings |= {"sources": "synthetic:text" if "mock_data" in flags else path}
     then = mm.Recipe.from_dict(settings | ({} if "sft" in flags else {"layout": "bshd", "packing": "concat"}))
     state = state_of(then)
-    for key in ("split.by", "reset_position_ids", "eod_mask_loss", "eod_id"):
+    del state["fingerprint"]["defaults"]
+    for key in ("shuffle", "split.by", "reset_position_ids", "eod_mask_loss", "eod_id"):
         del state["fingerprint"]["settings"][key]
 
     flags = flags | {"data_path": [path]} | ({switch: True} if switch else {})
@@ -346,9 +348,8 @@ def test_mock_data_is_split_in_thirds_as_in_megatron():
 )
 def test_a_new_run_refuses_a_flag_that_its_rows_cannot_honour(flags, keys, message):
     recipe = mm.Recipe.from_dict({"seq_length": 8, "tokenizer": "bytes", "sources": "a", **keys})
-    [fault] = data_flags.contradicted_flags(flags_of(**flags), recipe, is_resumed=False)
+    [fault] = data_flags.contradicted_flags(flags_of(**flags), recipe)
     assert message in fault
-    assert not list(data_flags.contradicted_flags(flags_of(**flags), recipe, is_resumed=True))
 
 
 @pytest.mark.parametrize("name", ["reset_position_ids", "eod_mask_loss"])

@@ -15,6 +15,7 @@ from support import assert_same, segments, take, write_parquet
 from trainer_support import flags_for
 
 import megatron_mmdata as mm
+from megatron_mmdata.plugin import checks
 from megatron_mmdata.plugin import flags as data_flags
 from megatron_mmdata.plugin.flags import recipe_of
 from megatron_mmdata.plugin.job import Job
@@ -152,7 +153,7 @@ def test_the_fim_flags_are_the_key():
         "fim_eod_token": "9",
     }
     recipe = recipe_of(Job(seq_length=16, vocab_size=99, data_path=["a", "b"], fim_data=True, **flags))
-    assert [dataclasses.astuple(source.fim) for source in recipe.sources] == [(0.9, 0.1, "<p>", 7, None)] * 2
+    assert [dataclasses.astuple(source.fim) for source in recipe.sources] == [(0.9, 0.1, "<p>", 7, None, None)] * 2
     assert recipe.eos == 9
 
 
@@ -211,22 +212,11 @@ def test_the_job_reads_only_flags_that_exist():
 @pytest.mark.parametrize(
     ("keys", "flags", "named"),
     [
-        ({}, {"data_path": ["a"]}, "`--data-path` has no effect on the data. The recipe's `sources`"),
-        ({}, {"split": "9,1,0"}, "--split"),
-        ({}, {"mock_data": True}, "--mock-data"),
         ({}, {"data_cache_path": "cache"}, "--data-cache-path"),
-        ({}, {"tokenizer_model": "other"}, "--tokenizer-model"),
-        ({}, {"sft_tokenizer_prompt_format": "identity"}, "--sft-tokenizer-prompt-format"),
-        ({}, {"tokenizer_hf_no_include_special_tokens": True}, "--tokenizer-hf-no-include-special-tokens"),
         ({}, {"object_storage_cache_path": "cache"}, "--object-storage-cache-path"),
         ({}, {"packing_buffer_size": 8}, "--packing-buffer-size"),
         ({}, {"mmap_bin_files": False}, "--no-mmap-bin-files"),
         ({}, {"num_workers": 8, "dataloader_type": "external"}, "--mmdata-workers"),
-        (
-            PADDED | {"packing": "concat"},
-            {"reset_attention_mask": True, "transformer_impl": "transformer_engine"},
-            "--reset-attention-mask",
-        ),
     ],
 )
 def test_what_has_no_effect_is_named_in_one_warning(tmp_path, caplog, keys, flags, named):
@@ -237,12 +227,58 @@ def test_what_has_no_effect_is_named_in_one_warning(tmp_path, caplog, keys, flag
     assert named in warning
 
 
-def test_a_data_flag_of_a_later_megatron_is_warned_of(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("keys", "flags", "named"),
+    [
+        ({}, {"data_path": ["a"]}, "`--data-path` would have no effect beside a recipe"),
+        ({}, {"valid_data_path": ["a"]}, "--valid-data-path"),
+        ({}, {"split": "9,1,0"}, "--split"),
+        ({}, {"mock_data": True}, "--mock-data"),
+        ({}, {"fim_rate": 0.9}, "--fim-rate"),
+        ({}, {"chat_template": "{{ messages }}"}, "--chat-template"),
+        (BERT, {"mask_prob": 0.3}, "--mask-prob"),
+        ({}, {"sample_rate": 0.5}, "--sample-rate"),
+        ({}, {"sft_tokenizer_prompt_format": "identity"}, "--sft-tokenizer-prompt-format"),
+        ({}, {"tokenizer_hf_no_include_special_tokens": True}, "--tokenizer-hf-no-include-special-tokens"),
+        (
+            PADDED | {"packing": "concat"},
+            {"reset_attention_mask": True, "transformer_impl": "transformer_engine"},
+            "--reset-attention-mask",
+        ),
+    ],
+)
+def test_a_flag_that_asks_for_other_rows_stops_a_new_run_but_no_resume(tmp_path, caplog, keys, flags, named):
+    with pytest.raises(mm.RecipeError, match=named):
+        mm.provider(COUNTS, args=flags_for(tmp_path, keys, **flags))
+    folders = {"save": str(tmp_path / "saved"), "load": str(tmp_path / "saved")}
+    mm.provider(COUNTS, args=flags_for(tmp_path, keys, **folders))
+    mm.provider(COUNTS, args=flags_for(tmp_path, keys, **folders, **flags, consumed_train_samples=4))
+    assert named in caplog.text
+
+
+def test_flags_that_say_what_the_recipe_says_pass_in_silence(tmp_path, caplog):
+    keys = BERT | {"mlm": {"probability": 0.3}}
+    mm.provider(COUNTS, args=flags_for(tmp_path, keys, split="70,30,0", mask_prob=0.3))
+    assert not caplog.records
+
+
+def test_a_tokenizer_flag_must_give_the_recipes_ids(tmp_path, monkeypatch):
+    from megatron.core.tokenizers import MegatronTokenizer
+
+    theirs = MegatronTokenizer.from_pretrained("openai-community/gpt2", {"library": "huggingface"})
+    monkeypatch.setattr(checks, "trainer_tokenizer", lambda: theirs)
+    keys = {"sources": "synthetic:text", "tokenizer": "openai-community/gpt2"}
+    mm.provider(COUNTS, args=flags_for(tmp_path, keys, tokenizer_model="a/copy"))
+    with pytest.raises(mm.RecipeError, match="`--tokenizer-model` gives other ids"):
+        mm.provider(COUNTS, args=flags_for(tmp_path, keys | {"tokenizer": "bytes"}, tokenizer_model="a/copy"))
+
+
+def test_a_data_flag_of_a_later_megatron_is_refused(tmp_path):
     parser = argparse.ArgumentParser()
     parser.add_argument_group("data and dataloader").add_argument("--drop-short", type=int, default=0)
     later = mm.add_arguments(parser).parse_args(["--drop-short", "9"])
-    mm.provider(COUNTS, args=flags_for(tmp_path, drop_short=9, mmdata_unclassified=later.mmdata_unclassified))
-    assert "`--drop-short` has no effect" in caplog.text
+    with pytest.raises(mm.RecipeError, match="`--drop-short` would have no effect"):
+        mm.provider(COUNTS, args=flags_for(tmp_path, drop_short=9, mmdata_unclassified=later.mmdata_unclassified))
 
 
 @pytest.mark.parametrize(("flags", "multiple"), [({"fp8": "e4m3"}, 16), ({"fp8": "e4m3", "fp8_recipe": "mxfp8"}, 32)])

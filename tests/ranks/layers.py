@@ -5,6 +5,7 @@ import functools
 import json
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from layouts import FOLDER, VOCAB, initialise, load_weights, mean_loss
@@ -79,6 +80,23 @@ def check_experts(config, topology):
         gradients(build(None, config, **EXPERTS, num_layers=3, mtp_num_layers=1), batch)  # it must not hang
 
 
+def check_routers_that_take_no_mask(config):
+    """Quantile balancing counts padding, so it trains on packed rows and stops on padded ones."""
+    if not hasattr(config, "moe_router_quantile_balancing_ema"):
+        return
+    quantiles = {"moe_router_load_balancing_type": "quantile_balancing", "moe_aux_loss_coeff": 0.0}
+
+    def train_on(recipe):
+        model = build(None, config, **EXPERTS | quantiles | {"moe_router_enable_expert_bias": False})
+        for batch in take(recipe, 4, micro_batch_size=ROWS):
+            inputs, _ = mm.get_batch(external_batch=batch)
+            model(**inputs)
+
+    train_on(dataclasses.replace(TEXT, align=1))
+    with pytest.raises(mm.RecipeError, match="no padding mask with quantile balancing"):
+        train_on(dataclasses.replace(TEXT, layout="bshd"))
+
+
 def second_token_loss(model, run):
     """The sum of MTP's losses over all ranks. Its labels are 0 where it has none."""
     sums, compute = [], model.compute_language_model_loss
@@ -128,6 +146,8 @@ for layout in sys.argv[2:]:
     config = initialise(layout)
     topology = mm.Topology.from_megatron(sequence_parallel=config.sequence_parallel)
     check_experts(config, topology)
+    if layout == "one":
+        check_routers_that_take_no_mask(config)
     losses = mrope_losses(config, topology, layout == "one")
     if topology.pp_size == 1:
         losses |= mtp_losses(config, topology, layout == "one")

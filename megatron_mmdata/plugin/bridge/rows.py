@@ -1,6 +1,5 @@
 """Turns a Batch of whole rows into the micro-batch that Bridge's forward steps read."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +7,8 @@ from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
 
 from ...batch.batch import Batch, real_tokens_of
 from ...batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
+from ...models.padding import UnmaskedPadding
+from .flags import Config
 
 MicroBatch = dict[str, Any]
 """The values are tensors, except for `visual_inputs`."""
@@ -30,17 +31,22 @@ class VisualInputs(GenericVisualInputs):
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-@dataclass(kw_only=True)
 class Converter:
     """Converts a run's batches, which happens in the trainer's thread when a forward step first reads one."""
 
-    with_padding_mask: bool
-    first_rows: tuple[int, ...] = ()
-    """The rows of the first batch that was converted since this was last emptied."""
+    def __init__(self, model: Config) -> None:
+        self.first_rows: tuple[int, ...] = ()
+        """The rows of the first batch that was converted since this was last emptied."""
+        self._has_routers = bool(model.num_moe_experts)
+        self._balancing = model.moe_router_load_balancing_type
+        self._unmasked_padding = UnmaskedPadding()
 
     def __call__(self, batch: Batch) -> MicroBatch:
         self.first_rows = self.first_rows or batch.rows
-        return micro_batch_of(batch, with_padding_mask=self.with_padding_mask)
+        rows = micro_batch_of(batch, with_padding_mask=self._has_routers)
+        if self._has_routers and "quantile_balancing" in self._balancing:
+            self._unmasked_padding.count(rows.pop("padding_mask"), "Quantile balancing takes no padding mask")
+        return rows
 
 
 def micro_batch_of(batch: Batch, *, with_padding_mask: bool) -> MicroBatch:

@@ -17,7 +17,6 @@ from ...errors import MMDataError
 from ...recipe.recipe import Recipe
 from ...recipe.sections import SPLITS
 from ...recipe.topology import Topology
-from ...runtime import process
 from ..dataset import torch_lets_dicts_pin_themselves
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
@@ -25,7 +24,7 @@ from ..reporting import Reporter
 from ..resume import Tracker
 from ..trainer import warn_if_untested
 from . import records
-from .flags import Config, ConfigWording, flags_of, has_scheduler, shape_of, transformer_of
+from .flags import ConfigWording, flags_of, has_scheduler, shape_of, transformer_of
 from .rows import Converter
 from .steps import ForwardStep
 from .watch import WatchedStep
@@ -41,7 +40,7 @@ class Run:
         self.tracker: Tracker | None = None
         self._state = state
         self._step = step
-        self._converter = Converter(with_padding_mask=_router_takes_padding_mask(self.config))
+        self._converter = Converter(transformer_of(self.config))
         self._reporter: Reporter | None = None
 
     def build_datasets(self, context: DatasetBuildContext) -> tuple[object, ...]:
@@ -172,14 +171,3 @@ class _Hooks(Callback):
 
 
 _hooks = _Hooks()
-
-
-def _router_takes_padding_mask(config: Config) -> bool:
-    model = transformer_of(config)
-    if not model.num_moe_experts:
-        return False
-    if "quantile_balancing" in model.moe_router_load_balancing_type:
-        if process.rank() == 0:
-            log.warning("megatron-mmdata: Megatron's quantile balancing takes no padding mask, so it counts padding.")
-        return False
-    return True

@@ -6,7 +6,6 @@ or a model has dropped.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from ...batch.batch import cp_slots
 from ...errors import RecipeError
 from ...models.inputs import Arguments
+from ...models.padding import UnmaskedPadding
 from .rows import MicroBatch
 from .steps import PADDED_ROWS, ForwardStep
 
@@ -85,6 +85,7 @@ class _ChunkWatch:
         self._boundaries: torch.Tensor | None = None
         self._padding_mask: torch.Tensor | None = None
         self._supplied_mask: torch.Tensor | None = None
+        self._unmasked_padding = UnmaskedPadding()
         self._checks: dict[Module, RemovableHandle] = {}
         self._checks_left = CHECKED_MICRO_BATCHES
 
@@ -171,8 +172,8 @@ class _ChunkWatch:
         # Bridge's own steps refuse a mask under these graphs, which may hold the router.
         has_graphs = self._config.cuda_graph_impl == "transformer_engine"
         if "padding_mask" not in named or not has_our_layout or not fits or has_graphs:
-            message = f"Under {self._step_and_model()}, no padding mask can be given, so MoE losses count padding."
-            warnings.warn(message, stacklevel=1)
+            cause = f"Under {self._step_and_model()}, no padding mask can be given"
+            self._unmasked_padding.count(self._padding_mask, cause)
             return None
         self._supplied_mask = mask
         return positional, named | {"padding_mask": mask}
