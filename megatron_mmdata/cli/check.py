@@ -28,8 +28,9 @@ from .base import (
 from .index import open_streams, sources_on_disk
 
 if TYPE_CHECKING:
+    from ..encode.review import Stretch
     from ..recipe.recipe import Recipe
-    from .checker import ShownSample, SourceCheck, Stretch
+    from .checker import ShownSample, SourceCheck
 
 SUMMARY = "decode everything, show what is trained, list the faults, and try a parallel layout"
 EXAMPLES = """

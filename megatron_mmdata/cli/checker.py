@@ -6,9 +6,7 @@ it turns them back into text, and compares what is trained on with who said it.
 
 import functools
 import itertools
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,8 +14,9 @@ import numpy as np
 from ..chat.messages import Turn
 from ..encode.documents import Documents, MediaTable
 from ..encode.encoder import Encoder
+from ..encode.review import LabelReview, Stretch, plain_ids, sequences_of, stretches_of
 from ..encode.where import all_matches
-from ..errors import DataError, shown
+from ..errors import DataError
 from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import Bad, ShardFile
 from ..index.catalog import Catalog
@@ -28,7 +27,7 @@ from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.files import read_range
-from ..tokenize.base import UNTRAINED, Tokenizer
+from ..tokenize.base import Tokenizer
 from .base import INLINE
 
 CHUNK = 1 << 20
@@ -37,18 +36,10 @@ MAX_WAITING_MEDIA = 512
 MAX_SHOWN = 3
 """So many samples of a source are shown, and as many sequences of each."""
 MAX_SHOWN_TOKENS = 1 << 13
-"""A text is cut to this length, unless its labels are to be checked."""
+"""A sample that is shown is cut to this length."""
 MAX_SEARCHED_TEXTS = 64
 """So many texts are searched for spelled-out special tokens."""
 MAX_LISTED_WRONG = 20
-PHRASES_AT_EACH_END = 3
-"""A turn is judged by so many phrases from its start and its end, so that the work grows only as the text does."""
-MIN_REASONING_PHRASE = 16
-"""A template may drop a turn's reasoning, and a shorter phrase of it is then likely to be found in another turn."""
-PHRASE = re.compile(r"\w(?:[\w ]{0,78}\w)?")
-"""No template escapes or trims anything inside such a phrase."""
-TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
-INLINE_REASONING = re.compile(r"(?s).*(</think>|\[/THINK\])")
 
 Advance = Callable[[int], object]
 """Such a function moves a progress bar on by a number of records."""
@@ -64,14 +55,6 @@ class Fault:
 
     def __str__(self) -> str:
         return f"{self.file}, {self.key}: {self.cause}"
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """A stretch of a sequence's text, of which all tokens are trained on or none."""
-
-    text: str
-    trained: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -330,6 +313,7 @@ class _Reviewer:
         self._catalog = catalog
         self._source = source
         self._reads_all_chats = reads_all_chats
+        self._labels = LabelReview(catalog.tokenizer, catalog.modalities, catalog.spec.train_on)
         self._shown: list[ShownSample] = []
         self._wrong: list[Fault] = []
         self._wrong_count = 0
@@ -365,7 +349,7 @@ class _Reviewer:
         for documents, keys, matches in _encode(self._encoder, self._source, file):
             if not self._shown and not documents.statistics.turns and self._source.special_strings is None:
                 self._spells_tokens = self._spells_special_tokens(documents)
-            for record, sequences in _sequences_of(documents):
+            for record, sequences in sequences_of(documents):
                 if matches[record]:
                     conversations = documents.statistics.turns.get(record, [])
                     self._read_sample(file.path, keys[record], sequences, conversations, documents.paired)
@@ -376,45 +360,24 @@ class _Reviewer:
     def _read_sample(
         self, path: str, key: str, sequences: list[np.ndarray], conversations: Sequence[Sequence[Turn]], paired: bool
     ) -> None:
-        is_shown = len(self._shown) < MAX_SHOWN
-        if not is_shown and not conversations:
-            return
-        limit = None if conversations else MAX_SHOWN_TOKENS
-        text = [self._stretches_of(tokens[:limit]) for tokens in sequences[:MAX_SHOWN]]
-        if is_shown:
+        if len(self._shown) < MAX_SHOWN:
+            catalog = self._catalog
+            shown_tokens = [tokens[:MAX_SHOWN_TOKENS] for tokens in sequences[:MAX_SHOWN]]
+            text = [stretches_of(tokens, catalog.tokenizer, catalog.modalities) for tokens in shown_tokens]
             self._shown.append(ShownSample(file=path, key=key, paired=paired, sequences=len(sequences), text=text))
-        for stretches, turns in zip(text, conversations, strict=False):
-            cause = _find_wrong_label(stretches, turns, self._catalog.spec.train_on)
-            if cause:
-                self._wrong_count += 1
-                if len(self._wrong) < MAX_LISTED_WRONG:
-                    self._wrong.append(Fault(path, key, cause))
-                return
-
-    def _stretches_of(self, tokens: np.ndarray) -> list[Stretch]:
-        """Returns a sequence's text, cut where its labels start and stop. Placeholders are written as `<image>`."""
-        names = {modality.token_id: f"<{modality.name}>" for modality in self._catalog.modalities}
-        ids = _plain_ids(tokens)
-        trained = tokens.astype(np.int64) < UNTRAINED
-        placeholders = np.where(np.isin(ids, list(names)), ids, -1)
-        stretches = []
-        for start, end in itertools.pairwise([0, *_ends_of_runs(placeholders)]):
-            if placeholders[start] >= 0:
-                stretches.append(Stretch(names[int(placeholders[start])], trained=False))
-                continue
-            stops = _ends_of_runs(trained[start:end])
-            texts = self._catalog.tokenizer.decode_pieces(ids[start:end].tolist(), stops)
-            for text, stop in zip(texts, stops, strict=True):
-                stretches.append(Stretch(text, bool(trained[start + stop - 1])))
-        return stretches
+        cause = self._labels.fault_of(sequences, conversations)
+        if cause:
+            self._wrong_count += 1
+            if len(self._wrong) < MAX_LISTED_WRONG:
+                self._wrong.append(Fault(path, key, cause))
 
     def _spells_special_tokens(self, documents: Documents) -> bool:
         tokenizer = self._catalog.tokenizer
         if not tokenizer.reads_text:
             return False
         texts = []
-        for _, sequences in itertools.islice(_sequences_of(documents), MAX_SEARCHED_TEXTS):
-            ids = _plain_ids(sequences[0][:MAX_SHOWN_TOKENS])
+        for _, sequences in itertools.islice(sequences_of(documents), MAX_SEARCHED_TEXTS):
+            ids = plain_ids(sequences[0][:MAX_SHOWN_TOKENS])
             is_ordinary = (ids < tokenizer.vocabulary.size) & ~np.isin(ids, tokenizer.vocabulary.special_ids)
             texts.append(tokenizer.decode(ids[is_ordinary].tolist()))
         return looks_rendered(tokenizer, texts)
@@ -429,117 +392,3 @@ def looks_rendered(tokenizer: Tokenizer, texts: Sequence[str]) -> bool:
     suspects = [text for text in texts if any(start in text for start in starts)]
     spelling = [text for text in suspects if any(string in text for string in strings)]
     return 2 * len(spelling) > len(texts)
-
-
-def _sequences_of(documents: Documents) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """Yields the number of each record that has tokens, with the tokens of each of its sequences."""
-    breaks: dict[int, list[int]] = {}
-    for record, position in documents.breaks:
-        breaks.setdefault(record, []).append(position)
-    start = 0
-    for record, length in enumerate(documents.lengths.tolist()):
-        if length:
-            yield record, np.split(documents.tokens[start : start + length], breaks.get(record, []))
-        start += length
-
-
-def _plain_ids(tokens: np.ndarray) -> np.ndarray:
-    """Returns stored tokens without the bit that marks those that are no label."""
-    return tokens.astype(np.int64) & (UNTRAINED - 1)
-
-
-def _ends_of_runs(values: np.ndarray) -> list[int]:
-    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
-    return [*changes.tolist(), len(values)]
-
-
-def _find_wrong_label(stretches: Sequence[Stretch], turns: Sequence[Turn], train_on: str) -> str | None:
-    """Returns the first fault in a chat's labels.
-
-    This is independent of the code that made the labels: it looks for each turn's words in the decoded text.
-    """
-    text = _LabelledText(stretches)
-    for number, turn in enumerate(turns):
-        wanted = _should_be_trained(turns, number, train_on)
-        if wanted and turn.untrained:  # only parts of it are trained on
-            continue
-        answer, reasoning = _phrases_of(turn)
-        if not wanted and not all(text.has(phrase) for phrase in answer):
-            continue  # the template has dropped the turn, and any of its words that remain are an answer's
-        name = f"turn {number}, by the {turn.role},"
-        for phrase in (*answer, *reasoning):
-            if phrase in reasoning and len(phrase) < MIN_REASONING_PHRASE:
-                continue
-            if text.is_mislabelled(phrase, wanted):
-                return f"{name} is {'not ' if wanted else ''}trained on: {shown(phrase)}"
-        if wanted and answer and not any(text.has(phrase) for phrase in answer):
-            return f"{name} is missing from what the template makes: {shown(answer[0])}"
-    return None
-
-
-def _should_be_trained(turns: Sequence[Turn], number: int, train_on: str) -> bool:
-    turn = turns[number]
-    if turn.trained is not None:
-        return turn.trained
-    if train_on == "all":
-        return True
-    if turn.role != "assistant":
-        return False
-    if train_on == "last":
-        return not any(turns[later].role == "assistant" for later in range(number + 1, len(turns)))
-    return True
-
-
-def _phrases_of(turn: Turn) -> tuple[list[str], list[str]]:
-    """Returns phrases of a turn's words and calls, and phrases of its reasoning, which templates may drop."""
-    text = "\n".join(part for part in turn.parts if isinstance(part, str))
-    reasoning = [turn.extras.get("reasoning_content"), turn.extras.get("thinking")]
-    inline = INLINE_REASONING.match(text) if turn.role == "assistant" else None
-    if inline:
-        reasoning.insert(0, inline[0])
-        text = text[inline.end() :]
-    called = [call["function"]["name"] for call in turn.extras.get("tool_calls", ())]
-    return _outer_phrases([text, *called]), _outer_phrases(part for part in reasoning if isinstance(part, str))
-
-
-def _outer_phrases(texts: Iterable[str]) -> list[str]:
-    """Returns the first and the last few phrases of each text."""
-    outer = []
-    for text in texts:
-        phrases = PHRASE.findall(TAG.sub("\n", text))
-        outer += phrases[:PHRASES_AT_EACH_END]
-        outer += phrases[PHRASES_AT_EACH_END:][-PHRASES_AT_EACH_END:]
-    return outer
-
-
-class _LabelledText:
-    """A sequence's normalised text, which knows of each character whether it is trained on."""
-
-    def __init__(self, stretches: Sequence[Stretch]) -> None:
-        texts = [_normalise(stretch.text) for stretch in stretches]
-        self._text = "".join(texts)
-        self._trained = np.repeat([stretch.trained for stretch in stretches], [len(text) for text in texts])
-
-    def has(self, phrase: str) -> bool:
-        return _normalise(phrase) in self._text
-
-    def is_mislabelled(self, phrase: str, wanted: bool) -> bool:
-        """Returns whether the phrase occurs, but nowhere with the wanted label. The same words may be said twice."""
-        phrase = _normalise(phrase)
-        if not phrase or phrase not in self._text:
-            return False
-        start = self._text.find(phrase)
-        while start >= 0:
-            # A token may reach into the phrase from beside it, so most of its characters decide.
-            is_trained = np.count_nonzero(self._trained[start : start + len(phrase)]) > len(phrase) / 2
-            if is_trained == wanted:
-                return False
-            start = self._text.find(phrase, start + 1)
-        return True
-
-
-def _normalise(text: str) -> str:
-    """Returns the text without what a tokenizer may change: case, accents and white space."""
-    if not text.isascii():
-        text = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
-    return "".join(text.casefold().split())
