@@ -18,6 +18,10 @@ struct Fim {
   uint32_t prefix, middle, suffix;  // the ids of the sentinels
   int64_t bos, eos;  // each is -1 if there is none
   uint64_t key;      // the epoch's random key
+  bool cuts_characters = false;  // whether a cut may lie inside a token
+  uint32_t spare = 0;            // the slots that are reserved for the further tokens that such cuts give
+
+  uint32_t added_slots() const { return kSentinels + spare; }
 
   // Returns whether a document is rearranged in this epoch. `number` identifies the document within its source.
   bool is_drawn(uint64_t number) const { return derive(key, number) >> 32 < rate; }

@@ -58,6 +58,9 @@ struct Shard {
   std::string path;
   std::shared_ptr<void> owner;  // this keeps alive the arrays that lie in no file
   std::shared_ptr<MappedFile> index_file, token_file;
+  // Each document's draw from its content, whose low two bits are the split that its record names. A .bin has none.
+  const uint32_t* draws = nullptr;
+  uint32_t first_drawn = 0;  // the number in its file of the shard's first record or chunk, for a draw by position
 
   // Returns a document's stored length, after checking that its offsets make sense.
   int64_t length(uint32_t document) const {
@@ -86,12 +89,15 @@ struct Segment {
     kContinued = 1,  // the token after it is the causal label of its last slot
     kOpened = 2,     // its first slot holds the document's first token (CLS)
     kClosed = 4,     // its last slot holds the document's last token, if that is a special one (SEP)
-    kFim = 8,        // it is rearranged, and its length counts the sentinels
+    kFim = 0xf8,     // if it is rearranged, these bits hold the number of slots that this adds to its length
   };
+  static constexpr int kFimShift = 3;
+
   uint32_t shard, document, start, length;
   uint8_t flags;
 
-  uint32_t sentinels() const { return flags & kFim ? Fim::kSentinels : 0; }
+  // Returns the slots that fill-in-the-middle adds: those of the sentinels, and any spare ones.
+  uint32_t sentinels() const { return flags >> kFimShift; }
   uint32_t tokens() const { return length - sentinels(); }
   bool ends_document(const Shard& own) const { return int64_t(start) + tokens() == own.length(document); }
 };
@@ -118,7 +124,7 @@ struct Cutter {
 
   // Finishes the segment of a document that fits in a row. It is not rearranged if the sentinels would not fit too.
   void fit(const Shard& shard, Segment& segment) const {
-    if (segment.length + Fim::kSentinels <= seq_length) segment.flags |= drawn(shard, segment.document);
+    if (segment.length + fim->added_slots() <= seq_length) segment.flags |= drawn(shard, segment.document);
     segment.length += segment.sentinels();
   }
 
@@ -198,10 +204,10 @@ struct Cutter {
     return first + below(draw(derive(key, shard.number_of(first)), 1), end - first);
   }
 
-  // Returns kFim if a document is rearranged in this epoch, and otherwise 0. Either all of its segments are rearranged
-  // or none is, so that each of its tokens is a label exactly once.
+  // Returns the kFim bits of a document, which are 0 unless it is rearranged in this epoch. Either all of its segments
+  // are rearranged or none is, so that each of its tokens is a label exactly once.
   uint8_t drawn(const Shard& shard, uint32_t document) const {
-    return fim && fim->is_drawn(shard.number_of(document)) ? Segment::kFim : 0;
+    return fim && fim->is_drawn(shard.number_of(document)) ? fim->added_slots() << Segment::kFimShift : 0;
   }
 
   // Returns the flags of a truncated segment.

@@ -10,7 +10,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -77,6 +77,8 @@ class Documents:
     """The number of processes that share the reading of the stream."""
     fetch: Callable[[Sequence[Segment]], Mapping[Range, bytes]]
     """This gets all the bytes that some segments have in object storage."""
+    blanked: set[int] = field(default_factory=set)
+    """The positions of the documents of which nothing may reach the model. Later stages skip their media and fields."""
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -112,6 +114,12 @@ class Documents:
         """Takes all labels from a document, and from the other of its pair, which means nothing alone."""
         for member in self.together(position):
             self.table.mask_loss(member)
+
+    def blank(self, position: int, pad_id: int) -> None:
+        """Replaces a document, and the other of its pair, by padding that has no label."""
+        for member in self.together(position):
+            self.table.mask_loss(member, pad_id)
+            self.blanked.add(member)
 
 
 Stage = Callable[[Documents], None]

@@ -256,6 +256,8 @@ class LossInputsStage:
             extras["loss_weights"] = torch.tensor(weights, dtype=torch.float32)
         if self._kept_names and documents.decode:
             records = [_kept_fields(documents, segment) for segment in documents.segments]
+            for position in documents.blanked:
+                records[position] = {name: _blank_like(value) for name, value in records[position].items()}
             extras["fields"] = {name: _stack([record.get(name) for record in records]) for name in self._kept_names}
 
 
@@ -271,6 +273,17 @@ def _kept_fields(documents: Documents, segment: Segment) -> Mapping[str, object]
         return shard.read_media(arrays, number, "payloads")
 
     return shard.kept(arrays, segment.document, read_payload)
+
+
+def _blank_like(value: object) -> object:
+    """Returns a kept value with zeros and empty strings in place of its content, so that it stacks as before."""
+    if isinstance(value, torch.Tensor):
+        return torch.zeros_like(value)
+    if isinstance(value, dict):
+        return {key: _blank_like(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_blank_like(item) for item in value]
+    return type(value)()
 
 
 def _stack(values: list[object]) -> torch.Tensor | list[object]:

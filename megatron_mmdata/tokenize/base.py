@@ -117,10 +117,14 @@ class Tokenizer:
     """This is True if FASTA reaches the tokenizer, and `map`, as it is written and not in upper case."""
     reads_codons = False
     """This is True if its tokens are the 64 codons."""
+    reads_proteins = False
+    """This is True if its tokens are amino acids."""
     marks_untrained = False
     """This is True if it implements `untrained`."""
     always_adds_cls_sep = False
     """This is True if CLS and SEP go around causal documents too."""
+    spells_text = False
+    """This is True if it implements `token_bytes`."""
     library_major: int | None = None
     """This is the major version of `tokenizers`, if the ids depend on it."""
 
@@ -220,6 +224,10 @@ class Tokenizer:
     def end_of_text(self) -> str | None:
         """Returns the token for the end of a document, if `eod_id` is another token that ends the turns of a chat."""
         return None
+
+    def token_bytes(self) -> list[bytes]:
+        """Returns the UTF-8 that each id stands for in a text. That of a special token is empty."""
+        raise TypeError(f"the tokens of {self.name} do not spell a text")
 
     # Chat templates
 

@@ -150,6 +150,7 @@ class Protein(_SequenceTokenizer):
     """Protein has ESM-2's vocabulary, and reads lower case as upper case."""
 
     always_adds_cls_sep = True
+    reads_proteins = True
     LETTERS = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
     FIRST_LETTER_ID = 4
     UNKNOWN_ID = 3

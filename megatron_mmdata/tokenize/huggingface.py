@@ -34,6 +34,10 @@ USUAL_TOKENS = {
 }
 """These are looked for if no file names a role's token. Older models leave that to their class in `transformers`."""
 
+AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
+MAX_PROTEIN_VOCABULARY = 64
+"""A larger vocabulary that has the letters of the amino acids is one for text."""
+
 DeclaredToken = str | Json
 """A tokenizer_config.json gives a token as its string, or as an object with `content` and some flags."""
 
@@ -56,6 +60,8 @@ class HuggingFace(Tokenizer):
         self._copied_from: HuggingFace | None = None
         self._fast_copy: weakref.ref[HuggingFace] | None = None
         super().__init__(files.name, self._read_vocabulary())
+        has_amino_acids = all(self.token_id(letter) is not None for letter in AMINO_ACIDS)
+        self.reads_proteins = has_amino_acids and self.vocabulary.size <= MAX_PROTEIN_VOCABULARY
 
     def content(self) -> str:
         return self._digest
