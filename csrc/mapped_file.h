@@ -18,6 +18,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -114,8 +115,16 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
  private:
   static constexpr int64_t kCheckNanoseconds = 1'000'000'000;
-  // Each mapped file takes up to three of the 65,530 mappings that Linux allows a process.
-  static constexpr size_t kMaxMapped = 8192;
+
+  // Returns how many files may be mapped at once. Each takes up to three of the mappings that Linux allows a process.
+  static size_t default_max_mapped() {
+    static const size_t count = [] {
+      size_t allowed = 65530;
+      std::ifstream("/proc/sys/vm/max_map_count") >> allowed;
+      return allowed / 4;
+    }();
+    return count;
+  }
 
   // All holds the state that the files of a process share.
   struct All {
@@ -123,7 +132,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
     std::shared_mutex readers;
     std::map<const char*, MappedFile*> by_address;
     std::map<std::string, std::weak_ptr<MappedFile>> by_path;
-    std::atomic<size_t> mapped = 0, max_mapped = kMaxMapped;
+    std::atomic<size_t> mapped = 0, max_mapped = 0;
     std::atomic<uint64_t> faults = 0;
     struct sigaction earlier = {};  // the handler of SIGBUS that ours has replaced
   };
@@ -159,7 +168,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
     struct stat status;
     if (::stat(path.c_str(), &status) != 0) throw std::system_error(errno, std::generic_category(), path);
     const char* limit = std::getenv("MMDATA_MAPPED_FILES");
-    all().max_mapped = limit && std::atol(limit) > 0 ? std::atol(limit) : kMaxMapped;
+    all().max_mapped = limit && std::atol(limit) > 0 ? std::atol(limit) : default_max_mapped();
     std::shared_ptr<MappedFile> known, made = std::make_shared<MappedFile>(path, status);
     // The lock is declared last, so that it is released before either file's destructor takes it.
     const std::lock_guard lock(all().mutex);
@@ -176,7 +185,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   static void make_room() {
     if (all().mapped <= all().max_mapped) return;
     std::unique_lock alone(all().readers, std::try_to_lock);
-    if (!alone && all().mapped <= all().max_mapped * 3 / 2) return;
+    if (!alone && all().mapped <= all().max_mapped * 9 / 8) return;
     if (!alone) alone.lock();
     const std::lock_guard lock(all().mutex);
     std::vector<std::pair<int64_t, MappedFile*>> idle;

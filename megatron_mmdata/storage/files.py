@@ -1,15 +1,18 @@
 """Reads a file by its path or its URL, with retries."""
 
+import contextlib
 import errno
 import functools
 import io
 import os
+import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
 from ..errors import DataError
-from .cache import cached
+from .cache import cached, node_folder
 from .client import Client, RequestError, Status
 from .http import HttpClient
 from .retry import retried
@@ -26,6 +29,7 @@ MAX_GAP_SHARE = 1 / 8
 MIN_FETCH_BYTES = 1 << 16
 MAX_FETCH_BYTES = 1 << 24
 FETCH_GROWTH = 4
+MAX_REMEMBERED_FILES = 8
 MAX_BUFFERS = 4
 """A RemoteFile keeps several buffers, since Parquet reads its columns side by side, each in order."""
 
@@ -67,8 +71,7 @@ def list_url(url: str, *, is_pattern: bool) -> list[str]:
 def open_file(path: str) -> IO[bytes]:
     """Opens a file for indexing. It can seek, even if it is remote."""
     if is_url(path):
-        status, head = retried(lambda: _client_of(path).open(path, MIN_FETCH_BYTES), path)
-        return cast(IO[bytes], RemoteFile(path, status, head))
+        return cast(IO[bytes], _open_remote(path))
     return retried(lambda: open(path, "rb"), path)
 
 
@@ -218,11 +221,73 @@ class _Buffer:
         return self.data[offset : offset + size]
 
 
+class _Remembered:
+    """_Remembered holds what has been fetched of one object, in a sparse temporary file."""
+
+    def __init__(self, status: Status, head: bytes) -> None:
+        self.status = status
+        self.head = head
+        self._file: IO[bytes] | None = None
+        self._spans: list[range] = []
+
+    def read(self, start: int, max_size: int) -> bytes | None:
+        """Returns some of the bytes from `start` on, if they have been fetched."""
+        for span in self._spans:
+            if self._file and start in span:
+                return os.pread(self._file.fileno(), min(max_size, span.stop - start), start)
+        return None
+
+    def add(self, start: int, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # With no room on the disk, the bytes are fetched twice.
+            self._file = self._file or tempfile.TemporaryFile(dir=node_folder())  # noqa: SIM115
+            self._spans.append(range(start, start + os.pwrite(self._file.fileno(), data, start)))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+
+class _ThreadState(threading.local):
+    remembered: dict[str, _Remembered] | None = None
+
+
+_this_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def remembering_reads() -> Iterator[None]:
+    """Keeps what is fetched of the URLs that this thread opens until the block ends, so that reading twice is free."""
+    before = _this_thread.remembered
+    remembered: dict[str, _Remembered] = {}
+    _this_thread.remembered = remembered
+    try:
+        yield
+    finally:
+        _this_thread.remembered = before
+        for each in remembered.values():
+            each.close()
+
+
+def _open_remote(url: str) -> "RemoteFile":
+    def request() -> tuple[Status, bytes]:
+        return retried(lambda: _client_of(url).open(url, MIN_FETCH_BYTES), url)
+
+    remembered = _this_thread.remembered
+    # A unit has a few files of its own. Any more are media that its records name, and are read only once.
+    if remembered is None or (url not in remembered and len(remembered) >= MAX_REMEMBERED_FILES):
+        return RemoteFile(url, *request())
+    if url not in remembered:
+        remembered[url] = _Remembered(*request())
+    return RemoteFile(url, remembered[url].status, remembered[url].head, remembered[url])
+
+
 class RemoteFile(io.BufferedIOBase):
     """A RemoteFile is a URL as a file that can seek. A small read fetches little, and reading on fetches ever more."""
 
-    def __init__(self, url: str, status: Status, head: bytes) -> None:
+    def __init__(self, url: str, status: Status, head: bytes, remembered: _Remembered | None = None) -> None:
         self.status = status
+        self._remembered = remembered
         self._url = url
         self._position = 0
         self._buffers = [_Buffer(0, head)]  # the one that was used last comes first
@@ -295,7 +360,11 @@ class RemoteFile(io.BufferedIOBase):
         size = wanted_bytes + FETCH_GROWTH * self._drop_previous_buffer()
         size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self.status.size - start)
         del self._buffers[MAX_BUFFERS - 1 :]
-        data = retried(lambda: _request_range(self._url, start, size, self.status), self._url)
+        data = self._remembered.read(start, size) if self._remembered else None
+        if not data:
+            data = retried(lambda: _request_range(self._url, start, size, self.status), self._url)
+            if self._remembered:
+                self._remembered.add(start, data)
         buffer = _Buffer(start, data)
         self._buffers.insert(0, buffer)
         return buffer

@@ -1,14 +1,16 @@
 """Tries a read again for as long as an outage may last, and tells transient errors from lasting ones."""
 
+import contextlib
 import errno
 import logging
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ..errors import DataError
+from ..errors import Unreachable
 from ..runtime.threads import env_number, read_timeout, sleep_or_cancel, watch_of_read, watched
 from .client import RequestError
 from .urls import scrub
@@ -31,8 +33,26 @@ MAX_DOUBLINGS = 6
 _jitter = random.SystemRandom()  # a training script seeds `random` alike on every rank
 
 
+class _ThreadState(threading.local):
+    is_impatient = False
+
+
+_this_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def impatient() -> Iterator[None]:
+    """Makes this thread give up after two tries, for a caller that can do without the file."""
+    before = _this_thread.is_impatient
+    _this_thread.is_impatient = True
+    try:
+        yield
+    finally:
+        _this_thread.is_impatient = before
+
+
 def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lambda: True, verb: str = "read") -> T:
-    """Returns what `read` returns, after as many tries as its OSErrors deserve, or else raises DataError.
+    """Returns what `read` returns, after as many tries as its OSErrors deserve, or else raises Unreachable.
 
     `what` names the file, and the sample if there is one. `verb` says in messages what cannot be done to it.
     """
@@ -49,24 +69,24 @@ def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lam
 
 
 def _wait_or_give_up(error: OSError, failure: str, attempts: int, spent: float, may_warn: Callable[[], bool]) -> float:
-    """Returns the seconds until the next try, or raises DataError.
+    """Returns the seconds until the next try, or raises Unreachable.
 
     That error hides its cause, whose text may quote a credential.
     """
     cause = scrub(error.strerror or error) or type(error).__name__
     first_backoff = min(read_timeout(), 30) / 120
     backoff = first_backoff * 2 ** min(attempts - 1, MAX_DOUBLINGS)
-    if not is_retryable(error):
+    asked = error.retry_after if isinstance(error, RequestError) else 0.0
+    if not is_retryable(error) or (_this_thread.is_impatient and not asked):
         if attempts > 1:  # it gets a second try, since a network file system gives even such errors for a moment
-            raise DataError(f"{failure} ({cause}). Check the path and the rights.") from None
+            raise Unreachable(f"{failure} ({cause}). Check the path and the rights.") from None
         return backoff
 
-    asked = error.retry_after if isinstance(error, RequestError) else 0.0
     left = env_number(RETRY_VARIABLE, 10 * read_timeout()) - spent
     if left <= 0 or asked > left:
         if asked:
             cause += f", and the server asks for a wait of {asked:.0f} s"
-        raise DataError(
+        raise Unreachable(
             f"{failure} ({cause}; {attempts} attempts in {spent:.0f} s). Check the storage, or raise "
             f"{RETRY_VARIABLE} to wait longer."
         ) from None

@@ -151,6 +151,15 @@ class Store:
         with self.publishing(name, permissions) as draft, self._writable_place().explaining_errors():
             draft.file.write(data)
 
+    def is_writable(self) -> bool:
+        """Returns whether a place may take new files. Only writing tells whether a bucket's keys allow it."""
+        return any(place.why_not_writable() is None for place in self._places)
+
+    def where(self, name: str) -> str:
+        """Returns a file's path or URL, for a message. It makes no request."""
+        holders = [place for place in self.places if os.path.exists(f"{place}/{name}")]
+        return f"{(holders or self.places)[0].rstrip('/')}/{name}"
+
     def work_folder(self) -> Path:
         """Returns the local folder for drafts and claims, or raises DataError if the store cannot be written.
 
@@ -241,7 +250,7 @@ class _Place(abc.ABC):
 
 def _place_of(location: str) -> _Place:
     location = location.removeprefix("file://")
-    return _Remote(public(location)) if is_url(location) else _Folder(Path(location).absolute())
+    return _Remote(public(location)) if is_url(location) else _Folder(Path(location).expanduser().absolute())
 
 
 class _Folder(_Place):

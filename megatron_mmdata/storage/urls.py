@@ -3,8 +3,10 @@
 import re
 import sys
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from ..errors import LOGIN
+from ..errors import scrub as scrub
 from ..keys import digest_of
 
 SIGNING_PARAMETER = re.compile(
@@ -13,6 +15,7 @@ SIGNING_PARAMETER = re.compile(
     re.IGNORECASE,
 )
 """These parameters grant access to an object. They change from one start to the next, and do not say which it is."""
+AZURE_SCHEMES = ("az", "abfs", "abfss")
 
 _real_by_public: dict[str, str] = {}
 
@@ -37,15 +40,31 @@ def file_name(path: str) -> str:
 
 
 def public(url: str) -> str:
-    """Returns the URL with no user, password or query, and remembers those for `real`."""
-    if re.match(r"(?i)(az|abfss?)://[^/:]*@", url):  # in Azure's URLs, the "user" is a container
+    """Returns the URL with no user, password or query, and remembers those for `real`.
+
+    A query may be all that tells two files apart, so a short hash stands for the part of it that is no signature.
+    """
+    if "?#" in url:  # It is public already.
         return url
-    bare = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
-    if is_web(url) and "?" in bare:
-        bare = f"{bare.partition('?')[0]}?#{digest_of(url)[:8]}"  # a query may be all that tells two files apart
+    scheme, separator, rest = url.partition("://")
+    found = LOGIN.match(url, len(scheme + separator))
+    login = found[0] if found else ""
+    if scheme.lower() in AZURE_SCHEMES and ":" not in login:  # There, the "user" is a container.
+        login = ""
+    bare = scheme + separator + rest[len(login) :]
+    name, has_query, query = bare.partition("?")
+    # Outside the web, a question mark is usually a wildcard.
+    if has_query and (is_web(url) or any(SIGNING_PARAMETER.fullmatch(key) for key, _ in parse_qsl(query))):
+        bare = f"{name}?#{digest_of(_naming_parameters(query))[:16]}"
     if bare != url:
-        _real_by_public[bare] = url
+        escaped_login = quote(login[:-1], safe="%:") + login[-1:]
+        _real_by_public[bare] = scheme + separator + escaped_login + rest[len(login) :]
     return bare
+
+
+def _naming_parameters(query: str) -> list[tuple[str, str]]:
+    parameters = parse_qsl(query, keep_blank_values=True)
+    return sorted((key, value) for key, value in parameters if not SIGNING_PARAMETER.fullmatch(key))
 
 
 def real(url: str) -> str:
@@ -64,16 +83,8 @@ def object_name(url: str) -> str:
     name, has_query, _ = url.partition("?")
     if not has_query or not is_web(url):
         return name
-    query = parse_qsl(urlsplit(real(url)).query, keep_blank_values=True)
-    naming = sorted((key, value) for key, value in query if not SIGNING_PARAMETER.fullmatch(key))
+    naming = _naming_parameters(urlsplit(real(url)).query)
     return f"{name}?{digest_of(naming)}" if naming else name
-
-
-def scrub(text: object) -> str:
-    """Returns another library's message without the credentials that it may quote."""
-    cleaned = re.sub(r"://[^/\s]*@", "://", str(text))
-    cleaned = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "?...", cleaned)
-    return re.sub(r"(?i)(AWSAccessKeyId>|Credential=|Signature=|Bearer )[^\s<,]+", r"\1...", cleaned)
 
 
 class Access(NamedTuple):
