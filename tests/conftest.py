@@ -19,6 +19,7 @@ def private_cache(tmp_path, monkeypatch):
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / ".cache" / "node"))
     monkeypatch.delenv("MMDATA_INDEX_DIR", raising=False)
 
 
@@ -55,6 +56,21 @@ def slurm(slurm_cluster):
     """An idle Slurm cluster of two nodes. Jobs that the test leaves behind are cancelled."""
     yield slurm_cluster
     slurm_cluster.cancel_all_jobs()
+
+
+@pytest.fixture(scope="session")
+def seaweed():
+    from s3_support import running_seaweed
+
+    with running_seaweed() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(seaweed, monkeypatch):
+    """The URL of an empty folder on a real S3 server, which this process and its children may write to."""
+    seaweed.log_in(monkeypatch, "admin")
+    return seaweed.new_folder()
 
 
 @pytest.fixture

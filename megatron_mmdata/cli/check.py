@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..errors import MMDataError, RecipeError
+from ..errors import MMDataError, RecipeError, scrub
 from .base import (
     FAILED,
     Line,
@@ -118,13 +118,37 @@ def _check(options: Namespace) -> CheckReport:
             decoders.close()
 
     if not errors:
-        try:  # some faults show only when rows are planned
-            open_streams(recipe, job.align or settled_align(recipe, None))
-        except MMDataError as error:
-            errors.append(str(error))
+        errors = _try_batches(recipe, job)
     has_faults = any(source.bad or source.review.is_misread for source in sources)
     ok = not (errors or job.errors or has_faults)
     return CheckReport(ok=ok, objective=recipe.objective, sources=sources, errors=errors, job=job)
+
+
+def _try_batches(recipe: Recipe, job: JobCheck) -> list[str]:
+    """Starts each split as a job would, builds a micro-batch from each of its sources, and returns what went wrong."""
+    from ..recipe.topology import Topology
+    from ..stream.stream import Stream
+
+    align = job.align or settled_align(recipe, None)
+    try:
+        streams = open_streams(recipe, align)
+    except MMDataError as error:
+        return [str(error)]
+
+    topology = Topology() if job.errors else Topology(cp_size=job.cp)
+    errors = []
+    for split, stream in streams.items():
+        sources_with_rows = {subset.source for subset in stream.plan.subsets}
+        for name in sorted(sources_with_rows & stream.shards.keys()):
+            try:
+                alone = Stream(recipe, split, align=align, once=True, source=name)
+                builder = alone.builder(topology)
+                builder.expand(alone.reader.read(builder, range(1 if recipe.buckets else job.micro_batch_size)))
+            except MMDataError as error:
+                errors.append(str(error))
+            except Exception as error:  # a processor or a `transform` may raise anything
+                errors.append(f"Source {name!r}: no batch can be built ({type(error).__name__}: {scrub(error)}).")
+    return list(dict.fromkeys(errors))
 
 
 def _check_job(recipe: Recipe, options: Namespace) -> JobCheck:

@@ -64,7 +64,6 @@ def _harmless(default: object, remedy: str, flag: str | None = None) -> Rule:
 _NO_CACHE = "It is for the index of `GPTDataset`, which is not built."
 _SIZE_ONLY = "Megatron's tokenizer only sizes the model. Text is tokenized as the tokenizer's own files say."
 _NO_FRAGMENTS = "Fill-in-the-middle takes a whole document. Remove it, and make each fragment a record of its own."
-_NO_PAD = "Padding is known by its place."
 _MOCK = "For made-up data, use `--mock-data` or the source `synthetic:text`."
 
 RULES = {
@@ -98,8 +97,8 @@ RULES = {
     "use_gigatoken": _harmless(False, _SIZE_ONLY),
     "tokenizer_hf_no_include_special_tokens": _in_recipe("bos: false", False),
     "null_tokenizer_eod_id": _in_recipe("eod_id"),
-    "null_tokenizer_pad_id": _harmless(-1, _NO_PAD),
-    "allow_ambiguous_pad_tokens": _harmless(False, _NO_PAD),
+    "null_tokenizer_pad_id": _in_recipe("tokenizer.pad_id", -1),
+    "allow_ambiguous_pad_tokens": Rule(False, "not honoured", "Remove it: the end of a document is always trained on."),
     "sft_tokenizer_prompt_format": Rule(
         "nemotron-h-aligned", "not honoured", "Remove it, and write `chat_template` in a recipe."
     ),
@@ -148,12 +147,6 @@ def contradicted_flags(args: argparse.Namespace, recipe: Recipe) -> Iterator[str
             if name.startswith("fim_") and rule.verdict == "in the recipe":
                 yield f"{_flag(name, rule)} would have no effect on the data. Pass `--fim-data` too, or remove it."
 
-    for name in ("null_tokenizer_pad_id", "allow_ambiguous_pad_tokens"):
-        if name in given and recipe.objective == "causal":
-            yield (
-                f"{Wording().setting(name)} leaves pad ids in the data out of the loss, but here every id of a `.bin` "
-                "is trained on. Remove the flag, and any padding from those files."
-            )
     if "short_seq_prob" in given and args.short_seq_prob > 0 and recipe.objective == "mlm":
         yield "`--short-seq-prob` shortens documents at random, but here they stay whole. Remove it."
     if getattr(args, "sft", False) and getattr(args, "tokenizer_type", None) == "SFTTokenizer":
@@ -186,6 +179,7 @@ def _agrees(name: str, args: argparse.Namespace, recipe: Recipe) -> bool:
         "mask_prob": [recipe.mlm.probability if recipe.objective == "mlm" else value],
         "chat_template": [recipe.chat_template],
         "null_tokenizer_eod_id": [recipe.eod_id, recipe.eos],
+        "null_tokenizer_pad_id": [getattr(recipe.tokenizer, "pad_id", None)],
         "tokenizer_hf_no_include_special_tokens": [recipe.bos is False],
         "fim_data": [bool(fims)],
         "fim_rate": [fim.rate for fim in fims],
@@ -382,4 +376,5 @@ def _tokenizer(job: Job, bert: bool) -> str | Keys:
             f"`--tokenizer-type {kind}` does not say {unknown}. "
             "Use `--tokenizer-type HuggingFaceTokenizer`, or name the `tokenizer` in a `--mmdata-recipe`."
         )
-    return {"vocab_size": size}  # the data must be ids already
+    pad_id = job.null_tokenizer_pad_id if job.null_tokenizer_pad_id >= 0 else None
+    return {"vocab_size": size, "pad_id": pad_id}  # the data must be ids already

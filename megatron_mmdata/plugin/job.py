@@ -62,6 +62,7 @@ class Job:
     seed: int | None = None
     mask_prob: float | None = None
     chat_template: str | None = None
+    null_tokenizer_pad_id: int = -1
     tokenizer_hf_no_include_special_tokens: bool = False
     tokenizer_type: str | None = None
     tokenizer_model: str | None = None

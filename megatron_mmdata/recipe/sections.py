@@ -142,15 +142,16 @@ class Ids(Settings):
 
     _prefix = "tokenizer."
     vocab_size: int = setting(integer(1))
-    pad_id: int = setting(integer(0), 0)
+    pad_id: int | None = setting(integer(0), None)
+    """Rows are padded with 0 if this is not given, but then no id in the data counts as padding."""
     mask_id: int | None = setting(integer(0), None)
     special_ids: tuple[int, ...] = setting(several(integer(0), may_be_empty=True), ())
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        largest = {"pad_id": self.pad_id, "mask_id": self.mask_id or 0, "special_ids": max(self.special_ids, default=0)}
+        largest = {"pad_id": self.pad_id, "mask_id": self.mask_id, "special_ids": max(self.special_ids, default=None)}
         for key, value in largest.items():
-            if value >= self.vocab_size:
+            if value is not None and value >= self.vocab_size:
                 raise RecipeError(f"`tokenizer.{key}` has {value}. Use ids below `vocab_size` ({self.vocab_size}).")
 
 
@@ -355,7 +356,7 @@ class Source(Settings):
     mask: str | None = setting(_mask, None)
     loss_weight: str | float | None = setting(_field_or_number, None)
     keep: tuple[str, ...] = setting(several(_name, may_be_empty=True), ())
-    special_strings: str | None = setting(choice("text", "tokens"), None)
+    special_strings: str | None = setting(auto_or(choice("text", "tokens")), None)
     image: tuple[str, ...] = setting(several(_name), ())
     video: tuple[str, ...] = setting(several(_name), ())
     audio: tuple[str, ...] = setting(several(_name), ())

@@ -41,11 +41,12 @@ def load_tokenizer(spec: IndexSpec) -> Tokenizer:
 
 
 def _for_ids(ids: Ids) -> Tokenizer:
-    special_ids = {ids.pad_id, *ids.special_ids}
+    pad_id = ids.pad_id or 0
+    special_ids = {pad_id, *ids.special_ids}
     if ids.mask_id is not None:
         special_ids.add(ids.mask_id)
     vocabulary = Vocabulary(
-        size=ids.vocab_size, pad_id=ids.pad_id, mask_id=ids.mask_id, special_ids=tuple(sorted(special_ids))
+        size=ids.vocab_size, pad_id=pad_id, mask_id=ids.mask_id, special_ids=tuple(sorted(special_ids))
     )
     return TokenIds("ids", vocabulary)
 

@@ -340,7 +340,6 @@ def test_mock_data_is_split_in_thirds_as_in_megatron():
 @pytest.mark.parametrize(
     ("flags", "keys", "message"),
     [
-        ({"null_tokenizer_pad_id": 0}, {}, "--null-tokenizer-pad-id"),
         ({"allow_ambiguous_pad_tokens": True}, {}, "--allow-ambiguous-pad-tokens"),
         ({"short_seq_prob": 0.3}, {"objective": "mlm"}, "--short-seq-prob"),
         ({"sft": True, "tokenizer_type": "SFTTokenizer"}, {}, "--tokenizer-type HuggingFaceTokenizer"),
