@@ -13,9 +13,11 @@ from ..index.shards import Shards
 from ..recipe.recipe import Recipe
 from ..recipe.sections import Source
 from ..tokenize.load import load_tokenizer
+from .fim import cut_of
 
 PLAIN_KEYS = ("shuffle", "sample_by", "exclude_keeps_inputs")
-"""These keys of the recipe take the saved value as it is."""
+PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings")
+"""These keys take the saved value as it is."""
 
 Values = dict[str, Any]
 """Values are what a recipe could write for some keys, by dotted key."""
@@ -47,8 +49,10 @@ def defaults_of(recipe: Recipe, catalog: Catalog, opened: Mapping[str, Shards]) 
     for source in recipe.sources:
         if source.name in opened or _is_held_out(source):
             sources[source.name] = {"overlong": source.overlong or recipe.overlong}
+            if source.special_strings:
+                sources[source.name]["special_strings"] = source.special_strings
             if source.fim:
-                sources[source.name]["fim.cut"] = source.fim.settled_cut
+                sources[source.name]["fim.cut"] = cut_of(source, catalog.tokenizer)
     return Defaults(recipe=values, sources=sources, held_out={})
 
 
@@ -74,11 +78,9 @@ def _is_held_out(source: Source) -> bool:
 
 
 def _resumed_source(source: Source, values: Values, recipe: Recipe) -> Source:
-    keys: Values = {}
+    keys = {key: values.get(key) for key in PLAIN_KEYS_OF_SOURCE if getattr(source, key) is None}
     if source.overlong is None and recipe.overlong == "auto":
         keys["overlong"] = values.get("overlong")
-    if source.unit_bytes is None:
-        keys["unit_bytes"] = values.get("unit_bytes")
     if source.fim and source.fim.cut is None:
         keys["fim"] = replace(source.fim, cut=values.get("fim.cut"))
     return replace(source, **keys)

@@ -20,8 +20,8 @@ from ..plan.source import RetiredSource
 from ..recipe.recipe import Recipe
 from ..recipe.specs import PlanSpec
 from .defaults import Defaults, defaults_of
+from .fim import cut_of, fim_rule
 from .migrations import migrate_fingerprint
-from .subsets import fim_rule
 
 VERSION = 1
 MAX_CHANGES_SHOWN = 12
@@ -177,7 +177,7 @@ class Describer:
         )
         fim = fim_rule(source, self.catalog)
         if fim:
-            described["fim"] = list(fim)
+            described["fim"] = list(fim if cut_of(source, self.catalog.tokenizer) == "characters" else fim[:7])
         if self.spec.split == "train":  # these keys do nothing in a held-out split
             if source.max_epochs:
                 described["max_epochs"] = source.max_epochs

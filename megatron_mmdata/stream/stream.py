@@ -25,12 +25,13 @@ from ..recipe.specs import PlanSpec
 from ..recipe.topology import Topology
 from ..runtime import process
 from .defaults import Defaults, as_resumed, defaults_of
+from .fim import fim_rule
 from .fingerprint import Change, Describer, Fingerprint, Recalled, changes_between, in_current_form, list_changes
 from .reader import Reader
 from .sources import excluded_names, find_exclusions, open_sources
 from .splits import report_splits
 from .start import index_for_resume, index_for_start
-from .subsets import fim_rule, open_subsets
+from .subsets import open_subsets
 
 log = logging.getLogger("megatron_mmdata")
 
