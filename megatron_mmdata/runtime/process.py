@@ -5,6 +5,7 @@ change the stream.
 """
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -59,23 +60,53 @@ def world_size() -> int:
     return max(1, _first_variable("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", default=1))
 
 
+def ranks_on_node() -> int:
+    return _tasks_on_node() if _tasks_on_node() > 1 else max(1, _first_variable("LOCAL_WORLD_SIZE", default=1))
+
+
+def node_cores() -> list[int]:
+    """Returns the ids of as many cores as this node's ranks may keep busy together."""
+    if _tasks_on_node() > 1:  # srun or mpirun has started each rank itself, so no process has all the job's cores.
+        shared = set(range(os.cpu_count() or 1))
+    else:  # torchrun can bind each rank to a part of its own cores, and it is those that the ranks divide.
+        shared = _allowed_cores(os.getpid()) | _allowed_cores(os.getppid())
+    allocated = _first_variable("SLURM_CPUS_ON_NODE", default=len(shared))
+    return sorted(shared)[: max(1, int(min(allocated, cpu_quota())))]
+
+
 def cores() -> int:
     """Returns this rank's share of the node's cores, whether or not the launcher has bound it to them."""
-    own_cores = _allowed_cores(os.getpid())
-    allocated = _first_variable("SLURM_CPUS_ON_NODE", default=os.cpu_count() or 1)
-    slurm_tasks = _first_variable("SLURM_STEP_NUM_TASKS", default=1)
-    slurm_nodes = _first_variable("SLURM_STEP_NUM_NODES", default=1)
-    tasks_on_node = _first_variable(
-        "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", default=math.ceil(slurm_tasks / slurm_nodes)
-    )
-    if tasks_on_node > 1:  # srun or mpirun has started each rank itself.
-        share = allocated // tasks_on_node
-    else:
-        # torchrun can bind each rank to a part of its own cores, and it is those that the ranks divide.
-        shared_cores = own_cores | _allowed_cores(os.getppid())
-        ranks_on_node = max(1, _first_variable("LOCAL_WORLD_SIZE", default=1))
-        share = min(len(shared_cores), allocated) // ranks_on_node
-    return max(1, min(len(own_cores), share))
+    share = len(node_cores()) // ranks_on_node()
+    return max(1, min(len(_allowed_cores(os.getpid())), share))
+
+
+@functools.cache
+def cpu_quota(root: Path = Path("/")) -> float:
+    """Returns the cores' worth of time that this process's container may use, or infinity.
+
+    Docker's `--cpus` and Kubernetes' limits set such a quota, and leave all of the machine's cores visible.
+    """
+    quotas = [math.inf]
+    mount = root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for each in (group, *group.parents):  # A container sees its own group as the root.
+                if not controllers:
+                    quotas.append(_read_quota(mount / each, "cpu.max"))
+                elif "cpu" in controllers.split(","):
+                    quotas.append(_read_quota(mount / controllers / each, "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return min(quotas)
+
+
+def _read_quota(group: Path, *files: str) -> float:
+    """Returns a control group's quota over its period. A group with no limit has "max" or -1 for its quota."""
+    try:
+        quota, period = (int(word) for file in files for word in (group / file).read_text().split())
+    except (OSError, ValueError):
+        return math.inf
+    return quota / period if quota > 0 else math.inf
 
 
 def default_workers() -> int:
@@ -93,6 +124,15 @@ def started() -> float:
     except (OSError, ValueError, AttributeError):
         return _IMPORT_TIME
     return time.time() - age
+
+
+def _tasks_on_node() -> int:
+    """Returns how many processes srun or mpirun has started on this node."""
+    slurm_tasks = _first_variable("SLURM_STEP_NUM_TASKS", default=1)
+    slurm_nodes = _first_variable("SLURM_STEP_NUM_NODES", default=1)
+    return _first_variable(
+        "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", default=math.ceil(slurm_tasks / slurm_nodes)
+    )
 
 
 def _first_variable(*names: str, default: int) -> int:

@@ -136,6 +136,7 @@ class ThreadPool:
         self._name = name
         self._threads: list[threading.Thread] = []
         self._pid: int | None = None
+        self._last_report = 0.0
 
     @property
     def forked(self) -> bool:
@@ -160,7 +161,6 @@ class ThreadPool:
         It calls `meanwhile` several times a second.
         """
         began = time.monotonic()
-        last_report = began
         while not all(future.done() for future in pending):
             tick = min(TICK_SECONDS, read_timeout() / 2)
             for future in futures.wait(pending, tick, futures.FIRST_EXCEPTION).done:
@@ -168,10 +168,14 @@ class ThreadPool:
             sleep_or_cancel()
             if meanwhile:
                 meanwhile()
-            now = time.monotonic()
-            if now - last_report >= read_timeout() / 2:
-                last_report = now
-                report_stall(self._threads, now - began)
+            self.report_stalls(began)
+
+    def report_stalls(self, waiting_since: float) -> None:
+        """Reports the reads of this pool that have stalled. Whoever waits for the pool calls it often."""
+        now = time.monotonic()
+        if now - max(waiting_since, self._last_report) >= read_timeout() / 2:
+            self._last_report = now
+            report_stall(self._threads, now - waiting_since)
 
     def _start(self) -> None:
         self._pid = os.getpid()

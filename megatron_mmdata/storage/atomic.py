@@ -56,10 +56,9 @@ def claim(target: Path, *, yields: bool = False) -> Iterator[Claim]:
         path = target.with_suffix(f".{takeovers}.lock" if takeovers else ".lock")
         try:
             lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except PermissionError:
-            if not os.access(path.parent, os.W_OK):
-                raise
-            continue  # The lock is another user's.
+        except OSError:  # The lock is another user's, or the disk is full, which the work itself will report.
+            yield Claim(True)
+            return
         try:
             if try_lock(lock):
                 with _holding(path, lock, yields):
@@ -75,9 +74,10 @@ def claim(target: Path, *, yields: bool = False) -> Iterator[Claim]:
 @contextlib.contextmanager
 def _holding(path: Path, lock: int, yields: bool) -> Iterator[None]:
     """Marks a lock file with the time and the kind of its claim, and removes it at the end."""
-    try:
+    with contextlib.suppress(OSError):
         os.ftruncate(lock, 1 if yields else 0)
         os.utime(lock)
+    try:
         yield
     finally:
         with contextlib.suppress(OSError):
@@ -105,8 +105,11 @@ def try_lock(descriptor: int) -> bool:
 @functools.cache
 def has_locks(folder: Path) -> bool:
     """Returns whether the folder's file system has locks. Lustre and NFS may not."""
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        return try_lock(probe.fileno())
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            return try_lock(probe.fileno())
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -31,6 +32,7 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_pare
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(process, "cpu_quota", lambda: math.inf)
     monkeypatch.setattr(os, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(own if pid == os.getpid() else of_parent)))
     assert (process.cores(), process.default_workers()) == (cores, workers)
@@ -48,3 +50,25 @@ def test_workers_follow_the_cores_of_a_rank(monkeypatch, variables, own, of_pare
 def test_each_launcher_gives_the_rank(monkeypatch, names):
     monkeypatch.setattr(os, "environ", dict(zip(names, ("11", "3", "16"), strict=True)))
     assert (process.rank(), process.local_rank(), process.world_size()) == (11, 3, 16)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "1600000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 14),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/box", {"pod/cpu.max": "3200000 100000", "pod/box/cpu.max": "max 100000"}, 4),
+        ("2:cpu,cpuacct:/docker/1f", {"cpu,cpuacct/cpu.cfs_quota_us": "24", "cpu,cpuacct/cpu.cfs_period_us": "1"}, 3),
+        ("3:cpuset:/\n1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 14),
+    ],
+)
+def test_the_ranks_divide_a_containers_quota(tmp_path, monkeypatch, groups, files, cores):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    quota = process.cpu_quota(tmp_path)
+    monkeypatch.setattr(process, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": "8"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(112)))
+    assert process.cores() == cores
