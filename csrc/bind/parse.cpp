@@ -42,8 +42,16 @@ nb::list scan_samples(SampleScanner& scanner, nb::bytes piece) {
 }
 
 nb::tuple last_member(const SampleScanner& scanner) {
-  const auto& [name, offset, size] = scanner.last();
-  return nb::make_tuple(text(name), offset, size);
+  const TarScanner::Member& member = scanner.last();
+  return nb::make_tuple(text(member.name), member.offset, member.size);
+}
+
+void select_samples(SampleScanner& scanner, int64_t start, int64_t end, std::tuple<int64_t, int64_t> from) {
+  scanner.select(start, end, {std::get<0>(from), std::get<1>(from)});
+}
+
+std::tuple<int64_t, int64_t> place_of(const SampleScanner& scanner) {
+  return {scanner.place().header, scanner.place().archive};
 }
 
 nb::list scan_fasta(FastaScanner& scanner, nb::bytes piece) {
@@ -91,6 +99,9 @@ void bind_parse(nb::module_& module) {
       .def_prop_ro("wanted", &SampleScanner::wanted)
       .def_prop_ro("ended", &SampleScanner::ended)
       .def_prop_ro("last", last_member)
+      .def_prop_ro("place", place_of)
+      .def_prop_ro("is_past_end", &SampleScanner::is_past_end)
+      .def("select", select_samples, "start"_a, "end"_a, "place"_a)
       .def("finish", &SampleScanner::finish)
       .def("scan", scan_samples, "piece"_a)
       .def("take", [](SampleScanner& scanner) { return to_tuple(scanner.take()); });
@@ -101,6 +112,8 @@ void bind_parse(nb::module_& module) {
       .def("__init__", make_index, "idx"_a.noconvert(), "bin_size"_a, nb::keep_alive<1, 2>())
       .def_ro("token_bytes", &MegatronIndex::token_bytes)
       .def_ro("documents", &MegatronIndex::documents)
+      .def("documents_before", &MegatronIndex::documents_before, "byte"_a)
+      .def("start_of", &MegatronIndex::start_of, "document"_a)
       .def("lengths", [](const MegatronIndex& index, uint64_t first, uint64_t count) {
         return to_array(index.lengths(first, count));
       });

@@ -52,6 +52,25 @@ class MegatronIndex {
     return found;
   }
 
+  // Returns the byte of the .bin at which a document starts, or the size of the .bin after the last document.
+  uint64_t start_of(uint64_t document) const {
+    require(document <= documents, "it has no such documents");
+    return start(first_sequence(document));
+  }
+
+  // Returns how many documents start before a byte of the .bin.
+  uint64_t documents_before(uint64_t byte) const {
+    uint64_t low = 0, high = documents;
+    while (low < high) {
+      const uint64_t middle = low + (high - low) / 2;
+      if (start_of(middle) < byte)
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    return low;
+  }
+
  private:
   static constexpr uint64_t kHeader = 34;
 

@@ -42,8 +42,20 @@ class SampleScanner {
   SampleScanner(int64_t head_bytes, size_t batch_bytes, size_t batch_samples)
       : head_bytes_(head_bytes), batch_bytes_(batch_bytes), batch_samples_(batch_samples) {}
 
+  // Keeps only the samples whose first header lies in [start, end). The scan begins at `from`, which is the start of
+  // the file or the `place()` of an earlier scanner, since nothing else can tell a header from data that looks like one.
+  void select(int64_t start, int64_t end, TarScanner::Place from) {
+    start_ = start, end_ = end, place_ = from;
+    tar_ = TarScanner(from);
+  }
+
+  // Returns where the latest sample before `end` begins.
+  TarScanner::Place place() const { return place_; }
+  // Returns whether a sample at or beyond `end` has begun, so that the rest of the file does not matter.
+  bool is_past_end() const { return is_past_end_; }
+
   // The next piece must start at `position()`, and have at least `wanted()` bytes.
-  int64_t position() const { return awaited_ ? std::get<1>(last_) : tar_.position; }
+  int64_t position() const { return awaited_ ? last_.offset : tar_.position; }
   int64_t wanted() const { return awaited_ ? awaited_ : tar_.wanted; }
   bool ended() const { return tar_.ended; }
   void finish() const { tar_.finish(); }
@@ -55,21 +67,13 @@ class SampleScanner {
     const int64_t start = position();
     const auto from = [&](int64_t at) { return piece.substr(std::min<int64_t>(at - start, piece.size())); };
     if (awaited_) add_head(piece);
-    for (TarScanner::Member& member : tar_.scan(from(tar_.position))) {
-      last_ = std::move(member);
-      const auto& [name, offset, size] = last_;
-      const auto [key, field] = key_and_field(name);
-      if (key.empty()) continue;
-      if (batch_.keys.empty() || key != batch_.keys.back()) {
-        if (batch_.heads.size() >= batch_bytes_ || batch_.keys.size() >= batch_samples_) full.push_back(take());
-        batch_.keys.emplace_back(key);
-        batch_.firsts.push_back(batch_.members.size() / 3);
+    while (!is_past_end_) {
+      std::vector<TarScanner::Member> members = tar_.scan(from(tar_.position), end_);
+      if (members.empty()) break;
+      for (TarScanner::Member& member : members) {
+        last_ = std::move(member);
+        if (add_last_member(full)) add_head(from(last_.offset));  // only the piece's last member can reach past it
       }
-      const auto [known, is_new] = field_numbers_.try_emplace(std::string(field), batch_.fields.size());
-      if (is_new) batch_.fields.emplace_back(field);
-      batch_.members.insert(batch_.members.end(), {known->second, offset, size});
-      awaited_ = std::min(size, head_bytes_);
-      add_head(from(offset));  // only the piece's last member can reach past it
     }
     return full;
   }
@@ -82,6 +86,29 @@ class SampleScanner {
   }
 
  private:
+  // Adds the last member to its sample, and returns whether that is one of the selected ones.
+  bool add_last_member(std::vector<SampleColumns>& full) {
+    const auto [key, field] = key_and_field(last_.name);
+    if (key.empty()) return false;
+    const bool begins_sample = key != key_;
+    if (begins_sample) {
+      is_past_end_ = last_.place.header >= end_;
+      if (is_past_end_) return false;
+      key_ = key, place_ = last_.place;
+    }
+    if (place_.header < start_) return false;
+    if (begins_sample) {
+      if (batch_.heads.size() >= batch_bytes_ || batch_.keys.size() >= batch_samples_) full.push_back(take());
+      batch_.keys.emplace_back(key);
+      batch_.firsts.push_back(batch_.members.size() / 3);
+    }
+    const auto [known, is_new] = field_numbers_.try_emplace(std::string(field), batch_.fields.size());
+    if (is_new) batch_.fields.emplace_back(field);
+    batch_.members.insert(batch_.members.end(), {known->second, last_.offset, last_.size});
+    awaited_ = std::min(last_.size, head_bytes_);
+    return true;
+  }
+
   void add_head(std::string_view bytes) {
     if (int64_t(bytes.size()) < awaited_) return;
     const auto* head = reinterpret_cast<const uint8_t*>(bytes.data());
@@ -91,6 +118,10 @@ class SampleScanner {
 
   const int64_t head_bytes_;
   const size_t batch_bytes_, batch_samples_;
+  int64_t start_ = 0, end_ = INT64_MAX;
+  bool is_past_end_ = false;
+  std::string key_;  // this and `place_` are those of the current sample, selected or not
+  TarScanner::Place place_;
   TarScanner tar_;
   TarScanner::Member last_;
   int64_t awaited_ = 0;  // the size of the last member's head if it is still to be read, and otherwise 0

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 namespace mmdata {
@@ -15,25 +15,40 @@ namespace mmdata {
 // A TarScanner is fed whatever pieces of the archive the caller has, and says which bytes it needs next.
 class TarScanner {
  public:
-  using Member = std::tuple<std::string, int64_t, int64_t>;  // name, offset, size
+  // A Place is where a scan can begin: at a member's first header, in an archive that `cat` may have joined to others.
+  struct Place {
+    int64_t header = 0, archive = 0;
+  };
+  struct Member {
+    std::string name;
+    int64_t offset = 0, size = 0;
+    Place place;
+  };
 
-  static constexpr int64_t kBlock = 512, kMaxExtension = 1 << 20, kMaxRecord = 1 << 22;
+  static constexpr int64_t kBlock = 512, kMaxExtension = 1 << 20, kMaxRecord = 1 << 22, kPage = 4096;
+  static constexpr int64_t kMaxKeyNumber = 1'000'000'000'000'000;
 
   int64_t position = 0;     // the offset of the next byte that it needs
   int64_t wanted = kBlock;  // the number of bytes that it needs from there
   bool ended = false;       // whether it has seen the end marker
 
+  TarScanner() = default;
+  explicit TarScanner(Place from) : position(from.header), archive_(from.archive) {}
+
   // Checks the end of the file. A tar fills its last record with zeros, so any further zeros are data that was never
   // written.
   void finish() const {
-    if (ended && !is_padding(true)) fail_at_zeros();
+    if (ended && !is_padding(true)) fail_at_zeros(position);
   }
 
-  // Scans a piece that starts at `position`, and returns the regular files whose headers lie in it.
-  std::vector<Member> scan(std::string_view piece) {
+  // Scans a piece that starts at `position`, and returns the regular files whose headers lie in it. It stops early
+  // after the first one that lies at or beyond `stop`.
+  std::vector<Member> scan(std::string_view piece, int64_t stop = INT64_MAX) {
     std::vector<Member> members;
-    for (const int64_t start = position; position - start + wanted <= int64_t(piece.size());)
+    for (const int64_t start = position; position - start + wanted <= int64_t(piece.size());) {
       step(piece.substr(position - start, wanted), members);
+      if (!members.empty() && members.back().place.header >= stop) break;
+    }
     return members;
   }
 
@@ -42,9 +57,32 @@ class TarScanner {
     throw std::invalid_argument(std::string(cause) + " at byte " + std::to_string(position));
   }
 
-  [[noreturn]] void fail_at_zeros() const {
-    throw std::invalid_argument("it has a stretch of " + std::to_string(position - zeros_) + " zero bytes at byte " +
-                                std::to_string(zeros_));
+  [[noreturn]] void fail_at_zeros(int64_t end, const char* advice = "") const {
+    throw std::invalid_argument("it has a stretch of " + std::to_string(end - zeros_) + " zero bytes at byte " +
+                                std::to_string(zeros_) + advice);
+  }
+
+  // Returns the last number in a member's key, or -1 if it has none.
+  static int64_t number_in(std::string_view name) {
+    const std::string_view key = name.substr(0, name.find('.', name.rfind('/') + 1));
+    const size_t end = key.find_last_of("0123456789") + 1;
+    if (end == 0) return -1;
+    const size_t start = key.find_last_not_of("0123456789", end - 1) + 1;
+    int64_t value = 0;
+    for (const char digit : key.substr(start, end - start)) value = (value * 10 + (digit - '0')) % kMaxKeyNumber;
+    return value;
+  }
+
+  // Zeros that have replaced whole members can look just like the end of an archive that `cat` has joined to the next.
+  // They count as a loss if the keys skip as many numbers as fit there, or if they fill whole pages or records.
+  void check_join(std::string_view next_name) const {
+    const int64_t before = number_in(last_name_), step = number_in(next_name) - before;
+    const int64_t length = archive_ - zeros_;
+    if (before >= 0 && step == 1) return;
+    const bool skips_keys = before >= 0 && step > 1 && step - 1 <= length / kBlock;
+    const bool fills_pages = zeros_ % kPage == 0 && length % kPage == 0;
+    if (skips_keys || fills_pages || length % (20 * kBlock) == 0 || zeros_ == 0)
+      fail_at_zeros(archive_, "; if it is several archives that were joined with cat, keep them apart");
   }
 
   // Returns whether the zeros up to here are just an end marker and the rest of its record. A record has 20 blocks, or
@@ -117,10 +155,11 @@ class TarScanner {
       ended = true, position += kBlock;
       return;
     }
-    if (ended && !is_padding(false)) fail_at_zeros();
+    if (ended && !is_padding(false)) fail_at_zeros(position);
     check_sum(header);
-    if (ended) archive_ = position;
+    if (ended) archive_ = position, is_after_join_ = true;
     ended = false;
+    if (!first_header_) first_header_ = position;
     const char type = header[156];
     int64_t size = number(header.substr(124, 12));
     if (type == 'x' || type == 'X' || type == 'L') {  // an extension, which describes the next member
@@ -136,8 +175,13 @@ class TarScanner {
     } else if (type != 'g' && type != 'K') {
       if (type == 'S') fail("a sparse member");
       size = type >= '1' && type <= '6' ? 0 : size_.value_or(size);  // links, devices and folders hold no data
-      if (type == '0' || type == '\0' || type == '7') members.emplace_back(name(header), position + kBlock, size);
-      name_.reset(), size_.reset();
+      if (type == '0' || type == '\0' || type == '7') {
+        std::string member_name = name(header);
+        if (std::exchange(is_after_join_, false)) check_join(member_name);
+        last_name_ = member_name;
+        members.push_back({std::move(member_name), position + kBlock, size, {*first_header_, archive_}});
+      }
+      name_.reset(), size_.reset(), first_header_.reset();
     }
     if (position >> 61) fail("an archive of more than 2^61 bytes");
     position += kBlock + padded(size), wanted = kBlock;
@@ -153,6 +197,9 @@ class TarScanner {
   int64_t archive_ = 0, zeros_ = 0;  // the offsets of the current archive and of the latest run of zeros
   std::optional<std::string> name_;  // this and `size_` come from an extension, and apply to the next member
   std::optional<int64_t> size_;
+  std::optional<int64_t> first_header_;  // where the next member's extensions began
+  std::string last_name_;
+  bool is_after_join_ = false;  // whether an end marker lies between the last member and the next
 };
 
 }  // namespace mmdata

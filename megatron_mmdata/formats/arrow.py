@@ -10,18 +10,33 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..storage.files import open_file, status_of
+from ..errors import PastLimit
+from ..storage.files import Status, open_file, status_of
 from . import zeros
-from .base import Format
+from .arrow_messages import Message, has_end_marker, is_feather, read_messages
+from .base import Content, Counts, Format, byte_range, check_record_count
 from .json import parse
-from .records import BATCH_BYTES, BATCH_ROWS, Bad, ChooseColumns, Part, Record, Records, Row, ShardFile, not_utf8
+from .records import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    MAX_RECORD_BYTES,
+    Bad,
+    ChooseColumns,
+    Part,
+    Record,
+    Records,
+    Row,
+    ShardFile,
+    not_utf8,
+)
 
-FILE_MAGIC = b"ARROW1"
-END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 ID_COLUMNS = ("input_ids", "tokens", "token_ids", "ids")
 """Only these lists of integers are searched for zeros, which are usual in a mask."""
 MAX_DECODED_ROWS = 256
 """So many rows are decoded at once at most, since their size is not known beforehand."""
+MAX_EXPANSION = 64
+"""What is decompressed in one piece may be larger than a record only if it has grown at most so many times."""
+MAX_REMEMBERED_FILES = 16
 
 
 class Arrow(Format):
@@ -32,17 +47,40 @@ class Arrow(Format):
     signature = rb"ARROW1|\xff{4}"
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        file_bytes = status_of(shard.path).size
+        messages = _messages_of(shard.path, status_of(shard.path))
+        numbers = _batches_in(messages, part)
+        rows = sum(messages[number].rows for number in numbers)
+        done_rows = 0
         with open_file(shard.path) as file:
-            _, batches = _open_ipc(file)
-            for batch in regrouped(_chosen_columns(batches, choose)):
-                yield ArrowRecords(batch, file.tell() / file_bytes)
+            for batch in regrouped(_chosen_columns(_read_batches(file, messages, numbers), choose)):
+                done_rows += batch.num_rows
+                yield ArrowRecords(batch, done_rows / rows)
+
+    def has_parts(self, shard: ShardFile) -> bool:
+        return True
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        """Yields the schema, and the dictionaries and batches as they are stored."""
+        messages = _messages_of(shard.path, status_of(shard.path))
+        numbers = _batches_in(messages, part)
+        if not numbers:
+            return
+        with open_file(shard.path) as file:
+            yield _schema_of(file).remove_metadata().serialize().to_pybytes()
+            for message in _needed_messages(messages, numbers):
+                if message.rows:
+                    yield from byte_range(file, message.start, message.end)
+
+    def count(self, shard: ShardFile, part: Part | None = None) -> Counts:
+        messages = _messages_of(shard.path, status_of(shard.path))
+        return Counts(sum(messages[number].rows for number in _batches_in(messages, part)))
 
     def probe(self, shard: ShardFile) -> str | None:
         """Returns the schema."""
         with open_file(shard.path) as file:
-            schema, _ = _open_ipc(file)
-        return str(schema.remove_metadata())
+            if not is_feather(file) and not has_end_marker(file):
+                return None
+            return str(_schema_of(file).remove_metadata())
 
 
 class ArrowRecords(Records):
@@ -71,19 +109,78 @@ class ArrowRecords(Records):
 # Reading IPC files
 
 
-def _open_ipc(file: IO[bytes]) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
-    """Returns the schema and the batches of a stream or of a Feather file."""
-    if file.read(len(FILE_MAGIC)) == FILE_MAGIC:
-        file.seek(0)
-        reader = pa.ipc.open_file(file)
-        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    file_bytes = file.seek(0, io.SEEK_END)
-    file.seek(max(0, file_bytes - len(END_OF_STREAM)))
-    if file.read(len(END_OF_STREAM)) != END_OF_STREAM:  # a stream that was cut between two batches would seem whole
-        raise pa.ArrowInvalid("it has no end marker")
+@functools.lru_cache(MAX_REMEMBERED_FILES)
+def _messages_of(path: str, status: Status) -> list[Message]:
+    with open_file(path) as file:
+        messages = read_messages(file)
+    check_record_count(sum(message.rows for message in messages if message.is_batch), status.size)
+    return messages
+
+
+def _batches_in(messages: list[Message], part: Part | None) -> list[int]:
+    """Returns the numbers of the messages that are batches and start within a part."""
+    return [
+        number
+        for number, message in enumerate(messages)
+        if message.is_batch and (part is None or part.start <= message.start < part.end)
+    ]
+
+
+def _needed_messages(messages: list[Message], numbers: list[int]) -> list[Message]:
+    """Returns these batches, and the schema and the dictionaries that precede them."""
+    wanted = set(numbers)
+    up_to_last = enumerate(messages[: numbers[-1] + 1])
+    return [message for number, message in up_to_last if number in wanted or not message.is_batch]
+
+
+def _schema_of(file: IO[bytes]) -> pa.Schema:
+    open_reader = pa.ipc.open_file if is_feather(file) else pa.ipc.open_stream
     file.seek(0)
-    reader = pa.ipc.open_stream(file)
-    return reader.schema, reader
+    return open_reader(file).schema
+
+
+def _read_batches(file: IO[bytes], messages: list[Message], numbers: list[int]) -> Iterator[pa.RecordBatch]:
+    """Yields the batches of these numbers, of a stream or of a Feather file."""
+    if not numbers:
+        return
+    needed = _needed_messages(messages, numbers)
+    for message in needed:
+        check_expansion("a batch of its records", message.end - message.start, message.decompressed_bytes(file))
+    if is_feather(file):
+        dictionaries = sum(not message.is_batch for message in messages)
+        reader = pa.ipc.open_file(file)
+        yield from (reader.get_batch(number - dictionaries) for number in numbers)
+    else:
+        yield from pa.ipc.open_stream(_SomeMessages(file, needed))
+
+
+class _SomeMessages(io.RawIOBase):
+    """_SomeMessages read as a stream that has only some of a file's messages. No read may span two of them."""
+
+    def __init__(self, file: IO[bytes], messages: list[Message]) -> None:
+        self._file = file
+        self._messages = iter(messages)
+        self._bytes_left = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        if size and not self._bytes_left and (message := next(self._messages, None)):
+            self._file.seek(message.start)
+            self._bytes_left = message.end - message.start
+        data = self._file.read(min(size, self._bytes_left))
+        self._bytes_left -= len(data)
+        return data
+
+
+def check_expansion(what: str, stored_bytes: int, decoded_bytes: int) -> None:
+    """Raises PastLimit if a few bytes of a file would take more memory than any record may."""
+    if decoded_bytes > max(MAX_RECORD_BYTES, MAX_EXPANSION * stored_bytes):
+        raise PastLimit(
+            f"{what} unpacks from {stored_bytes:,} to {decoded_bytes:,} bytes, more than the limit of "
+            f"{MAX_RECORD_BYTES >> 20} MiB"
+        )
 
 
 def _chosen_columns(batches: Iterable[pa.RecordBatch], choose: ChooseColumns) -> Iterator[pa.RecordBatch]:
@@ -202,6 +299,8 @@ def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         batch_bytes = batch.get_total_buffer_size()
         if batch_bytes > BATCH_BYTES:
             batch_bytes = batch.nbytes  # this is exact for a slice too, but slow
+        if batch_bytes > MAX_RECORD_BYTES:
+            _check_string_lengths(batch)
         step = max(1, BATCH_BYTES * batch.num_rows // max(1, batch_bytes))
         for first in range(0, batch.num_rows, step):
             piece = batch if step >= batch.num_rows else batch.slice(first, step)
@@ -214,6 +313,13 @@ def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
                 group_bytes = 0
                 group_rows = 0
     yield from _concatenated(group)
+
+
+def _check_string_lengths(batch: pa.RecordBatch) -> None:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        strings = string_bytes(column)
+        if strings is not None and np.diff(strings.offsets).max() > MAX_RECORD_BYTES:
+            raise PastLimit(f"a value of its column {name!r} is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB")
 
 
 def _concatenated(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:

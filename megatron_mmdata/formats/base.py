@@ -4,13 +4,30 @@ import abc
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
 from ..errors import DataError, MMDataError, PastLimit
+from ..storage.compression import MAGIC_BYTES, codec_of
+from ..storage.files import open_file, pieces
 from ..storage.retry import is_transient
 from ..storage.urls import scrub
-from .records import ChooseColumns, Part, Records, ShardFile
+from .records import BATCH_BYTES, ChooseColumns, Part, Records, ShardFile, all_columns
+
+FREE_RECORDS = 1 << 22
+MAX_RECORDS_PER_BYTE = 8
+"""Past FREE_RECORDS, a file may have only so many for each of its bytes. Real data has far fewer than one."""
+
+Content = bytes | memoryview
+"""Content is a piece of what a hash covers."""
+
+
+class Counts(NamedTuple):
+    """Counts say how much a stretch of a file holds."""
+
+    records: int
+    lines: int = 0
 
 
 class Format(abc.ABC):
@@ -26,6 +43,8 @@ class Format(abc.ABC):
     """The suffixes of its files, in lower case and with the dot. That of a compression may follow."""
     companion_suffixes: tuple[str, ...] = ()
     """The suffixes of files that go with a shard, and are no shards themselves."""
+    companion_suffix: str | None = None
+    """A shard needs a second file, whose name has this in the place of the shard's own suffix."""
     signature: bytes | None = None
     """A regular expression for a file's first bytes, by which a file with a wrong suffix or none is recognised."""
     strict_signature: bytes | None = None
@@ -44,20 +63,35 @@ class Format(abc.ABC):
     """The key of a source that configures this format. Giving that key also selects the format."""
     datasets_priority: int | None = 2
     """`datasets` reads a folder's most common format, or at a tie the higher of these. None is one that it lacks."""
+    part_scale = 1
+    """A part of this format is so many times the usual size, since its bytes cost so much less to index."""
 
     @abc.abstractmethod
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
         """Yields the records of the shard, or of a part, in order. An unusable record is a Bad in its place.
 
-        Only a columnar format uses `choose`, and only a format that has `parts` is given a part.
+        Only a columnar format uses `choose`, and only a shard that `is_divisible` is given a part.
         """
 
-    def parts(self, shard: ShardFile, part_bytes: int) -> list[Part]:
-        """Returns parts with about `part_bytes` of records each, or none if the shard must be read in order.
+    def has_parts(self, shard: ShardFile) -> bool:
+        """Returns whether a shard of this name and these options is worth cutting into parts. It opens no file."""
+        return False
 
-        If it returns any, `read` must accept every range of the file's bytes, and not only these.
-        """
-        return []
+    def is_divisible(self, shard: ShardFile) -> bool:
+        """Returns whether `read` takes any range of this shard's bytes. If not, all its records start at byte 0."""
+        return self.has_parts(shard)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        """Yields all that decides what `read` gives for these arguments, without making records of it."""
+        for path in dict.fromkeys(shard.all_paths()):
+            with open_file(path) as file:
+                yield from pieces(file, BATCH_BYTES)
+
+    def count(self, shard: ShardFile, part: Part | None = None) -> Counts:
+        """Returns how much `read` would give. A format that stores its counts need not read the records."""
+        counted = part and Part(part.start, part.end)
+        records = sum(batch.count for batch in self.read(shard, all_columns, counted))
+        return Counts(records, counted.lines if counted else 0)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Describes the shard's records from its first and last bytes, or returns None if the file seems damaged.
@@ -87,6 +121,33 @@ class Format(abc.ABC):
         return {}
 
 
+def byte_range(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
+    """Yields a range of a file in pieces. Nothing else may move the file meanwhile."""
+    file.seek(start)
+    for position in range(start, end, BATCH_BYTES):
+        size = min(BATCH_BYTES, end - position)
+        piece = file.read(size)
+        if len(piece) < size:
+            raise ValueError("it ends too soon")
+        yield piece
+
+
+def check_record_count(records: int, file_bytes: int) -> None:
+    """Raises PastLimit if a file counts far more records than its bytes could tell apart."""
+    if records > FREE_RECORDS + MAX_RECORDS_PER_BYTE * file_bytes:
+        raise PastLimit(
+            f"it has more than the limit of {MAX_RECORDS_PER_BYTE} lines or rows for each of its bytes, so they are "
+            "blank or all alike",
+            "Check that it is data. If so, write it with no compression.",
+        )
+
+
+def is_compressed(path: str) -> bool:
+    """Returns whether a file's first bytes are those of a compressed stream."""
+    with open_file(path) as file:
+        return codec_of(file.read(MAGIC_BYTES)) is not None
+
+
 def damaged(path: str, kind: str, cause: object) -> DataError:
     """Returns the error for a file that cannot be read as `kind`."""
     return DataError(
@@ -102,7 +163,9 @@ def faults_of(path: str, kind: str) -> Iterator[None]:
     except MMDataError:
         raise
     except PastLimit as error:
-        raise DataError(f"{path}: {error}. Split that record, or leave the file out.") from None
+        cause, *remedies = error.args
+        remedy = "".join(remedies) or "Split that record, or leave the file out."
+        raise DataError(f"{path}: {cause}. {remedy}") from None
     except (pa.ArrowException, OSError, EOFError, ValueError, MemoryError) as error:
         if is_transient(error):
             cause = scrub(error) or type(error).__name__

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..errors import DataError, shown
-from .base import Format
+from .base import Content, Format
 from .json import parse
 from .records import (
     BATCH_BYTES,
@@ -58,6 +58,10 @@ class Csv(Format):
             is_quoted = _is_quoted(head, header, delimiter)
             cells = _numbered_cells(itertools.chain(head, lines), delimiter, is_quoted)
             yield from in_batches(_rows(shard.path, cells), done)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        yield suffix_of(shard.path).encode()  # it decides the usual delimiter
+        yield from super().content(shard, choose)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Returns the first line."""

@@ -1,14 +1,16 @@
 """FASTA, the format of DNA, RNA and protein sequences."""
 
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
 from .. import _native
-from .base import Format
+from .base import Content, Format
 from .records import BATCH_BYTES, MAX_MEDIA_BYTES, ChooseColumns, KeyedRow, Part, Records, ShardFile, in_batches
-from .text import open_text
+from .text import bytes_of_records, is_plain_utf8, open_text
 
 INVISIBLE_CHARACTERS = str.maketrans({"\ufeff": None, "\u200b": None, "\xa0": " "})
+RECORD_START = re.compile(rb"\n(?=>)")
 
 
 class Fasta(Format):
@@ -22,8 +24,17 @@ class Fasta(Format):
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
         keep_case = bool(shard.option("case"))
-        with open_text(shard.path) as (text, done):
+        with open_text(shard.path, part=part, record_start=RECORD_START) as (text, done):
             yield from in_batches(_rows(text, keep_case), done)
+
+    def has_parts(self, shard: ShardFile) -> bool:
+        return True
+
+    def is_divisible(self, shard: ShardFile) -> bool:
+        return is_plain_utf8(shard.path)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        return bytes_of_records(shard.path, part, RECORD_START)
 
 
 def _rows(text: TextIO, keep_case: bool) -> Iterator[KeyedRow]:

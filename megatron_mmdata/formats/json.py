@@ -13,8 +13,8 @@ from .. import _native
 from ..errors import PastLimit, RecipeError, shown
 from ..storage.compression import tail_of
 from ..storage.files import open_file
-from . import records, zeros
-from .base import Format
+from . import records
+from .base import Content, Format
 from .records import (
     BATCH_BYTES,
     MAX_RECORD_BYTES,
@@ -28,7 +28,7 @@ from .records import (
     StringColumn,
     in_batches,
 )
-from .text import check_length, numbered_lines, open_text, parts_of_text
+from .text import bytes_of_records, check_length, is_plain_utf8, numbered_lines, open_text
 
 DECODER = json.JSONDecoder(strict=False)  # people do leave tabs in strings
 BLANK_CHARACTERS = " \t\n\r\x0c\xa0\ufeff\x1a"  # `cat` leaves byte order marks between files
@@ -54,7 +54,8 @@ class Json(Format):
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
         if part:
-            yield from _read_part(shard.path, part)
+            with open_text(shard.path, part=part) as (text, done):
+                yield from _line_batches(text, done, part)
             return
         is_json_lines = _is_json_lines(shard.path)
         field = shard.option("records")
@@ -67,11 +68,14 @@ class Json(Format):
             else:
                 yield from in_batches(_ValueStream(text).rows(), done)
 
-    def parts(self, shard: ShardFile, part_bytes: int) -> list[Part]:
-        if shard.option("records"):
-            return []
-        parts = parts_of_text(shard.path, part_bytes)
-        return parts if parts and _is_json_lines(shard.path) else []
+    def has_parts(self, shard: ShardFile) -> bool:
+        return not shard.option("records")
+
+    def is_divisible(self, shard: ShardFile) -> bool:
+        return self.has_parts(shard) and is_plain_utf8(shard.path) and _is_json_lines(shard.path)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        return bytes_of_records(shard.path, part)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Returns the names and types of the first record's fields."""
@@ -109,7 +113,10 @@ def _type_name(value: object) -> str:
 def _is_json_lines(path: str) -> bool:
     """Returns whether each line of the file is a value of its own."""
     with open_text(path) as (text, _):
-        head = text.read(BATCH_BYTES).lstrip(BLANK_CHARACTERS)
+        head = text.readline(BATCH_BYTES)
+        if head.startswith("{") and not isinstance(parse(head), Bad):
+            return True  # the usual file is spared the long read below, which each of its parts would repeat
+        head = (head + text.read(BATCH_BYTES - len(head))).lstrip(BLANK_CHARACTERS)
     first_line, newline, rest = head.partition("\n")
     if head.startswith("["):  # it is one array, unless each line is one
         has_more_lines = bool(rest.strip(BLANK_CHARACTERS))
@@ -241,19 +248,6 @@ def _parse_line(line: str) -> Row:
     return _as_row(parse(line, LINE_END))
 
 
-def _read_part(path: str, part: Part) -> Iterator[Records]:
-    """Yields the lines of a part. An error says from where it counts, since the lines before the part are unknown."""
-    origin = f", counted from the first line at or after byte {part.start:,}" if part.start else ""
-    with open_text(path, part=part) as (text, done):
-        try:
-            yield from _line_batches(text, done, part)
-        except zeros.Zeros as error:
-            raise zeros.Zeros(error.cause + origin) from None
-        except ValueError as error:
-            error.args = (f"{error}{origin}",)
-            raise
-
-
 def _line_rows(text: TextIO) -> Iterator[KeyedRow]:
     """Yields the row of each line that is not blank."""
     for number, line in numbered_lines(text):
@@ -274,7 +268,7 @@ def _line_batches(text: TextIO, done: Callable[[], float], part: Part | None = N
     lines: list[str] = []
     keys: list[str] = []
     batch_bytes = 0
-    number = 0
+    number = part.lines_before if part else 0
     for line in iter(functools.partial(text.readline, MAX_RECORD_BYTES + 1), ""):
         number += 1
         if line[0] != "{" and BLANK.fullmatch(line):
@@ -292,7 +286,7 @@ def _line_batches(text: TextIO, done: Callable[[], float], part: Part | None = N
     if lines:
         yield _batch_of_lines(lines, keys, done())
     if part:
-        part.lines = number
+        part.lines = number - part.lines_before
 
 
 def _batch_of_lines(lines: list[str], keys: list[str], done: float) -> Records:

@@ -3,8 +3,8 @@
 `mosaicml-streaming` is not used to read it, since it holds NumPy and Transformers back, and would unpickle.
 """
 
+import bisect
 import io
-import itertools
 import json
 import struct
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ..errors import PastLimit
 from ..storage.compression import unpacked
 from ..storage.files import open_file, status_of
 from . import zeros
-from .base import Format
+from .base import Content, Counts, Format, byte_range, is_compressed
 from .json import parse
 from .records import MAX_MEDIA_BYTES, Bad, Blob, ChooseColumns, KeyedRow, Part, Record, Records, ShardFile, in_batches
 
@@ -46,11 +46,32 @@ class Mds(Format):
     datasets_priority = None
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        file_bytes = status_of(shard.path).size
+        extent = part or Part(0, status_of(shard.path).size)
         with open_file(shard.path) as file:
             stream = unpacked(file)
-            blob_path = shard.path if stream is file else None
-            yield from in_batches(_rows(stream, blob_path), lambda: file.tell() / file_bytes)
+            rows = _rows(stream, shard.path if stream is file else None, part)
+            yield from in_batches(rows, lambda: min(1.0, (file.tell() - extent.start) / (extent.end - extent.start)))
+
+    def has_parts(self, shard: ShardFile) -> bool:
+        return True
+
+    def is_divisible(self, shard: ShardFile) -> bool:
+        return not is_compressed(shard.path)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        if part is None:
+            yield from super().content(shard, choose)
+            return
+        with open_file(shard.path) as file:
+            offsets, columns = _read_header(file)
+            numbers = _seek_part(file, offsets, part)
+            yield repr((columns, numbers, offsets[numbers.start : numbers.stop + 1])).encode()
+            yield from byte_range(file, offsets[numbers.start], offsets[numbers.stop])
+
+    def count(self, shard: ShardFile, part: Part | None = None) -> Counts:
+        with open_file(shard.path) as file:
+            offsets, _ = _read_header(unpacked(file))
+            return Counts(len(_seek_part(file, offsets, part)) if part else len(offsets) - 1)
 
 
 class _Column(NamedTuple):
@@ -60,19 +81,33 @@ class _Column(NamedTuple):
     """The bytes of each value, unless they vary. A sample starts with the sizes that vary."""
 
 
-def _rows(stream: IO[bytes], blob_path: str | None) -> Iterator[KeyedRow]:
+def _rows(stream: IO[bytes], blob_path: str | None, part: Part | None) -> Iterator[KeyedRow]:
     offsets, columns = _read_header(stream)
+    numbers = _seek_part(stream, offsets, part) if part else range(len(offsets) - 1)
     varying_count = len([column for column in columns if not column.size])
     varying_sizes = struct.Struct(f"<{varying_count}I")
-    for number, (start, end) in enumerate(itertools.pairwise(offsets)):
-        data = _read_exactly(stream, end - start)
+    for number in numbers:
+        start = offsets[number]
+        data = _read_exactly(stream, offsets[number + 1] - start)
         try:
             record = _decode_sample(data, columns, varying_sizes, blob_path, start)
         except (ValueError, TypeError, LookupError, struct.error) as error:
             raise ValueError(f"row {number}: {error}") from None
         yield f"row {number}", record, len(data)
-    if stream.read(1):
+    if not part and stream.read(1):
         raise ValueError("it goes on after its last sample")
+
+
+def _seek_part(file: IO[bytes], offsets: list[int], part: Part) -> range:
+    """Returns the numbers of the samples that start within a part, and moves the file to the first."""
+    file_bytes = file.seek(0, io.SEEK_END)
+    if file_bytes != offsets[-1]:
+        raise ValueError("it ends too soon" if file_bytes < offsets[-1] else "it goes on after its last sample")
+    count = len(offsets) - 1
+    first = bisect.bisect_left(offsets, part.start, hi=count)
+    end = count if part.end >= file_bytes else bisect.bisect_left(offsets, part.end, hi=count)
+    file.seek(offsets[first])
+    return range(first, end)
 
 
 def _read_header(stream: IO[bytes]) -> tuple[list[int], list[_Column]]:

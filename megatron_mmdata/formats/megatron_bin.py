@@ -1,29 +1,23 @@
 """Megatron's .bin/.idx pairs. The .bin is the shard, and its one companion is the .idx."""
 
 import bisect
+import functools
 import os
 import struct
-from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from ..storage.files import open_file, read_file, read_range, status_of
+from ..storage.files import Status, read_file, read_range, status_of
 from ..storage.urls import is_url
 from . import zeros
-from .arrow import ArrowRecords
-from .base import Format, faults_of
-from .records import ChooseColumns, InPlace, Part, Records, ShardFile
+from .base import faults_of
+from .records import ShardFile
+from .token_files import Bounds, TokenFile
 
-SAMPLE_BYTES = 1 << 16
-PROBES = 64
-"""Indexing searches so many stretches of SAMPLE_BYTES for zeros. `mmdata check` reads the whole file."""
-IN_PLACE_BATCH_DOCUMENTS = 1 << 18
-COPIED_BATCH_DOCUMENTS = 256
 MAX_REMOTE_IDX_BYTES = 1 << 33
+MAX_REMEMBERED_REMOTE_IDX = 2
 
 IDX_HEADER = struct.Struct("<18xQQ")
 """The header of an .idx ends with the number of its sequences, and that of its documents' boundaries."""
@@ -31,66 +25,28 @@ IDX_SEQUENCE_BYTES = 12
 IDX_BOUNDARY = struct.Struct("<q")
 
 
-class MegatronBin(Format):
-    """MegatronBin uses a local .bin where it lies, and reads only the documents' lengths."""
+class MegatronBin(TokenFile):
+    """MegatronBin reads what Megatron's `preprocess_data.py` writes."""
 
     name = "a Megatron .bin/.idx pair"
     suffixes = (".bin",)
     companion_suffixes = (".idx",)
-    has_generic_suffix = True
-    datasets_priority = None
+    companion_suffix = ".idx"
 
-    def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
+    def bounds_of(self, shard: ShardFile, file_bytes: int) -> Bounds:
         if not shard.companions:
             raise ValueError("it has no .idx beside it")
-        file_bytes = status_of(shard.path).size
-        index = _open_idx(shard, file_bytes)
-        dtype = np.dtype(f"u{index.token_bytes}")
-        # A URL cannot be mapped, and a `map` function needs rows, so those are copied into the index like any ids.
-        wants_rows = choose(pa.schema({"ids": pa.list_(pa.int64())})) is None
-        in_place = not wants_rows and not is_url(_idx_path(shard))
-        batch_documents = IN_PLACE_BATCH_DOCUMENTS if in_place else COPIED_BATCH_DOCUMENTS
-
-        with open_file(shard.path) as file:
-            start = 0
-            for first in range(0, index.documents, batch_documents):
-                lengths = index.lengths(first, min(batch_documents, index.documents - first))
-                offsets = np.concatenate([[0], lengths.cumsum()])
-                end = start + offsets.item(-1) * dtype.itemsize
-                done = end / max(1, file_bytes)
-                if in_place:
-                    probes = max(2, PROBES * (end - start) // max(1, file_bytes))
-                    _search_for_zeros(file, start, offsets, dtype, probes)
-                    yield _InPlaceRecords(InPlace(lengths, dtype.itemsize, _both_ends(file, start, end)), done)
-                else:
-                    file.seek(start)
-                    ids = np.frombuffer(file.read(end - start), dtype)
-                    yield ArrowRecords(pa.record_batch({"ids": pa.LargeListArray.from_arrays(offsets, ids)}), done)
-                start = end
+        path = _idx_path(shard)
+        content = _remote_idx(path, status_of(path)) if is_url(path) else _native.map_file(os.fsencode(path))
+        return _native.MegatronIndex(content, file_bytes)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Checks a local .idx against the size of its .bin. All pairs hold the same kind of record."""
         if not shard.companions:
             return None
         if not is_url(shard.path):
-            _open_idx(shard, status_of(shard.path).size)
+            self.bounds_of(shard, status_of(shard.path).size)
         return "ids"
-
-
-class _InPlaceRecords(Records):
-    """_InPlaceRecords are documents that stay in the .bin."""
-
-    data: InPlace
-
-    @property
-    def count(self) -> int:
-        return len(self.data.lengths)
-
-    def rows(self, start: int = 0, stop: int | None = None) -> list:
-        return []
-
-    def stored_tokens(self) -> InPlace:
-        return self.data
 
 
 def has_idx(shard: ShardFile) -> bool:
@@ -103,43 +59,9 @@ def _idx_path(shard: ShardFile) -> str:
     return path
 
 
-def _open_idx(shard: ShardFile, bin_bytes: int) -> _native.MegatronIndex:
-    """Returns the shard's index, or raises ValueError if it is damaged or does not fit a .bin of that size."""
-    path = _idx_path(shard)
-    if is_url(path):
-        content = np.frombuffer(read_file(path, MAX_REMOTE_IDX_BYTES), np.uint8)
-    else:
-        content = _native.map_file(os.fsencode(path))
-    return _native.MegatronIndex(content, bin_bytes)
-
-
-def _both_ends(file: IO[bytes], start: int, end: int) -> bytes:
-    """Returns the first and the last SAMPLE_BYTES of a range, for the fingerprint."""
-    size = min(SAMPLE_BYTES, end - start)
-    file.seek(start)
-    head = file.read(size)
-    file.seek(end - size)
-    return head + file.read(size)
-
-
-def _search_for_zeros(file: IO[bytes], start: int, offsets: NDArray[np.int64], dtype: np.dtype, probes: int) -> None:
-    """Checks evenly spread stretches of the documents that begin at byte `start`.
-
-    A file of nothing but zeros passes, since it stands in for data in a trial run.
-    """
-    tokens = offsets.item(-1)
-    probe_tokens = SAMPLE_BYTES // dtype.itemsize
-    if tokens <= probes * probe_tokens:
-        firsts = list(range(0, tokens, probe_tokens))
-    else:
-        firsts = np.linspace(0, tokens - probe_tokens, probes, dtype=np.int64).tolist()
-    stretches = []
-    for first in firsts:
-        file.seek(start + first * dtype.itemsize)
-        stretches.append(np.frombuffer(file.read(min(probe_tokens, tokens - first) * dtype.itemsize), dtype))
-    if any(ids.any() for ids in stretches):
-        for first, ids in zip(firsts, stretches, strict=True):
-            zeros.check_documents(ids, offsets, first, may_be_blank=False)
+@functools.lru_cache(MAX_REMEMBERED_REMOTE_IDX)
+def _remote_idx(url: str, status: Status) -> NDArray[np.uint8]:
+    return np.frombuffer(read_file(url, MAX_REMOTE_IDX_BYTES), np.uint8)
 
 
 def check_stored_tokens(path: str, ids: NDArray[np.integer], offsets: NDArray[np.integer], first: int) -> None:

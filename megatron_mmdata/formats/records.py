@@ -83,11 +83,13 @@ class Part:
     end: int
     lines: int = 0
     """A reader of text sets this count. A part numbers its lines from 1, and the index shifts them by these counts."""
+    lines_before: int = 0
+    """If the caller knows this count and gives it, lines are numbered as in the file."""
 
 
-def byte_parts(file_bytes: int, part_bytes: int) -> list[Part]:
-    """Returns parts of equal size that cover a file. It needs nothing but the file's size."""
-    return [Part(start, min(file_bytes, start + part_bytes)) for start in range(0, file_bytes, part_bytes)]
+def nth_part(file_bytes: int, count: int, number: int) -> Part:
+    """Returns one of so many parts of equal size that cover a file."""
+    return Part(file_bytes * number // count, file_bytes * (number + 1) // count)
 
 
 class Bad(Exception):
@@ -157,6 +159,10 @@ ChooseColumns = Callable[[pa.Schema], list[str] | None]
 """A columnar format calls this to learn which columns to read. None means all of them."""
 
 
+def all_columns(schema: pa.Schema) -> None:
+    """This is the ChooseColumns of a caller that wants whole records."""
+
+
 class InPlace(NamedTuple):
     """An InPlace describes consecutive documents whose tokens can be used where they lie in the shard."""
 
@@ -164,6 +170,8 @@ class InPlace(NamedTuple):
     token_bytes: int
     sample: bytes
     """Some of the documents' bytes, for the fingerprint."""
+    start: int
+    """The byte of the shard at which the first of the documents starts. The others follow it with no gaps."""
 
 
 class StringColumn(NamedTuple):
@@ -233,6 +241,18 @@ class Samples(Sequence[Row]):
     def members(self, field: str) -> NDArray[np.int64]:
         """Returns the number of each sample's member for one of `fields`."""
         return self._first_members[:-1] + self.fields.index(field)
+
+    def member_fields(self) -> list[str]:
+        """Returns the field of each member."""
+        return [self._field_names[number] for number in self._field_numbers.tolist()]
+
+    def first_offsets(self) -> NDArray[np.int64]:
+        """Returns, for each member, the offset of its sample's first member."""
+        return np.repeat(self.offsets[self._first_members[:-1]], np.diff(self._first_members))
+
+    def heads(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Returns the heads of all the members, one after another, and the offsets at which they start and end."""
+        return self._heads, self._head_starts
 
     def blob(self, member: int) -> Blob:
         """Returns a member's bytes, which come from its head if that holds them all."""

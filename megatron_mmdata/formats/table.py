@@ -1,21 +1,25 @@
 """The table of formats, and the functions that read a shard in whichever format it has."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import xxhash
 
 from ..errors import DataError
 from ..keys import digest_of
-from ..storage.compression import unpacked
-from ..storage.files import open_file
+from ..runtime.threads import sleep_or_cancel
+from ..storage.compression import has_compressed_name, unpacked
+from ..storage.files import open_file, status_of
 from .arrow import Arrow
-from .base import Format, faults_of
+from .base import Counts, Format, faults_of
 from .csv import Csv
+from .dolma import DolmaTokens
 from .fasta import Fasta
 from .json import Json
 from .mds import Mds
 from .megatron_bin import MegatronBin
 from .parquet import Parquet
-from .records import ChooseColumns, Part, Records, ShardFile, suffix_of
+from .records import ChooseColumns, Part, Records, ShardFile, all_columns, nth_part, suffix_of
 from .tar import Tar
 from .text import PlainText
 
@@ -31,6 +35,7 @@ FORMATS: tuple[Format, ...] = (
     DEFAULT_FORMAT,
     Mds(),
     MegatronBin(),
+    DolmaTokens(),
 )
 """Where several signatures match a file, the first one wins."""
 
@@ -41,17 +46,72 @@ HEAD_BYTES = 512
 
 
 def read_records(shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-    """Yields the records of a shard, or of one of its parts."""
+    """Yields the records of a shard, or those that start in any range of its bytes."""
     shard_format = format_of(shard)
     with faults_of(shard.path, shard_format.name):
-        yield from shard_format.read(shard, choose, part)
+        for readable in _readable_parts(shard_format, shard, part):
+            yield from shard_format.read(shard, choose, readable)
+
+
+def count_parts(shard: ShardFile, file_bytes: int, part_bytes: int) -> int:
+    """Returns into how many parts of about `part_bytes` to cut a shard. It opens no file, so some may be empty."""
+    expected = format_by_name(shard.path) or DEFAULT_FORMAT
+    if has_compressed_name(shard.path) or not expected.has_parts(shard):
+        return 1
+    scaled_bytes = expected.part_scale * part_bytes
+    return max(1, (file_bytes + scaled_bytes // 2) // scaled_bytes)
+
+
+def divide(shard: ShardFile, file_bytes: int, part_bytes: int) -> list[Part]:
+    """Returns the parts that `count_parts` counts."""
+    count = count_parts(shard, file_bytes, part_bytes)
+    return [nth_part(file_bytes, count, number) for number in range(count)]
+
+
+def count_part(shard: ShardFile, part: Part) -> Counts:
+    """Returns how many records and lines start in a range of a shard. Text and tar must be read for that."""
+    shard_format = format_of(shard)
+    with faults_of(shard.path, shard_format.name):
+        counts = [shard_format.count(shard, readable) for readable in _readable_parts(shard_format, shard, part)]
+    return counts[0] if counts else Counts(0)
 
 
 def parts_of(shard: ShardFile, part_bytes: int) -> list[Part]:
     """Returns parts of about that size, or none if the shard must be read in order."""
     shard_format = format_of(shard)
     with faults_of(shard.path, shard_format.name):
-        return shard_format.parts(shard, part_bytes)
+        if not isinstance(shard_format, Json | Parquet) or not shard_format.is_divisible(shard):
+            return []
+    return divide(shard, status_of(shard.path).size, part_bytes)
+
+
+def content_hash(
+    shard: ShardFile,
+    part: Part | None = None,
+    choose: ChooseColumns = all_columns,
+    on_piece: Callable[[], object] = sleep_or_cancel,
+) -> str:
+    """Returns a hash that is equal for parts that give the same records, wherever their files lie.
+
+    With `all_columns`, it covers every byte of them. Otherwise it covers the chosen columns of a table, the size and
+    the head of a picture in a tar, and a sample of tokens that are used in place.
+    """
+    shard_format = format_of(shard)
+    companion_fields = [field for field, _ in shard.companions]
+    content = xxhash.xxh3_128(digest_of(shard_format.name, shard.options, shard.excluded, companion_fields).encode())
+    with faults_of(shard.path, shard_format.name):
+        for readable in _readable_parts(shard_format, shard, part):
+            for piece in shard_format.content(shard, choose, readable):
+                on_piece()
+                content.update(piece)
+    return content.hexdigest()
+
+
+def _readable_parts(shard_format: Format, shard: ShardFile, part: Part | None) -> list[Part | None]:
+    """Returns what to ask of the format for a range: that range, the whole shard as None, or nothing."""
+    if part is None or shard_format.is_divisible(shard):
+        return [part]
+    return [] if part.start else [None]
 
 
 def outline_of(shard: ShardFile) -> str:

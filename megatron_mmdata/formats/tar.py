@@ -1,16 +1,21 @@
 """WebDataset: a tar in which neighbouring members that share a key are one sample. It is never extracted."""
 
+import bisect
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import IO
 
+import numpy as np
+import xxhash
+
 from .. import _native
 from ..errors import PastLimit
-from ..storage.compression import tail_of, unpacked
-from ..storage.files import open_file, status_of
+from ..storage.compression import ARCHIVE_SUFFIXES, tail_of, unpacked
+from ..storage.files import Status, open_file, status_of
 from ..storage.urls import is_url
-from .base import Format
+from .base import Content, Format, is_compressed
 from .parquet import Parquet
 from .records import (
     BATCH_BYTES,
@@ -26,6 +31,7 @@ from .records import (
     SampleColumns,
     Samples,
     ShardFile,
+    all_columns,
     in_batches,
     suffix_of,
 )
@@ -34,23 +40,31 @@ HEAD_BYTES = 512
 """So much of each member is read with its header. It holds most captions, and the size of most pictures."""
 MIN_READ_BYTES = 1 << 13
 MAX_READ_BYTES = 1 << 18
+PICTURE_FIELDS = ("jpg", "jpeg", "png", "webp")
+"""A hash covers only the size and the head of such a member, since indexing reads no more of most pictures."""
+MIN_PLACE_DISTANCE = 1 << 20
+MAX_REMEMBERED_ARCHIVES = 256
+
+Place = tuple[int, int]
+"""A Place is where a scan can begin: the offsets of a sample's first header, and of the archive that it is in."""
 
 
 class Tar(Format):
     """Tar reads one archive or, if the shard has companions, one archive for each field."""
 
     name = "a tar archive"
-    suffixes = (".tar", ".tgz", ".tzst", ".txz", ".tbz2")
+    suffixes = (".tar", *ARCHIVE_SUFFIXES)
     signature = rb".{257}ustar"
+    part_scale = 16
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        file_bytes = status_of(shard.path).size
+        extent = part or Part(0, status_of(shard.path).size)
         excluded = set(shard.excluded)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(open_file(shard.path))
 
             def done() -> float:
-                return min(1.0, file.tell() / file_bytes)
+                return min(1.0, max(0, file.tell() - extent.start) / (extent.end - extent.start))
 
             def as_rows(samples: Iterator[tuple[str, Row]]) -> Iterator[Records]:
                 rows = (
@@ -66,11 +80,25 @@ class Tar(Format):
                 ]
                 yield from as_rows(_joined_by_key(own_field, _keyed_samples(shard.path, file), others))
                 return
-            for samples in _batches(shard.path, file, BATCH_ROWS):
+            for samples in _batches(shard.path, file, BATCH_ROWS, part):
                 if samples.fields and excluded.isdisjoint(samples.keys):
                     yield _UniformRecords(samples, done(), samples.keys, archived=True)
                 else:  # once they are decompressed, they may be too large for one batch
                     yield from as_rows(zip(samples.keys, samples, strict=True))
+
+    def has_parts(self, shard: ShardFile) -> bool:
+        return not shard.companions
+
+    def is_divisible(self, shard: ShardFile) -> bool:
+        return self.has_parts(shard) and not is_compressed(shard.path)
+
+    def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
+        for path in dict.fromkeys(shard.all_paths()):
+            if is_compressed(path):
+                yield from super().content(ShardFile(path), choose)
+                continue
+            with open_file(path) as file:
+                yield from _content_of(_batches(path, file, BATCH_ROWS, part), whole_pictures=choose is all_columns)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Returns the fields of the first sample."""
@@ -120,6 +148,28 @@ def _bytes_in_memory(row: Row, path: str) -> int:
     return total
 
 
+def _content_of(batches: Iterator[Samples], whole_pictures: bool) -> Iterator[Content]:
+    """Yields hashes of the samples' names, places and bytes. They do not depend on where the batches end."""
+    keys, fields, places, heads, bodies = (xxhash.xxh3_128() for _ in range(5))
+    for samples in batches:
+        member_fields = samples.member_fields()
+        keys.update("\0".join([*samples.keys, ""]).encode())
+        fields.update("\0".join([*member_fields, ""]).encode())
+        places.update(np.column_stack([samples.offsets, samples.sizes, samples.first_offsets()]).tobytes())
+        kept, starts = samples.heads()
+        if (np.diff(starts) <= HEAD_BYTES).all():
+            heads.update(kept)
+        else:  # a remote archive's members are kept whole
+            for member in range(len(member_fields)):
+                heads.update(samples.blob(member).head(HEAD_BYTES))
+        for member in np.flatnonzero(samples.sizes > HEAD_BYTES).tolist():
+            if whole_pictures or not member_fields[member].endswith(PICTURE_FIELDS):
+                bodies.update(samples.blob(member).head(MAX_MEDIA_BYTES))
+        yield b""  # the caller sees that the work goes on
+    for hashed in (keys, fields, places, heads, bodies):
+        yield hashed.digest()
+
+
 # Scanning one archive
 
 
@@ -128,58 +178,86 @@ def _keyed_samples(path: str, file: IO[bytes]) -> Iterator[tuple[str, Row]]:
         yield from zip(samples.keys, samples, strict=True)
 
 
-def _batches(path: str, file: IO[bytes], batch_rows: int) -> Iterator[Samples]:
-    """Yields the samples of an archive in batches, none of which is empty."""
+def _batches(path: str, file: IO[bytes], batch_rows: int, part: Part | None = None) -> Iterator[Samples]:
+    """Yields the samples of an archive, or those whose first header lies in a part, in batches that are not empty."""
     stream = unpacked(file)
-    is_compressed = stream is not file
-    if is_compressed or is_url(path):
-        batches = _scan_in_order(stream, batch_rows)
-        descriptor = None
-    else:
-        batches = _scan_headers(file, batch_rows)
-        descriptor = file.fileno()
-    for columns in batches:
-        if columns.keys:
-            yield Samples(columns, None if is_compressed else path, descriptor)
+    is_local = stream is file and not is_url(path)
+    scanner = _native.SampleScanner(HEAD_BYTES if is_local else MAX_MEDIA_BYTES + 1, BATCH_BYTES, batch_rows)
+    places = _known_places(path, status_of(path)) if part else _Places()
+    if part:
+        scanner.select(part.start, part.end, places.last_before(part.start))
+    for batches in _scan_headers(file, scanner) if is_local else _scan_in_order(stream, scanner):
+        places.add(scanner.place, is_wanted=scanner.is_past_end)
+        for columns in map(SampleColumns._make, batches):
+            if columns.keys:
+                yield Samples(columns, path if stream is file else None, file.fileno() if is_local else None)
 
 
-def _scan_headers(file: IO[bytes], batch_rows: int) -> Iterator[SampleColumns]:
-    """Reads a local archive's headers and the head of each member, and seeks over the rest."""
-    scanner = _native.SampleScanner(HEAD_BYTES, BATCH_BYTES, batch_rows)
+class _Places:
+    """_Places are some of the places in one archive at which a sample is known to begin.
+
+    Only a walk over the headers from the start of the file can tell a header from data that looks like one, such as a
+    tar within the tar. A process remembers what its walks have found, so that it walks each stretch about once.
+    """
+
+    def __init__(self) -> None:
+        self._places: list[Place] = [(0, 0)]
+
+    def last_before(self, offset: int) -> Place:
+        places = self._places
+        return places[bisect.bisect_left(places, (offset + 1, 0)) - 1]
+
+    def add(self, place: Place, is_wanted: bool) -> None:
+        """Remembers a place if it `is_wanted`, or if no other is near."""
+        header, _ = place
+        earlier_header, _ = self.last_before(header)
+        if header - earlier_header >= (1 if is_wanted else MIN_PLACE_DISTANCE):
+            self._places = sorted([*self._places, place])  # a new list, since other threads may be reading this one
+
+
+@functools.lru_cache(MAX_REMEMBERED_ARCHIVES)
+def _known_places(path: str, status: Status) -> _Places:
+    return _Places()
+
+
+def _scan_headers(file: IO[bytes], scanner: _native.SampleScanner) -> Iterator[Sequence[tuple]]:
+    """Reads a local archive's headers and the head of each member, and yields the batches that each read completes."""
     file_bytes = os.fstat(file.fileno()).st_size
     read_bytes = MIN_READ_BYTES
-    while scanner.position + scanner.wanted <= file_bytes:
+    unreported_bytes = 0
+    while not scanner.is_past_end and scanner.position + scanner.wanted <= file_bytes:
         start = scanner.position
         piece = os.pread(file.fileno(), max(read_bytes, scanner.wanted), start)
         if len(piece) < scanner.wanted:
             raise ValueError("it shrank while it was being read")
-        for columns in scanner.scan(piece):
+        batches = scanner.scan(piece)
+        advance = scanner.position - start
+        unreported_bytes += advance
+        if batches or unreported_bytes >= MIN_PLACE_DISTANCE:
+            unreported_bytes = 0
             file.seek(start)  # for the progress bar
-            yield SampleColumns(*columns)
+            yield batches
         # Where members are small, long reads cost less than seeking.
-        skipped = scanner.position - start - len(piece)
-        read_bytes = min(2 * read_bytes, MAX_READ_BYTES) if skipped < MIN_READ_BYTES else MIN_READ_BYTES
+        read_bytes = min(2 * read_bytes, MAX_READ_BYTES) if advance - len(piece) < MIN_READ_BYTES else MIN_READ_BYTES
     file.seek(file_bytes)
-    yield _last_batch(scanner, file_bytes)
+    yield [_last_batch(scanner, file_bytes)]
 
 
-def _scan_in_order(stream: IO[bytes], batch_rows: int) -> Iterator[SampleColumns]:
-    """Reads all of an archive once, in order, and keeps each member whole."""
-    scanner = _native.SampleScanner(MAX_MEDIA_BYTES + 1, BATCH_BYTES, batch_rows)
+def _scan_in_order(stream: IO[bytes], scanner: _native.SampleScanner) -> Iterator[Sequence[tuple]]:
+    """Reads an archive once, in order, keeps each member whole, and yields the batches that each read completes."""
     piece = b""
-    piece_end = 0
-    while more := stream.read(max(MAX_READ_BYTES, scanner.wanted - len(piece))):
+    piece_end = stream.seek(scanner.position) if scanner.position else 0
+    while not scanner.is_past_end and (more := stream.read(max(MAX_READ_BYTES, scanner.wanted - len(piece)))):
         piece_end += len(more)
         piece = _rest_from(scanner.position, piece + more, piece_end)
         del more  # it may be a gigabyte
         batches = scanner.scan(piece)
         piece = _rest_from(scanner.position, piece, piece_end)
-        for columns in batches:
-            yield SampleColumns(*columns)
+        yield batches
         if scanner.wanted > MAX_MEDIA_BYTES:
             name, _, _ = scanner.last
             raise PastLimit(f"{name!r} is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB")
-    yield _last_batch(scanner, piece_end)
+    yield [_last_batch(scanner, piece_end)]
 
 
 def _rest_from(position: int, piece: bytes, piece_end: int) -> bytes:
@@ -188,15 +266,16 @@ def _rest_from(position: int, piece: bytes, piece_end: int) -> bytes:
     return piece[position - piece_start :]
 
 
-def _last_batch(scanner: _native.SampleScanner, archive_bytes: int) -> SampleColumns:
-    """Returns the samples that the scanner still holds, after checking that the archive is whole."""
-    name, offset, size = scanner.last
-    if offset + size > archive_bytes:
-        raise ValueError(f"it ends inside {name!r}")
-    if not scanner.ended:  # an archive that was cut between two members would seem whole
-        raise ValueError("it has no end marker")
-    scanner.finish()
-    return SampleColumns(*scanner.take())
+def _last_batch(scanner: _native.SampleScanner, archive_bytes: int) -> tuple:
+    """Returns the samples that the scanner still holds. If it has come to the archive's end, that must be whole."""
+    if not scanner.is_past_end:
+        name, offset, size = scanner.last
+        if offset + size > archive_bytes:
+            raise ValueError(f"it ends inside {name!r}")
+        if not scanner.ended:  # an archive that was cut between two members would seem whole
+            raise ValueError("it has no end marker")
+        scanner.finish()
+    return scanner.take()
 
 
 # Joining one archive for each field

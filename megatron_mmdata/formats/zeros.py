@@ -40,12 +40,12 @@ def refuse(cause: str) -> None:
 class WatchedFile(io.RawIOBase):
     """A WatchedFile reads another file, and notes in `found` the offsets at which it has met a run of zeros."""
 
-    def __init__(self, file: IO[bytes] | io.RawIOBase, min_run_bytes: int) -> None:
+    def __init__(self, file: IO[bytes] | io.RawIOBase, min_run_bytes: int, position: int = 0) -> None:
         self.found: list[int] = []
         self._file = file
         self._run = bytes(min_run_bytes)
         self._tail = b""  # the end of the last read, since a run may span two reads
-        self._position = 0
+        self._position = position
 
     def readable(self) -> bool:
         return True
@@ -85,8 +85,8 @@ class WatchedFile(io.RawIOBase):
 class CheckedText(WatchedFile):
     """A CheckedText reads the bytes of a text file, and raises Zeros at the first run."""
 
-    def __init__(self, file: IO[bytes] | io.RawIOBase) -> None:
-        super().__init__(file, MIN_TEXT_RUN_BYTES)
+    def __init__(self, file: IO[bytes] | io.RawIOBase, position: int = 0) -> None:
+        super().__init__(file, MIN_TEXT_RUN_BYTES, position)
 
     def read(self, size: int = -1) -> bytes:
         data = super().read(size)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..errors import DataError, RecipeError
 from ..formats.records import ShardFile, suffix_of
-from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_OPTION, SUFFIXES, format_by_name, is_named_as_prose, is_prose
+from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_OPTION, SUFFIXES, format_by_name, is_named_as_prose
+from ..formats.text import RECIPE_CUT
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..storage.files import exists
@@ -55,7 +56,7 @@ def find_shards(spec: IndexSpec, source: Source) -> Contents:
 
     distinct = {(shard.path, shard.split): shard for shard in found.shards}
     found.shards = _with_source_options(list(distinct.values()), source)
-    found.remarks += _remarks_on_prose(found.shards)
+    found.shards = [_with_default_cut(shard, spec.sample_by) for shard in found.shards]
     used = {path for shard in found.shards for path in shard.all_paths()}
     found.passed_over = {path: reason for path, reason in sorted(found.passed_over.items()) if path not in used}
     summarize_media(found, [kind for kind in MEDIA_KINDS if getattr(spec, kind)])
@@ -242,12 +243,9 @@ def _remarks_on_numbering(shards: list[ShardFile], source: Source) -> list[str]:
     return remarks
 
 
-def _remarks_on_prose(shards: list[ShardFile]) -> list[str]:
-    """Returns a remark if the source's first text file will be cut into lines without the user having said so."""
-    texts = [shard for shard in shards if is_named_as_prose(shard.path)]
-    if not texts or not is_prose(texts[0]):
-        return []
-    return [
-        f"each line of {texts[0].path} is taken for a document. Say what one is with `sample_by`: line, paragraph or "
-        "file."
-    ]
+def _with_default_cut(shard: ShardFile, sample_by: str) -> ShardFile:
+    """Gives the recipe's `sample_by` to a shard that may be plain text, unless its source or its card has one."""
+    may_be_text = (format_by_name(shard.path) or DEFAULT_FORMAT).is_prose
+    if sample_by == "auto" or not may_be_text or shard.option("sample_by"):
+        return shard
+    return shard.with_options({RECIPE_CUT: sample_by})

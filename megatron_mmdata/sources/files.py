@@ -34,6 +34,7 @@ NOT_DATA = re.compile(
 HIDDEN = re.compile(r"(^|/)(\.|_|cache-)[^/=]*(/|$)")
 HIDDEN_FROM_DATASETS = re.compile(r"(^|/)(\.|__[^/]*/)")
 SPARK_PART = re.compile(r"part-(r-|m-)?\d+(\.\w+)?")
+BOUNDS_BY_TOKENS_SUFFIX = {known.suffixes[0]: known.companion_suffix for known in FORMATS if known.companion_suffix}
 FORMAT_BY_COMPANION_SUFFIX = {suffix: known for known in FORMATS for suffix in known.companion_suffixes}
 
 
@@ -181,20 +182,29 @@ def files_below(folder: str) -> list[str]:
 
 
 def shards_of(files: list[str]) -> list[ShardFile]:
-    """Returns the shards of these files in sorted order, with each .bin joined to its .idx."""
+    """Returns the shards of these files in sorted order, with each token file joined to its bounds."""
     present = set(files)
     shards = {}
     for path in sorted(files):
-        stem, suffix = os.path.splitext(path)
-        if suffix in (".bin", ".idx"):
-            partner = stem + (".idx" if suffix == ".bin" else ".bin")
-            if partner in present or exists(partner):
-                shards[stem] = ShardFile(f"{stem}.bin", (("idx", f"{stem}.idx"),))
-                continue
-            if suffix == ".idx":
-                raise DataError(f"{stem}.bin, the tokens of {path}, is missing. Restore it.")
-        shards[path] = ShardFile(path)
+        shard = _pair_of(path, present) or ShardFile(path)
+        shards[shard.path] = shard
     return list(shards.values())
+
+
+def _pair_of(path: str, present: Collection[str]) -> ShardFile | None:
+    """Returns the shard of which a file is one half, if it is the tokens or the bounds of a token file."""
+    for tokens_suffix, bounds_suffix in BOUNDS_BY_TOKENS_SUFFIX.items():
+        if not path.endswith((tokens_suffix, bounds_suffix)):
+            continue
+        is_tokens = path.endswith(tokens_suffix)
+        stem = path.removesuffix(tokens_suffix if is_tokens else bounds_suffix)
+        partner = stem + (bounds_suffix if is_tokens else tokens_suffix)
+        needs_partner = is_tokens or bounds_suffix == ".idx"  # a .csv.gz is usually a table of its own
+        if partner in present or (needs_partner and exists(partner)):
+            return ShardFile(stem + tokens_suffix, ((bounds_suffix.split(".")[1], stem + bounds_suffix),))
+        if needs_partner and not is_tokens:
+            raise DataError(f"{partner}, the tokens of {path}, is missing. Restore it.")
+    return None
 
 
 # Telling data from other files
@@ -210,12 +220,13 @@ class Selection(NamedTuple):
 def select_by_name(folder: str, files: list[str], as_datasets: bool) -> Selection:
     """Selects the files that have the name of data. `as_datasets` hides only what that library hides."""
     selection = Selection([], {})
+    present = set(files)
     hidden = HIDDEN_FROM_DATASETS if as_datasets else HIDDEN
     for path in files:
         name = file_name(path)
         if not name or NOT_DATA.fullmatch(name) or name.startswith("._"):
             continue
-        if _format_in_folder(path) is None:
+        if _format_in_folder(path) is None or (name.endswith(".npy") and path[:-4] + ".csv.gz" not in present):
             if not name.startswith("."):
                 selection.passed_over[path] = "it is in no format that can be read"
         elif hidden.search(path[len(folder) :]):

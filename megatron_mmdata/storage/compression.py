@@ -10,6 +10,9 @@ import zlib
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Protocol
 
+from ..errors import PastLimit
+from .urls import file_name
+
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
@@ -19,12 +22,16 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".xz", ".bz2")
+ARCHIVE_SUFFIXES = (".tgz", ".tzst", ".txz", ".tbz2")
 MAGIC_BYTES = 10
 """So many of a file's first bytes tell its compression."""
 TAIL_BYTES = 64
 READ_BYTES = 1 << 16
 MAX_PADDING_BYTES = 10240
 """So many zeros may follow a stream: xz allows some, and tar fills its last record with them."""
+MAX_EXPANSION = 256
+FREE_EXPANSION_BYTES = 5 << 28
+"""Past this much content, which has room for the largest record, a stream may expand only MAX_EXPANSION times."""
 
 
 class Decompressor(Protocol):
@@ -76,6 +83,11 @@ def codec_of(head: bytes) -> Codec | None:
     return None
 
 
+def has_compressed_name(path: str) -> bool:
+    """Returns whether a file's name says that it is compressed."""
+    return file_name(path).lower().endswith((*SUFFIXES, *ARCHIVE_SUFFIXES))
+
+
 def unpacked(file: IO[bytes]) -> IO[bytes]:
     """Returns the file itself or, if it is compressed, a stream of its content that cannot seek."""
     codec = codec_of(file.read(MAGIC_BYTES))
@@ -107,6 +119,7 @@ class _ConcatenatedStreams(io.RawIOBase):
         self._codec = codec
         self._decompressor: Decompressor | None = codec()
         self._unused = b""  # what has been read of the file beyond the last stream
+        self._content_bytes = 0
 
     def readable(self) -> bool:
         return True
@@ -120,6 +133,12 @@ class _ConcatenatedStreams(io.RawIOBase):
             if self._decompressor is None:
                 return 0
             output = self._decompress(self._decompressor, len(view))
+        self._content_bytes += len(output)
+        if self._content_bytes > FREE_EXPANSION_BYTES and self._content_bytes > MAX_EXPANSION * self._file.tell():
+            raise PastLimit(
+                f"it unpacks to more than the limit of {MAX_EXPANSION} times its size",
+                "Check that it is data. If so, unpack it.",
+            )
         view[: len(output)] = output
         return len(output)
 

@@ -1,4 +1,3 @@
-import json
 import logging
 
 import pyarrow as pa
@@ -7,8 +6,6 @@ import pytest
 from support import documents_of, ids_recipe, recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.formats.records import ShardFile, byte_parts
-from megatron_mmdata.formats.table import parts_of, read_records
 
 TEXTS = ["a", "bb", "héllo"]
 
@@ -134,20 +131,3 @@ def test_map_reshapes_skips_and_fails_by_the_record(tmp_path, caplog):
 def test_real_web_text(real_data):
     texts = pq.read_table(real_data / "web_text.parquet")["text"].to_pylist()
     assert texts_of(recipe_for(real_data / "web_text.parquet", seq_length=2**18)) == sorted(texts)
-
-
-@pytest.mark.parametrize("part_bytes", [37, 1000, 10**6])
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
-def test_any_ranges_that_cover_a_file_give_each_record_once(tmp_path, name, part_bytes):
-    records = [{"text": f"{number} " * (number % 7) * 9} for number in range(200)]
-    path = tmp_path / name
-    if name == "a.parquet":
-        pq.write_table(pa.Table.from_pylist(records), path, row_group_size=9)
-    else:
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    shard = ShardFile(str(path))
-    own_parts = parts_of(shard, part_bytes)
-    assert (len(own_parts) > 5) == (part_bytes < 10**6)
-    for parts in (own_parts, byte_parts(path.stat().st_size, part_bytes)):
-        batches = [batch for part in parts for batch in read_records(shard, lambda _: None, part)]
-        assert [row for batch in batches for row in batch.rows()] == records

@@ -32,9 +32,11 @@ def test_plain_text_is_cut_as_datasets_cuts_it(tmp_path, cut):
     assert ours == sorted(row["text"] for row in rows if row["text"])
 
 
-def test_what_a_document_is_must_be_said_and_init_says_it(tmp_path, caplog, capsys):
+def test_what_a_document_is_must_be_said_and_init_says_it(tmp_path, capsys):
     (path := tmp_path / "a.txt").write_text("[Verse 1]\nla la\n\n> chorus\n", "utf-16")
-    assert texts_of(recipe_for(path)) == ["> chorus", "[Verse 1]", "la la"] and "`sample_by`" in caplog.text
+    with pytest.raises(mm.RecipeError, match=r"a\.txt.*`sample_by: file`"):
+        mm.Stream(recipe_for(path))
+    assert texts_of(recipe_for(path, sample_by="line")) == ["> chorus", "[Verse 1]", "la la"]
     (tmp_path / "b.txt").write_text("more")
     for given, cut in ((path, "paragraph"), (tmp_path, "file"), (tmp_path / "b.txt", "line")):
         assert main(["init", str(given), "--tokenizer", "bytes"]) == 0

@@ -61,8 +61,12 @@ void tar(std::string_view input) {
     const std::vector<char> piece(&archive[scanner.position], &archive[scanner.position] + scanner.wanted);
     for (const auto& member : scanner.scan({piece.data(), piece.size()})) stepwise.push_back(member);
   }
-  check(whole == stepwise);
-  for (const auto& [name, offset, size] : whole) check(offset > 0 && offset % 512 == 0 && size >= 0);
+  check(whole.size() == stepwise.size());
+  for (size_t i = 0; i < whole.size(); ++i) {
+    const auto& [name, offset, size, place] = whole[i];
+    check(name == stepwise[i].name && offset == stepwise[i].offset && size == stepwise[i].size);
+    check(place.header < offset && place.header == stepwise[i].place.header && offset % 512 == 0 && size >= 0);
+  }
   for (const int64_t head_bytes : {2, 512, 1 << 30}) {
     const auto samples = samples_in_pieces(archive, head_bytes, archive.size());
     for (const size_t extra : {0, 1, 700}) check(samples == samples_in_pieces(archive, head_bytes, extra));
