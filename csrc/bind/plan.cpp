@@ -1,4 +1,5 @@
 // This file binds the code in ../plan, which decides which documents go into which rows.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -25,12 +26,14 @@ void require(bool condition, const char* message) {
 // Constructs a Shard that points into the given arrays, after checking that their sizes agree.
 void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number, uint64_t split_key, bool has_cls_sep,
                 std::string path, std::optional<In<uint32_t>> limits, std::optional<In<uint32_t>> records,
-                Siblings siblings, std::optional<In<int64_t>> items, std::optional<In<uint32_t>> media) {
+                Siblings siblings, std::optional<In<int64_t>> items, std::optional<In<uint32_t>> media,
+                std::optional<In<uint32_t>> draws, uint32_t first_drawn) {
   require(tokens.dtype().code == uint8_t(nb::dlpack::dtype_code::UInt) && tokens.itemsize() <= 8,
           "tokens must be unsigned");
   require(offsets.size() >= 1 && offsets.size() <= UINT32_MAX, "a shard holds fewer than 2^32 documents");
   require(!limits || limits->size() + 1 == offsets.size(), "there must be a limit for each document");
   require(!records || records->size() + 1 == offsets.size(), "there must be a record for each document");
+  require(!draws || draws->size() + 1 == offsets.size(), "there must be a draw for each document");
   require(!items || items->size() % 2 == 0, "an item is a beginning and an end");
   require(!media || media->nbytes() % sizeof(MediaRecord) == 0, "media must be whole records");
   const Item* first_item = items ? reinterpret_cast<const Item*>(items->data()) : nullptr;
@@ -41,7 +44,7 @@ void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number
     return index_file && array && MappedFile::holding(array->data()) == index_file ? std::nullopt : array;
   };
   const std::tuple arrays(token_file ? Tokens() : tokens, index_file ? In<int64_t>() : offsets, limits,
-                          unless_in_file(records), items, unless_in_file(media));
+                          unless_in_file(records), items, unless_in_file(media), unless_in_file(draws));
   new (self) Shard{tokens.data(),
                    int64_t(tokens.size()),
                    int(tokens.itemsize()),
@@ -61,35 +64,38 @@ void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number
                    std::make_shared<std::decay_t<decltype(arrays)>>(arrays),
                    index_file,
                    token_file};
+  self->draws = draws ? draws->data() : nullptr;
+  self->first_drawn = first_drawn;
 }
 
 void make_fim(Fim* self, uint64_t rate, uint64_t spm, uint32_t prefix, uint32_t middle, uint32_t suffix, int64_t bos,
-              int64_t eos, uint64_t key) {
-  new (self) Fim{rate, spm, prefix, middle, suffix, bos, eos, key};
+              int64_t eos, bool cuts_characters, uint32_t spare, uint64_t key) {
+  require(spare <= (Segment::kFim >> Segment::kFimShift) - Fim::kSentinels, "a segment's flags cannot hold so many slots");
+  new (self) Fim{rate, spm, prefix, middle, suffix, bos, eos, key, cuts_characters, spare};
 }
 
 void make_block(Block* self, std::vector<Shard> shards, std::pair<uint64_t, uint64_t> split, uint32_t seq_length,
                 Overlong overlong, bool mlm, std::optional<Fim> fim, const Rest* rest, uint64_t key,
-                std::vector<DocumentRange> documents) {
-  require(seq_length > (fim ? Fim::kSentinels : 0) && seq_length <= INT32_MAX, "seq_length is out of range");
+                std::vector<DocumentRange> documents, bool by_content, std::optional<uint32_t> mark) {
+  require(seq_length > (fim ? fim->added_slots() : 0) && seq_length <= INT32_MAX, "seq_length is out of range");
   require(documents.empty() || documents.size() == shards.size(), "there must be a range for each shard");
   require(!fim || !mlm, "fill-in-the-middle is causal");
   nb::gil_scoped_release released;
-  new (self) Block(std::move(shards), {split.first, split.second, std::move(documents)},
+  new (self) Block(std::move(shards), {split.first, split.second, std::move(documents), by_content, mark},
                    {seq_length, overlong, mlm, fim, key}, rest ? *rest : Rest{});
 }
 
 // Packs the segments [first, first + count) of the block's shuffle into rows.
 Window shuffled_window(std::shared_ptr<Block> block, uint64_t first, uint32_t count, Packing packing, uint32_t align,
-                       uint64_t key, uint64_t mask_key, std::optional<uint32_t> max_documents) {
+                       uint64_t key, uint64_t mask_key, std::optional<uint32_t> max_documents, bool mixes_lengths) {
   require(first <= block->size() && count <= block->size() - first, "the window lies outside the block");
   require(align > 0 && block->seq_length() % align == 0, "align must divide seq_length");
   nb::gil_scoped_release released;
   Window window{block, {}, mask_key, derive(key, 0), first, first + count};
   block->reading_lengths([&] {
-    std::vector<Segment> segments = block->segments(Permutation(block->size(), window.order_key).slice(first, count));
     const uint32_t max_segments = max_documents.value_or(UINT32_MAX);
-    window.rows = block->pack(std::move(segments), packing, align, max_segments, derive(key, first + 1));
+    window.rows =
+        block->pack(window.shuffled_segments(), packing, mixes_lengths, align, max_segments, derive(key, first + 1));
   });
   return window;
 }
@@ -99,8 +105,21 @@ Window ordered_window(std::shared_ptr<Block> block, uint64_t mask_key) {
   std::vector<uint64_t> numbers(block->size());
   std::iota(numbers.begin(), numbers.end(), 0);
   Window window{block, {}, mask_key};
-  block->reading_lengths([&] { window.rows = block->pack(block->segments(numbers), Packing::none, 1, 2, 0); });
+  block->reading_lengths([&] { window.rows = block->pack(block->segments(numbers), Packing::none, false, 1, 2, 0); });
   return window;
+}
+
+std::pair<nb::bytes, std::map<uint32_t, int32_t>> taken_in(const Window& window, uint32_t rows) {
+  const Taken taken = without_gil([&] { return taken_by(window, rows); });
+  return {nb::bytes(taken.bits.data(), taken.bits.size()), taken.cuts};
+}
+
+// `key` is the one that `shuffled_window` was given.
+Rest rest_in(const Block& block, const Rest* earlier, const std::vector<Gap>& gaps, uint64_t key, uint64_t first,
+             uint64_t end, nb::bytes bits, std::map<uint32_t, int32_t> cuts) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(bits.data());
+  const Taken taken{{bytes, bytes + bits.size()}, std::move(cuts)};
+  return without_gil([&] { return rest_of(block, earlier ? *earlier : Rest{}, gaps, derive(key, 0), first, end, taken); });
 }
 
 // Returns the shard's number, the document, the start and the length of each segment of a row.
@@ -186,6 +205,24 @@ Array<uint64_t> permutation(uint64_t size, uint64_t key, uint64_t first, uint32_
   return to_array(Permutation(size, key).slice(first, count));
 }
 
+void check_sizes(const std::vector<uint64_t>& sizes) {
+  require(sizes.size() <= UINT32_MAX && !std::count(sizes.begin(), sizes.end(), 0), "sizes must be positive");
+}
+
+std::vector<uint32_t> stratified_order(const std::vector<uint64_t>& sizes, uint64_t key) {
+  check_sizes(sizes);
+  return stratified(sizes, key);
+}
+
+std::vector<uint32_t> interleaved_order(const std::vector<uint64_t>& sizes, size_t middle, uint64_t key) {
+  check_sizes(sizes);
+  require(middle <= sizes.size(), "the middle lies outside the sizes");
+  std::vector<uint32_t> items(sizes.size()), order(sizes.size());
+  std::iota(items.begin(), items.end(), 0);
+  interleave(items.data(), items.data() + middle, items.data() + items.size(), sizes.data(), key, order.data());
+  return order;
+}
+
 }  // namespace
 
 void bind_plan(nb::module_& module) {
@@ -211,12 +248,13 @@ void bind_plan(nb::module_& module) {
       .def("__init__", make_shard, "tokens"_a.noconvert(), "offsets"_a.noconvert(), "number"_a = 0, "split_key"_a = 0,
            "has_cls_sep"_a = false, "path"_a = "", "limits"_a.noconvert() = nb::none(),
            "records"_a.noconvert() = nb::none(), "siblings"_a = Siblings::pack, "items"_a.noconvert() = nb::none(),
-           "media"_a.noconvert() = nb::none());
+           "media"_a.noconvert() = nb::none(), "draws"_a.noconvert() = nb::none(), "first_drawn"_a = 0);
   nb::class_<Fim>(module, "Fim")
-      .def("__init__", make_fim, "rate"_a, "spm"_a, "prefix"_a, "middle"_a, "suffix"_a, "bos"_a, "eos"_a, "key"_a);
+      .def("__init__", make_fim, "rate"_a, "spm"_a, "prefix"_a, "middle"_a, "suffix"_a, "bos"_a, "eos"_a,
+           "cuts_characters"_a, "spare"_a, "key"_a);
   nb::class_<Rest>(module, "Rest");
   nb::class_<Window>(module, "Window", nb::is_weak_referenceable())
-      .def("rest", rest_after, "rows"_a, WithoutGil())
+      .def("taken", taken_in, "rows"_a)
       .def("__len__", [](const Window& window) { return window.rows.size(); })
       .def("segments", segments_of, "row"_a)
       .def("flags", flags_of, "first"_a, "count"_a)
@@ -227,10 +265,13 @@ void bind_plan(nb::module_& module) {
       .def("find", find, "documents"_a.noconvert(), "first"_a, "count"_a);
   nb::class_<Block>(module, "Block")
       .def("__init__", make_block, "shards"_a, "draws"_a, "seq_length"_a, "overlong"_a, "mlm"_a,
-           "fim"_a = nb::none(), "rest"_a = nb::none(), "key"_a = 0, "documents"_a = std::vector<DocumentRange>())
+           "fim"_a = nb::none(), "rest"_a = nb::none(), "key"_a = 0, "documents"_a = std::vector<DocumentRange>(),
+           "by_content"_a = false, "mark"_a = nb::none())
+      .def("counts", &Block::counts)
+      .def("rest", rest_in, "earlier"_a.none(), "gaps"_a, "key"_a, "first"_a, "end"_a, "bits"_a, "cuts"_a)
       .def("__len__", &Block::size)
       .def("window", shuffled_window, "first"_a, "count"_a, "packing"_a, "align"_a, "key"_a, "mask_key"_a,
-           "max_documents"_a = nb::none())
+           "max_documents"_a = nb::none(), "mixes_lengths"_a = false)
       .def("in_order", ordered_window, "mask_key"_a);
   nb::class_<Blend>(module, "Blend")
       .def("__init__", make_blend, "weights"_a)
@@ -244,6 +285,8 @@ void bind_plan(nb::module_& module) {
   module.attr("MAX_COST") = 1 << Deal::kCostBits;
   module.def("deal", deal, "costs"_a.noconvert(), "groups"_a);
   module.def("shuffled", shuffled, "size"_a, "key"_a);
+  module.def("stratified", stratified_order, "sizes"_a, "key"_a, WithoutGil());
+  module.def("interleaved", interleaved_order, "sizes"_a, "middle"_a, "key"_a, WithoutGil());
   module.def("permutation", permutation, "size"_a, "key"_a, "first"_a, "count"_a);
 }
 

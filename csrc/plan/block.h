@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "pack.h"
@@ -18,40 +20,59 @@ namespace mmdata {
 using DocumentRange = std::pair<uint32_t, uint32_t>;
 
 // A SplitRange selects the documents of one split, such as train. Each record has a fixed 32-bit draw. A document is
-// selected if its draw lies in [low, high), and if it lies in its shard's range of documents.
+// selected if its draw lies in [low, high), and if it lies in its shard's range of documents. If its record names a
+// split, that overrules both.
 struct SplitRange {
   uint64_t low, high;
   std::vector<DocumentRange> documents;  // one for each shard of the block, or none for all documents
+  bool by_content;                       // whether the draws that a shard stores replace those by position
+  std::optional<uint32_t> mark;          // the number by which records name this split; none if that is ignored
 
   DocumentRange documents_of(size_t shard) const {
     return documents.empty() ? DocumentRange{0, UINT32_MAX} : documents.at(shard);
   }
 
-  bool holds_draw(const Shard& shard, uint32_t document) const {
+  bool holds(const Shard& shard, DocumentRange range, uint32_t document) const {
+    if (const uint32_t named = mark && shard.draws ? shard.draws[document] & 3 : 0) return named == *mark;
+    if (document < range.first || document >= range.second) return false;
     if (high - low == uint64_t(1) << 32) return true;
-    const uint32_t drawn = shard.siblings == Siblings::chunks ? document : shard.record(document);
-    const uint64_t value = derive(shard.split_key, drawn) >> 32;
+    const uint64_t value = by_content && shard.draws ? shard.draws[document] : draw_by_position(shard, document);
     return low <= value && value < high;
+  }
+
+  static uint64_t draw_by_position(const Shard& shard, uint32_t document) {
+    const uint64_t drawn = shard.siblings == Siblings::chunks ? document : shard.record(document);
+    return derive(shard.split_key, shard.first_drawn + drawn) >> 32;
   }
 };
 
-// A Rest says what was left of a block when `seq_length` changed.
+// A Rest says what is left of the shards that have been partly read, by their numbers.
 struct Rest {
-  std::vector<bool> begun;         // whether each document has been begun; empty if none has
-  std::vector<Segment> stretches;  // the unread parts of those documents, not yet cut to the new length
+  struct OfShard {
+    std::vector<bool> begun;         // whether each document has been begun
+    std::vector<Segment> stretches;  // the unread parts of those documents, not yet cut to the new length
+  };
+  std::map<uint64_t, OfShard> shards;
+
+  const OfShard* of(const Shard& shard) const {
+    const auto found = shards.find(shard.number);
+    return found == shards.end() ? nullptr : &found->second;
+  }
 };
 
 // A Block numbers the segments that its shards give in one split, and finds any segment by its number.
 class Block {
  public:
-  Block(std::vector<Shard> shards, SplitRange split, Cutter cutter, Rest rest = {})
-      : shards_(std::move(shards)), cutter_(cutter), begun_(std::move(rest.begun)) {
+  Block(std::vector<Shard> shards, SplitRange split, Cutter cutter, const Rest& rest)
+      : shards_(std::move(shards)), cutter_(cutter) {
     reading_lengths([&] {
       for (const Shard& shard : shards_) {
         const DocumentRange range = split.documents_of(firsts_.size());
-        const uint64_t first = firsts_.emplace_back(documents_);
+        const uint64_t segments_before = parts_.size();
+        firsts_.push_back(documents_);
         documents_ += shard.documents;
-        if (!begun_.empty() && begun_.size() < documents_) throw DamagedIndex(shard.path);
+        const Rest::OfShard* left = rest.of(shard);
+        if (left && left->begun.size() != shard.documents) throw DamagedIndex(shard.path);
         has_pairs_ |= shard.paired(), has_media_ |= shard.media_count > 0;
         const bool one_of = shard.siblings == Siblings::one_of;
         for (uint32_t document = 0, drawn = 0; document < shard.documents; ++document) {
@@ -59,17 +80,13 @@ class Block {
             drawn = cutter.drawn_sibling(shard, document);
           // Only the chosen document of a pair is counted, and it stands for both.
           const bool stands = one_of ? document == drawn : !shard.paired() || shard.is_chosen(document);
-          const bool in_split = range.first <= document && document < range.second && split.holds_draw(shard, document);
-          const bool counts = stands && in_split && (begun_.empty() || !begun_[first + document]);
+          const bool counts = stands && split.holds(shard, range, document) && !(left && left->begun[document]);
           parts_.add_document(counts ? cutter.count(shard, document) : 0);
         }
+        counts_.push_back(parts_.size() - segments_before);
       }
+      for (uint32_t index = 0; index < shards_.size(); ++index) add_leftovers(index, rest.of(shards_[index]));
     });
-    for (const Segment& stretch : rest.stretches) {
-      const Shard& shard = shards_.at(stretch.shard);
-      for (uint32_t part = 0, parts = cutter.parts(shard, stretch); part < parts; ++part)
-        leftovers_.push_back(cutter.part_of(shard, stretch, part));
-    }
   }
 
   // Runs `work` while the shards' index files are mapped. `segments` and `pack` must be called within it.
@@ -84,9 +101,10 @@ class Block {
 
   // Returns the number of segments, after long documents have been cut.
   uint64_t size() const { return parts_.size() + leftovers_.size(); }
-  uint64_t documents() const { return documents_; }
+  // Returns how many segments each shard has, and then how many leftovers each has. They are numbered in that order.
+  const std::vector<uint64_t>& counts() const { return counts_; }
   uint64_t place_of(const Segment& segment) const { return firsts_[segment.shard] + segment.document; }
-  const std::vector<bool>& begun() const { return begun_; }
+  const std::vector<Shard>& shards() const { return shards_; }
   const Shard& shard(uint32_t index) const { return shards_[index]; }
   uint32_t seq_length() const { return cutter_.seq_length; }
   bool has_media() const { return has_media_; }
@@ -107,8 +125,10 @@ class Block {
 
   // Packs segments into rows. A pair is packed as one segment, which includes the padding between its two documents,
   // and is then taken apart within its row.
-  Rows pack(std::vector<Segment> segments, Packing packing, uint32_t align, uint32_t max_segments, uint64_t key) const {
-    if (!has_pairs_) return pack_rows(std::move(segments), packing, {seq_length(), align, max_segments}, key);
+  Rows pack(std::vector<Segment> segments, Packing packing, bool mixes_lengths, uint32_t align, uint32_t max_segments,
+            uint64_t key) const {
+    const RowShape shape{seq_length(), align, has_pairs_ ? max_segments / 2 : max_segments};
+    if (!has_pairs_) return pack_rows(std::move(segments), packing, mixes_lengths, shape, key);
     if (packing == Packing::concat) throw std::invalid_argument("pairs cannot be cut");
     for (Segment& segment : segments) {
       const Shard& shard = shards_[segment.shard];
@@ -118,7 +138,7 @@ class Block {
       if (rejected == 0 || both > seq_length()) throw DamagedIndex(shard.path);
       segment.length = uint32_t(both);
     }
-    const Rows joined = pack_rows(std::move(segments), packing, {seq_length(), align, max_segments / 2}, key);
+    const Rows joined = pack_rows(std::move(segments), packing, mixes_lengths, shape, key);
     Rows rows{{}, {0}};
     for (size_t row = 0; row < joined.size(); ++row) {
       for (uint32_t i = joined.starts[row]; i < joined.starts[row + 1]; ++i) {
@@ -138,6 +158,22 @@ class Block {
 
  private:
   static constexpr size_t kAhead = 24;
+
+  // Cuts the unread parts of a shard's begun documents into segments.
+  void add_leftovers(uint32_t index, const Rest::OfShard* left) {
+    const size_t before = leftovers_.size();
+    for (size_t i = 0; left && i < left->stretches.size(); ++i) {
+      Segment stretch = left->stretches[i];
+      stretch.shard = index;
+      if (stretch.sentinels()) {  // an earlier run may have had other settings of fill-in-the-middle
+        stretch.flags &= ~Segment::kFim;
+        stretch.flags |= cutter_.fim ? cutter_.fim->added_slots() << Segment::kFimShift : 0;
+      }
+      for (uint32_t part = 0, parts = cutter_.parts(shards_[index], stretch); part < parts; ++part)
+        leftovers_.push_back(cutter_.part_of(shards_[index], stretch, part));
+    }
+    counts_.push_back(leftovers_.size() - before);
+  }
 
   // Returns the segments with these numbers, none of which is a leftover. It works in separate passes, so that the
   // cache misses within each pass overlap.
@@ -181,7 +217,7 @@ class Block {
   std::vector<uint64_t> firsts_;  // each shard's first document
   uint64_t documents_ = 0;
   Parts parts_;
-  std::vector<bool> begun_;
+  std::vector<uint64_t> counts_;
   std::vector<Segment> leftovers_;  // the segments of the begun documents, numbered after all the others
   bool has_pairs_ = false, has_media_ = false;
 };
@@ -208,6 +244,11 @@ struct Window {
       if (segment.start == 0) return segment;
     }
     return *last;
+  }
+
+  // Returns the segments that were packed, in their shuffled order. It must be called within `reading_lengths`.
+  std::vector<Segment> shuffled_segments() const {
+    return block->segments(Permutation(block->size(), order_key).slice(first, end - first));
   }
 
   uint64_t number_of(const Segment& segment) const { return block->shard(segment.shard).number_of(segment.document); }

@@ -1,8 +1,10 @@
 // This file packs segments into rows, using only their lengths.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "shard.h"
@@ -33,34 +35,36 @@ inline uint32_t round_up(uint32_t value, uint32_t multiple) {
 
 namespace pack {
 
-// OpenRows holds the rows that still have room. It keeps a stack of rows for each amount of room, and a two-level
+// Stacks holds numbered items, such as rows by their room. It keeps a stack of items for each amount, and a two-level
 // bitmap that says which stacks are not empty.
-class OpenRows {
+class Stacks {
  public:
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  OpenRows(uint32_t capacity, size_t max_rows)
-      : top_(capacity + 1, kNone), under_(max_rows), bits_(capacity / 64 + 1), words_(capacity / 4096 + 1) {}
+  Stacks(uint32_t max_amount, size_t items)
+      : top_(max_amount + 1, kNone), under_(items), bits_(max_amount / 64 + 1), words_(max_amount / 4096 + 1) {}
 
-  void put(uint32_t row, uint32_t room) {
-    under_[row] = top_[room];
-    top_[room] = row;
-    bits_[room / 64] |= bit(room);
-    words_[room / 4096] |= bit(room / 64);
+  void put(uint32_t item, uint32_t amount) {
+    under_[item] = top_[amount];
+    top_[amount] = item;
+    bits_[amount / 64] |= bit(amount);
+    words_[amount / 4096] |= bit(amount / 64);
   }
 
-  // Removes and returns a row that has exactly this much room.
-  uint32_t take(uint32_t room) {
-    const uint32_t row = top_[room];
-    if ((top_[room] = under_[row]) == kNone && !(bits_[room / 64] &= ~bit(room)))
-      words_[room / 4096] &= ~bit(room / 64);
-    return row;
+  bool has(uint32_t amount) const { return bits_[amount / 64] & bit(amount); }
+
+  // Removes and returns an item that has exactly this amount.
+  uint32_t take(uint32_t amount) {
+    const uint32_t item = top_[amount];
+    if ((top_[amount] = under_[item]) == kNone && !(bits_[amount / 64] &= ~bit(amount)))
+      words_[amount / 4096] &= ~bit(amount / 64);
+    return item;
   }
 
-  // Returns the smallest room of at least `need` that some row has, or kNone.
-  uint32_t tightest(uint32_t need) const {
-    if (const uint64_t rest = bits_[need / 64] >> need % 64) return need + __builtin_ctzll(rest);
-    for (size_t word = need / 64 + 1; word < bits_.size(); word = (word / 64 + 1) * 64) {
+  // Returns the smallest amount of at least `least` that some item has, or kNone.
+  uint32_t smallest_from(uint32_t least) const {
+    if (const uint64_t rest = bits_[least / 64] >> least % 64) return least + __builtin_ctzll(rest);
+    for (size_t word = least / 64 + 1; word < bits_.size(); word = (word / 64 + 1) * 64) {
       const uint64_t rest = words_[word / 64] >> word % 64;
       if (!rest) continue;
       word += __builtin_ctzll(rest);
@@ -93,12 +97,12 @@ inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowSh
   std::partial_sum(next.begin(), next.end(), next.begin());
   for (const Segment& segment : segments) packed.segments[next[seq_length - segment.length]++] = segment;
 
-  OpenRows open(seq_length, segments.size());
+  Stacks open(seq_length, segments.size());
   std::vector<uint32_t> held(segments.size());
   for (size_t i = 0; i < segments.size(); ++i) {
     const uint32_t need = round_up(packed.segments[i].length, align);
-    uint32_t room = open.tightest(need);
-    if (room == OpenRows::kNone) {
+    uint32_t room = open.smallest_from(need);
+    if (room == Stacks::kNone) {
       packed.rows[i] = packed.row_count++;
       room = seq_length;
     } else {
@@ -107,6 +111,80 @@ inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowSh
     if (room > need && ++held[packed.rows[i]] < max_segments) open.put(packed.rows[i], room - need);
   }
   return packed;
+}
+
+// Fills one row after another. A row begins with the longest segment that is left, goes on with segments in their
+// shuffled order, and ends with one that fits exactly. Best fit decreasing would leave the shortest segments to the last
+// rows, so that one row could hold as many documents as the rest of its training step.
+inline Placement best_fit_mixed(const std::vector<Segment>& segments, RowShape shape) {
+  constexpr int kMaxMisses = 8;
+  // Lengths are counted in multiples of `align` here. A segment is stacked under the room that it leaves in an empty row.
+  const uint32_t capacity = shape.seq_length / shape.align, count = uint32_t(segments.size());
+  std::vector<uint32_t> needs(count), queue(count);
+  Stacks waiting(capacity, count);
+  for (uint32_t i = count; i-- > 0;) {
+    needs[i] = shape.align == 1 ? segments[i].length : (segments[i].length - 1) / shape.align + 1;
+    waiting.put(i, capacity - needs[i]);
+    queue[i] = i;
+  }
+  const auto has_length = [&](uint32_t need) { return waiting.has(capacity - need); };
+  const auto longest_within = [&](uint32_t room) {
+    const uint32_t spare = waiting.smallest_from(capacity - room);
+    return spare == Stacks::kNone ? 0 : capacity - spare;
+  };
+
+  Placement packed{std::vector<Segment>(count), std::vector<uint32_t>(count)};
+  uint32_t placed = 0, room = 0, held = 0;
+  const auto place = [&](uint32_t need) {
+    const uint32_t i = waiting.take(capacity - need);
+    packed.segments[placed] = segments[i], packed.rows[placed++] = packed.row_count;
+    needs[i] = 0, room -= need, ++held;
+  };
+  // This goes round the segments that are not placed yet, in their shuffled order.
+  size_t next = 0, kept = 0, queued = count;
+  const auto next_length = [&] {
+    for (;;) {
+      if (next == queued) queued = kept, next = kept = 0;
+      if (const uint32_t i = queue[next++]; needs[i]) return queue[kept++] = i, needs[i];
+    }
+  };
+
+  for (uint32_t longest = capacity; placed < count; ++packed.row_count) {
+    room = capacity, held = 0;
+    place(longest = longest_within(longest));
+    for (int misses = 0; room > 0 && placed < count && held + 1 < shape.max_segments && misses < kMaxMisses;) {
+      const uint32_t need = next_length();
+      if (need == room || (need < room && (room - need >= longest || has_length(room - need))))
+        place(need);
+      else
+        misses += has_length(room) ? kMaxMisses : 1;
+    }
+    for (uint32_t need; room > 0 && held < shape.max_segments && (need = longest_within(room));) place(need);
+  }
+  return packed;
+}
+
+// Returns the mixed placement, unless best fit decreasing saves more than one row in 2,000. It can do so where a row
+// has room for only a few segments, and then its rows differ little anyway.
+inline Placement mixed_unless_wasteful(const std::vector<Segment>& segments, RowShape shape) {
+  Placement mixed = best_fit_mixed(segments, shape);
+  const uint32_t tolerated = mixed.row_count - mixed.row_count / 2000;
+  uint64_t slots = 0;
+  for (const Segment& segment : segments) slots += round_up(segment.length, shape.align);
+  if (slots + shape.seq_length > uint64_t(tolerated) * shape.seq_length) return mixed;  // no placement has fewer rows
+  Placement sorted = best_fit_decreasing(segments, shape);
+  return sorted.row_count < tolerated ? std::move(sorted) : std::move(mixed);
+}
+
+// Cuts a segment in two, the first of which takes `room` slots.
+inline std::pair<Segment, Segment> cut_in_two(const Segment& segment, uint32_t room) {
+  Segment head = segment, tail = segment;
+  head.length = room;
+  head.flags &= Segment::kOpened | Segment::kFim;
+  head.flags |= head.sentinels() ? 0 : Segment::kContinued;
+  tail.start += head.tokens(), tail.length -= head.tokens();
+  tail.flags &= ~Segment::kOpened;
+  return {head, tail};
 }
 
 // Fills one row after another, and cuts a segment in two where a row ends.
@@ -125,14 +203,9 @@ inline Placement concatenate(const std::vector<Segment>& segments, RowShape shap
       continue;
     }
     if (segment.length > room && room > segment.sentinels()) {  // each of the two parts gets its own sentinels
-      Segment head = segment;
-      head.length = room;
-      head.flags &= Segment::kOpened | Segment::kFim;
-      head.flags |= head.sentinels() ? 0 : Segment::kContinued;
+      const auto [head, tail] = cut_in_two(segment, room);
       place(head, row);
-      segment.start += head.tokens(), segment.length -= head.tokens();
-      segment.flags &= ~Segment::kOpened;
-      room = 0;
+      segment = tail, room = 0;
     }
     if (segment.length > room) row = packed.row_count++, room = seq_length, held = 0;
     place(segment, row);
@@ -141,9 +214,40 @@ inline Placement concatenate(const std::vector<Segment>& segments, RowShape shap
   return packed;
 }
 
-// Groups the segments by row. It also shuffles the rows, because packing has sorted them by length.
-inline Rows shuffle_rows(const Placement& packed, uint64_t key) {
-  const std::vector<uint32_t> position = shuffled(packed.row_count, key);
+// Returns a position for each row, so that any run of rows has the window's mix of long and short segments. The rows
+// are ranked by their number of segments, and cut into strata. Each round of positions has one row of each stratum.
+inline std::vector<uint32_t> spread_evenly(const Placement& packed, uint64_t key) {
+  constexpr uint32_t kStrataBits = 6, kStrata = 1 << kStrataBits, kEmpty = UINT32_MAX;
+  const uint32_t row_count = packed.row_count;
+  if (row_count == 0) return {};
+  std::vector<uint32_t> held(row_count);
+  for (const uint32_t row : packed.rows) ++held[row];
+  std::vector<uint32_t> next_rank(*std::max_element(held.begin(), held.end()) + 2);
+  for (const uint32_t count : held) ++next_rank[count + 1];
+  std::partial_sum(next_rank.begin(), next_rank.end(), next_rank.begin());
+  std::vector<uint8_t> strata(row_count);
+  for (uint32_t row = 0; row < row_count; ++row)
+    strata[row] = uint8_t(uint64_t(next_rank[held[row]]++) * kStrata / row_count);
+
+  // With their bits reversed, neighbouring strata lie far apart, so that a part of a round is even too. Each round
+  // flips other bits, or else a data-parallel rank would always get the same stratum.
+  uint32_t reversed[kStrata] = {}, rounds[kStrata] = {};
+  for (uint32_t stratum = 1; stratum < kStrata; ++stratum)
+    reversed[stratum] = reversed[stratum / 2] / 2 | (stratum % 2) << (kStrataBits - 1);
+  std::vector<uint32_t> places(round_up(row_count, kStrata), kEmpty);
+  for (const uint32_t row : shuffled(row_count, key)) {
+    const uint32_t round = rounds[strata[row]]++;
+    places[round * kStrata + (reversed[strata[row]] ^ below(draw(key, round), kStrata))] = row;
+  }
+  std::vector<uint32_t> positions(row_count);
+  uint32_t position = 0;
+  for (const uint32_t row : places)
+    if (row != kEmpty) positions[row] = position++;
+  return positions;
+}
+
+// Groups the segments by row, and puts each row at its position.
+inline Rows arrange_rows(const Placement& packed, const std::vector<uint32_t>& position) {
   Rows rows{std::vector<Segment>(packed.segments.size()), std::vector<uint32_t>(packed.row_count + 1)};
   for (const uint32_t row : packed.rows) ++rows.starts[position[row] + 1];
   std::partial_sum(rows.starts.begin(), rows.starts.end(), rows.starts.begin());
@@ -154,13 +258,18 @@ inline Rows shuffle_rows(const Placement& packed, uint64_t key) {
 
 }  // namespace pack
 
-// Packs segments into rows. `key` decides the order of the rows.
-inline Rows pack_rows(std::vector<Segment> segments, Packing packing, RowShape shape, uint64_t key) {
-  if (packing == Packing::best_fit) return pack::shuffle_rows(pack::best_fit_decreasing(segments, shape), key);
-  if (packing == Packing::concat) return pack::shuffle_rows(pack::concatenate(segments, shape), key);
-  std::vector<uint32_t> starts(segments.size() + 1);
-  std::iota(starts.begin(), starts.end(), 0);
-  return {std::move(segments), std::move(starts)};
+// Packs segments into rows. `key` decides the order of the rows. With `mixes_lengths`, each row and each run of rows
+// has the mix of lengths that all the segments have, as far as that costs no room.
+inline Rows pack_rows(std::vector<Segment> segments, Packing packing, bool mixes_lengths, RowShape shape, uint64_t key) {
+  if (packing == Packing::none) {  // the segments are shuffled, so any run of them is a fair sample already
+    std::vector<uint32_t> starts(segments.size() + 1);
+    std::iota(starts.begin(), starts.end(), 0);
+    return {std::move(segments), std::move(starts)};
+  }
+  const pack::Placement packed = packing == Packing::concat ? pack::concatenate(segments, shape)
+                                 : mixes_lengths            ? pack::mixed_unless_wasteful(segments, shape)
+                                                            : pack::best_fit_decreasing(segments, shape);
+  return pack::arrange_rows(packed, mixes_lengths ? pack::spread_evenly(packed, key) : shuffled(packed.row_count, key));
 }
 
 }  // namespace mmdata

@@ -220,6 +220,10 @@ class Selection(NamedTuple):
     """The range that a document's 32-bit draw must lie in."""
     ranges: tuple[DocumentRange, ...] = ()
     """The range that a document must lie in, for each shard of the source or for none."""
+    by_content: bool = False
+    """Whether a document's draw comes from its content, where the index has that, and not from its position."""
+    mark: int | None = None
+    """Records name this split by 0 (train), 1 (valid) or 2 (test), which overrules the rest. None ignores that."""
 
     def ranges_of(self, block: Block) -> list[DocumentRange]:
         """Returns the ranges of a block's shards, or none if the split does not go by ranges."""
@@ -240,6 +244,10 @@ class FimRule(NamedTuple):
     """The id that stays at the start of a document, or -1."""
     eos: int
     """The id that stays at the end of a document, or -1."""
+    cuts_characters: bool = False
+    """Whether a cut may lie inside a token."""
+    spare: int = 0
+    """The slots that are reserved for the further tokens that such cuts give."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,7 +284,7 @@ class SourceRules:
             "packing": self.packing,
             "overlong": self.overlong,
             "mlm": self.is_mlm,
-            "split": self.selection.draws,
+            "split": self.selection,
             "key": self.key,
             "reshuffle": self.reshuffles,
         }
@@ -284,7 +292,6 @@ class SourceRules:
             "most_documents": self.max_documents,
             "fim": self.fim,
             "one_of": self.one_of,
-            "ranges": self.selection.ranges,
         }
         stored.update((name, value) for name, value in optional.items() if value)
         return stored
@@ -402,10 +409,20 @@ class Windows:
         handover = self.handover if self.handover and self.handover.is_in(epoch, block) else None
 
         def cut() -> _native.Block:
-            rest = handover.earlier.pack(handover.place).rest(handover.rows) if handover else None
-            return self._cut(shards, epoch_of_cuts, rest)
+            return self._cut(shards, epoch_of_cuts, self._rest(epoch, block))
 
         return self._recent_segments.get((shards, epoch_of_cuts, handover is not None), cut)
+
+    def _rest(self, epoch: int, block: int) -> _native.Rest | None:
+        if not self.handover or not self.handover.is_in(epoch, block):
+            return None
+        earlier, place, rows, _ = self.handover
+        segments = earlier._segments(epoch, block)
+        windows = earlier.count(epoch, block)
+        first = place.window * len(segments) // windows
+        end = (place.window + 1) * len(segments) // windows
+        key = _native.derive(_epoch_key(self.rules.key, _SEGMENT_ORDER, epoch), self._shards_of(epoch, block)[0])
+        return segments.rest(earlier._rest(epoch, block), [], key, first, end, *earlier.pack(place).taken(rows))
 
     def _cut(self, block: Block, epoch: int, rest: _native.Rest | None) -> _native.Block:
         """Cuts the split's documents in these shards into segments. With `rest`, it takes only what is still unread."""
@@ -415,12 +432,14 @@ class Windows:
             [self._shards.open(shard, rules.seq_length) for shard in block],
             rules.selection.draws,
             rules.seq_length,
-            _native.Overlong[rules.overlong],
+            _native.Overlong["split" if rules.overlong == "auto" else rules.overlong],
             rules.is_mlm,
             fim,
             rest,
             _epoch_key(rules.key, _CROPS_AND_SIBLINGS, epoch),
             rules.selection.ranges_of(block),
+            rules.selection.by_content,
+            rules.selection.mark,
         )
 
     def _find_or_pack(self, place: Place) -> _native.Window:

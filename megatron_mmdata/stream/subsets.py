@@ -6,34 +6,30 @@ It settles the rules by which a source is cut into rows, and refuses documents t
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
-
 from .. import _native
-from ..encode.tokenize import delimiters_of, id_of
-from ..errors import DataError, RecipeError
+from ..errors import DataError
+from ..index import shard as shard_module
 from ..index.ahead import Ahead
 from ..index.catalog import Catalog
-from ..index.shard import Fit, Shard, kept_lengths, may_be_too_long, media_spans, too_long
+from ..index.overlong import Fit
+from ..index.shard import Shard
 from ..index.shards import RowCounts, Shards
 from ..keys import key_of
 from ..plan.blend import StatedShares
 from ..plan.plan import NO_MEDIA_BUCKET
 from ..plan.source import OpenSubset, SourcePlan, Subset
-from ..plan.windows import Blocks, FimRule, SourceRules, Windows
+from ..plan.windows import Blocks, SourceRules, Windows
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
-from ..tokenize.base import Tokenizer
+from .fim import fim_rule
+from .overlong import OverlongCheck, check_cuts, fit_of
 from .splits import selection_of
 
 log = logging.getLogger("megatron_mmdata")
 
-MAX_COUNTED_RECORDS = 1 << 22
-MAX_COUNTED_SHARDS = 64
-"""A start does not count the over-long documents of a source with more records or shards than these."""
 SLOW_TRANSFORM_ROWS = 256
 """A `transform` may be slow for a document that fills more rows than this."""
-FIM_TOKEN_FORMS = ("<fim_{}>", "<|fim_{}|>", "<fim-{}>")
 
 
 class EmptySplit(DataError):
@@ -51,53 +47,9 @@ def overlong_of(spec: PlanSpec, shards: Iterable[Shard]) -> str:
     """Returns what becomes of these shards' over-long documents. `auto` splits running text, and truncates the rest."""
     if spec.overlong != "auto":
         return spec.overlong
-    if spec.objective == "causal" and all(_is_running_text(shard) for shard in shards):
+    if spec.objective == "causal" and all(s.summary.all_trained or s.summary.is_splittable for s in shards):
         return "split"
     return "truncate"
-
-
-def _is_running_text(shard: Shard) -> bool:
-    return shard.summary.all_trained or shard.summary.is_splittable
-
-
-def fim_rule(source: Source, catalog: Catalog) -> FimRule | None:
-    """Returns a source's `fim` in ids, or None if it has none."""
-    fim = source.fim
-    if not fim or not fim.rate:
-        return None
-    tokenizer = catalog.tokenizer
-    prefix = _fim_id(source, "prefix", fim.prefix, tokenizer)
-    middle = _fim_id(source, "middle", fim.middle, tokenizer)
-    suffix = _fim_id(source, "suffix", fim.suffix, tokenizer)
-    delimiters = delimiters_of(catalog.spec, tokenizer)
-    if len({prefix, middle, suffix} - {delimiters.head, delimiters.tail}) < 3:
-        raise RecipeError(
-            f"Source {source.name!r}: `fim` has the ids {[prefix, middle, suffix]}. Give its three tokens ids of their "
-            "own, which neither begin nor end a document."
-        )
-    return FimRule(
-        rate=round(fim.rate * 2**32),
-        spm=round(fim.spm * 2**32),
-        prefix=prefix,
-        middle=middle,
-        suffix=suffix,
-        bos=-1 if delimiters.head is None else delimiters.head,
-        eos=-1 if delimiters.tail is None else delimiters.tail,
-    )
-
-
-def _fim_id(source: Source, part: str, given: str | int | None, tokenizer: Tokenizer) -> int:
-    """Returns the id that marks one part of FIM: the recipe's, or else that of the tokenizer's usual token."""
-    if given is not None:
-        return id_of(f"fim.{part}", given, tokenizer)
-    for form in FIM_TOKEN_FORMS:
-        token = form.format(part)
-        if tokenizer.token_id(token) is not None:
-            return id_of(f"fim.{part}", token, tokenizer)
-    raise RecipeError(
-        f"Source {source.name!r} has `fim`, but `tokenizer` {tokenizer.name!r} has no token such as "
-        f"<fim_{part}>. Give `fim.{part}` a token or an id."
-    )
 
 
 def open_subsets(
@@ -155,7 +107,7 @@ def _is_empty_at(subset: Subset, seq_length: int, spec: PlanSpec) -> bool:
 def _empty_split_error(spec: PlanSpec, shards: Shards, seq_length: int | None) -> EmptySplit:
     when = "" if seq_length is None else f" at `seq_length` {seq_length}"
     cause = "none falls in that share"
-    if spec.overlong == "drop":
+    if (shards.source.overlong or spec.overlong) == "drop":
         cause += ", or all are longer than `seq_length` and `overlong` is drop"
     elif any(not shard.summary.all_trained for shard in shards):
         cause += ", or `seq_length` leaves none a token to train on"
@@ -169,13 +121,16 @@ def _empty_split_error(spec: PlanSpec, shards: Shards, seq_length: int | None) -
 class _Opener:
     """Opens a source's shards for the plan. With a bucket, they have only that bucket's documents."""
 
-    def __init__(self, shards: Shards, fit: Fit, bucket: int | None) -> None:
+    def __init__(self, shards: Shards, fit: Fit, check: OverlongCheck, bucket: int | None) -> None:
+        self._check = check
         self._shards = shards
         self._fit = fit
         self._bucket = bucket
 
     def open(self, number: int, seq_length: int) -> _native.Shard:
-        return self._shards[number].open(self._fit._replace(seq_length=seq_length), self._bucket)
+        shard = self._shards[number]
+        self._check.add(shard, seq_length)
+        return shard.open(self._fit._replace(seq_length=seq_length), self._bucket)
 
     def identity(self, number: int) -> object:
         summary = self._shards[number].summary
@@ -188,9 +143,12 @@ def _subsets_of(
     """Checks a source against the recipe, and returns its subsets. Some of those may have no row."""
     source = shards.source
     known = shards.known()
-    fit = Fit(shortest_length, spec.align, overlong_of(spec, known))
-    _check_documents(spec, source, known, fit.overlong)
-    _report_overlong(source, known, fit, is_whole_source=not shards.missing)
+    fit = fit_of(spec, source, catalog.tokenizer, shortest_length)
+    if fit.overlong == "auto" and hasattr(shard_module, "_share_a_row"):  # until Shard.open takes `auto`
+        fit = fit._replace(overlong=overlong_of(spec, known))
+    for shard in known:
+        check_cuts(spec, source, shard, fit)
+    check = OverlongCheck(shards, fit, catalog.spec.max_bad)
     if source.transform and spec.split == "train":
         _report_slow_transform(source, known, fit.seq_length)
     shards.checks.append(_LaterShardsCheck(spec, known, fit))
@@ -216,80 +174,28 @@ def _subsets_of(
             one_of=bool(source.one_of),
         )
         blocks = Blocks(Ahead(shards, indexes_ahead), rules.key)
-        windows = Windows(blocks, _Opener(shards, fit, bucket), rules)
+        windows = Windows(blocks, _Opener(shards, fit, check, bucket), rules)
         plan = SourcePlan(windows, lambda counted: RowCounts(shards, counted.digest))
         subsets.append(OpenSubset(source.name, plan, bucket, max_epochs))
     return subsets
 
 
 class _LaterShardsCheck:
-    """Checks the shards that are indexed after the start, when the first ones have stood for the whole source.
-
-    The rows must be those that a complete index would have given.
-    """
+    """Checks the shards that are indexed after the start, when the first ones have stood for the whole source."""
 
     def __init__(self, spec: PlanSpec, first_shards: Sequence[Shard], fit: Fit) -> None:
         self._spec = spec
         self._fit = fit
         self._has_pairs = any(shard.summary.paired for shard in first_shards)
-        self._has_reported_overlong = any(may_be_too_long(shard, fit) for shard in first_shards)
 
     def __call__(self, shards: Shards, new: list[Shard]) -> None:
-        source = shards.source
         for shard in new:
-            if self._fit.overlong == "split" and overlong_of(self._spec, [shard]) != "split":
-                raise DataError(
-                    f"Source {source.name!r} was plain text so far, which `overlong: auto` splits. But {shard.path} "
-                    "has masks or media, and a source with those is truncated. Move that shard to a source of its own, "
-                    "or write `overlong: split` and resume."
-                )
             if shard.summary.paired and not self._has_pairs:
                 raise DataError(
-                    f"Source {source.name!r} had no preference pairs so far, but {shard.path} has. Start again, now "
-                    "that the index shows them, or move that shard to a source of its own."
+                    f"Source {shards.source.name!r} had no preference pairs so far, but {shard.path} has. Start again, "
+                    "now that the index shows them, or move that shard to a source of its own."
                 )
-        _check_documents(self._spec, source, new, self._fit.overlong)
-        if not self._has_reported_overlong:
-            _report_overlong(source, new, self._fit, is_whole_source=False)
-            self._has_reported_overlong = any(may_be_too_long(shard, self._fit) for shard in new)
-
-
-def _check_documents(spec: PlanSpec, source: Source, shards: Sequence[Shard], overlong: str) -> None:
-    """Raises if the recipe would cut or rearrange documents that must stay as they are."""
-    cutting_key = "packing: concat" if spec.packing == "concat" else f"overlong: {overlong}"
-    # A causal model's `overlong: split` cuts between media, and never within one.
-    cuts_anywhere = spec.packing == "concat" or overlong == "crop" or (overlong == "split" and spec.objective == "mlm")
-    if cuts_anywhere and any(shard.summary.media for shard in shards):
-        raise RecipeError(
-            f"Source {source.name!r} has media, whose placeholders `{cutting_key}` would cut. Use `overlong: auto` and "
-            "`packing: best_fit`."
-        )
-    for shard in shards:
-        if source.fim and not shard.summary.all_trained:
-            raise RecipeError(
-                f"Source {source.name!r} has `fim`, which is for plain text, but {shard.path} has chats, masks or "
-                "media. Remove `fim`."
-            )
-        if source.reverse_complement and (shard.summary.media or not _is_running_text(shard)):
-            raise RecipeError(
-                f"Source {source.name!r} has `reverse_complement`, which is for plain sequences, but {shard.path} has "
-                "chats, masks or media. Remove the key."
-            )
-    if not any(shard.summary.paired for shard in shards):
-        return
-
-    has_pairs = f"Source {source.name!r} has preference pairs"
-    if spec.packing == "concat" or overlong in ("split", "crop"):
-        raise RecipeError(
-            f"{has_pairs}, which `{cutting_key}` would part. Use `overlong: auto` and `packing: best_fit`."
-        )
-    if spec.max_documents == 1:
-        raise RecipeError(f"{has_pairs}, whose two documents share a row. Use `max_documents: 2` or more.")
-    if spec.layout != "thd":
-        raise RecipeError(
-            f"{has_pairs}, which share a row. Under `layout: {spec.layout}` the rejected answer would attend to the "
-            "chosen one. Use `layout: thd`; with `packing: none` a row is one pair."
-        )
+            check_cuts(self._spec, shards.source, shard, self._fit)
 
 
 def _report_slow_transform(source: Source, shards: Sequence[Shard], seq_length: int) -> None:
@@ -301,49 +207,3 @@ def _report_slow_transform(source: Source, shards: Sequence[Shard], seq_length: 
             source.name,
             longest,
         )
-
-
-def _report_overlong(source: Source, shards: Sequence[Shard], fit: Fit, is_whole_source: bool) -> None:
-    """Warns of what is lost because it is longer than a row."""
-    affected = [shard for shard in shards if may_be_too_long(shard, fit)]
-    if not affected or fit.overlong == "crop" or process.rank() != 0:
-        return
-    if fit.overlong == "split":
-        _report_overlong_media(source, affected, fit.seq_length)
-        return
-
-    fate = "dropped" if fit.overlong == "drop" else "truncated"
-    records = sum(shard.summary.records for shard in affected)
-    if not is_whole_source or len(affected) > MAX_COUNTED_SHARDS or records > MAX_COUNTED_RECORDS:
-        message = "Source %r: documents longer than `seq_length` (%d) are %s. `mmdata info` counts them."
-        log.warning(message, source.name, fit.seq_length, fate)
-        return
-
-    overlong = 0
-    emptied = 0
-    for shard in affected:
-        arrays = shard.arrays()
-        is_overlong = too_long(shard, arrays, fit)
-        overlong += int(is_overlong.sum())
-        kept = kept_lengths(shard, arrays, fit) if fit.overlong == "truncate" else None
-        if kept is not None:
-            emptied += int((kept[is_overlong] == 0).sum())
-    if any(shard.summary.paired for shard in affected):
-        fate += " (the two of a pair must fit in a row together)"
-    if emptied:
-        fate += f"; {emptied} of them are dropped, having no token left to train on"
-    if overlong:
-        message = "Source %r: %d documents are longer than `seq_length` (%d), and are %s."
-        log.warning(message, source.name, overlong, fit.seq_length, fate)
-
-
-def _report_overlong_media(source: Source, shards: Sequence[Shard], seq_length: int) -> None:
-    """Warns of media that no row can hold, which is all that splitting loses."""
-    with_media = [shard for shard in shards if shard.summary.media]
-    overlong = 0
-    for shard in with_media[:MAX_COUNTED_SHARDS]:
-        lengths = np.diff(media_spans(shard.arrays()))
-        overlong += int((lengths > seq_length).sum())
-    if overlong:
-        message = "Source %r: at least %d of its media take more tokens than `seq_length` (%d), and are left out."
-        log.warning(message, source.name, overlong, seq_length)
