@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "../codon.h"
+#include "../content_hash.h"
 #include "../plan/shard.h"
 #include "../random.h"
 #include "arrays.h"
@@ -42,11 +43,17 @@ void expect_random_reads(In<uint8_t> mapped) {
   if (const auto file = MappedFile::holding(mapped.data())) file->expect_random_reads(mapped.data(), mapped.size());
 }
 
+// Throws unless `offsets` are the bounds of consecutive stretches of `size` items.
+void check_offsets(In<int64_t> offsets, size_t size) {
+  const int64_t *first = offsets.data(), *end = first + offsets.size();
+  if (first == end || *first < 0 || end[-1] > int64_t(size) || !std::is_sorted(first, end))
+    throw std::invalid_argument("the offsets do not fit the data");
+}
+
 // Returns the codon ids of all the strings, one after another, and the number of ids for each string.
 std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> offsets, bool rna) {
+  check_offsets(offsets, text.size());
   const int64_t *first = offsets.data(), *end = first + offsets.size();
-  if (first == end || *first < 0 || end[-1] > int64_t(text.size()) || !std::is_sorted(first, end))
-    throw std::invalid_argument("the offsets do not fit the text");
   std::vector<uint8_t> ids((end[-1] - *first) / 3);
   std::vector<int64_t> lengths(offsets.size() - 1);
   {
@@ -54,6 +61,33 @@ std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> o
     ids.resize(encode_codons(text.data(), first, lengths.size(), rna ? 'U' : 'T', ids.data(), lengths.data()));
   }
   return {to_array(std::move(ids)), to_array(std::move(lengths))};
+}
+
+// Returns `hash(start, size)` for each stretch between two offsets.
+template <class Hash>
+Array<uint32_t> hash_each(In<int64_t> offsets, size_t size, Hash hash) {
+  check_offsets(offsets, size);
+  std::vector<uint32_t> hashes(offsets.size() - 1);
+  {
+    nb::gil_scoped_release released;
+    vectorised([&, bounds = offsets.data()] {
+      for (size_t i = 0; i < hashes.size(); ++i) hashes[i] = hash(bounds[i], bounds[i + 1] - bounds[i]);
+    });
+  }
+  return to_array(std::move(hashes));
+}
+
+Array<uint32_t> hash_texts(In<uint8_t> text, In<int64_t> offsets, int64_t max_bytes) {
+  std::string scratch;
+  return hash_each(offsets, text.size(), [&](int64_t start, int64_t size) {
+    return hash_of_text({reinterpret_cast<const char*>(text.data()) + start, size_t(std::min(size, max_bytes))}, scratch);
+  });
+}
+
+template <class Id>
+Array<uint32_t> hash_ids(In<Id> ids, In<int64_t> offsets) {
+  return hash_each(offsets, ids.size(),
+                   [&](int64_t start, int64_t count) { return hash_of_ids(ids.data() + start, uint32_t(count)); });
 }
 
 // Returns the random numbers below `bound` for `count` consecutive counters.
@@ -75,8 +109,14 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.attr("simd") = kSimdNames[int(simd())];
   module.def("map_file", map_file, "path"_a);
+  module.def("is_open", [](nb::bytes path) { return MappedFile::is_open(path.c_str()); }, "path"_a);
   module.def("expect_random_reads", expect_random_reads, "mapped"_a.noconvert());
   module.def("encode_codons", codons, "text"_a.noconvert(), "offsets"_a.noconvert(), "rna"_a);
+  module.def("hash_texts", hash_texts, "text"_a.noconvert(), "offsets"_a.noconvert(), "max_bytes"_a = INT64_MAX);
+  module.def("hash_ids", hash_ids<uint8_t>, "ids"_a.noconvert(), "offsets"_a.noconvert());
+  module.def("hash_ids", hash_ids<uint16_t>, "ids"_a.noconvert(), "offsets"_a.noconvert());
+  module.def("hash_ids", hash_ids<uint32_t>, "ids"_a.noconvert(), "offsets"_a.noconvert());
+  module.def("hash_ids", hash_ids<uint64_t>, "ids"_a.noconvert(), "offsets"_a.noconvert());
   module.def("derive", derive, "key"_a, "counter"_a);
   module.def("draws", draws, "key"_a, "first"_a, "count"_a, "bound"_a);
   bind_parse(module);

@@ -67,7 +67,13 @@ class Statistics:
     unknown_sample: str = ""
     """This is the start of a text that has unknown tokens."""
     missing_media: int = 0
-    """So many of the bad records name a file that is missing."""
+    """So many of the bad records name a file that is missing, or failed in `map`. They may be good another time."""
+    dropped: int = 0
+    """So many records are left out on purpose, by `map` or by their own labels."""
+    has_split_field: bool = False
+    marked_valid: int = 0
+    marked_test: int = 0
+    """These two count the documents whose records name that split for themselves."""
     unused: Counter[str] = field(default_factory=Counter)
     """This has a phrase for each thing that the records hold and that is not used, such as "`tools`, which the chat
     template does not render", with the number of records. A start warns of it, and `mmdata check` fails."""
@@ -119,6 +125,11 @@ class Documents:
     weights: Sequence[float] | None = None
     """These two are the records' Extras."""
     statistics: Statistics = field(default_factory=Statistics)
+
+    draws: NDArray[np.uint32] | None = None
+    """This decides the split of each sequence, as encode/draws.py describes. A .bin and the Collator have none."""
+    inputs: bytes = b""
+    """This lists the files that were looked at besides the shard, as encode/inputs.py describes."""
 
     def split_at_breaks(self) -> Sequences:
         """Returns each sequence as a document of its own."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,55 +11,48 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ..chat.renderer import ChatRenderer, chat_settings, template_source
 from ..errors import DataError, RecipeError, shown
-from ..examples.example import ExampleBatch
 from ..examples.extras import arrays_in, read_extras
 from ..examples.fields import (
     FIELD_KEYS,
-    TEXT_SUFFIXES,
     USUAL_TEXT_FIELDS,
     Kinds,
     Record,
     Schema,
+    is_null,
     kind_of_type,
     kinds_in_records,
     kinds_in_schema,
     last_part,
-    look_up,
-    opened,
 )
 from ..examples.masks import masks_say_nothing
 from ..examples.media import MediaFields, MediaGuesser, marks_of
+from ..examples.named_files import NamedFiles, foreign_top
 from ..examples.read import ExampleReader
-from ..examples.shapes import TURN_FIELDS, Fields, NoText, find_fields
+from ..examples.shapes import TURN_FIELDS, Fields, NoText, Shape, find_fields
+from ..examples.split_fields import Mark, Marks, marks_of_column, marks_of_rows, split_fields
 from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
-from ..formats.records import Bad, ChooseColumns, InPlace, Part, Records, Samples, ShardFile
+from ..formats.records import ChooseColumns, InPlace, Part, Records, ShardFile
 from ..formats.table import read_records
 from ..formats.zeros import Zeros
 from ..keys import digest_of
-from ..media.base import Measure, Modality
+from ..media.base import Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
-from ..runtime.threads import sleep_or_cancel
-from ..runtime.user_code import import_function
-from ..storage.retry import is_transient
-from ..storage.urls import scrub
+from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer, as_array, string_buffers
-from .documents import MEDIA_ROW, Documents, MediaTable
+from .captions import CaptionEncoder
+from .documents import Documents, Statistics
+from .draws import Encoded, content_of_column, content_of_examples, content_of_rows, draws_of
+from .inputs import find_change, list_inputs, sample_size
+from .record_map import Mapped, RecordMap, TransientError
+from .review import LabelReview
 from .tokenize import ExampleTokenizer
 
-log = logging.getLogger("megatron_mmdata")
-
-RETRY_SECONDS = (0.1, 0.5, 2)
-"""A `map` function that meets a fault of the machine is tried again after each of these waits."""
 GUESS_FROM_RECORDS = 64
-MAX_REMEMBERED_MEASURES = 1 << 16
-MAX_PICTURE_SIDE = 1 << 24
-"""A picture with a longer side is measured on its own, since its header does not fit in one key."""
 DOCUMENT_KEYS = (
     *FIELD_KEYS,
     *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
@@ -75,7 +67,7 @@ class Unencoded(NamedTuple):
     records: Records
     fields: Fields | None
     """This is None as long as all of the shard's records are empty or bad."""
-    rows: Sequence[object] | None = None
+    mapped: Mapped | None = None
     """This is what `map` made of the records, if that was needed to find the fields."""
 
     @property
@@ -105,7 +97,10 @@ class Encoder:
         self._modalities = media
         self._example_tokenizer = ExampleTokenizer(spec, source, tokenizer, media)
         self._captions = CaptionEncoder(self._example_tokenizer, media)
+        self.label_review: LabelReview | None = LabelReview(tokenizer, media, spec.train_on)
+        """This is None for a caller that reviews every chat itself."""
         self._map = RecordMap(source.map, spec.folder, source.map_args) if source.map else None
+        self._foreign_top = functools.lru_cache(maxsize=64)(foreign_top)
         self.is_portable = self._map is None or self._map.is_portable
         """This says whether another process would make the same documents."""
         self.digests = self._digests()
@@ -117,6 +112,7 @@ class Encoder:
 
     def read(self, shard: ShardFile, part: Part | None = None, fields: Fields | None = None) -> Iterator[Unencoded]:
         """Yields the batches of a shard. A `part` is read with the `fields` of its whole shard."""
+        fields = fields.for_another_part() if fields else None
 
         def choose_columns(schema: pa.Schema) -> list[str] | None:
             nonlocal fields
@@ -127,27 +123,50 @@ class Encoder:
 
         with _reporting_faults(shard):
             for records in self._read_records(shard, choose_columns, part):
-                rows = None
+                mapped = None
                 if fields is None and self._map:
-                    rows = self._rows(records)  # they are kept, so that `map` sees each record once
-                    fields = self.fields_of_rows(shard, rows)
+                    mapped = self._map.apply(records)  # this is kept, so that `map` sees each record once
+                    fields = self.fields_of_rows(shard, mapped.rows)
                 elif fields is None:
                     fields = self.fields_of_rows(shard, records.iter_rows())
-                yield Unencoded(records, fields, rows)
+                yield Unencoded(records, fields, mapped)
 
     def encode(self, shard: ShardFile, batch: Unencoded) -> Documents:
-        """Returns a document for each record of a batch."""
-        records, fields, rows = batch
+        """Returns a document for each record of a batch, with all that an index stores beside them."""
+        records, fields, mapped = batch
+        files = self._named_files(shard, records.archived)
         with _reporting_faults(shard):
-            documents = self._encode_columns(records, fields) if fields and not self._map else None
-            if documents is None:
-                root = None if records.archived and not self.source.media_root else self.media_root(shard.path)
-                documents = self._encode_rows(self._rows(records) if rows is None else rows, fields, root)
-        return self._finish(documents, fields, shard)
+            if self._map and mapped is None:
+                mapped = self._map.apply(records)
+            by_columns = self._encode_columns(records, fields) if fields and not mapped else None
+            if by_columns:
+                encoded, marks = by_columns
+            else:
+                rows = mapped.rows if mapped else self._rows(records)
+                encoded = self._encode_rows(rows, fields, files)
+                marks = mapped.marks if mapped else marks_of_rows(rows, fields.splits if fields else ())
+
+            documents = self._finish(encoded.documents, fields, shard)
+            statistics = _with_marks(documents, marks)
+            return replace(
+                documents,
+                draws=draws_of(documents, encoded.content(), marks) if encoded.content else None,
+                inputs=list_inputs(files, mapped.files if mapped else (), self.spec.folder),
+                statistics=replace(statistics, dropped=statistics.dropped + (mapped.dropped if mapped else 0)),
+            )
 
     def encode_rows(self, shard: ShardFile, rows: Sequence[object], fields: Fields | None) -> Documents:
         """Returns the documents of rows that are already in memory. They may be bare strings or lists of ids."""
-        return self._finish(self._encode_rows(rows, fields, self.media_root(shard.path)), fields, shard)
+        encoded = self._encode_rows(rows, fields, NamedFiles(self.media_root(shard.path)))
+        return self._finish(encoded.documents, fields, shard)
+
+    def changed_input(self, shard: ShardFile, inputs: bytes, units_in_source: int, thorough: bool = False) -> str:
+        """Returns an empty string if the files in a unit's `Documents.inputs` are as they were, or else a digest.
+
+        Unless it is `thorough`, it looks at a sample of a large source's files.
+        """
+        max_files = None if thorough else sample_size(units_in_source, is_url(self.media_root(shard.path)))
+        return find_change(inputs, self._named_files(shard, is_archive=False), self.spec.folder, max_files)
 
     def fields_of(self, shard: ShardFile) -> Fields | None:
         """Returns the fields that `read` would find, or None if the shard has no usable record."""
@@ -159,7 +178,8 @@ class Encoder:
         with _reporting_faults(shard):
             try:
                 for records in self._read_records(shard, choose_columns):
-                    fields = self.fields_of_rows(shard, self._rows(records) if self._map else records.iter_rows())
+                    rows = self._map.apply(records).rows if self._map else records.iter_rows()
+                    fields = self.fields_of_rows(shard, rows)
                     if fields:
                         return fields
             except _FieldsFound as found:
@@ -246,49 +266,61 @@ class Encoder:
                 kinds[name] = kind
         return self._find_fields(shard, kinds, first_records)
 
+    def _named_files(self, shard: ShardFile, is_archive: bool) -> NamedFiles:
+        """Returns the opener of the files that a shard's records name. Only a user's own records may name any."""
+        if is_archive and not self.source.media_root:
+            return NamedFiles(None)
+        root = self.media_root(shard.path)
+        bounds = self._foreign_top(shard.path)
+        return NamedFiles(root, root if bounds and self.source.media_root else bounds)
+
     def _rows(self, records: Records) -> Sequence[object]:
-        if self._map:
-            return records.mapped_rows(self._mapped)
         table = records.table()
         if table is not None and self.source.keep:
             return _rows_with_arrays(table, self.source.keep)
         return records.rows()
 
-    def _mapped(self, row: object) -> object:
-        if self._map is None or not isinstance(row, Mapping):
-            return row
-        try:
-            mapped = self._map.on_record(lambda: {name: opened(name, value) for name, value in row.items()})
-        except Bad as bad:
-            return bad
-        if mapped is not None and not isinstance(mapped, Mapping):
-            raise RecipeError(f"`map` {self.source.map} returned {shown(mapped)}. Return a dict, or None to skip.")
-        return mapped
-
-    def _encode_columns(self, records: Records, fields: Fields) -> Documents | None:
+    def _encode_columns(self, records: Records, fields: Fields) -> tuple[Encoded, Marks | None] | None:
         """Encodes a batch with no Python for each record, or returns None if its records need that."""
         source = self.source
         stored = records.stored_tokens()
         if stored is not None:
-            return self._documents_in_place(stored)
+            return Encoded(self._documents_in_place(stored), None), None
         name = fields.shape.text_column
         if name is None or source.extra_fields() or source.mask or source.caption_prompt:
             return None
 
         samples = records.samples()
         if samples is not None:
-            return self._captions.encode(samples, name, fields.media) if self.tokenizer.reads_text else None
+            encoded = self._captions.encode(samples, name, fields.media) if self.tokenizer.reads_text else None
+            return (encoded, _marks_in(records, [*fields.splits, *split_fields(samples.fields)])) if encoded else None
 
         table = records.table()
         if table is not None:
-            return self._example_tokenizer.tokenize_column(table[name]) if _is_plain_column(table, name) else None
+            # A column that was read only for its split is no rival to the text.
+            split_columns = {field.partition(".")[0] for field in fields.splits} - {name}
+            table = table.select([column for column in table.schema.names if column not in split_columns])
+            if not _is_plain_column(table, name):
+                return None
+            column = table[name]
+            nulls = np.flatnonzero(column.is_null()).tolist() if column.null_count else []
+            return self._encode_column(name, column, nulls), _marks_in(records, fields.splits)
 
         if fields.media.expected or not self.tokenizer.reads_text:
             return None
-        column = records.string_column(name)
-        if column is None or fields.media.guesser.among(column.fields):
+        found = records.string_column(name)
+        if found is None or fields.media.guesser.among(found.fields):
             return None
-        return self._example_tokenizer.tokenize_column(column.strings)
+        empty = np.flatnonzero(np.diff(string_buffers(found.strings)[1]) == 0).tolist()
+        nulls = [number for number in empty if _is_null_in(records, number, name)]
+        marks = _marks_in(records, [*fields.splits, *split_fields(found.fields)])
+        return self._encode_column(name, found.strings, nulls), marks
+
+    def _encode_column(self, name: str, column: pa.Array, nulls: Sequence[int]) -> Encoded:
+        documents = self._example_tokenizer.tokenize_column(column)
+        if nulls:
+            documents = replace(documents, bad={**documents.bad, **dict.fromkeys(nulls, is_null(name).cause)})
+        return Encoded(documents, lambda: content_of_column(column))
 
     def _documents_in_place(self, stored: InPlace) -> Documents:
         source = self.source
@@ -299,13 +331,18 @@ class Encoder:
             )
         return Documents(tokens=np.empty(0, f"u{stored.token_bytes}"), lengths=stored.lengths, in_place=stored.sample)
 
-    def _encode_rows(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> Documents:
-        documents = self._encode_string_rows(rows, fields, root) if fields else None
-        if documents is None:
-            documents = self._example_tokenizer.tokenize(self._read_examples(rows, fields, root))
-        return documents
+    def _encode_rows(self, rows: Sequence[object], fields: Fields | None, files: NamedFiles) -> Encoded:
+        encoded = self._encode_string_rows(rows, fields, files) if fields else None
+        if encoded:
+            return encoded
+        reader, shape = self._reader(fields, files)
+        examples = reader.read_batch(rows, shape.read)
+        documents = self._example_tokenizer.tokenize(examples)
+        if reader.dropped:
+            documents = replace(documents, statistics=replace(documents.statistics, dropped=reader.dropped))
+        return Encoded(documents, lambda: content_of_examples(examples))
 
-    def _encode_string_rows(self, rows: Sequence[object], fields: Fields, root: str | None) -> Documents | None:
+    def _encode_string_rows(self, rows: Sequence[object], fields: Fields, files: NamedFiles) -> Encoded | None:
         """Gathers the rows' texts in a column, or returns None unless each row has a string and no media.
 
         For short texts, making an Example of each would take half as long again.
@@ -323,12 +360,13 @@ class Encoder:
             column = as_array([record[name] for record in records])
         except UnicodeEncodeError:
             return None
-        extras, faults = read_extras(source, records, root)
+        extras, faults = read_extras(source, records, files)
         if faults:
             return None
-        return replace(self._example_tokenizer.tokenize_column(column), kept=extras.kept, weights=extras.weights)
+        documents = replace(self._example_tokenizer.tokenize_column(column), kept=extras.kept, weights=extras.weights)
+        return Encoded(documents, lambda: content_of_rows(column, extras))
 
-    def _read_examples(self, rows: Sequence[object], fields: Fields | None, root: str | None) -> ExampleBatch:
+    def _reader(self, fields: Fields | None, files: NamedFiles) -> tuple[ExampleReader, Shape]:
         source = self.source
         if fields is None:  # no row is a record, so any shape will do
             fields = Fields(NoText(), MediaFields(guesser=MediaGuesser(source, ()), expected=[], where="", listed=""))
@@ -343,9 +381,9 @@ class Encoder:
                 "`objective: causal`. Change the recipe, or name the `text`."
             )
         reader = ExampleReader(
-            self.spec, source, self.tokenizer, self._modalities, fields.media, root, lambda: self._renderer
+            self.spec, source, self.tokenizer, self._modalities, fields.media, files, lambda: self._renderer
         )
-        return reader.read_batch(rows, shape.read)
+        return reader, shape
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
@@ -366,6 +404,8 @@ class Encoder:
         shape = fields.shape
         if not shape.is_plain:  # this holds even for a batch in which every record is empty or bad
             documents = replace(documents, has_cls_sep=False, all_trained=False, is_text_only=False)
+        if self.label_review:
+            self.label_review.check(documents, shard.path)
         unused = documents.statistics.unused + Counter(dict.fromkeys(shape.unused, count))
         return replace(
             documents,
@@ -382,42 +422,6 @@ class Encoder:
                 f"Source {self.source.name!r} has `chunk_length`, which is for plain sequences, but {shard.path} "
                 "is a .bin or has chats, packs or media. Remove the key."
             )
-
-
-class TransientError(Exception):
-    """A TransientError is a fault of the machine or the network, which an index must not store as a record's."""
-
-
-class RecordMap:
-    """A RecordMap is a source's `map` function."""
-
-    def __init__(self, name: str, folder: str, keywords: Mapping[str, object] | None) -> None:
-        function = import_function("map", name, folder, keywords)
-        self._call = function.call
-        self.digest = function.digest
-        self.is_portable = function.is_portable
-
-    def on_record(self, make_record: Callable[[], Mapping[str, object]]) -> object:
-        """Returns what the function makes of a record, and raises Bad only if the record is to blame.
-
-        Each attempt gets a fresh copy, since the function may have changed the last one.
-        """
-        sleep_or_cancel()  # With a slow function, one batch of records takes minutes.
-        waits = list(RETRY_SECONDS)
-        while True:
-            record = make_record()
-            try:
-                return self._call(record)
-            except (Bad, DataError):
-                raise
-            except Exception as error:
-                cause = f"`map` raised {type(error).__name__}: {scrub(error)}"
-                if not isinstance(error, ImportError) and not is_transient(error):
-                    raise Bad(cause) from None
-                if not waits or isinstance(error, ImportError | MemoryError):
-                    raise TransientError(cause) from error
-                log.warning("%s. Trying again.", cause)
-            sleep_or_cancel(waits.pop(0))
 
 
 class _FieldsFound(Exception):
@@ -440,6 +444,40 @@ def _reporting_faults(shard: ShardFile) -> Iterator[None]:
         raise DataError(f"{shard.path} was not indexed: the memory ran out. Free some, and start again.") from None
 
 
+def _marks_in(records: Records, names: Sequence[str]) -> Marks | None:
+    """Returns the marks in some split fields of a batch that is encoded by columns."""
+    if not names:
+        return None
+    table = records.table()
+    found = []
+    for name in dict.fromkeys(names):
+        if table is not None:
+            is_flat = name in table.schema.names and not pa.types.is_nested(table[name].type)
+            column = table[name] if is_flat and not has_json(table.schema.field(name)) else None
+        else:
+            strings = records.string_column(name)
+            column = strings.strings if strings else None
+        if column is None:
+            return marks_of_rows(records.rows(), names)
+        found.append(marks_of_column(name, column))
+    return np.maximum.reduce(found)
+
+
+def _with_marks(documents: Documents, marks: Marks | None) -> Statistics:
+    """Returns the documents' statistics, with the numbers of those that their records hold out."""
+    if marks is None:
+        return documents.statistics
+    counts = np.bincount(marks[documents.lengths > 0], minlength=len(Mark)).tolist()
+    return replace(
+        documents.statistics, has_split_field=True, marked_valid=counts[Mark.valid], marked_test=counts[Mark.test]
+    )
+
+
+def _is_null_in(records: Records, number: int, name: str) -> bool:
+    [row] = records.rows(number, number + 1)
+    return isinstance(row, Mapping) and row.get(name) is None
+
+
 def _is_plain_column(table: pa.RecordBatch, name: str) -> bool:
     """Returns whether a table has a column of texts or ids by this name, and nothing that changes their meaning."""
     if name not in table.schema.names or has_json(table.schema.field(name)):
@@ -460,106 +498,3 @@ def _rows_with_arrays(table: pa.RecordBatch, kept_names: Sequence[str]) -> list[
         if isinstance(row, dict):
             row.update({name: cells[number] for name, cells in arrays.items()})
     return rows
-
-
-class CaptionEncoder:
-    """A CaptionEncoder is the fast path for the usual samples of a tar: a text, or a text and one picture.
-
-    It works by columns, so no Python runs for each sample. It gives the documents that the general path gives, and
-    leaves a batch to that path if any sample is unusual.
-    """
-
-    def __init__(self, tokenizer: ExampleTokenizer, modalities: Sequence[Modality]) -> None:
-        self._tokenizer = tokenizer
-        self._modalities = modalities
-        self._measures: dict[int, Measure] = {}
-
-    def encode(self, samples: Samples, text_name: str, media: MediaFields) -> Documents | None:
-        """Returns the documents, or None if any sample is unusual."""
-        media_fields = media.guesser.among(["__key__", *samples.fields])
-        if len(media_fields) > 1 or (media.expected and not media_fields):
-            return None
-        caption_field = _field_called(text_name, samples)
-        if caption_field is None or last_part(caption_field) not in TEXT_SUFFIXES:
-            return None
-        try:
-            captions = _as_plain_text(samples.contents(samples.members(caption_field)))
-            if captions is None:
-                return None
-            if not media_fields:
-                return self._tokenizer.tokenize_column(captions)
-            [(images, picture_name)] = media_fields
-            return self._encode_with_pictures(samples, captions, images, picture_name)
-        except Bad:
-            return None
-
-    def _encode_with_pictures(
-        self, samples: Samples, captions: pa.LargeStringArray, images: Modality, picture_name: str
-    ) -> Documents | None:
-        if images.name != "image" or not images.has_plain_placeholders:
-            return None
-        picture_field = _field_called(picture_name, samples)
-        if picture_field is None or last_part(picture_field) in (*TEXT_SUFFIXES, "json"):
-            return None
-        members = samples.members(picture_field)
-        measures = self._measure(images, samples, members)
-        documents = self._tokenizer.tokenize_column(captions)
-
-        numbers = np.flatnonzero(documents.lengths)  # a sample whose caption is empty or bad loses its picture
-        members = members[numbers]
-        rows = np.empty(len(numbers), MEDIA_ROW)
-        rows["document"] = numbers
-        rows["position"] = 0 if self._tokenizer.delimiters.head is None else 1
-        rows["kind"] = self._modalities.index(images)
-        for name, column in zip(Measure._fields, measures[numbers].T, strict=True):
-            rows[name] = column
-        rows["size"] = samples.sizes[members]
-        rows["offset"] = samples.offsets[members]
-
-        patterns = []
-        if images.wrapper:
-            patterns = list(map(functools.cache(images.wrapped), rows["tokens"].tolist()))
-            rows["tokens"] += 2  # start and end markers
-        blobs = None if samples.path else [samples.blob(member) for member in members.tolist()]
-        return documents.with_placeholders(MediaTable(rows, blobs), patterns, self._modalities)
-
-    def _measure(self, images: Modality, samples: Samples, members: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Returns a row of Measure's fields for each picture. Pictures with the same header are measured once."""
-        height, width, orientation = samples.image_headers(members).astype(np.int64).T
-        has_header = (np.minimum(height, width) > 0) & (np.maximum(height, width) < MAX_PICTURE_SIDE)
-        # A picture whose header does not tell its size gets a negative key of its own.
-        keys = np.where(has_header, height << 28 | width << 4 | orientation, -1 - members)
-        distinct_keys, firsts, key_numbers = np.unique(keys, return_index=True, return_inverse=True)
-        measures = []
-        for key, member in zip(distinct_keys.tolist(), members[firsts].tolist(), strict=True):
-            measure = self._measures.get(key) or images.measure(samples.blob(member))
-            if key > 0 and len(self._measures) < MAX_REMEMBERED_MEASURES:
-                self._measures[key] = measure
-            measures.append(measure)
-        table = np.fromiter(itertools.chain.from_iterable(measures), np.int64).reshape(len(measures), -1)
-        return table[key_numbers]
-
-
-def _field_called(name: str, samples: Samples) -> str | None:
-    """Returns the field of these samples that a name means, or None if only each sample's content can tell."""
-    if name in samples.fields:
-        return name
-    if "." in name:  # it may reach into a field
-        return None
-    found = look_up({field: field for field in ("__key__", *samples.fields)}, name)
-    return str(found) if found in samples.fields else None
-
-
-def _as_plain_text(contents: pa.LargeBinaryArray) -> pa.LargeStringArray | None:
-    """Returns the contents as strings, or None unless all are UTF-8 with no byte order mark and some are not empty."""
-    try:
-        strings = contents.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        return None
-    text, offsets = string_buffers(strings)
-    if not len(text) or not text.all():  # zeros may be UTF-16's
-        return None
-    starts = offsets[:-1][np.diff(offsets) > 0]
-    suspects = starts[text[starts] == 0xEF]
-    has_byte_order_mark = ((text[suspects + 1] == 0xBB) & (text[suspects + 2] == 0xBF)).any()
-    return None if has_byte_order_mark else strings

@@ -1,5 +1,7 @@
 """Finds which of a shard's records meet a source's `where`. pyarrow judges that, whatever the format."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import unquote
@@ -14,10 +16,11 @@ from ..errors import RecipeError, shown
 from ..examples.example import Mask
 from ..examples.fields import MISSING, Record, look_up
 from ..formats.arrow import has_json
-from ..formats.records import Bad, Records, ShardFile
+from ..formats.records import Bad, Part, Records, ShardFile
 from ..formats.table import has_only_strings, read_records
 from ..recipe.schema import suggestion
 from ..recipe.sections import Condition, Source
+from ..storage.files import Status, status_of
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
@@ -25,12 +28,12 @@ TIME_ZONE = re.compile(r"(Z|:\d\d[-+][\d:]+)$")
 MAX_LISTED_FIELDS = 32
 
 
-def matches(source: Source, shard: ShardFile) -> Iterator[tuple[Mask, Records]]:
-    """Yields each batch of a shard, with whether each record meets the conditions.
+def matches(source: Source, shard: ShardFile, part: Part | None = None) -> Iterator[tuple[Mask, Records]]:
+    """Yields each batch of a shard or of its `part`, with whether each record meets the conditions.
 
     It reads only the columns that they name. A record that cannot be read passes, and so counts as a bad one.
     """
-    return _Filter(source, shard).matches()
+    return _Filter(source, shard).matches(part)
 
 
 def all_matches(source: Source, shard: ShardFile) -> Mask | None:
@@ -53,14 +56,17 @@ class _Filter:
         self._unseen_fields = self._fields - self._partitions.keys()
         self._seen_fields: dict[str, None] = {}
 
-    def matches(self) -> Iterator[tuple[Mask, Records]]:
-        for records in read_records(self._shard, self._choose_columns):
+    def matches(self, part: Part | None) -> Iterator[tuple[Mask, Records]]:
+        for records in read_records(self._shard, self._choose_columns, part):
             if records.stored_tokens() is not None:
                 raise RecipeError(f"{self._message_start} is a .bin, which has no fields. Remove `where`.")
             columns, is_unreadable = self._read_columns(records)
             yield self._judge(columns) | is_unreadable, records
-        if self._seen_fields and self._unseen_fields:
-            raise self._missing_field(min(self._unseen_fields))
+        if not self._seen_fields:
+            return
+        for field in sorted(self._unseen_fields):
+            if part is None or not _has_field(self._shard, field, status_of(self._shard.path)):
+                raise self._missing_field(field)
 
     def _choose_columns(self, schema: pa.Schema) -> list[str]:
         self._seen_fields = dict.fromkeys(schema.names)
@@ -142,6 +148,17 @@ class _Filter:
             f"Its fields are {', '.join(map(shown, present[:MAX_LISTED_FIELDS]))}. "
             "`where` sees a record as it is stored, before any `map`."
         )
+
+
+@functools.lru_cache(maxsize=64)
+def _has_field(shard: ShardFile, field: str, status: Status) -> bool:
+    """Returns whether any record of a file has a field, which a whole part of it may lack."""
+    for records in read_records(shard, lambda schema: [name for name in schema.names if _reaches(field, name)]):
+        for row in records.iter_rows():
+            with contextlib.suppress(Bad):
+                if isinstance(row, Mapping) and look_up(row, field) is not MISSING:
+                    return True
+    return False
 
 
 def _partitions_of(path: str) -> dict[str, str | None]:

@@ -16,7 +16,7 @@ from ..errors import shown
 from ..formats.json import parse
 from ..formats.records import Bad
 from .example import Example
-from .fields import USUAL_CHAT_FIELDS, FieldsBeside, Kind, Record, is_empty, kind_of_value, last_part, required
+from .fields import USUAL_CHAT_FIELDS, FieldsBeside, Kind, Record, is_empty, is_null, kind_of_value, last_part, present
 from .masks import LOSS_MASKS
 from .read import ExampleReader, shared_start
 
@@ -117,8 +117,10 @@ class AnswerReader:
     def read(self) -> list[Example]:
         """Returns no Example if the record is empty, or if the data itself leaves it out."""
         fields = self._fields
-        answers = [required(self._record, name) for name in fields.answers]
+        answers = [present(self._record, name) for name in fields.answers]
         prompt = self._prompt()
+        if all(answer is None for answer in answers):
+            raise is_null(fields.answers[0])
         if all(map(is_empty, answers)):
             return []
         if any(answer is None for answer in answers):
@@ -126,7 +128,7 @@ class AnswerReader:
 
         is_good = None if fields.rejected else self._kto_label()
         if is_good is False and self._extra_names.isdisjoint(LABEL_FIELDS):
-            return []
+            return self._reader.left_out()
         self._note_unread_fields()
 
         if fields.segments:
@@ -139,7 +141,7 @@ class AnswerReader:
         """Returns the prompt. Alpaca's `input` follows its `instruction` on a new line, as in LLaMA-Factory."""
         if not self._fields.prompt:
             return None
-        prompt = required(self._record, self._fields.prompt)
+        prompt = present(self._record, self._fields.prompt)
         if last_part(self._fields.prompt) != "instruction" or not isinstance(prompt, str | None):
             return prompt
         inputs = [self._beside.get(name) for name in INPUT_FIELDS if not self._is_named(name)]

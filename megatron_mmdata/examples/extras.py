@@ -23,13 +23,14 @@ from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 from ..recipe.sections import Source
 from .example import Extras
 from .fields import MISSING, Record, last_part, look_up, required
-from .media import blob_of
+from .named_files import WHOLE_FILE, NamedFiles
 
 ARRAY_SUFFIXES = ("npy", "npz", "safetensors")
 PICKLE_SUFFIXES = ("pickle", "pkl", "pyd", "pt", "pth")
 PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 MAX_WEIGHT = float(np.finfo(np.float32).max)
 MAX_NPY_HEADER_BYTES = 1 << 16
+CHECKED_ARRAY_BYTES = 1 << 17
 TORCH_ITEM_BYTES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 """NumPy lacks these types."""
 SAFETENSORS_DTYPES = {
@@ -73,7 +74,7 @@ class Payload(NamedTuple):
         return cls(array.dtype.str, array.shape, Blob.of(array.tobytes()))
 
 
-def read_extras(source: Source, rows: Sequence[object], root: str | None) -> tuple[Extras, dict[int, Bad]]:
+def read_extras(source: Source, rows: Sequence[object], files: NamedFiles) -> tuple[Extras, dict[int, Bad]]:
     """Returns the extras of some rows, and the fault of each row whose values cannot be read."""
     if not source.extra_fields():
         return Extras(), {}
@@ -85,7 +86,7 @@ def read_extras(source: Source, rows: Sequence[object], root: str | None) -> tup
         if not isinstance(row, Mapping):
             continue
         try:
-            values = {name: _read_kept(row, name, root) for name in kept}
+            values = {name: _read_kept(row, name, files) for name in kept}
             if weight_field:
                 weights[number] = _read_weight(row, weight_field)
         except Bad as bad:
@@ -107,7 +108,7 @@ def _read_weight(record: Record, name: str) -> float:
     return weight
 
 
-def _read_kept(record: Record, name: str, root: str | None) -> object:
+def _read_kept(record: Record, name: str, files: NamedFiles) -> object:
     """Returns the value of a `keep` field. A name such as `safetensors.latent` reaches one array of several."""
     field = name
     array_name = None
@@ -119,9 +120,11 @@ def _read_kept(record: Record, name: str, root: str | None) -> object:
 
     # The suffix of the file, or of the tar member, says which format it has.
     file_name = field
-    if isinstance(value, str) and "." in value and last_part(value) in ARRAY_SUFFIXES and root is not None:
+    if isinstance(value, str) and "." in value and last_part(value) in ARRAY_SUFFIXES and files.root is not None:
         file_name = value
-        value = blob_of(value, f"`keep` field {field!r}", root)
+        # The index copies all the arrays of a .npz, and any small array near the start of another file.
+        checked_bytes = WHOLE_FILE if last_part(value) == "npz" else CHECKED_ARRAY_BYTES
+        value = files.blob_of(value, f"`keep` field {field!r}", checked_bytes)
     elif isinstance(value, Blob):
         member_names = [str(key) for key, member in record.items() if member is value]
         file_name = member_names[0] if member_names else field

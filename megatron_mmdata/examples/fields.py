@@ -105,11 +105,24 @@ def _look_up_loosely(record: Record, wanted: str) -> object:
     return MISSING
 
 
-def required(record: Record, name: str) -> object:
-    """Returns the value of a field, and raises Bad if the record lacks it."""
+def present(record: Record, name: str) -> object:
+    """Returns the value of a field, which may be null, and raises Bad if the record lacks it."""
     value = look_up(record, name)
     if value is MISSING:
         raise Bad(f"it has no field {name!r}{neighbours_hint(record)}")
+    return value
+
+
+def is_null(name: str) -> Bad:
+    """Returns the fault of a record that has null in the field to train on. Its data may well be in another field."""
+    return Bad(f"its {name!r} is null")
+
+
+def required(record: Record, name: str) -> object:
+    """Returns the value of a field, and raises Bad if it is missing or null."""
+    value = present(record, name)
+    if value is None:
+        raise is_null(name)
     return value
 
 

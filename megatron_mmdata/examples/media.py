@@ -1,31 +1,20 @@
 """Finds a record's media: which fields hold it, where its bytes are, and where it stands in the text."""
 
-import base64
-import os
-import posixpath
 import re
-import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..chat.messages import Mark, Turn, split_at_marks
-from ..errors import shown
 from ..formats.records import Bad, Blob
 from ..media.base import SUFFIXES, Modality, is_named_like, measure_together
 from ..recipe.sections import Source
-from ..storage.files import exists, open_file, status_of
-from ..storage.retry import is_transient, retried
-from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from .example import Attachment
 from .fields import MISSING, Record, look_up, neighbours_hint, several_fields
+from .named_files import WHOLE_FILE, NamedFiles, content_of_cell
 
 MAX_REMEMBERED_GUESSES = 1024
-
-
-class MissingFile(Bad):
-    """A MissingFile is the fault of a record that names a file which is not there, but may come later."""
 
 
 class MediaField(NamedTuple):
@@ -91,6 +80,11 @@ class MediaGuesser:
         self._guesses[names] = found
         return found
 
+    def copy(self) -> "MediaGuesser":
+        guesser = MediaGuesser(self._source, self._modalities)
+        guesser.has_seen_media = self.has_seen_media
+        return guesser
+
     def is_guessed(self, modality: Modality) -> bool:
         return not getattr(self._source, modality.name)
 
@@ -123,15 +117,15 @@ class MediaFinder:
     """A MediaFinder returns the media of a record as Attachments, in the order of their placeholders."""
 
     def __init__(
-        self, fields: MediaFields, modalities: Sequence[Modality], bucketed: str | None, root: str | None
+        self, fields: MediaFields, modalities: Sequence[Modality], bucketed: str | None, files: NamedFiles
     ) -> None:
-        """`bucketed` is the kind of media that has buckets, and `root` is as in `blob_of`."""
+        """`bucketed` is the kind of media that has buckets."""
         self._fields = fields
         self._modalities = modalities
         self._by_name = {modality.name: modality for modality in modalities}
         self._has_wrappers = any(modality.wrapper for modality in modalities)
         self._bucketed = bucketed
-        self._root = root
+        self._files = files
 
     def of_caption(self, record: Record) -> list[Attachment]:
         """Returns the media that goes before a text which has no marks."""
@@ -243,9 +237,10 @@ class MediaFinder:
         if isinstance(value, _FrameList):
             from ..media.decode import frame_list
 
-            blob = frame_list([blob_of(each, "frame", self._root) for each in value.pictures], modality.frame_rate)
+            frames = [self._files.blob_of(each, "frame", WHOLE_FILE) for each in value.pictures]  # they are copied
+            blob = frame_list(frames, modality.frame_rate)
         else:
-            blob = blob_of(value, modality.name, self._root)
+            blob = self._files.blob_of(value, modality.name)
         measure, pattern = modality.examine(blob)
         return Attachment(self._modalities.index(modality), modality.token_id, measure, blob, pattern)
 
@@ -304,7 +299,7 @@ def _are_frames(modality: Modality, values: Sequence[object]) -> bool:
 
 def _is_picture(value: object) -> bool:
     """Returns whether a value is a still picture, by its name or its first bytes. A GIF may be a whole video."""
-    value = _content_of_cell(value)
+    value = content_of_cell(value)
     if isinstance(value, str):
         if value.lower().endswith(".gif"):
             return False
@@ -312,55 +307,3 @@ def _is_picture(value: object) -> bool:
     if isinstance(value, Blob):
         value = value.head(12)
     return isinstance(value, bytes) and (value.startswith((b"\xff\xd8", b"\x89PNG")) or value[8:12] == b"WEBP")
-
-
-def _content_of_cell(value: object) -> object:
-    """Returns the bytes or the path in a media cell of the `datasets` library, and any other value as it is."""
-    if isinstance(value, Mapping):
-        return value.get("bytes") or value.get("path")
-    return value
-
-
-def blob_of(value: object, what: str, root: str | None) -> Blob:
-    """Returns the bytes that a value stands for: itself, a `data:` URL, or a file.
-
-    `root` is the folder that file names start from. It is None in an archive, which may name nothing outside itself.
-    """
-    if isinstance(value, bytes):  # this is the usual case, and quicker to tell than a cell
-        return Blob.of(value)
-    value = _content_of_cell(value)
-    if isinstance(value, Blob):
-        return value
-    if isinstance(value, bytes | bytearray | memoryview):
-        return Blob.of(bytes(value))
-    if not isinstance(value, str) or "\0" in value:
-        raise Bad(f"its {what} is {shown(value)}, which is neither bytes nor a file name")
-    if value.startswith("data:"):
-        try:
-            return Blob.of(base64.b64decode(value.partition(",")[2]))
-        except ValueError:
-            raise Bad(f"its {what} is not valid base64") from None
-    if root is None or is_url(value):  # data does not choose which hosts we ask
-        remedy = "download it, and give its file's name with `map`" if is_url(value) else "see `media_root`"
-        raise Bad(f"its {what} is a name outside its shard, and is not fetched ({remedy})")
-
-    path = posixpath.join(root, value.strip().replace("\\", "/"))
-    is_there = exists(path) if is_url(path) else retried(lambda: _is_file(path), path)
-    if not is_there:
-        raise MissingFile(f"its {what} {shown(path)} is missing (see `media_root`)")
-
-    def head(count: int) -> bytes:
-        with open_file(path) as file:
-            return file.read(count)
-
-    return Blob(status_of(path).size, head, path)
-
-
-def _is_file(path: str) -> bool:
-    """Returns whether a file is there. `os.path.isfile` would take a failing mount for a missing file."""
-    try:
-        return stat.S_ISREG(os.stat(path).st_mode)
-    except (OSError, ValueError) as error:
-        if is_transient(error):
-            raise
-        return False

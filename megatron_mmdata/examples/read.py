@@ -22,7 +22,8 @@ from .example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Part
 from .extras import read_extras
 from .fields import Kind, Record, is_empty, kind_of_value
 from .masks import MaskedIds, read_masks
-from .media import MediaFields, MediaFinder, MissingFile, marks_of
+from .media import MediaFields, MediaFinder, marks_of
+from .named_files import MissingFile, NamedFiles
 
 ReadRecord = Callable[[Record, "ExampleReader"], list[Example]]
 """A ReadRecord is the `read` method of a shape."""
@@ -42,7 +43,7 @@ class ExampleReader:
         tokenizer: Tokenizer,
         modalities: Sequence[Modality],
         media_fields: MediaFields,
-        media_root: str | None,
+        files: NamedFiles,
         renderer: Callable[[], ChatRenderer],
     ) -> None:
         """`renderer` is called only if a record is a conversation, since other data needs no chat template."""
@@ -50,18 +51,20 @@ class ExampleReader:
         self.media_kinds = [modality.name for modality in modalities]
         self.unused: set[str] = set()
         """A phrase is added here for each thing that the current record holds and that is not used."""
+        self.dropped = 0
+        """This counts the records that their own labels leave out."""
         self._tokenizer = tokenizer
         self._modalities = modalities
         self._kinds_with_marks = {kind for kind, modality in enumerate(modalities) if modality.mark}
-        self._media_root = media_root
-        self._finder = MediaFinder(media_fields, modalities, spec.bucketed, media_root)
+        self._files = files
+        self._finder = MediaFinder(media_fields, modalities, spec.bucketed, files)
         self._renderer = renderer
         self._is_causal = spec.objective == "causal"
         self._has_special_tokens = source.special_strings == "tokens"
 
     def read_batch(self, rows: Sequence[object], read_record: ReadRecord) -> ExampleBatch:
         """Returns the Examples of some rows. A row is a record, None, Bad or, for the Collator, a bare text or ids."""
-        extras, faults = read_extras(self.source, rows, self._media_root)
+        extras, faults = read_extras(self.source, rows, self._files)
         examples: list[Example] = []
         records: list[int] = []
         unused: Counter[str] = Counter()
@@ -96,6 +99,11 @@ class ExampleReader:
             return self._stored(MaskedIds(_as_id_array(row)), [])
         text = self._checked_text(row)
         return [Example([Text(text)], has_special_tokens=self._has_special_tokens)] if text else []
+
+    def left_out(self) -> list[Example]:
+        """Returns no Example, for a record that its own labels leave out of training."""
+        self.dropped += 1
+        return []
 
     def text(self, record: Record, name: str, content: object) -> list[Example]:
         """Returns the Examples of a text, a caption or a list of ids, which is the `content` of the field `name`."""
@@ -174,8 +182,7 @@ class ExampleReader:
             raise Bad(f"its segments {shown(segments)} do not each have a `text`, and a `label` that is true or false")
         parts: list[Part] = [*self._finder.of_caption(record)]
         parts += [Text(self._checked_text(text), bool(label)) for text, label in zip(texts, labels, strict=True)]
-        # Segments spell out their own special tokens, unless the source says otherwise.
-        return [Example(parts, Form.VERBATIM, has_special_tokens=self.source.special_strings != "text")]
+        return [Example(parts, Form.VERBATIM, has_special_tokens=True)]  # segments spell out their own
 
     def conversation(self, record: Record, messages: object) -> list[Example]:
         """Returns the Example of a list of messages, in any form that chat/messages.py reads."""
@@ -199,7 +206,7 @@ class ExampleReader:
         for turns in conversations:
             media = self._finder.of_conversation(record, turns)
             if _is_left_out(turns):
-                return []
+                return self.left_out()
             rendered = renderer.render(turns, tools, template_kwargs)
             self.unused.update(rendered.unused)
             marks = self._find_marks(rendered.text, media) if media else []

@@ -63,6 +63,7 @@ from .guess import (
 from .masks import BESIDE_IDS
 from .media import MediaFields, MediaGuesser, fields_named_like
 from .read import ExampleReader
+from .split_fields import split_fields
 
 TURN_FIELDS = (
     *(*USUAL_CHAT_FIELDS, "prompt", "completion"),
@@ -168,7 +169,7 @@ class Page(Shape):
         return {"text": self.texts}
 
     def read(self, record: Record, reader: ExampleReader) -> list[Example]:
-        texts = look_up(record, self.texts)
+        texts = required(record, self.texts)
         if is_empty(texts):
             return []
         if not isinstance(texts, list) or not _are_texts(texts):
@@ -523,11 +524,17 @@ class Fields:
 
     shape: Shape
     media: MediaFields
+    splits: Sequence[str] = ()
+    """These fields of the shard's first records may name a record's split."""
+
+    def for_another_part(self) -> "Fields":
+        """Returns a copy that remembers nothing of the parts that were read with it, so each gets the same index."""
+        return replace(self, media=replace(self.media, guesser=self.media.guesser.copy()))
 
     def columns(self, source: Source, schema: pa.Schema) -> list[str]:
         """Returns the columns of a table that must be read."""
         media_names = [field.name for field in self.media.expected]
-        wanted = [*self.shape.names, *self.shape.optional_names, *media_names, *source.extra_fields()]
+        wanted = [*self.shape.names, *self.shape.optional_names, *media_names, *source.extra_fields(), *self.splits]
         return [column for column in schema.names if any(may_reach(name, column) for name in wanted)]
 
 
@@ -553,7 +560,8 @@ def find_fields(schema: Schema, modalities: Sequence[Modality]) -> Fields:
         guesser.has_seen_media = True
     if not shape.is_plain:
         _refuse_unread_media(schema, modalities)
-    return Fields(shape, MediaFields(guesser=guesser, expected=media, where=schema.where, listed=schema.listed))
+    media_fields = MediaFields(guesser=guesser, expected=media, where=schema.where, listed=schema.listed)
+    return Fields(shape, media_fields, [name for name in split_fields(schema.all_kinds) if name not in shape.names])
 
 
 def _refuse_unread_media(schema: Schema, modalities: Sequence[Modality]) -> None:

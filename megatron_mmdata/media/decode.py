@@ -168,7 +168,7 @@ def _open_picture(data: bytes) -> PIL.Image.Image:
     except MemoryError:
         raise
     except Exception:
-        raise Bad(f"its picture is in no known format, and starts with {data[:16]!r}") from None
+        raise Bad("its picture is in no known format") from None
 
 
 def _orientation_of(picture: PIL.Image.Image) -> int:

@@ -15,27 +15,35 @@ So every local module is found by `_PackageFinder` or by `_PlainNameFinder`.
 
 import builtins
 import functools
-import hashlib
 import importlib
 import importlib.util
 import inspect
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import RecipeError
+from ..keys import digest_of
+from . import user_files
+from .user_files import Version
 
 log = logging.getLogger("megatron_mmdata")
 
 __path__: list[str] = []  # This lets the folders' packages be submodules of this module.
 
 Function = Callable[..., Any]
+Versions = dict[str, Version | None]
+
 _imported_by_us: set[str] = set()
+_import_lock = threading.RLock()
+_data_of_modules: dict[str, set[str]] = {}
+"""This has the files that each of the user's modules read while it was imported, by the module's file."""
 
 
 class UserFunction(NamedTuple):
@@ -43,13 +51,42 @@ class UserFunction(NamedTuple):
 
     call: Function
     digest: str
-    """The digest covers its name and the source of its module, so that an edit makes a new index."""
+    """The digest covers its name and the content of the `followed_files`, so it is the same on every machine."""
     is_portable: bool
     """A new process gets the same function, unless the program imported the module itself and may have set it up."""
+    followed_files: frozenset[str]
+    """These are the user's modules that it may import, and the files that those read when they are imported."""
+    shared_files: Versions
+    """Its caller adds the files that it reads when it runs, and may keep in memory."""
+
+
+class _Loaded(NamedTuple):
+    """A _Loaded is a function as it was imported. A later edit of its files does not change the code that runs."""
+
+    function: UserFunction
+    versions: Versions
+
+    def is_edited(self) -> bool:
+        versions = {**self.function.shared_files, **self.versions}
+        return any(user_files.version_of(path) != version for path, version in versions.items())
+
+
+_loaded: dict[tuple[str, str], _Loaded] = {}
+"""This has each function by the recipe's folder and its name."""
 
 
 def import_function(key: str, name: str, folder: str, keywords: Mapping[str, object] | None = None) -> UserFunction:
     """Imports `package.module:function`, which is the value of the recipe's `key`. The module may lie in `folder`."""
+    with _import_lock:
+        if any(loaded.is_edited() for (own_folder, _), loaded in _loaded.items() if own_folder == folder):
+            _forget_edited_modules(folder)
+        function = _load(key, name, folder)
+    if keywords:
+        return function._replace(call=_bind_keywords(key, name, function.call, dict(keywords)))
+    return function
+
+
+def _load(key: str, name: str, folder: str) -> UserFunction:
     module_name, _, attributes = name.partition(":")
     try:
         module = _import_module(module_name, folder)
@@ -65,12 +102,55 @@ def import_function(key: str, name: str, folder: str, keywords: Mapping[str, obj
     if not callable(function):
         raise RecipeError(f"`{key}` is {name}, which is not a function. Name one.")
 
+    loaded = _loaded.get((folder, name))
+    if loaded is None or loaded.function.call != function:
+        files = _files_behind(module, function, folder)
+        digest = digest_of(name, sorted(map(user_files.content_digest, files)))
+        found = UserFunction(function, digest, module.__name__ in _imported_by_us, frozenset(files), {})
+        loaded = _Loaded(found, {file: user_files.version_of(file) for file in files})
+        _loaded[folder, name] = loaded
+    return loaded.function
+
+
+def _files_behind(module: ModuleType, function: Function, folder: str) -> set[str]:
+    """Returns the files of the user's modules that a function may need, and of the data that those have read."""
+
+    def find(top_level: str) -> ModuleSpec | None:
+        if _is_local(top_level, folder):
+            return PathFinder.find_spec(top_level, [folder])
+        try:
+            return importlib.util.find_spec(top_level)
+        except ValueError:  # The module is loaded and has no spec.
+            return None
+
     # The named module may only have imported the function from the one that defines it.
-    files = {getattr(owner, "__file__", None) for owner in (module, inspect.getmodule(function))}
-    source_digests = sorted(_source_digest(file, function) for file in files if file)
-    digest = hashlib.sha256(" ".join([name, *source_digests]).encode()).hexdigest()
-    call = _bind_keywords(key, name, function, dict(keywords)) if keywords else function
-    return UserFunction(call, digest, is_portable=module.__name__ in _imported_by_us)
+    owners = [module, inspect.getmodule(function)]
+    package_name = module.__name__
+    while package_name := package_name.rpartition(".")[0]:
+        if not package_name.startswith("megatron_mmdata") or package_name.startswith(f"{__name__}."):
+            owners.append(sys.modules.get(package_name))
+    files = {file for owner in owners if (file := getattr(owner, "__file__", None))}
+    while True:  # A module that is imported by a computed name shows up as a file that was read.
+        files = user_files.modules_behind(files, find)
+        read = {path for file in files for path in _data_of_modules.get(file, ())}
+        if read <= files:
+            return files
+        files |= read
+
+
+def _forget_edited_modules(folder: str) -> None:
+    """Has the user's modules imported anew, so that an edit counts in a process that lives on, as a notebook does."""
+    own = [key for key, loaded in _loaded.items() if key[0] == folder and loaded.function.is_portable]
+    files: set[str] = set()
+    for key in own:
+        function = _loaded.pop(key).function
+        files.update(function.followed_files, function.shared_files)
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        is_beside_recipe = name == _package_of(folder) or name.startswith(f"{_package_of(folder)}.")
+        if is_beside_recipe or (file in files and not user_files.is_installed(file) and name != "__main__"):
+            del sys.modules[name]
+            _data_of_modules.pop(file or "", None)
 
 
 def _bind_keywords(key: str, name: str, function: Function, keywords: Mapping[str, object]) -> Function:
@@ -81,14 +161,6 @@ def _bind_keywords(key: str, name: str, function: Function, keywords: Mapping[st
     return functools.partial(function, **keywords)
 
 
-@functools.cache
-def _source_digest(file: str, function: Function) -> str:
-    """Returns a file's digest, once for each loaded function, since a later edit does not change the code that runs."""
-    if not Path(file).is_file():
-        return ""
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-
-
 def _import_module(name: str, folder: str) -> ModuleType:
     """Imports an installed module or, if there is none of that name, the one in `folder`."""
     importlib.invalidate_caches()
@@ -96,8 +168,16 @@ def _import_module(name: str, folder: str) -> ModuleType:
     if _is_local(name, folder):
         name = f"{_package_of(folder)}.{name}"
     loaded_before = set(sys.modules)
-    module = importlib.import_module(name)
+    opened = user_files.Opened(folder)
+    user_files.watch(opened)
+    try:
+        module = importlib.import_module(name)
+    finally:
+        user_files.watch(None)
     _imported_by_us.update(sys.modules.keys() - loaded_before)
+    for path, reader in opened.read.items():
+        if reader and path not in opened.written:
+            _data_of_modules.setdefault(reader, set()).add(path)
     return module
 
 
@@ -157,6 +237,10 @@ def _import_in_folder(
 class _LocalLoader(SourceFileLoader):
     """A _LocalLoader runs a module of a recipe's folder with that folder's own `__import__`."""
 
+    def get_code(self, fullname: str) -> CodeType:
+        """Compiles the source. Cached bytecode would hide an edit that kept the file's size within one second."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
     def exec_module(self, module: ModuleType) -> None:
         own_import = functools.partial(_import_in_folder, _folder_of(self.name))
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": own_import}
@@ -171,7 +255,9 @@ class _PackageFinder:
             return None
         is_the_package = name.rpartition(".")[0] == __name__
         if is_the_package:
-            sys.meta_path.append(_PlainNameFinder(_folder_of(name)))
+            finder = _PlainNameFinder(_folder_of(name))
+            if finder not in sys.meta_path:  # It is there if the folder's modules are imported anew.
+                sys.meta_path.append(finder)
             package = ModuleSpec(name, None)
             package.submodule_search_locations = [_folder_of(name)]
             return package
@@ -185,16 +271,16 @@ _BESIDE_A_RECIPE = object()
 """A spec that a _PlainNameFinder gives has this as its state, so that it is not taken for an installed module's."""
 
 
+@dataclass(frozen=True)
 class _PlainNameFinder:
     """A _PlainNameFinder is Python's last resort for a top-level module, which it looks for in one recipe's folder."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    folder: str
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if path is not None:
             return None
-        spec = PathFinder.find_spec(name, [self._folder])
+        spec = PathFinder.find_spec(name, [self.folder])
         if spec:
             spec.loader_state = _BESIDE_A_RECIPE
         return spec

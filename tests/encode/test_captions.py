@@ -12,7 +12,7 @@ from media_support import IMAGE, flat, saved, write_tar
 from support import recipe_for
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.encoder import CaptionEncoder
+from megatron_mmdata.encode.captions import CaptionEncoder
 from megatron_mmdata.formats import records, tar
 
 BATCH = 8

@@ -1,6 +1,5 @@
 """The functions that a recipe names, and the modules beside it."""
 
-import hashlib
 import pickle
 import sys
 
@@ -86,9 +85,3 @@ def test_an_installed_module_wins_with_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.syspath_prepend(tmp_path / "installed")
     recipe = recipe_in(tmp_path / "local", "shared_prep:f", {"shared_prep.py": "WORD = '@'\n" + TAG})
     assert texts_of(recipe) == ["from installed"] and caplog.text.count("local/shared_prep.py is not used") == 1
-
-
-def test_the_digest_is_of_the_name_and_the_source_alone(tmp_path):
-    (tmp_path / "prep.py").write_text(TAG)
-    expected = hashlib.sha256(f"prep:f {hashlib.sha256(TAG.encode()).hexdigest()}".encode()).hexdigest()
-    assert import_function("map", "prep:f", str(tmp_path)).digest == expected

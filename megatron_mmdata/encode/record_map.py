@@ -1,0 +1,154 @@
+"""Runs a source's `map` function, and tells the faults of a record from those of the machine."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import DataError, RecipeError, shown
+from ..examples.fields import Record, opened
+from ..examples.named_files import MissingFile
+from ..examples.split_fields import Mark, Marks, mark_of_record, split_fields_within
+from ..formats.records import Bad, Records
+from ..runtime import user_files
+from ..runtime.threads import sleep_or_cancel
+from ..runtime.user_code import import_function
+from ..storage.retry import causes_of, is_transient
+from ..storage.urls import scrub
+
+log = logging.getLogger("megatron_mmdata")
+
+RETRY_SECONDS = (0.1, 0.5, 2)
+"""A function that meets a fault of the machine is tried again after each of these waits."""
+LASTING_FAULTS = (ImportError, MemoryError, PermissionError)
+"""These are no faults of a record, and a second try would not mend them."""
+MAX_SHARED_FILES = 256
+
+
+class TransientError(Exception):
+    """A TransientError is a fault of the machine or the network, which an index must not store as a record's."""
+
+
+class MapFailure(MissingFile):
+    """A MapFailure is an exception in the user's function. Like a missing file, it may not come again."""
+
+
+class Mapped(NamedTuple):
+    """Mapped is what the function made of a batch of records."""
+
+    rows: list[object]
+    marks: Marks | None
+    """This is None if no record has a split field, before or after."""
+    dropped: int
+    """The function returned None for so many records."""
+    files: set[str]
+    """The rows depend on these files."""
+
+
+class RecordMap:
+    """A RecordMap is a source's `map` function. Threads may apply it side by side."""
+
+    def __init__(self, name: str, folder: str, keywords: Mapping[str, object] | None) -> None:
+        self._name = name
+        self._folder = folder
+        self._function = import_function("map", name, folder, keywords)
+        self.digest = self._function.digest
+        self.is_portable = self._function.is_portable
+
+    def apply(self, records: Records) -> Mapped:
+        marks: list[Mark | None] = []
+        dropped = 0
+        files = user_files.Opened(self._folder)
+
+        def apply_to(row: object) -> object:
+            nonlocal dropped
+            marks.append(None)
+            if not isinstance(row, Mapping):
+                return row
+            try:
+                marks[-1], mapped = self._on_record(row, files)
+            except Bad as bad:
+                return bad
+            dropped += mapped is None
+            return mapped
+
+        rows = records.mapped_rows(apply_to)
+        has_marks = any(mark is not None for mark in marks)
+        return Mapped(
+            rows=rows,
+            marks=np.array([mark or Mark.train for mark in marks], np.uint8) if has_marks else None,
+            dropped=dropped,
+            files={*files.read, *self._function.shared_files} - files.written - self._function.followed_files,
+        )
+
+    def _on_record(self, stored: Record, files: user_files.Opened) -> tuple[Mark | None, object]:
+        """Returns a record's split and what the function makes of it, and raises Bad only if the record is to blame.
+
+        The split holds though the function leaves its field out, unless the function names another.
+        """
+        sleep_or_cancel()  # With a slow function, one batch of records takes minutes.
+        waits = list(RETRY_SECONDS)
+        while True:
+            # Each attempt gets a fresh copy, since the function may have changed the last one.
+            record = {name: opened(name, value) for name, value in stored.items()}
+            mark = _mark_of(record)
+            try:
+                mapped = self._call(record, stored, files)
+                break
+            except (Bad, DataError):
+                raise
+            except Exception as error:
+                self._raise_unless_worth_a_retry(error, files, may_wait=bool(waits))
+            sleep_or_cancel(waits.pop(0))
+
+        if mapped is None:
+            return mark, None
+        if not isinstance(mapped, Mapping):
+            raise RecipeError(f"`map` {self._name} returned {shown(mapped)}. Return a dict, or None to skip.")
+        new_mark = _mark_of(mapped)
+        return mark if new_mark is None else new_mark, mapped
+
+    def _call(self, record: Record, stored: Record, files: user_files.Opened) -> object:
+        """Calls the function, and notes the files that it reads."""
+        known_count = len(files.read)
+        user_files.watch(files)
+        try:
+            return self._function.call(record)
+        finally:
+            user_files.watch(None)
+            if len(files.read) > known_count:
+                self._share_files(list(files.read)[known_count:], stored, files.written)
+
+    def _share_files(self, paths: list[str], record: Record, written: set[str]) -> None:
+        """Remembers the files that are not one record's own. A function may read a list once, and use it for all."""
+        shared = self._function.shared_files
+        names = repr([value for value in record.values() if not isinstance(value, bytes)])
+        for path in paths:
+            if len(shared) < MAX_SHARED_FILES and path not in written and os.path.basename(path) not in names:
+                shared.setdefault(path, user_files.version_of(path))
+
+    def _raise_unless_worth_a_retry(self, error: Exception, files: user_files.Opened, may_wait: bool) -> None:
+        text = scrub(error).replace(os.path.join(self._folder, ""), "")  # an index holds no path of one machine
+        cause = f"`map` raised {type(error).__name__}: {text}"
+        causes = list(causes_of(error))
+        is_lasting = any(isinstance(each, LASTING_FAULTS) for each in causes)
+        if is_transient(error) and may_wait and not is_lasting:
+            log.warning("%s. Trying again.", cause)
+            return
+        if is_lasting or is_transient(error):
+            raise TransientError(cause) from error
+        for each in causes:
+            if isinstance(each, FileNotFoundError):
+                # The index can store this failure only if it can see the file arrive.
+                path = os.path.abspath(os.fsdecode(each.filename)) if each.filename else None
+                if path is None or user_files.is_installed(path):
+                    raise TransientError(cause) from error
+                files.read.setdefault(path, None)
+        raise MapFailure(cause) from None
+
+
+def _mark_of(record: Record) -> Mark | None:
+    fields = split_fields_within(record)
+    return mark_of_record(record, fields) if fields else None
