@@ -234,10 +234,6 @@ class Fim(Settings):
     suffix: str | int | None = setting(token, None)
     cut: str | None = setting(choice("characters", "tokens"), None)
 
-    @property
-    def settled_cut(self) -> str:
-        return self.cut or "characters"
-
 
 def _fim(value: object, key: str) -> Fim | None:
     fim = switch_or(section(Fim))(value, key)
@@ -356,6 +352,7 @@ class Source(Settings):
     mask: str | None = setting(_mask, None)
     loss_weight: str | float | None = setting(_field_or_number, None)
     keep: tuple[str, ...] = setting(several(_name, may_be_empty=True), ())
+    unused_fields: str | None = setting(choice("stop", "ignore"), None)
     special_strings: str | None = setting(auto_or(choice("text", "tokens")), None)
     image: tuple[str, ...] = setting(several(_name), ())
     video: tuple[str, ...] = setting(several(_name), ())
