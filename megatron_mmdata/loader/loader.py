@@ -94,7 +94,7 @@ class Loader:
             is_at_step = state is not None or has_ended
             dealing = _make_dealing(sampler, global_batch_size, cost, whole_micro_batches, is_at_step=is_at_step)
             sampler = sampler._replace(balancer=self.stream.balancer(dealing))
-        if self.stream.split == "valid":
+        if self.stream.split != "train":
             self.stream.plan.prepare()
         self._sampler = sampler
         self._length = sampler.micro_batches(len(self.stream)) if self.stream.once else None

@@ -16,7 +16,7 @@ from ..tokenize.load import load_tokenizer
 from .fim import cut_of
 
 PLAIN_KEYS = ("shuffle", "sample_by", "exclude_keeps_inputs")
-PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings")
+PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings", "unused_fields")
 """These keys take the saved value as it is."""
 
 Values = dict[str, Any]
@@ -49,8 +49,8 @@ def defaults_of(recipe: Recipe, catalog: Catalog, opened: Mapping[str, Shards]) 
     for source in recipe.sources:
         if source.name in opened or _is_held_out(source):
             sources[source.name] = {"overlong": source.overlong or recipe.overlong}
-            if source.special_strings:
-                sources[source.name]["special_strings"] = source.special_strings
+            written = {key: getattr(source, key) for key in PLAIN_KEYS_OF_SOURCE}
+            sources[source.name].update((key, value) for key, value in written.items() if value is not None)
             if source.fim:
                 sources[source.name]["fim.cut"] = cut_of(source, catalog.tokenizer)
     return Defaults(recipe=values, sources=sources, held_out={})

@@ -23,7 +23,7 @@ from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
 from ..recipe.specs import PlanSpec
 from ..recipe.topology import Topology
-from ..runtime import process
+from ..runtime import process, timeouts
 from .defaults import Defaults, as_resumed, defaults_of
 from .fim import fim_rule
 from .fingerprint import Change, Describer, Fingerprint, Recalled, changes_between, in_current_form, list_changes
@@ -60,6 +60,7 @@ class Stream:
     The `catalog` gives the shards, the `plan` says which documents a row holds, and the `reader` reads them.
     """
 
+    @timeouts.opening_stream()
     def __init__(
         self,
         recipe: Recipe,
@@ -106,6 +107,8 @@ class Stream:
             recalled=Recalled(sources={}, retired={}),
         )
         self._watchers: list[Watcher] = []
+        if any(shards.missing for shards in self.shards.values()):
+            timeouts.expect_waits()
 
     def _index_and_check(self, spec: PlanSpec, shares: StatedShares | None) -> None:
         """Indexes what the first row needs, raises if that cannot be used, and warns of what may surprise the user."""
