@@ -216,7 +216,7 @@ class _Drafter:
             "fields": fields,
             "unused_fields": _unused_fields(fields, samples),
             "passed_over": [{"file": path, "cause": cause} for path, cause in contents.passed_over.items()],
-            "remarks": contents.remarks,
+            "remarks": [],
         }
 
     def _given_source(self) -> Settings:

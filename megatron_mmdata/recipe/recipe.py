@@ -390,6 +390,7 @@ class Recipe(Settings):
             max_bad=self.max_bad,
             shuffle=self.settled_shuffle,
             sample_by=self.sample_by or "auto",
+            held_out_sources=tuple(source for source in self.sources if source.split in ("valid", "test")),
             id_fields=self._id_fields(),
         )
 

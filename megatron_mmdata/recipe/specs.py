@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..storage.urls import is_url, public
 from .media import Audio, Image, Video
 from .schema import Keywords
-from .sections import Ids, Mlm, Split
+from .sections import Ids, Mlm, Source, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,8 @@ class IndexSpec:
     """Under `shards`, a unit is a whole file."""
     sample_by: str = "auto"
     """This says what a document is in plain text files whose source does not say."""
+    held_out_sources: tuple[Source, ...] = ()
+    """These have `split: valid` or `split: test`, and their files leave all other sources."""
     id_fields: tuple[str, ...] = ()
     """`exclude` names documents by the values of these fields."""
 
