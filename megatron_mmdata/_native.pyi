@@ -5,7 +5,7 @@ token or padding. A document's number within its source is `shard << 32 | docume
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,12 @@ def encode_codons(
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Returns the codon ids of all the strings, one after another, and the number of ids for each string."""
 
+def hash_texts(text: NDArray[np.uint8], offsets: NDArray[np.int64], max_bytes: int = ...) -> NDArray[np.uint32]:
+    """Returns a hash of the first `max_bytes` of each string, as csrc/content_hash.h describes."""
+
+def hash_ids(ids: NDArray[np.integer], offsets: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """Returns a hash of each sequence of unsigned ids, which does not depend on their type."""
+
 _SampleColumns = tuple[list[str], NDArray[np.int64], list[str], NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]
 
 class SampleScanner:
@@ -54,7 +60,14 @@ class SampleScanner:
     """Whether the archive's end marker has been seen."""
     last: tuple[str, int, int]
     """The name, offset and size of the last regular file."""
+    place: tuple[int, int]
+    """The offsets of the latest sample's first header, and of the archive that it is in."""
+    is_past_end: bool
+    """Whether a sample beyond the selected range has begun."""
     def __init__(self, head_bytes: int, batch_bytes: int, batch_samples: int) -> None: ...
+    def select(self, start: int, end: int, place: tuple[int, int]) -> None:
+        """Keeps only the samples whose first header lies in this range, and scans from an earlier `place`."""
+
     def scan(self, piece: bytes) -> list[_SampleColumns]:
         """Returns the batches that this piece completes. csrc/parse/samples.h describes their columns."""
 
@@ -85,6 +98,12 @@ class MegatronIndex:
     def lengths(self, first: int, count: int) -> NDArray[np.int64]:
         """Returns the number of tokens in each of some consecutive documents."""
 
+    def start_of(self, document: int) -> int:
+        """Returns the byte of the .bin at which a document starts."""
+
+    def documents_before(self, byte: int) -> int:
+        """Returns how many documents start before a byte of the .bin."""
+
 def image_header(head: bytes) -> tuple[int, int, int]:
     """Returns the stored height and width of a JPEG or PNG, or zeros, and its EXIF orientation."""
 
@@ -99,6 +118,12 @@ def draws(key: int, first: int, count: int, bound: int) -> NDArray[np.uint32]:
 
 def shuffled(size: int, key: int) -> list[int]:
     """Returns a permutation of range(size) that depends only on the key."""
+
+def stratified(sizes: Sequence[int], key: int) -> list[int]:
+    """Returns an order of items in which any run takes the same share of the size of every stretch of them."""
+
+def interleaved(sizes: Sequence[int], middle: int, key: int) -> list[int]:
+    """Returns an order that evenly merges the items before `middle` with the rest. Each side keeps its order."""
 
 def permutation(size: int, key: int, first: int, count: int) -> NDArray[np.uint64]:
     """Returns a slice of the permutation that shuffles a block, without computing the rest."""
@@ -142,6 +167,8 @@ class Shard:
         siblings: Siblings = ...,
         items: NDArray[np.int64] | None = None,
         media: NDArray[np.uint32] | None = None,
+        draws: NDArray[np.uint32] | None = None,
+        first_drawn: int = 0,
     ) -> None:
         """Makes the view, without copying any array.
 
@@ -153,7 +180,17 @@ class Fim:
     """A Fim has the settings of fill-in-the-middle. Its rates are out of 2 ** 32, and an id of -1 means none."""
 
     def __init__(
-        self, rate: int, spm: int, prefix: int, middle: int, suffix: int, bos: int, eos: int, key: int
+        self,
+        rate: int,
+        spm: int,
+        prefix: int,
+        middle: int,
+        suffix: int,
+        bos: int,
+        eos: int,
+        cuts_characters: bool,
+        spare: int,
+        key: int,
     ) -> None:
         """The rates are out of 2 ** 32, and an id of -1 is none."""
 
@@ -163,8 +200,8 @@ class Rest:
 class Window:
     """A Window is the rows that were packed from one range of a block's shuffle."""
 
-    def rest(self, rows: int) -> Rest:
-        """Returns what is left of the block after the earlier windows and this one's first `rows` rows."""
+    def taken(self, rows: int) -> tuple[bytes, dict[int, int]]:
+        """Returns which of the window's segments its first rows hold, as the `Taken` of csrc/plan/rest.h."""
 
     def __len__(self) -> int: ...
     def segments(self, row: int) -> list[tuple[int, int, int, int]]:
@@ -205,6 +242,8 @@ class Block:
         rest: Rest | None = None,
         key: int = 0,
         documents: Sequence[tuple[int, int]] = (),
+        by_content: bool = False,
+        mark: int | None = None,
     ) -> None:
         """Counts the segments. `key` draws crops and siblings, and `documents` limits each shard to a range."""
 
@@ -218,8 +257,24 @@ class Block:
         key: int,
         mask_key: int,
         max_documents: int | None = None,
+        mixes_lengths: bool = False,
     ) -> Window:
         """Packs `count` segments from `first` on, of the shuffle that `key` gives."""
+
+    def counts(self) -> list[int]:
+        """Returns how many segments each shard has, and then how many leftovers of begun documents each has."""
+
+    def rest(
+        self,
+        earlier: Rest | None,
+        gaps: Sequence[tuple[int, int]],
+        key: int,
+        first: int,
+        end: int,
+        bits: bytes,
+        cuts: dict[int, int],
+    ) -> Rest:
+        """Returns what is left after the shuffle up to `first`, and after what `bits` marks of the next window."""
 
     def in_order(self, mask_key: int) -> Window:
         """Returns a window with one segment in each row, unshuffled."""
@@ -270,10 +325,22 @@ class Layout:
         id_limit: int,
         closers: Sequence[int],
         links_documents: bool = False,
+        pad_id: int = -1,
+        pad_is_delimiter: bool = False,
+    ) -> None: ...
+
+class Speller:
+    """A Speller turns tokens into their bytes and back, for cuts between characters."""
+
+    def __init__(
+        self,
+        spellings: bytes,
+        ends: NDArray[np.int64],
+        encode: Callable[[bytes, NDArray[np.int64]], tuple[NDArray[np.uint32], NDArray[np.int64]]],
     ) -> None: ...
 
 def gather(
-    layout: Layout, ranges: Sequence[tuple[Window, int, int]], fillers: int
+    layout: Layout, ranges: Sequence[tuple[Window, int, int]], fillers: int, speller: Speller | None = None
 ) -> tuple[Any, int, int, int, int, int, bool, list[int], list[int]]:
     """Copies some rows into a compact micro-batch, followed by `fillers` empty rows.
 

@@ -43,9 +43,12 @@ class Seaweed:
         """Makes this process, and those that it starts, use the server as one of the users."""
         import s3fs
 
+        from megatron_mmdata.storage import stores
+
         for name, value in self.environment(user).items():
             monkeypatch.setenv(name, value)
         s3fs.S3FileSystem.clear_instance_cache()
+        stores._signed_urls.cache_clear()
 
     def new_folder(self):
         """Returns the URL of an empty folder. They share a bucket, since each bucket takes seconds to get volumes."""

@@ -1,15 +1,18 @@
 """The interface of a client for one kind of URL, and the error that it raises."""
 
 import abc
+import re
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
-from .urls import scrub
+from ..errors import scrub
 
 RETRYABLE_CLIENT_STATUSES = (408, 425, 429)
 """These HTTP statuses ask for another try, as do all from 500 on."""
+TOO_MANY_REQUESTS = 429
+FORBIDDEN = 403
 NOT_FOUND_STATUSES = (404, 410)
 
 
@@ -44,6 +47,8 @@ class RequestError(OSError):
         status: The HTTP status of the reply, or None if there was none.
         retryable: Whether the same request may succeed later.
         retry_after: The seconds that the server asks us to wait.
+        is_over_quota: Whether that wait is for the next window of a rate limit, and not for the end of an outage.
+        may_be_missing: Whether the server would refuse in the same way if there were no such object.
     """
 
     def __init__(
@@ -54,6 +59,8 @@ class RequestError(OSError):
         self.status = status
         self.retryable = retryable
         self.retry_after = retry_after
+        self.is_over_quota = False
+        self.may_be_missing = self.is_not_found
 
     @property
     def is_not_found(self) -> bool:
@@ -64,7 +71,30 @@ def refusal(url: str, status: int, headers: Mapping[str, str]) -> RequestError:
     """Returns the error for a reply with this HTTP status."""
     retryable = status >= 500 or status in RETRYABLE_CLIENT_STATUSES
     retry_after = _seconds_to_wait(str(headers.get("Retry-After") or "").strip()) if retryable else 0.0
+    if status == TOO_MANY_REQUESTS and (reset := seconds_to_reset(headers)) is not None:
+        return over_quota(url, max(reset, retry_after))
     return RequestError(f"HTTP {status}", url, status=status, retryable=retryable, retry_after=retry_after)
+
+
+def over_quota(url: str, seconds: float) -> RequestError:
+    """Returns the error for a request that a rate limit allows only after so many seconds."""
+    cause = "HTTP 429, the server's rate limit is used up"
+    error = RequestError(cause, url, status=TOO_MANY_REQUESTS, retryable=True, retry_after=seconds)
+    error.is_over_quota = True
+    return error
+
+
+def seconds_to_reset(headers: Mapping[str, str]) -> float | None:
+    """Returns how long it is until requests are allowed again, if a RateLimit header says that none remain.
+
+    The header has an item such as `"api";r=0;t=55` for each quota.
+    """
+    waits = []
+    for quota in (headers.get("RateLimit") or "").split(","):
+        numbers = dict(re.findall(r";\s*([rt])\s*=\s*(\d{1,9})", quota))
+        if numbers.get("r") == "0" and "t" in numbers:
+            waits.append(float(numbers["t"]))
+    return max(waits, default=None)
 
 
 def replaced(url: str) -> RequestError:

@@ -17,20 +17,23 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from .. import _native
-from ..runtime.threads import read_timeout, sleep_or_cancel
-from .atomic import claim
+from ..runtime.threads import sleep_or_cancel
+from .atomic import Claim, claim
 from .cache import node_cache_bytes, node_folder
 
 POLL_SECONDS = 0.01
 TIDY_SHARE = 1 / 32
 """A process looks through the cache each time that it has taken this share of it, since looking reads every inode."""
 ABANDONED_SECONDS = 3600
+
+Download = Callable[[], Iterable[bytes] | None]
+"""A Download returns the pieces of a file, or None if there is no such file."""
 
 _lock = threading.Lock()
 """This guards the links of this process. A fork waits for it."""
@@ -90,14 +93,13 @@ class FileCache:
         with _lock:
             return self._link(key, self._files / key)
 
-    def get_or_download(self, key: str, download: Callable[[IO[bytes]], bool]) -> LocalFile | None:
-        """Returns a file, which one rank of the node downloads. `download` returns False if there is no such file."""
-        deadline = time.monotonic() + read_timeout()
+    def get_or_download(self, key: str, download: Download) -> LocalFile | None:
+        """Returns a file, which one rank of the node downloads, or None if there is no such file."""
         while (found := self.get(key)) is None:
             self.make_folders()
-            with claim(self.work_folder / f"{key}.download") as is_mine:
-                if is_mine or time.monotonic() > deadline:
-                    return self.get(key) or self._download(key, download)
+            with claim(self.work_folder / f"{key}.download") as mine:
+                if mine:
+                    return self.get(key) or self._download(key, download, mine)
             sleep_or_cancel(POLL_SECONDS)
         return found
 
@@ -132,12 +134,17 @@ class FileCache:
             self._links_shared_by_fork.append(self._links)
         self._links = None
 
-    def _download(self, key: str, download: Callable[[IO[bytes]], bool]) -> LocalFile | None:
+    def _download(self, key: str, download: Download, mine: Claim) -> LocalFile | None:
+        pieces = download()
+        if pieces is None:
+            return None
         partial = self.work_folder / f"{key}.{uuid.uuid4().hex}.partial"
         try:
             with open_private(partial) as file:
-                if not download(file):
-                    return None
+                for piece in pieces:
+                    sleep_or_cancel()
+                    mine.renew()
+                    file.write(piece)
             return self.add(key, partial)
         finally:
             partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import io
 import os
 import tempfile
@@ -13,13 +12,15 @@ from typing import IO, NamedTuple, cast
 
 from ..errors import DataError
 from .cache import cached, node_folder
-from .client import Client, RequestError, Status
-from .http import HttpClient
+from .client import FORBIDDEN, Client, RequestError, Status
+from .hub_data import HubClient, is_in_repository, list_repository
 from .retry import retried
 from .stores import FsspecClient, S3Client, list_objects
 from .urls import is_url, object_name, scheme_of
+from .web import HttpClient
 
 CLIENT_BY_SCHEME: dict[str, Client] = {"http": HttpClient(), "https": HttpClient(), "s3": S3Client()}
+HUB_CLIENT = HubClient()
 DEFAULT_CLIENT = FsspecClient()
 
 MAX_JOINED_BYTES = 1 << 22
@@ -37,7 +38,8 @@ MAX_BUFFERS = 4
 def status_of(path: str) -> Status:
     """Returns the size and the version of a file."""
     if is_url(path):
-        return retried(lambda: _request_status(path), path)
+        remembered = (_this_thread.remembered or {}).get(path)
+        return remembered.status if remembered else retried(lambda: _request_status(path), path)
     found = retried(lambda: os.stat(path), path)
     return Status(found.st_size, found.st_mtime_ns)
 
@@ -49,14 +51,14 @@ def exists(path: str) -> bool:
     return open_if_exists(path, 1) is not None
 
 
-def open_if_exists(url: str, first_bytes: int = MIN_FETCH_BYTES) -> "RemoteFile | None":
+def open_if_exists(url: str, first_bytes: int, *, forbidden_is_missing: bool = False) -> IO[bytes] | None:
     """Opens a remote object, of which the first request asks for so many bytes. Returns None if there is none."""
 
-    def ask() -> RemoteFile | None:
+    def ask() -> IO[bytes] | None:
         try:
-            return RemoteFile(url, *_client_of(url).open(url, first_bytes))
+            return cast(IO[bytes], RemoteFile(url, *_client_of(url).open(url, first_bytes)))
         except RequestError as error:
-            if error.is_not_found:
+            if error.may_be_missing or (forbidden_is_missing and error.status == FORBIDDEN):
                 return None
             raise
 
@@ -65,7 +67,8 @@ def open_if_exists(url: str, first_bytes: int = MIN_FETCH_BYTES) -> "RemoteFile 
 
 def list_url(url: str, *, is_pattern: bool) -> list[str]:
     """Returns the URLs of the objects that match a pattern, or that lie below a folder."""
-    return retried(lambda: list_objects(url, is_pattern=is_pattern), url)
+    list_once = list_repository if is_in_repository(url) else list_objects
+    return retried(lambda: list_once(url, is_pattern=is_pattern), url, verb="listed")
 
 
 def open_file(path: str) -> IO[bytes]:
@@ -95,6 +98,8 @@ def pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def _client_of(url: str) -> Client:
+    if is_in_repository(url):
+        return HUB_CLIENT
     return CLIENT_BY_SCHEME.get(scheme_of(url), DEFAULT_CLIENT)
 
 
@@ -103,13 +108,23 @@ def _request_status(url: str) -> Status:
     return status
 
 
-def _request_range(url: str, offset: int, size: int, expected: Status) -> bytes:
-    if size == 0:  # HTTP has no empty range
-        return b""
-    data = _client_of(url).fetch(url, offset, size, expected)
-    if len(data) != size:
-        raise RequestError(f"the reply was cut short, at {len(data)} of {size} bytes", url, retryable=True)
-    return data
+def _fetch_range(
+    url: str, offset: int, size: int, expected: Status, what: str, may_warn: Callable[[], bool] = lambda: True
+) -> bytes:
+    """Returns a range of an object. A server may send less than it is asked for, and is then asked for the rest."""
+    end = offset + size
+
+    def request() -> bytes:
+        data = _client_of(url).fetch(url, offset, end - offset, expected)
+        if not 0 < len(data) <= end - offset:
+            raise RequestError("the reply is not the range that was asked for", url, retryable=True)
+        return data
+
+    parts = []
+    while offset < end:
+        parts.append(retried(request, what, may_warn))
+        offset += len(parts[-1])
+    return b"".join(parts)
 
 
 # The ranges of samples, which are read during training
@@ -163,7 +178,7 @@ def read_ranges(ranges: Sequence[Range], may_warn: Callable[[], bool] = lambda: 
         for group in group_neighbours(wanted for wanted in ranges if keys[wanted] in missing_keys):
             start = group[0].offset
             end = max(wanted.end for wanted in group)
-            data = retried(functools.partial(_request_range, url, start, end - start, status), group[0].what, may_warn)
+            data = _fetch_range(url, start, end - start, status, group[0].what, may_warn)
             for wanted in group:
                 fetched[keys[wanted]] = data[wanted.offset - start : wanted.end - start]
         return fetched
@@ -286,7 +301,7 @@ class RemoteFile(io.BufferedIOBase):
     """A RemoteFile is a URL as a file that can seek. A small read fetches little, and reading on fetches ever more."""
 
     def __init__(self, url: str, status: Status, head: bytes, remembered: _Remembered | None = None) -> None:
-        self.status = status
+        self._status = status
         self._remembered = remembered
         self._url = url
         self._position = 0
@@ -302,14 +317,14 @@ class RemoteFile(io.BufferedIOBase):
         if whence == io.SEEK_CUR:
             offset += self._position
         elif whence == io.SEEK_END:
-            offset += self.status.size
+            offset += self._status.size
         if offset < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._position = offset
         return offset
 
     def read(self, size: int | None = -1) -> bytes:
-        left = self.status.size if size is None or size < 0 else size
+        left = self._status.size if size is None or size < 0 else size
         parts = []
         while part := self.read1(left):
             parts.append(part)
@@ -321,7 +336,7 @@ class RemoteFile(io.BufferedIOBase):
             raise ValueError("read of closed file")
         if size < 0:
             size = MIN_FETCH_BYTES
-        size = min(size, self.status.size - self._position)
+        size = min(size, self._status.size - self._position)
         if size <= 0:
             return b""
         buffer = self._find_buffer()
@@ -337,7 +352,7 @@ class RemoteFile(io.BufferedIOBase):
 
     def peek(self, size: int = 0) -> bytes:
         """Returns some of the coming bytes. Without this, `readline` would read a byte at a time."""
-        if self._position >= self.status.size:
+        if self._position >= self._status.size:
             return b""
         buffer = self._find_buffer() or self._fetch_buffer(1)
         return buffer.at(self._position, max(size, io.DEFAULT_BUFFER_SIZE))
@@ -358,11 +373,11 @@ class RemoteFile(io.BufferedIOBase):
         """Fetches from the present position: the wanted bytes, and more if the reader is going on in order."""
         start = self._position
         size = wanted_bytes + FETCH_GROWTH * self._drop_previous_buffer()
-        size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self.status.size - start)
+        size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self._status.size - start)
         del self._buffers[MAX_BUFFERS - 1 :]
         data = self._remembered.read(start, size) if self._remembered else None
         if not data:
-            data = retried(lambda: _request_range(self._url, start, size, self.status), self._url)
+            data = _fetch_range(self._url, start, size, self._status, self._url)
             if self._remembered:
                 self._remembered.add(start, data)
         buffer = _Buffer(start, data)

@@ -1,4 +1,4 @@
-"""The client for http:// and https://, which makes ranged GETs over connections that it keeps open."""
+"""Makes GET requests over connections that it keeps open, through proxies and redirects, and within rate limits."""
 
 import base64
 import contextlib
@@ -6,9 +6,9 @@ import functools
 import http.client
 import logging
 import os
-import re
 import ssl
 import threading
+import time
 import urllib.request
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,116 +16,82 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 import urllib3
 
-from ..runtime.threads import read_timeout, sleep_or_cancel
-from .client import Client, RequestError, Status, refusal, replaced
+from ..runtime.threads import read_timeout
+from .client import RequestError, over_quota, refusal, seconds_to_reset
 from .retry import is_retryable
-from .urls import is_web, real
+from .urls import is_web
 
 MAX_IDLE_CONNECTIONS = 256
 MAX_REDIRECTS = 10
 MAX_DRAINED_BYTES = 1 << 16
 """Reading so much of an unwanted reply costs less than a new connection."""
 NO_RETRIES = urllib3.Retry(False)  # ours have the back-off and the reports
-PARTIAL_CONTENT = 206
 RANGE_NOT_SATISFIABLE = 416
 """This status says that the object ends before the range."""
 
 _thread_state = threading.local()
+_quota_resets: dict[tuple[str, bool], float] = {}
+"""This says when each rate limit that is used up allows requests again."""
 
 
-class HttpClient(Client):
-    """HttpClient sends nothing but GETs, since a presigned URL does not allow HEAD."""
+class Reply(NamedTuple):
+    """A Reply is the response at the end of any redirects, with its body unread."""
 
-    def open(self, url: str, max_bytes: int) -> tuple[Status, bytes]:
-        with _get(real(url), 0, max_bytes) as reply:
-            size = 0 if reply.status == RANGE_NOT_SATISFIABLE else _object_size(reply)
-            if size is None:
-                raise RequestError("the server does not tell its size", url)
-            head = _read_body(reply, 0, min(max_bytes, size)) if size else b""
-            return Status(size, _version(reply)), head
-
-    def fetch(self, url: str, offset: int, size: int, expected: Status) -> bytes:
-        with _get(real(url), offset, size) as reply:
-            has_shrunk = reply.status == RANGE_NOT_SATISFIABLE
-            if has_shrunk or _version(reply) != expected.version or _object_size(reply) not in (None, expected.size):
-                raise replaced(url)
-            return _read_body(reply, offset, size)
-
-
-# Replies
-
-
-def _read_body(reply: urllib3.BaseHTTPResponse, offset: int, size: int) -> bytes:
-    """Returns the wanted range out of a reply, which may start earlier if the server ignores ranges."""
-    to_skip = offset - _body_offset(reply)
-    while to_skip > 0:
-        skipped = reply.read(min(to_skip, 1 << 20))
-        if not skipped:
-            break
-        to_skip -= len(skipped)
-        sleep_or_cancel()
-    if to_skip != 0:
-        return b""
-    if reply.length_remaining == size:
-        return reply.read()  # this copies less
-    return reply.read(size)
-
-
-def _body_offset(reply: urllib3.BaseHTTPResponse) -> int:
-    """Returns the byte of the object at which the reply's body starts."""
-    if reply.status != PARTIAL_CONTENT:
-        return 0
-    match = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", ""))
-    return int(match[1]) if match else 0
-
-
-def _object_size(reply: urllib3.BaseHTTPResponse) -> int | None:
-    """Returns the size of the whole object, if the reply tells it."""
-    header = "Content-Range" if reply.status == PARTIAL_CONTENT else "Content-Length"
-    size = reply.headers.get(header, "").rpartition("/")[2]
-    return int(size) if size.isdecimal() else None
-
-
-def _version(reply: urllib3.BaseHTTPResponse) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or ""
-
-
-# Requests
+    response: urllib3.BaseHTTPResponse
+    location: str
+    """The redirects led to this URL. It may be signed, and must not be shown."""
 
 
 @contextlib.contextmanager
-def _get(url: str, offset: int, size: int) -> Iterator[urllib3.BaseHTTPResponse]:
-    """Requests a range, follows redirects, and gives the reply with its body unread."""
-    range_header = {"Range": f"bytes={offset}-{offset + size - 1}"}
-    location = url
+def get(
+    url: str, headers: dict[str, str], *, token: str | None = None, known_location: str | None = None
+) -> Iterator[Reply]:
+    """Requests a URL that has its credentials, or the `known_location` to which it redirects.
+
+    The login in the URL, or the bearer `token`, goes only to the URL's own scheme, host and port.
+    """
+    location = known_location or url
     with _as_request_error(url):
-        for redirects in range(MAX_REDIRECTS + 1):
+        own = _route(url)
+        login = {"Authorization": f"Bearer {token}"} if token else own.login
+        for _ in range(MAX_REDIRECTS + 1):
             route = _route(location)
-            login = {} if redirects else route.login  # so that it never goes to another host
-            reply = route.pool.urlopen(
-                "GET",
-                route.target,
-                headers={**range_header, **login},
-                timeout=read_timeout(),
-                retries=NO_RETRIES,
-                redirect=False,
-                assert_same_host=False,
-                preload_content=False,
-                decode_content=False,
-            )
+            response = _request(url, route, {**headers, **(login if route.origin == own.origin else route.login)})
             try:
-                redirect = reply.get_redirect_location()
+                redirect = response.get_redirect_location()
                 if not redirect:
-                    if reply.status >= 300 and reply.status != RANGE_NOT_SATISFIABLE:
-                        raise refusal(url, reply.status, reply.headers)
-                    yield reply
+                    if response.status >= 300 and response.status != RANGE_NOT_SATISFIABLE:
+                        raise refusal(url, response.status, response.headers)
+                    yield Reply(response, location)
                     return
             finally:
-                _release(reply)
+                _release(response)
             location = urljoin(location, redirect)
             if not is_web(location):
                 raise RequestError("the server redirects to a URL that is not HTTP", url)
     raise RequestError(f"the server redirects more than {MAX_REDIRECTS} times", url)
+
+
+def _request(url: str, route: "_Route", headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
+    """Makes one request, unless the server has said that it would be over the rate limit."""
+    quota = (route.origin, route.target.startswith("/api/"))  # The Hub counts its API apart from its files.
+    seconds_left = _quota_resets.get(quota, 0.0) - time.monotonic()
+    if seconds_left > 0:
+        raise over_quota(url, seconds_left)
+    response = route.pool.urlopen(
+        "GET",
+        route.target,
+        headers=headers,
+        timeout=read_timeout(),
+        retries=NO_RETRIES,
+        redirect=False,
+        assert_same_host=False,
+        preload_content=False,
+        decode_content=False,
+    )
+    if "RateLimit" in response.headers and (seconds := seconds_to_reset(response.headers)):
+        _quota_resets[quota] = time.monotonic() + seconds
+    return response
 
 
 def _release(reply: urllib3.BaseHTTPResponse) -> None:
@@ -179,6 +145,7 @@ def _is_not_our_request(_: logging.LogRecord) -> bool:
 class _Route(NamedTuple):
     """A _Route is all that is worked out from a URL before a request can be sent."""
 
+    origin: tuple[str, str | None, int]
     pool: urllib3.HTTPConnectionPool
     target: str
     login: dict[str, str]
@@ -193,7 +160,8 @@ def _route(url: str) -> _Route:
         target += f"?{parts.query}"
     if pool.proxy is not None and parts.scheme == "http":  # a proxy forwards http, and tunnels https
         target = _origin(parts) + target
-    return _Route(pool, target, _basic_login(parts, "Authorization"))
+    origin = (parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+    return _Route(origin, pool, target, _basic_login(parts, "Authorization"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -39,6 +39,22 @@ class Permissions(NamedTuple):
         except PermissionError:  # A mount of SMB or of a bucket gives all its files one mode.
             return
 
+    def make_folder(self, folder: Path) -> None:
+        """Creates a folder that only those who may read such a file can enter, unless it exists."""
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(0o777 if self == PUBLIC else 0o700)
+        except FileExistsError:
+            if folder.is_dir():
+                return
+            raise
+        if self.group is not None:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                Permissions(0o2770, self.group).apply_to(descriptor)
+            finally:
+                os.close(descriptor)
+
 
 PUBLIC = Permissions(0o644)
 PRIVATE = Permissions(0o600)

@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ..errors import Unreachable
+from ..errors import Unreachable, scrub
 from ..runtime.threads import env_number, read_timeout, sleep_or_cancel, watch_of_read, watched
 from .client import RequestError
-from .urls import scrub
 
 log = logging.getLogger("megatron_mmdata")
 T = TypeVar("T")
@@ -29,6 +28,9 @@ TRANSIENT_NAMES = re.compile("Connect|Timeout|NetworkError|RateLimit|Throttl|Una
 """This matches the names of classes, since each library that a user's code may call has its own for these faults."""
 MAX_CAUSES = 8
 MAX_DOUBLINGS = 6
+MAX_QUOTA_WAITS = 12
+MAX_QUOTA_SECONDS = 600
+"""The end of a rate limit's window is waited for, however little time is left for retries. The Hub's last 300 s."""
 
 _jitter = random.SystemRandom()  # a training script seeds `random` alike on every rank
 
@@ -51,6 +53,11 @@ def impatient() -> Iterator[None]:
         _this_thread.is_impatient = before
 
 
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """Keeps a long transfer from being reported as a stalled read. Each of its requests has a time-out."""
+    return watched(lambda: None)
+
+
 def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lambda: True, verb: str = "read") -> T:
     """Returns what `read` returns, after as many tries as its OSErrors deserve, or else raises Unreachable.
 
@@ -58,14 +65,30 @@ def retried(read: Callable[[], T], what: str, may_warn: Callable[[], bool] = lam
     """
     began = time.monotonic()
     attempts = 0
+    quota_waits = 0
     while True:
         try:
             with watched(watch_of_read(what)):
                 return read()
         except OSError as error:
-            attempts += 1
-            wait = _wait_or_give_up(error, f"{what} cannot be {verb}", attempts, time.monotonic() - began, may_warn)
+            failure = f"{what} cannot be {verb}"
+            if quota_waits < MAX_QUOTA_WAITS and (wait := _wait_for_quota(error, failure, may_warn)):
+                quota_waits += 1
+                began += wait
+            else:
+                attempts += 1
+                wait = _wait_or_give_up(error, failure, attempts, time.monotonic() - began, may_warn)
         sleep_or_cancel(wait)
+
+
+def _wait_for_quota(error: OSError, failure: str, may_warn: Callable[[], bool]) -> float:
+    """Returns the seconds until a rate limit allows the request, or 0 if that is not worth waiting for."""
+    if not isinstance(error, RequestError) or not error.is_over_quota or error.retry_after > MAX_QUOTA_SECONDS:
+        return 0.0
+    wait = error.retry_after + _jitter.uniform(0.1, 1)  # The server rounds to whole seconds.
+    if may_warn():
+        log.warning("%s (%s). Trying again in %.0f s.", failure, error, wait)
+    return wait
 
 
 def _wait_or_give_up(error: OSError, failure: str, attempts: int, spent: float, may_warn: Callable[[], bool]) -> float:

@@ -17,10 +17,10 @@ from ..runtime.threads import ThreadPool
 from . import stores
 from .cache import cache_folder
 from .file_cache import FileCache, LocalFile, file_cache, open_private
-from .files import MAX_FETCH_BYTES, open_if_exists
-from .permissions import Permissions
+from .files import MAX_FETCH_BYTES, open_if_exists, pieces
+from .permissions import PRIVATE, PUBLIC, Permissions
 from .retry import retried
-from .urls import is_url, object_name, public, scheme_of, url_below
+from .urls import is_url, is_web, object_name, public, scheme_of, url_below
 
 READ_ONLY_SCHEMES = ("http", "https", "hf")
 FETCH_THREADS = 8
@@ -52,8 +52,9 @@ class Store:
     fork, and it can be pickled. A failure that outlasts the retries is a DataError.
     """
 
-    def __init__(self, places: Sequence[str | Path]) -> None:
-        self._places = [_place_of(str(place)) for place in dict.fromkeys(places)]
+    def __init__(self, places: Sequence[str | Path], permissions: Permissions = PUBLIC) -> None:
+        """`permissions` say who may enter a folder that the store creates."""
+        self._places = [_place_of(str(place), permissions) for place in dict.fromkeys(places)]
         self.places = tuple(place.location for place in self._places)
         """These are absolute paths, or URLs without their credentials."""
         self.is_remote = any(map(is_url, self.places))
@@ -113,12 +114,20 @@ class Store:
         for place in self._places:
             place.forget(name)
 
-    def files(self) -> list[StoredFile]:
-        """Returns the files of all places. A web server lists none, and a bucket needs the right to list."""
-        return [file for place in self._places for file in place.files()]
+    def files(self, prefix: str = "") -> list[StoredFile]:
+        """Returns the files whose names start so. A web server lists none, and a bucket needs the right to list."""
+        return [file for place in self._places for file in place.files(prefix)]
 
     def delete(self, file: StoredFile) -> None:
         self._places[self.places.index(file.place)].delete(file.name)
+
+    def remove(self, name: str) -> None:
+        """Deletes a file from every place that allows it."""
+        for place in self._places:
+            with contextlib.suppress(DataError):
+                place.forget(name)
+                if place.exists(name) and place.why_not_writable() is None:
+                    place.delete(name)
 
     @contextlib.contextmanager
     def publishing(
@@ -130,7 +139,7 @@ class Store:
             name: The file's name, unless the block changes the draft's.
             permissions: Who may read the file in a local folder. At a URL, the bucket's own policy decides.
             keep: Says whether a local file that has the name by then is to stay, since others may have mapped it. Give
-                it for a file that will be fetched: that is then synced to the disk, or left in the node's cache.
+                it for a file that will be fetched: after an upload, that is left in the node's cache.
         """
         place = self._writable_place()
         partial = place.work_folder() / f"{name.replace('/', '-')}.{uuid.uuid4().hex}.partial"
@@ -229,7 +238,7 @@ class _Place(abc.ABC):
     def forget(self, name: str) -> None: ...
 
     @abc.abstractmethod
-    def files(self) -> list[StoredFile]: ...
+    def files(self, prefix: str) -> list[StoredFile]: ...
 
     @abc.abstractmethod
     def delete(self, name: str) -> None: ...
@@ -248,16 +257,20 @@ class _Place(abc.ABC):
         """Turns an OSError of the local disk into a DataError with the remedy."""
 
 
-def _place_of(location: str) -> _Place:
+def _place_of(location: str, permissions: Permissions) -> _Place:
     location = location.removeprefix("file://")
-    return _Remote(public(location)) if is_url(location) else _Folder(Path(location).expanduser().absolute())
+    if is_url(location):
+        return _Remote(public(location))
+    folder = Path(location).expanduser().absolute()
+    return _Folder(folder, PRIVATE if folder == cache_folder() else permissions)
 
 
 class _Folder(_Place):
     """A _Folder is a place on a file system. A file that this user may not read counts as missing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, permissions: Permissions) -> None:
         self.location = str(folder)
+        self._permissions = permissions
         self._folder = folder
 
     def exists(self, name: str) -> bool:
@@ -282,14 +295,14 @@ class _Folder(_Place):
     def forget(self, name: str) -> None:
         """Does nothing, since a folder's files are read in place."""
 
-    def files(self) -> list[StoredFile]:
+    def files(self, prefix: str) -> list[StoredFile]:
         files = []
         for folder, _, names in os.walk(self._folder):
-            prefix = f"{folder}/"[len(self.location) + 1 :]
-            for name in names:
+            below = f"{folder}/"[len(self.location) + 1 :]
+            for name in (name for name in names if (below + name).startswith(prefix)):
                 with contextlib.suppress(FileNotFoundError):  # It was another worker's draft.
                     status = os.stat(f"{folder}/{name}")
-                    files.append(StoredFile(self.location, prefix + name, status.st_size, status.st_mtime))
+                    files.append(StoredFile(self.location, below + name, status.st_size, status.st_mtime))
         return files
 
     def delete(self, name: str) -> None:
@@ -304,7 +317,7 @@ class _Folder(_Place):
         if not os.access(existing, os.W_OK) or not existing.stat().st_mode & 0o222:
             return "it is read-only"
         try:
-            self._folder.mkdir(0o700 if self._folder == cache_folder() else 0o777, parents=True, exist_ok=True)
+            self._permissions.make_folder(self._folder)
         except OSError as error:
             return str(error.strerror)
         return None
@@ -315,8 +328,6 @@ class _Folder(_Place):
     def put(self, draft: Draft, permissions: Permissions, keep: Callable[[Path], bool] | None) -> None:
         draft.file.flush()
         permissions.apply_to(draft.file.fileno())
-        if keep:
-            os.fsync(draft.file.fileno())
         draft.file.close()
         target = self._folder / draft.name
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -369,10 +380,10 @@ class _Remote(_Place):
         self.location = url
 
     def exists(self, name: str) -> bool:
-        return open_if_exists(self._url(name), 1) is not None
+        return self._open(name, 1) is not None
 
     def read(self, name: str) -> bytes | None:
-        file = open_if_exists(self._url(name), MAX_FETCH_BYTES)
+        file = self._open(name, MAX_FETCH_BYTES)
         return file.read() if file else None
 
     def read_end(self, name: str, size: int) -> tuple[bytes, int] | None:
@@ -380,15 +391,13 @@ class _Remote(_Place):
             if cached := cache.get(self._key(name)):
                 with open(cached.path, "rb") as local:
                     return _end_of(local, size)
-        file = open_if_exists(self._url(name), 1)
+        file = self._open(name, 1)
         return _end_of(file, size) if file else None
 
     def fetch(self, name: str) -> LocalFile | None:
-        def download(target: IO[bytes]) -> bool:
-            file = open_if_exists(self._url(name), MAX_FETCH_BYTES)
-            if file:
-                shutil.copyfileobj(file, target, MAX_FETCH_BYTES)
-            return file is not None
+        def download() -> Iterator[bytes] | None:
+            file = self._open(name, MAX_FETCH_BYTES)
+            return pieces(file, MAX_FETCH_BYTES) if file else None
 
         with self._cache() as cache:
             return cache.get_or_download(self._key(name), download)
@@ -397,10 +406,10 @@ class _Remote(_Place):
         with self._cache() as cache:
             cache.remove(self._key(name))
 
-    def files(self) -> list[StoredFile]:
+    def files(self, prefix: str) -> list[StoredFile]:
         if scheme_of(self.location) in READ_ONLY_SCHEMES:
             return []
-        found = retried(lambda: stores.list_folder(self.location), self.location, verb="listed")
+        found = retried(lambda: stores.list_folder(self.location, prefix), self.location, verb="listed")
         return [StoredFile(self.location, name, *listed) for name, listed in found.items()]
 
     def delete(self, name: str) -> None:
@@ -439,6 +448,10 @@ class _Remote(_Place):
     def _cache(self) -> Iterator[FileCache]:
         with self.explaining_errors():
             yield file_cache()
+
+    def _open(self, name: str, first_bytes: int) -> IO[bytes] | None:
+        # A bucket behind a web address also answers 403 for a missing file, unless everyone may list it.
+        return open_if_exists(self._url(name), first_bytes, forbidden_is_missing=is_web(self.location))
 
     def _url(self, name: str) -> str:
         return url_below(self.location, name)

@@ -17,7 +17,7 @@ SIGNING_PARAMETER = re.compile(
 """These parameters grant access to an object. They change from one start to the next, and do not say which it is."""
 AZURE_SCHEMES = ("az", "abfs", "abfss")
 
-_real_by_public: dict[str, str] = {}
+real_by_public: dict[str, str] = {}
 
 
 def is_url(path: str) -> bool:
@@ -58,7 +58,7 @@ def public(url: str) -> str:
         bare = f"{name}?#{digest_of(_naming_parameters(query))[:16]}"
     if bare != url:
         escaped_login = quote(login[:-1], safe="%:") + login[-1:]
-        _real_by_public[bare] = scheme + separator + escaped_login + rest[len(login) :]
+        real_by_public[bare] = scheme + separator + escaped_login + rest[len(login) :]
     return bare
 
 
@@ -69,7 +69,7 @@ def _naming_parameters(query: str) -> list[tuple[str, str]]:
 
 def real(url: str) -> str:
     """Returns the URL that `public` was given, for a request and for nothing else."""
-    return _real_by_public.get(url, url)
+    return real_by_public.get(url, url)
 
 
 def url_below(folder: str, name: str) -> str:
@@ -97,12 +97,12 @@ class Access(NamedTuple):
 def access() -> Access:
     """Returns this process's credentials, to be passed to `grant` in a helper process."""
     fsspec = sys.modules.get("fsspec")  # if nobody has imported it, nobody has configured it in code
-    return Access(dict(_real_by_public), fsspec.config.conf if fsspec else {})
+    return Access(dict(real_by_public), fsspec.config.conf if fsspec else {})
 
 
 def grant(given: Access) -> None:
     """Takes over another process's credentials."""
-    _real_by_public.update(given.real_by_public)
+    real_by_public.update(given.real_by_public)
     if given.fsspec_settings:
         import fsspec
 

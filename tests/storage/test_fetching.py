@@ -173,7 +173,7 @@ def test_s3_takes_one_signed_request_for_a_range_or_else_its_own_client(server, 
 
     assert requests_for("open") == [True] * 5 and not caplog.text
     server.fault = lambda number: "403" if is_signed(server.requests[number - 1]) else None
-    assert requests_for("strict") == [True] + [False] * 10
+    assert requests_for("strict") == [False] * 10
     assert caplog.text.count("s3://strict cannot be read by signed URLs (HTTP 403)") == 1
     ranges = spread("s3://strict/a.tar")(6)
     write_tar(server.folder / "a.tar", captioned(range(60)))

@@ -5,11 +5,10 @@ import logging
 import threading
 import time
 import types
-from posixpath import normpath
 
 import pytest
 from media_support import captioned, flat, image_recipe, write_tar
-from support import assert_same, free_port, recipe_for, take, texts_of, write_parquet
+from support import assert_same, recipe_for, take, texts_of, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.storage import retry
@@ -131,40 +130,35 @@ def test_close_does_not_wait_out_the_retries(server, monkeypatch):
     assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("mmdata")]
 
 
-def test_s3(tmp_path, monkeypatch, caplog):
-    moto, boto3 = pytest.importorskip("moto.server"), pytest.importorskip("boto3")
-    fsspec, port = pytest.importorskip("fsspec"), free_port()
-    pytest.importorskip("s3fs")
-    keys = {"AWS_ACCESS_KEY_ID": "local", "AWS_SECRET_ACCESS_KEY": "local", "AWS_DEFAULT_REGION": "us-east-1"}
-    endpoint = f"http://127.0.0.1:{port}"
-    for name, value in (
-        keys | {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": endpoint, "MMDATA_READ_TIMEOUT": "20"}
-    ).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "local", "secret": "local"})
-    s3 = moto.ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    s3.start()
-    try:
-        client = boto3.client(
-            "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="local", aws_secret_access_key="local"
-        )
-        client.create_bucket(Bucket="bucket")
-        for number in range(1001):  # so that the shards are on a listing's second page
-            client.put_object(Bucket="bucket", Key=f"set/a{number}.note", Body=b"")
-        for name, levels in (("y.tar", range(9)), ("z.tar", range(50, 60)), ("../a b+c%é.tar", range(9))):
-            client.upload_file(
-                str(write_tar(tmp_path / "set" / name, captioned(levels))), "bucket", normpath(f"set/{name}")
-            )
-        for pattern in ("set", "set/*.tar", "set/{y,z}.tar"):
-            assert_same_stream(f"s3://bucket/{pattern}", tmp_path / "set")
-        assert_same_stream("s3://bucket/a b+c%é.tar", tmp_path / "a b+c%é.tar")
-        assert "signed URLs" not in caplog.text
-        stream = mm.Stream(image_recipe("s3://bucket/set/y.tar", seed=1), once=True)
-        monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "empty"))
-        client.upload_file(str(tmp_path / "set" / "z.tar"), "bucket", "set/y.tar")
-        with pytest.raises(mm.DataError, match="has been replaced"):
-            stream[0]
-        with pytest.raises(mm.DataError, match="s3://bucket/other matches no file"):
-            mm.Stream(recipe_for("s3://bucket/other"))
-    finally:
-        s3.stop()
+def test_s3(seaweed, bucket, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MMDATA_READ_TIMEOUT", "20")
+    for number in range(1001):  # so that the shards are on a listing's second page
+        seaweed.put(f"{bucket}/set/a{number}.note", b"")
+    for name, levels in (("set/y.tar", range(9)), ("set/z.tar", range(50, 60)), ("a b+c%é.tar", range(9))):
+        seaweed.put(f"{bucket}/{name}", write_tar(tmp_path / name, captioned(levels)).read_bytes())
+    for pattern in ("set", "set/*.tar", "set/{y,z}.tar"):
+        assert_same_stream(f"{bucket}/{pattern}", tmp_path / "set")
+    assert_same_stream(f"{bucket}/a b+c%é.tar", tmp_path / "a b+c%é.tar")
+    assert "signed URLs" not in caplog.text
+    stream = mm.Stream(image_recipe(f"{bucket}/set/y.tar", seed=1), once=True)
+    monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "empty"))
+    seaweed.put(f"{bucket}/set/y.tar", (tmp_path / "set" / "z.tar").read_bytes())
+    with pytest.raises(mm.DataError, match="has been replaced"):
+        stream[0]
+    with pytest.raises(mm.DataError, match="/other matches no file"):
+        mm.Stream(recipe_for(f"{bucket}/other"))
+
+
+def test_the_right_to_get_objects_is_enough_for_files_that_are_named(seaweed, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMDATA_READ_TIMEOUT", "20")
+    for number in range(3):
+        seaweed.put(f"{bucket}/{number}.parquet", write_parquet(tmp_path / "a", [str(number)]).read_bytes())
+    seaweed.put(f"{bucket}/a.csv", b"text\nb\n")
+    seaweed.put(f"{bucket}/plain", b'{"text": "c"}')
+    seaweed.log_in(monkeypatch, "reader")
+    assert texts_of(recipe_for(f"{bucket}/{{{{0..2}}.parquet,a.csv,plain}}")) == ["0", "1", "2", "b", "c"]
+    with pytest.raises(mm.DataError, match=r"\*\.parquet cannot be listed.*AccessDenied"):
+        mm.Stream(recipe_for(f"{bucket}/*.parquet"))
+    seaweed.log_in(monkeypatch, "nobody")
+    with pytest.raises(mm.DataError, match="InvalidAccessKeyId"):
+        mm.Stream(recipe_for(f"{bucket}/0.parquet"))

@@ -11,8 +11,8 @@ import pytest
 import megatron_mmdata as mm
 from megatron_mmdata.storage.client import RequestError
 from megatron_mmdata.storage.files import read_file, read_range, status_of
-from megatron_mmdata.storage.http import HttpClient
 from megatron_mmdata.storage.urls import public
+from megatron_mmdata.storage.web import HttpClient
 
 LOGIN = f"Basic {base64.b64encode(b'me:hunter@2').decode()}"
 
@@ -40,7 +40,7 @@ def test_a_connection_that_is_closed_or_has_an_unread_reply_is_not_used_again(se
     (server.folder / "a.tar").write_bytes(bytes(range(251)) * 1000)
     server.fault = lambda _: fault
     assert_reads(server, f"{server.url}/a.tar", range(4))
-    assert len(server.connections) == len(server.requests) == 5
+    assert len(server.connections) == len(server.requests) == (5 if fault == "close" else 4)
 
 
 def test_a_forked_child_has_connections_of_its_own(server):
