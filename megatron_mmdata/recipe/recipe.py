@@ -270,11 +270,6 @@ class Recipe(Settings):
         """Returns the processors that the recipe and its sections name, the recipe's own first."""
         return [owner.processor for owner in (self, self.image, self.video, self.audio) if owner and owner.processor]
 
-    def _id_fields(self) -> tuple[str, ...]:
-        """Returns the fields of the records by whose values `exclude` names documents, in any phase."""
-        entries = [*self.exclude, *(entry for phase in self.phases for entry in phase.exclude)]
-        return tuple(sorted({entry.field for entry in entries if isinstance(entry, ExcludeFile) and entry.field}))
-
     def _section_with_buckets(self) -> Image | Video | None:
         if self.image and self.image.buckets:
             return self.image
@@ -391,7 +386,7 @@ class Recipe(Settings):
             shuffle=self.settled_shuffle,
             sample_by=self.sample_by or "auto",
             held_out_sources=tuple(source for source in self.sources if source.split in ("valid", "test")),
-            id_fields=self._id_fields(),
+            exclude=(*self.exclude, *(entry for phase in self.phases for entry in phase.exclude)),
         )
 
     def plan_spec(self, split: str, align: int, once: bool = False) -> PlanSpec:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..storage.urls import is_url, public
 from .media import Audio, Image, Video
 from .schema import Keywords
-from .sections import Ids, Mlm, Source, Split
+from .sections import ExcludeFile, Ids, Mlm, Source, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,13 @@ class IndexSpec:
     """This says what a document is in plain text files whose source does not say."""
     held_out_sources: tuple[Source, ...] = ()
     """These have `split: valid` or `split: test`, and their files leave all other sources."""
-    id_fields: tuple[str, ...] = ()
-    """`exclude` names documents by the values of these fields."""
+    exclude: tuple[str | ExcludeFile, ...] = field(default=(), repr=False, compare=False)
+    """These are the entries of the recipe and of all its phases. A file that they name may be missing."""
+
+    @property
+    def id_fields(self) -> tuple[str, ...]:
+        """The fields of the records by whose values `exclude` names documents."""
+        return tuple(sorted({entry.field for entry in self.exclude if isinstance(entry, ExcludeFile) and entry.field}))
 
     @property
     def bucketed(self) -> str | None:
