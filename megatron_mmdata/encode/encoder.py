@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import posixpath
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,7 +29,7 @@ from ..examples.fields import (
 from ..examples.masks import masks_say_nothing
 from ..examples.media import MediaFields, MediaGuesser, marks_of
 from ..examples.named_files import NamedFiles, foreign_top
-from ..examples.read import ExampleReader
+from ..examples.read import ExampleReader, unused_cause
 from ..examples.shapes import TURN_FIELDS, Fields, NoText, Shape, find_fields
 from ..examples.split_fields import Mark, Marks, marks_of_column, marks_of_rows, split_fields
 from ..formats.arrow import has_json, restored_rows
@@ -56,7 +55,7 @@ GUESS_FROM_RECORDS = 64
 DOCUMENT_KEYS = (
     *FIELD_KEYS,
     *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
-    *("loss_weight", "keep", "untrained", "chunk_length"),
+    *("loss_weight", "keep", "untrained", "chunk_length", "unused_fields"),
 )
 """These keys of a source shape its documents, as do `map` and `map_args`."""
 
@@ -243,7 +242,10 @@ class Encoder:
             reads_text=self.tokenizer.reads_text,
             first_records=first_records,
         )
-        return find_fields(schema, self._modalities)
+        fields = find_fields(schema, self._modalities)
+        if fields.shape.unused and self.source.unused_fields != "ignore":
+            raise RecipeError(f"{schema.where}: {unused_cause(fields.shape.unused)}.")
+        return fields
 
     def _fields_of_table(self, shard: ShardFile, schema: pa.Schema) -> Fields:
         """Finds a table's fields by its schema, and reads its first records only where that does not tell."""
@@ -406,13 +408,12 @@ class Encoder:
             documents = replace(documents, has_cls_sep=False, all_trained=False, is_text_only=False)
         if self.label_review:
             self.label_review.check(documents, shard.path)
-        unused = documents.statistics.unused + Counter(dict.fromkeys(shape.unused, count))
         return replace(
             documents,
             paired=shape.is_paired,
             siblings="one_of" if source.one_of else documents.siblings,
             is_text_only=documents.is_text_only and not fields.media.guesser.has_seen_media,
-            statistics=replace(documents.statistics, unused=unused, guessed=shape.guessed),
+            statistics=replace(documents.statistics, guessed=shape.guessed),
         )
 
     def _check_chunks(self, documents: Documents, fields: Fields | None, shard: ShardFile) -> None:

@@ -5,7 +5,6 @@ wait seconds for them.
 """
 
 import json
-import logging
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,7 +13,6 @@ from ..errors import RecipeError
 from ..media.base import WRAPPERS, BuiltInGroup, BuiltInModality, Modality
 from ..recipe.media import KINDS, Audio, Image, Video
 from ..recipe.specs import IndexSpec
-from ..runtime import process
 from ..runtime.user_code import import_function
 from ..storage.hub import ModelFiles
 from ..tokenize.base import Tokenizer
@@ -23,8 +21,6 @@ from .tokenize import delimiters_of
 if TYPE_CHECKING:
     from ..media.decode import Augment
     from ..media.hf.group import ProcessorGroup
-
-log = logging.getLogger("megatron_mmdata")
 
 BUILT_IN_FAMILIES = {
     "image": ("", "CLIP", "Siglip", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL"),
@@ -168,16 +164,16 @@ def _augment(spec: IndexSpec, kind: str) -> "Augment | None":
 
 def _tokens_per_second(files: ModelFiles) -> float | None:
     """Returns how far a second of video advances the positions of Qwen2.5-VL, and None for any other model."""
-    from ..media.hf.rope import DEFAULT_TOKENS_PER_SECOND
-
     config = files.settings("config.json")
     if config.get("model_type") != "qwen2_5_vl" and _family_of(files) != "Qwen2_5_VL":
         return None
     saved = config.get("vision_config", {}).get("tokens_per_second")
-    if saved is None and process.rank() == 0:
-        message = "`%s` %r has no config.json with `tokens_per_second`, so video's positions take it to be %d."
-        log.warning(message, files.key, files.name, DEFAULT_TOKENS_PER_SECOND)
-    return float(saved or DEFAULT_TOKENS_PER_SECOND)
+    if not saved:
+        raise RecipeError(
+            f"`{files.key}` {files.name!r} has no config.json with `vision_config.tokens_per_second`, on which the "
+            "positions of a video depend. Put the model's config.json beside it."
+        )
+    return float(saved)
 
 
 class _BuiltInFactory:

@@ -1,9 +1,9 @@
-"""Finds which of a shard's records meet a source's `where`. pyarrow judges that, whatever the format."""
+"""Reads single fields of a shard's records, and has pyarrow judge which records meet a source's `where`."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..formats.table import has_only_strings, read_records
 from ..recipe.schema import suggestion
 from ..recipe.sections import Condition, Source
 from ..storage.files import Status, status_of
+from ..tokenize.base import string_buffers
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
@@ -43,36 +44,46 @@ def all_matches(source: Source, shard: ShardFile) -> Mask | None:
     return np.concatenate([np.empty(0, bool), *(is_met for is_met, _ in matches(source, shard))])
 
 
-class _Filter:
-    """A _Filter judges the records of one shard, and refuses a condition on a field that none of them has."""
+def field_values(shard: ShardFile, fields: Collection[str], part: Part | None = None) -> Iterator[dict[str, pa.Array]]:
+    """Yields the values of some fields for each batch of a shard or of its `part`, as `where` would see them.
 
-    def __init__(self, source: Source, shard: ShardFile) -> None:
+    A record that lacks a field or cannot be read has a null, as has each document of a .bin.
+    """
+    for batch in _FieldReader(shard, fields).batches(part):
+        yield batch.columns
+
+
+class _Batch(NamedTuple):
+    """A _Batch is some records, with a column for each of the fields that were asked for."""
+
+    records: Records
+    columns: dict[str, pa.Array]
+    is_unreadable: Mask
+
+
+class _FieldReader:
+    """A _FieldReader reads a few fields of one shard's records as columns, whatever the format."""
+
+    def __init__(self, shard: ShardFile, fields: Collection[str]) -> None:
         self._shard = shard
-        self._alternatives = source.where
-        self._message_start = f"Source {source.name!r}: {shard.path}"
         self._has_only_strings = has_only_strings(shard)
-        self._fields = {condition.field for conditions in source.where for condition in conditions}
+        self._fields = set(fields)
         self._partitions = _partitions_of(shard.path)
-        self._unseen_fields = self._fields - self._partitions.keys()
-        self._seen_fields: dict[str, None] = {}
+        self.unseen_fields = self._fields - self._partitions.keys()
+        """No record so far has had these."""
+        self.seen_fields: dict[str, None] = {}
+        """These are some of the fields that the records do have, for a message."""
 
-    def matches(self, part: Part | None) -> Iterator[tuple[Mask, Records]]:
+    def batches(self, part: Part | None) -> Iterator[_Batch]:
         for records in read_records(self._shard, self._choose_columns, part):
-            if records.stored_tokens() is not None:
-                raise RecipeError(f"{self._message_start} is a .bin, which has no fields. Remove `where`.")
-            columns, is_unreadable = self._read_columns(records)
-            yield self._judge(columns) | is_unreadable, records
-        if not self._seen_fields:
-            return
-        for field in sorted(self._unseen_fields):
-            if part is None or not _has_field(self._shard, field, status_of(self._shard.path)):
-                raise self._missing_field(field)
+            if records.stored_tokens() is None:
+                yield _Batch(records, *self._read_columns(records))
+            else:
+                nulls = dict.fromkeys(self._fields, pa.nulls(records.count))
+                yield _Batch(records, nulls, np.zeros(records.count, bool))
 
     def _choose_columns(self, schema: pa.Schema) -> list[str]:
-        self._seen_fields = dict.fromkeys(schema.names)
-        for field in sorted(self._unseen_fields):
-            if not any(_reaches(field, column) for column in schema.names):
-                raise self._missing_field(field)
+        self.seen_fields = dict.fromkeys(schema.names)
         wanted = [column for column in schema.names if any(_reaches(field, column) for field in self._fields)]
         return wanted or schema.names[:1]  # one column is needed to count the records
 
@@ -80,11 +91,15 @@ class _Filter:
         """Returns a column for each field, and which records could not be read."""
         columns = {}
         table = records.table()
-        if table is not None:
-            for field in self._fields.intersection(table.schema.names):
-                if not has_json(table.schema.field(field)):
-                    columns[field] = table[field]
-                    self._unseen_fields.discard(field)
+        for field in self._fields:
+            if table is None:
+                found = None if field in self._partitions else records.string_column(field)
+                # The column does not tell a null from an empty string.
+                if found is not None and np.diff(string_buffers(found.strings)[1]).all():
+                    columns[field] = found.strings
+            elif field in table.schema.names and not has_json(table.schema.field(field)):
+                columns[field] = table[field]
+        self.unseen_fields -= columns.keys()
 
         is_unreadable = np.zeros(records.count, bool)
         values: dict[str, list[object]] = {field: [None] * records.count for field in self._fields - columns.keys()}
@@ -104,16 +119,41 @@ class _Filter:
         return columns, is_unreadable
 
     def _value(self, record: Record, field: str) -> object:
-        if self._unseen_fields and len(self._seen_fields) < MAX_LISTED_FIELDS:
-            self._seen_fields.update(dict.fromkeys(record))
+        if self.unseen_fields and len(self.seen_fields) < MAX_LISTED_FIELDS:
+            self.seen_fields.update(dict.fromkeys(record))
         value = look_up(record, field)
         if value is MISSING:
             return self._partitions.get(field)
-        self._unseen_fields.discard(field)
+        self.unseen_fields.discard(field)
         # A member of a tar ends with a newline, and people put spaces after commas.
         if isinstance(value, str) and (self._has_only_strings or "__key__" in record):
             return value.strip()
         return value
+
+
+class _Filter:
+    """A _Filter judges the records of one shard, and refuses a condition on a field that none of them has."""
+
+    def __init__(self, source: Source, shard: ShardFile) -> None:
+        self._shard = shard
+        self._alternatives = source.where
+        self._message_start = f"Source {source.name!r}: {shard.path}"
+        self._reader = _FieldReader(shard, {condition.field for conditions in source.where for condition in conditions})
+
+    def matches(self, part: Part | None) -> Iterator[tuple[Mask, Records]]:
+        for records, columns, is_unreadable in self._reader.batches(part):
+            if records.stored_tokens() is not None:
+                raise RecipeError(f"{self._message_start} is a .bin, which has no fields. Remove `where`.")
+            if records.table() is not None:  # a table's schema tells at once
+                for field in sorted(self._reader.unseen_fields):
+                    if not any(_reaches(field, column) for column in self._reader.seen_fields):
+                        raise self._missing_field(field)
+            yield self._judge(columns) | is_unreadable, records
+        if not self._reader.seen_fields:
+            return
+        for field in sorted(self._reader.unseen_fields):
+            if part is None or not _has_field(self._shard, field, status_of(self._shard.path)):
+                raise self._missing_field(field)
 
     def _judge(self, columns: Mapping[str, pa.Array]) -> Mask:
         from pyarrow.dataset import dataset
@@ -142,7 +182,7 @@ class _Filter:
             ) from None
 
     def _missing_field(self, field: str) -> RecipeError:
-        present = list(map(str, self._seen_fields))
+        present = list(map(str, self._reader.seen_fields))
         return RecipeError(
             f"{self._message_start} has no field {field!r}, which `where` names.{suggestion(field, present)} "
             f"Its fields are {', '.join(map(shown, present[:MAX_LISTED_FIELDS]))}. "
@@ -153,12 +193,8 @@ class _Filter:
 @functools.lru_cache(maxsize=64)
 def _has_field(shard: ShardFile, field: str, status: Status) -> bool:
     """Returns whether any record of a file has a field, which a whole part of it may lack."""
-    for records in read_records(shard, lambda schema: [name for name in schema.names if _reaches(field, name)]):
-        for row in records.iter_rows():
-            with contextlib.suppress(Bad):
-                if isinstance(row, Mapping) and look_up(row, field) is not MISSING:
-                    return True
-    return False
+    reader = _FieldReader(shard, [field])
+    return any(not reader.unseen_fields for _ in reader.batches(None))
 
 
 def _partitions_of(path: str) -> dict[str, str | None]:

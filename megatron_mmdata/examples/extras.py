@@ -18,9 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..errors import shown
+from ..errors import MMDataError, shown
 from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 from ..recipe.sections import Source
+from ..storage.retry import is_transient
 from .example import Extras
 from .fields import MISSING, Record, last_part, look_up, required
 from .named_files import WHOLE_FILE, NamedFiles
@@ -30,6 +31,8 @@ PICKLE_SUFFIXES = ("pickle", "pkl", "pyd", "pt", "pth")
 PICKLE_STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 MAX_WEIGHT = float(np.finfo(np.float32).max)
 MAX_NPY_HEADER_BYTES = 1 << 16
+NPY_VERSIONS = ((1, 0), (2, 0), (3, 0))
+MAX_DIMENSIONS = 32
 CHECKED_ARRAY_BYTES = 1 << 17
 TORCH_ITEM_BYTES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 """NumPy lacks these types."""
@@ -51,6 +54,10 @@ SAFETENSORS_DTYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
 }
+
+
+class _Unusable(Exception):
+    """An _Unusable says what is wrong with an array's file, in words that quote none of it."""
 
 
 class Payload(NamedTuple):
@@ -155,9 +162,9 @@ def _storable(name: str, value: object) -> object:
         return [_storable(name, item) for item in value]
     if hasattr(value, "__array__"):
         array = np.asarray(value)
-        if array.dtype.kind in "biufc" and array.ndim:
+        if array.dtype.kind in "biufc" and array.ndim and not _is_extended(array.dtype):
             return Payload.of(array)
-        if array.dtype.kind in "biufcU":
+        if array.dtype.kind in "biufU" and not _is_extended(array.dtype):
             return array.tolist()
     if isinstance(value, str | bool | int):
         return value
@@ -182,8 +189,14 @@ def _payloads_in(name: str, blob: Blob) -> object:
             arrays = _read_npz(blob)
             if arrays:
                 return arrays
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
-        raise Bad(f"its `keep` field {name!r} is not a whole array ({type(error).__name__}: {error})") from None
+    except _Unusable as fault:
+        raise Bad(f"its `keep` field {name!r} is not a whole array ({fault})") from None
+    except (Bad, MMDataError, MemoryError):
+        raise
+    except Exception as error:  # Each parser has errors of its own, and they quote the file, which may be any file.
+        if is_transient(error):
+            raise
+        raise Bad(f"its `keep` field {name!r} is not a whole array (it is damaged, or of another format)") from None
     if suffix in PICKLE_SUFFIXES or (suffix == "bin" and head.startswith(PICKLE_STARTS)):
         raise Bad(f"its `keep` field {name!r} is a pickle, which is never opened (save it as .npy or .safetensors)")
     return Payload("|u1", (blob.size,), blob)
@@ -195,17 +208,21 @@ def _read_npy(blob: Blob) -> object:
     is_version_1 = start[6:7] == b"\1"
     header_bytes = int.from_bytes(start[8:10] if is_version_1 else start[8:12], "little")
     file = io.BytesIO(blob.head(12 + min(header_bytes, MAX_NPY_HEADER_BYTES)))
-    if np.lib.format.read_magic(file) == (1, 0):
+    version = np.lib.format.read_magic(file)
+    if version not in NPY_VERSIONS:
+        raise _Unusable("its version is unknown")
+    if version == (1, 0):
         shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(file)
     else:
         shape, is_transposed, dtype = np.lib.format.read_array_header_2_0(file)
 
     if dtype.kind == "U":
+        _checked(Payload(dtype.str, shape, blob, file.tell()))  # NumPy would allocate whatever the header says
         return np.load(io.BytesIO(blob.read(MAX_RECORD_BYTES))).tolist()
     if dtype.hasobject:
-        raise ValueError("it holds objects, which would have to be unpickled")
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise ValueError(f"it is {dtype}")
+        raise _Unusable("it holds objects, which would have to be unpickled")
+    if dtype.kind not in "biufc" or _is_extended(dtype):
+        raise _Unusable(f"its type is {dtype.name}")
     return _checked(Payload(dtype.str, shape, blob, file.tell(), is_transposed))
 
 
@@ -213,10 +230,21 @@ def _read_safetensors(blob: Blob) -> dict[str, Payload]:
     data_start = 8 + int.from_bytes(blob.head(8), "little")
     header = json.loads(blob.head(min(data_start, MAX_RECORD_BYTES))[8:])
     payloads = {}
+    ranges = []
     for name, entry in header.items():
-        if name != "__metadata__":
-            start = data_start + entry["data_offsets"][0]
-            payloads[name] = _checked(Payload(SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"]), blob, start))
+        if name == "__metadata__":
+            continue
+        start, end = (data_start + offset for offset in entry["data_offsets"])
+        if entry["dtype"] not in SAFETENSORS_DTYPES:
+            raise _Unusable("one of its types is unknown")
+        payloads[name] = _checked(Payload(SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"]), blob, start))
+        if payloads[name].size != end - start:
+            raise _Unusable(f"an array's offsets span {end - start:,} bytes, and its shape {payloads[name].size:,}")
+        ranges.append((start, end))
+    # The format allows no gap and no overlap, so the arrays tile the rest of the file.
+    ranges.sort()
+    if [data_start, *(end for _, end in ranges)] != [*(start for start, _ in ranges), blob.size]:
+        raise _Unusable("its arrays overlap, or do not fill it")
     return payloads
 
 
@@ -226,13 +254,23 @@ def _read_npz(blob: Blob) -> dict[str, object] | None:
         if not all(name.endswith(".npy") for name in archive.namelist()):
             return None
         if sum(member.file_size for member in archive.infolist()) > MAX_RECORD_BYTES:
-            raise ValueError(f"it unpacks to more than the limit of {MAX_RECORD_BYTES >> 20} MiB")
+            raise _Unusable(f"it unpacks to more than the limit of {MAX_RECORD_BYTES >> 20} MiB")
         return {name.removesuffix(".npy"): _read_npy(Blob.of(archive.read(name))) for name in archive.namelist()}
 
 
+def _is_extended(dtype: np.dtype[np.generic]) -> bool:
+    """Returns whether a type is a long double, which torch lacks."""
+    return dtype.kind in "fc" and dtype.itemsize > (16 if dtype.kind == "c" else 8)
+
+
 def _checked(payload: Payload) -> Payload:
-    if min(payload.shape, default=0) < 0 or payload.start + payload.size > payload.blob.size:
-        raise ValueError(f"it has {payload.blob.size:,} bytes, too few for the shape {list(payload.shape)}")
+    sizes = (*payload.shape, payload.start)
+    is_valid = all(type(number) is int and 0 <= number < 2**62 for number in sizes)
+    # An array with no items may still have sides whose product no library can hold.
+    if not is_valid or len(payload.shape) > MAX_DIMENSIONS or math.prod(filter(None, payload.shape)) >= 2**48:
+        raise _Unusable("its shape or its offset is impossible")
+    if payload.start + payload.size > payload.blob.size:
+        raise _Unusable(f"it has {payload.blob.size:,} bytes, too few for the shape {list(payload.shape)}")
     return payload
 
 

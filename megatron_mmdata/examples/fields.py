@@ -76,7 +76,7 @@ def look_up(record: Record, name: str) -> object:
     """Returns the value of a field, or MISSING.
 
     Case does not matter. The name `a;b` means the first of the two that is there, and `json.caption` reaches into
-    the field `json`.
+    the field `json`. A number reaches into a list, as in `json.0.value`.
     """
     if name in record:
         return opened(name, record[name])
@@ -97,6 +97,8 @@ def _look_up_loosely(record: Record, wanted: str) -> object:
         if not wanted.startswith(f"{stem}."):
             continue
         inner = opened(key, value)
+        if isinstance(inner, list):
+            inner = {str(number): item for number, item in enumerate(inner)}
         if isinstance(inner, Mapping):
             prefix = full_name if wanted.startswith(f"{full_name}.") else stem
             found = look_up(inner, wanted.removeprefix(f"{prefix}."))

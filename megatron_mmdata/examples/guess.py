@@ -177,8 +177,9 @@ def unread_masks(schema: Schema, text: str) -> list[str]:
         for name in unusual_masks_beside(schema, text):
             phrases.append(f"`{name}`, which looks like a mask (name it as `mask`)")
         if not usual_masks_beside(schema, text):
-            for key in filter(LIKE_A_PROMPTS_END.fullmatch, beside):
-                phrases.append(f"`{beside[key]}`, which looks like a prompt's end (make a mask of it with `map`)")
+            for key, name in beside.items():
+                if LIKE_A_PROMPTS_END.fullmatch(key) and key not in BESIDE_IDS:
+                    phrases.append(f"`{name}`, which looks like a prompt's end (name it as `mask`)")
     elif "input_ids" in beside:
         for name in usual_masks_beside(schema, beside["input_ids"]):
             phrases.append(f"the mask `{name}` (name `{beside['input_ids']}` as `text`)")

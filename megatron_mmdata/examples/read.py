@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,10 @@ class ExampleReader:
         self.source = source
         self.media_kinds = [modality.name for modality in modalities]
         self.unused: set[str] = set()
-        """A phrase is added here for each thing that the current record holds and that is not used."""
+        """A phrase is added here for each thing that the current record holds and that is not used.
+
+        The record would mean something else without it, so it is bad unless the source says `unused_fields: ignore`.
+        """
         self.dropped = 0
         """This counts the records that their own labels leave out."""
         self._tokenizer = tokenizer
@@ -67,19 +69,19 @@ class ExampleReader:
         extras, faults = read_extras(self.source, rows, self._files)
         examples: list[Example] = []
         records: list[int] = []
-        unused: Counter[str] = Counter()
         for number, row in enumerate(rows):
             if row is None or number in faults:
                 continue
             try:
-                for example in self._read_row(row, read_record):
+                own_examples = self._read_row(row, read_record)
+                if self.unused and own_examples and self.source.unused_fields != "ignore":
+                    raise Bad(unused_cause(self.unused))
+                for example in own_examples:
                     examples.append(example)
                     records.append(number)
             except Bad as bad:
                 faults[number] = bad.with_traceback(None)  # its frames would keep the whole batch alive
-            if self.unused:
-                unused.update(sorted(self.unused))
-                self.unused.clear()
+            self.unused.clear()
         return ExampleBatch(
             examples=examples,
             records=records,
@@ -87,7 +89,6 @@ class ExampleReader:
             extras=extras,
             bad={number: fault.cause for number, fault in sorted(faults.items())},
             missing_media=len([fault for fault in faults.values() if isinstance(fault, MissingFile)]),
-            unused=unused,
         )
 
     def _read_row(self, row: object, read_record: ReadRecord) -> list[Example]:
@@ -333,6 +334,11 @@ def _as_id_array(value: object) -> IdArray:
     """Returns a list of integers as an array. Any that no NumPy type holds stay as they are, to be refused later."""
     ids = np.asarray(value)
     return ids if ids.dtype.kind in "iu" else np.asarray(value, object)
+
+
+def unused_cause(phrases: Iterable[str]) -> str:
+    """Returns the cause for a record that holds these things, none of which would be used."""
+    return f"it would be trained without {'; '.join(sorted(phrases))}. To allow that, write `unused_fields: ignore`"
 
 
 def outside_vocabulary(token: int, vocabulary_size: int) -> str:

@@ -245,7 +245,7 @@ class NoText(Shape):
         is_usual = any(last_part(name) in USUAL_TEXT_FIELDS or schema.kinds[name] is Kind.CHAT for name in texts)
         if is_usual or not schema.source.keep:
             raise RecipeError(f"{error} If its samples need no text, write `text: none`.") from None
-        return cls(tuple(texts))
+        return cls(tuple(filter(schema.holds_plain_text, texts)))
 
     @property
     def names(self) -> list[str]:

@@ -18,7 +18,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import logging
 import os
 import sys
 import threading
@@ -32,8 +31,6 @@ from ..errors import RecipeError
 from ..keys import digest_of
 from . import user_files
 from .user_files import Version
-
-log = logging.getLogger("megatron_mmdata")
 
 __path__: list[str] = []  # This lets the folders' packages be submodules of this module.
 
@@ -88,6 +85,9 @@ def import_function(key: str, name: str, folder: str, keywords: Mapping[str, obj
 
 def _load(key: str, name: str, folder: str) -> UserFunction:
     module_name, _, attributes = name.partition(":")
+    importlib.invalidate_caches()
+    _is_local.cache_clear()
+    _refuse_two_of_one_name(module_name.partition(".")[0], folder, is_named=True)
     try:
         module = _import_module(module_name, folder)
         function: object = module
@@ -116,12 +116,8 @@ def _files_behind(module: ModuleType, function: Function, folder: str) -> set[st
     """Returns the files of the user's modules that a function may need, and of the data that those have read."""
 
     def find(top_level: str) -> ModuleSpec | None:
-        if _is_local(top_level, folder):
-            return PathFinder.find_spec(top_level, [folder])
-        try:
-            return importlib.util.find_spec(top_level)
-        except ValueError:  # The module is loaded and has no spec.
-            return None
+        _refuse_two_of_one_name(top_level, folder, is_named=False)
+        return PathFinder.find_spec(top_level, [folder]) if _is_local(top_level, folder) else _installed_spec(top_level)
 
     # The named module may only have imported the function from the one that defines it.
     owners = [module, inspect.getmodule(function)]
@@ -163,8 +159,6 @@ def _bind_keywords(key: str, name: str, function: Function, keywords: Mapping[st
 
 def _import_module(name: str, folder: str) -> ModuleType:
     """Imports an installed module or, if there is none of that name, the one in `folder`."""
-    importlib.invalidate_caches()
-    _is_local.cache_clear()
     if _is_local(name, folder):
         name = f"{_package_of(folder)}.{name}"
     loaded_before = set(sys.modules)
@@ -208,14 +202,29 @@ def _is_local(name: str, folder: str) -> bool:
         return True
     if not local.origin or not installed.origin:  # As in Python, a module wins over a folder with no __init__.py.
         return bool(local.origin)
-    if os.path.realpath(local.origin) != os.path.realpath(installed.origin):
-        _warn_once_of_shadow(local.origin, installed.origin)
     return False
 
 
-@functools.cache
-def _warn_once_of_shadow(local: str, installed: str) -> None:
-    log.warning("%s is not used, since Python finds %s first. Rename it if you meant to use it.", local, installed)
+def _refuse_two_of_one_name(top_level: str, folder: str, is_named: bool) -> None:
+    """Raises if a module beside the recipe differs from the one that Python finds, and either may be meant.
+
+    An import within the user's code that finds a library means that library, whatever lies beside the recipe.
+    """
+    local = PathFinder.find_spec(top_level, [folder])
+    found = None if local is None or _is_local(top_level, folder) else _installed_spec(top_level)
+    if not (local and local.origin and found and found.origin):
+        return
+    is_library = not found.has_location or user_files.is_installed(found.origin)
+    is_same = user_files.content_digest(local.origin) == user_files.content_digest(found.origin)
+    if not is_same and (is_named or not is_library):
+        raise RecipeError(f"{local.origin} would not be used, since Python finds {found.origin} first. Rename one.")
+
+
+def _installed_spec(top_level: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(top_level)
+    except ValueError:  # The module is loaded and has no spec, as `__main__` may.
+        return None
 
 
 def _import_in_folder(

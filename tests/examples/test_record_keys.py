@@ -45,7 +45,7 @@ def calling(function):
 def test_keys(tmp_path, record, source, expected):
     for form in ("jsonl", "parquet"):
         documents = read(write(tmp_path, [record], form), source)
-        assert (decoded(documents), documents.statistics.unused) == ([expected], {})
+        assert decoded(documents) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -68,17 +68,21 @@ def test_keys(tmp_path, record, source, expected):
         ({"messages": [Q, A | {"mask": True}]}, {}, "a turn's `mask`"),
         ({"messages": [Q, A | {"trainable": False}]}, {}, "a turn's `trainable`"),
         ({"messages": [Q, A], "weight": 0}, {}, "`weight` (name it as `loss_weight`)"),
-        ({"input_ids": [1, 2], "answer_start_idx": 1}, {}, "`answer_start_idx`, which looks like a prompt's end"),
         ({"dialogue": [Q], "chosen": [A], "rejected": [B]}, {}, "`dialogue`, though the pair has no prompt"),
         ({"post": "q", "chosen": "yes", "rejected": "no"}, {}, "`post`, though the pair has no prompt"),
         ({"messages": [Q, A], "loss_weight": 0}, {}, "name it as `loss_weight`"),
         ({"messages": [Q, A], "label": 0}, {}, "`label`, which is a number"),
     ],
 )
-def test_what_is_not_used_is_counted(tmp_path, record, source, phrase):
+def test_nothing_that_changes_a_records_meaning_is_passed_over_unasked(tmp_path, record, source, phrase):
     for form in ("jsonl", "parquet"):
-        [(found, count)] = read(write(tmp_path, [record] * 2, form), source).statistics.unused.items()
-        assert phrase in found and count == 2
+        path = write(tmp_path, [record] * 2, form)
+        try:
+            cause = read(path, source).bad[1]
+        except mm.RecipeError as error:
+            cause = str(error)
+        assert phrase in cause and "`unused_fields: ignore`" in cause
+        assert read(path, source | {"unused_fields": "ignore"}).lengths.all()
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def test_each_shape_gives_the_same_from_every_format(tmp_path, name):
     records, expected = zip(*SHAPES[name], strict=True)
     for form in FORMATS:
         documents = read(write(tmp_path / form, records, form))
-        assert (decoded(documents), documents.statistics.unused) == (list(expected), {}), form
+        assert decoded(documents) == list(expected), form
         assert documents.paired == ("|" in expected[0])
 
 

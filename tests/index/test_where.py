@@ -177,7 +177,7 @@ def test_refusals(tmp_path, kind, where, message):
 
 def test_a_bin_has_no_fields(tmp_path):
     write_bin(tmp_path / "a", [[5, 6]], np.uint16)
-    with pytest.raises(mm.RecipeError, match="has no field 'n', which `where` names"):
+    with pytest.raises(mm.RecipeError, match="which has no fields"):
         mm.Stream(filtered(tmp_path / "a", [["n", ">", 1]]))
 
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import pickle
 import types
 
@@ -107,6 +106,20 @@ def test_parquet_arrays_keep_their_type(tmp_path):
     assert batch.fields["label"] == ["abcdef"[n] for n in order]
 
 
+def npz_with_a_flipped_byte():
+    np.savez_compressed(buffer := io.BytesIO(), z=np.arange(999))
+    data = bytearray(buffer.getvalue())
+    data[70] ^= 0xFF
+    return bytes(data)
+
+
+def tensors_of(arrays):
+    """A safetensors file with four bytes of data, whatever shapes and offsets its header gives."""
+    entries = {name: {"dtype": "U8", "shape": shape, "data_offsets": ends} for name, (shape, *ends) in arrays.items()}
+    header = json.dumps(entries).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(4)
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("it was unpickled",)
@@ -121,21 +134,34 @@ class Trap:
         ("npy", npy(latent(0))[:-1], "too few for the shape"),
         ("safetensors", safetensors.torch.save({"z": torch.ones(9)})[:-1], "too few for the shape"),
         ("npy", b"text", "not a whole array"),
+        ("npy", npy(latent(0)).replace(b"), }", b"    "), "it is damaged"),
+        ("npy", npy(latent(0)).replace(b"(4, 8, 8)", b"(4,-8,-8)"), "not a whole array"),
+        ("npy", npy(np.array(["ab"])).replace(b"(1,), }     ", b"(999999,), }"), "too few for the shape"),
+        ("npz", npz_with_a_flipped_byte(), "it is damaged"),
+        ("safetensors", tensors_of({"a": ([3], 0, 2), "b": ([2], 2, 4)}), "offsets span 2 bytes, and its shape 3"),
+        ("safetensors", tensors_of({"a": ([1], 0, 4)}), "offsets span 4 bytes"),
+        ("safetensors", tensors_of({"a": ([4], 0, 4), "b": ([2], 2, 4)}), "overlap"),
+        ("safetensors", tensors_of({"a": ([8], -4, 4)}), "overlap"),
+        ("safetensors", tensors_of({"a": ([4.0], 0, 4)}), "impossible"),
+        ("safetensors", tensors_of({"a": ([4], 0, 4), "b": ([0, 2**61, 2**61], 4, 4)}), "impossible"),
     ],
-    ids=range(6),
+    ids=range(16),
 )
 def test_what_is_no_whole_array_is_a_bad_sample(tmp_path, suffix, data, cause):
     with pytest.raises(mm.DataError, match=cause):
         batches_of(write_tar(tmp_path / "a.tar", [(f"a.{suffix}", data)]), suffix)
 
 
-def test_a_string_that_is_passed_over_is_named(tmp_path, caplog):
-    path = write_tar(tmp_path / "a.tar", [("a.npy", npy(latent(0))), ("a.json", '{"label": 1, "url": "a/b.jpg"}')])
-    with caplog.at_level(logging.WARNING):
-        batches_of(path, "npy", "json.label", source={"text": "none"})
-        assert not caplog.text
+def test_a_text_is_not_passed_over_unasked(tmp_path):
+    def sample(note):
+        about = json.dumps({"label": 1, "note": note, "other": note})
+        return write_tar(tmp_path / f"{len(note)}.tar", [("a.npy", npy(latent(0))), ("a.json", about)])
+
+    assert batches_of(sample("a/b.jpg"), "npy", "json.label")
+    path = sample("A cat sits on a mat.")
+    assert batches_of(path, "npy", "json.label", source={"text": "none"})
+    with pytest.raises(mm.RecipeError, match=r"`json\.note`, `json\.other` \(name the `text`, or write `text: none`\)"):
         batches_of(path, "npy", "json.label")
-    assert "`json.url` (name the `text`, or write `text: none`)" in caplog.text
 
 
 def test_pictures_need_no_caption(tmp_path):

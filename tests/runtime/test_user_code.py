@@ -80,8 +80,15 @@ def test_a_module_can_load_a_pickle_of_its_siblings_class(tmp_path):
     assert texts_of(recipe_in(tmp_path / "one", "prep:f", files)) == ["from one"]
 
 
-def test_an_installed_module_wins_with_a_warning(tmp_path, monkeypatch, caplog):
-    recipe_in(tmp_path / "installed", "shared_prep:f", {"shared_prep.py": "WORD = '@'\n" + TAG})
+def test_two_modules_of_one_name_are_refused_unless_they_are_the_same(tmp_path, monkeypatch):
+    files = {"shared_prep.py": "WORD = '@'\n" + TAG}
+    recipe_in(tmp_path / "installed", "shared_prep:f", files)
     monkeypatch.syspath_prepend(tmp_path / "installed")
-    recipe = recipe_in(tmp_path / "local", "shared_prep:f", {"shared_prep.py": "WORD = '@'\n" + TAG})
-    assert texts_of(recipe) == ["from installed"] and caplog.text.count("local/shared_prep.py is not used") == 1
+    with pytest.raises(mm.RecipeError, match=r"local/shared_prep\.py would not be used.*installed/shared_prep\.py"):
+        mm.Stream(recipe_in(tmp_path / "local", "shared_prep:f", files))
+    with pytest.raises(mm.RecipeError, match=r"inner/shared_prep\.py would not be used"):
+        mm.Stream(recipe_in(tmp_path / "inner", "prep:f", files | {"prep.py": "from shared_prep import f"}))
+    same = {"shared_prep.py": "WORD = 'installed'\n" + TAG}
+    assert texts_of(recipe_in(tmp_path / "same", "shared_prep:f", same)) == ["from installed"]
+    beside_a_library = {"prep.py": "import json\nWORD = json.loads('\"@\"')\n" + TAG, "json.py": ""}
+    assert texts_of(recipe_in(tmp_path / "library", "prep:f", beside_a_library)) == ["from library"]

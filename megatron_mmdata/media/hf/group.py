@@ -94,6 +94,9 @@ class ProcessorGroup(ModalityGroup):
         self._rope = find_rope(processor)
         if self._rope and self._images and self._fast_path and self._fast_path.merge_size:
             self._rope.try_native_positions(self._probes["image"], self._images.token_id, self._fast_path.merge_size)
+        videos = self.modalities.get("video")
+        if self._rope and isinstance(videos, ProcessorVideos):
+            videos.has_positions = self._rope.can_place_video
         self.positions_need_decoding = self._rope is not None
         self.adds_bos = self._probe_bos()
 

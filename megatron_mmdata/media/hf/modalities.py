@@ -16,6 +16,7 @@ import numpy as np
 import PIL.Image
 import torch
 
+from ...errors import RecipeError
 from ...formats.records import Bad, Blob
 from ..base import Measure, Modality, Pattern, Previews, StoredItem, Tensors
 from ..decode import (
@@ -267,6 +268,15 @@ class ProcessorVideos(ProcessorModality[Timing]):
     def __init__(self, processor: Processor, augment: Augment | None) -> None:
         super().__init__(processor, augment)
         self._sampling_of = functools.lru_cache(MAX_CACHED_TIMINGS)(self._find_sampling)
+        self.has_positions = True
+        """This is false if the positions would be a guess. The processor may still be used for pictures."""
+
+    def _require_positions(self) -> None:
+        if not self.has_positions:
+            raise RecipeError(
+                f"{self.processor.name} has no config.json, on which the positions of a video depend. "
+                "Put the model's config.json beside it."
+            )
 
     def blank_of_shape(self, shape: Timing, device: str) -> Medium:
         black = torch.zeros((), dtype=torch.uint8, device=device)
@@ -277,6 +287,7 @@ class ProcessorVideos(ProcessorModality[Timing]):
         return Timing(measure.height, measure.width, measure.frames, rate=2.0)
 
     def examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+        self._require_positions()
         with open_clip(blob) as clip:
             timing = clip.timing()
         sampling = self._sampling_of(timing)
@@ -289,6 +300,7 @@ class ProcessorVideos(ProcessorModality[Timing]):
         return _Sampling([int(number) for number in blank.metadata.frames_indices], self.pattern_of(output))
 
     def decode(self, data: bytes, measure: Measure, seed: int | None) -> Medium:
+        self._require_positions()
         with open_clip(Blob.of(data)) as clip:
             timing = clip.timing()
             sampling = self._sampling_of(timing)

@@ -6,7 +6,6 @@ The model is built on the device `meta`, so it has no weights and costs little.
 import collections
 import importlib
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,14 +14,9 @@ import torch
 
 from ... import _native
 from ...errors import RecipeError
-from ...runtime import process
 from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions
 from .processor import Output, Processor, quiet
 
-log = logging.getLogger("megatron_mmdata")
-
-DEFAULT_TOKENS_PER_SECOND = 2
-"""Every released Qwen2.5-VL has this value."""
 TENSOR_OF_ARGUMENT = {"second_per_grids": "video_second_per_grid"}
 """These arguments of `get_rope_index` have another name among the processor's tensors."""
 
@@ -30,9 +24,11 @@ TENSOR_OF_ARGUMENT = {"second_per_grids": "video_second_per_grid"}
 class Rope:
     """A Rope computes the positions of a micro-batch, by calling the model's `get_rope_index` for each document."""
 
-    def __init__(self, model: Any, processor: Processor) -> None:
+    def __init__(self, model: Any, processor: Processor, has_saved_config: bool) -> None:
         self._get_rope_index = model.get_rope_index
         self._arguments = set(inspect.signature(self._get_rope_index).parameters)
+        self.can_place_video = has_saved_config or not any("second" in name for name in self._arguments)
+        """A model whose positions count seconds has their rate in its config, and nowhere among a processor's files."""
         self._processor = processor
         self._native_merge_size: int | None = None
         """The merge size of pictures, once native code is known to give their positions."""
@@ -149,7 +145,7 @@ def find_rope(processor: Processor) -> Rope | None:
             return None
         try:
             with torch.device("meta"):
-                return Rope(model_type(config or _default_config(model_type, processor)), processor)
+                return Rope(model_type(config or _default_config(model_type, processor)), processor, config is not None)
         except Exception as error:
             raise RecipeError(
                 f"{processor.name} is of a model with positions of its own, but {model_type.__name__} cannot be made "
@@ -184,11 +180,11 @@ def _model_with_rope_index(relative: object) -> type | None:
 
 
 def _default_config(model_type: Any, processor: Processor) -> object:
-    """Returns a model's default config, with the token ids and the merge size of the processor."""
+    """Returns a model's default config, with the token ids and the merge size of the processor.
+
+    The positions of pictures depend on nothing else.
+    """
     config = model_type.config_class()
-    if process.rank() == 0:
-        message = "%s has no config.json, so positions are those of a usual %s. Put the model's beside it."
-        log.warning(message, processor.name, model_type.__name__)
     inner = processor.inner
     tokens = dict(processor.marks)
     for name in ("vision", "audio"):
@@ -198,5 +194,4 @@ def _default_config(model_type: Any, processor: Processor) -> object:
     for name, token in tokens.items():
         setattr(config, f"{name}_token_id", inner.tokenizer.convert_tokens_to_ids(token))
     config.vision_config.spatial_merge_size = processor.parts["image"].merge_size
-    config.vision_config.tokens_per_second = DEFAULT_TOKENS_PER_SECOND
     return config
