@@ -137,7 +137,9 @@ def _index(options: Namespace) -> IndexReport:
     if task:
         for recipe in recipes:
             catalog = Catalog(recipe.index_spec())
-            catalog.build_part(sources_on_disk(recipe, catalog), task.number, task.count)
+            for source in sources_on_disk(recipe, catalog):
+                shards = catalog.find(source, None)
+                shards.need(range(task.number, len(shards), task.count))
         return IndexReport(part=task, align=aligns[0], sources=[])
 
     sources = []
@@ -157,23 +159,25 @@ def _index(options: Namespace) -> IndexReport:
 
 
 def _describe(shards: Shards, align: int) -> IndexedSource:
-    files = [shard.index for shard in shards if shard.index]
+    files = [shard.index for shard in shards.examples() if shard.index]
     return IndexedSource(
         name=shards.source.name,
         totals=Totals.of(shards),
         index_dirs=sorted({str(file.parent) for file in files}),
-        index_bytes=sum(file.stat().st_size for file in files),
+        index_bytes=shards.index_bytes,
         align=align,
     )
 
 
 def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
-    from ..index.catalog import bytes_freed, remove_files, unused_files
+    from ..index.prune import unused_files
 
     unused = unused_files(in_use)
-    pruned = Pruned(files=[str(file) for file in unused], bytes=bytes_freed(unused), dry_run=dry_run)
+    files = [store.where(file.name) for store, file in unused]
+    pruned = Pruned(files=files, bytes=sum(file.size for _, file in unused), dry_run=dry_run)
     if not dry_run:
-        remove_files(unused)
+        for store, file in unused:
+            store.delete(file)
     return pruned
 
 

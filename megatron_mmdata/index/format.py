@@ -1,4 +1,4 @@
-"""This module defines and reads the index file of one shard, and the filter file beside it.
+"""This module defines and reads the index file of one unit, and the filter file beside it.
 
     sections | footer (JSON) | footer's length (8 bytes) | footer's CRC-32 (4) | MAGIC (8)
 
@@ -6,6 +6,7 @@ Each section is a flat little-endian array that is read in place. The footer say
 has a second one, NAME_ends, which says where each string ends.
 
     tokens, offsets           the documents
+    draws                     what decides each document's split, unless the shard is a .bin
     records                   the record of each document, if some record holds several, such as a pair
     weights                   each record's `loss_weight`, if the source has one
     kept (strings)            each record's `keep` fields as JSON, with an ARRAY_NOTE in the place of each array
@@ -15,9 +16,11 @@ has a second one, NAME_ends, which says where each string ends.
     blobs                     media and arrays that cannot be read from the user's files by a byte range
     keys (strings)            the key of each record, if records are not known by their numbers
     bad                       JSON: the key and the cause of each bad sample
+    inputs                    the other files on which the documents depend, such as the pictures that records name
 
 No file is stored by its absolute path if it moves with the data. An empty name is the shard itself, COMPANION_MARK and
-a field's name is that companion of the shard, and any other name starts from the source's media root.
+a field's name is that companion of the shard, and any other name starts from the source's media root. Lines
+and records are numbered from the start of the unit. So the file's bytes follow from the unit's content alone.
 """
 
 import bisect
@@ -30,17 +33,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from .. import _native
 from ..storage.atomic import sealed, unsealed
 
-VERSION = 2
-"""The version is part of every file's name, so an index of another version is built again, beside the old one."""
+VERSION = 3
+"""The version is part of every file's name. An index may be the only copy of a corpus, so tests/golden pins it."""
 MAGIC = b"MMDATAIX"
 TRAILER = struct.Struct("<QI8s")
 MAX_FOOTER_BYTES = 1 << 20
 MAX_UNUSED_KINDS = 64
+CHECKED_PIECE_BYTES = 1 << 18
 
 MEDIA = np.dtype(
     [
@@ -68,7 +73,7 @@ Sections = dict[str, np.ndarray]
 
 
 class Summary(NamedTuple):
-    """A Summary is what is known of a shard, or of some of its records, without reading the documents."""
+    """A Summary is what is known of a unit, or of any other run of records, without reading the documents."""
 
     records: int = 0
     documents: int = 0
@@ -77,7 +82,14 @@ class Summary(NamedTuple):
     """This counts the documents that are not the first of their record."""
     bad: int = 0
     missing_media: int = 0
-    """This counts the bad records that name a media file that was not there."""
+    """This counts the bad records that may not be their own fault, such as those whose media file was not there."""
+    dropped: int = 0
+    """This counts the records that are left out on purpose, by `map` or by their own labels."""
+    marked_valid: int = 0
+    marked_test: int = 0
+    """These two count the documents whose records name that split for themselves."""
+    lines: int = 0
+    """This counts the lines of a unit of a text file, blank or not."""
     filtered: int = 0
     """This counts the records that do not meet the source's `where`. Only a Filter sets it."""
     tokens: int = 0
@@ -89,14 +101,21 @@ class Summary(NamedTuple):
     unknown_sample: str = ""
     has_cls_sep: bool = True
     all_trained: bool = True
-    """This says whether the shard is text in which every token is trained on."""
+    """This says whether the unit is text in which every token is trained on."""
     is_splittable: bool = False
-    """This says whether the shard has running text, which may be split across rows though it has masks or media."""
+    """This says whether the unit has running text, which may be split across rows though it has masks or media."""
     paired: bool = False
     siblings: str = ""
     """This is `one_of` or `chunks`, if that is what a record's documents are to each other."""
     in_place: bool = False
     """The tokens are read from the shard itself."""
+    reads_files: bool = False
+    """Training reads tokens, media or arrays from the user's files, so the index cannot do without those."""
+    has_inputs: bool = False
+    """The documents depend on files besides the shard, which the `inputs` section lists."""
+    is_text_only: bool = True
+    """The documents are text that no media section changes, so recipes that differ only in those share the file."""
+    has_split_field: bool = False
     weighted: bool = False
     kept: Sequence[str] = ()
     """These are the names of the `keep` fields."""
@@ -108,41 +127,32 @@ class Summary(NamedTuple):
     """This is the major version of the `tokenizers` library that made the ids."""
     digest: str = ""
     """The digest covers the documents alone, however the shard was saved. Saved states hold it, so it never changes."""
+    draws_digest: str = ""
 
     @property
     def empty(self) -> int:
-        return self.records - self.documents - self.bad - self.filtered
+        return max(0, self.records - self.documents - self.bad - self.filtered - self.dropped)
 
     def followed_by(self, later: "Summary") -> "Summary":
-        """Returns the summary of these records and the later ones together, with no digest."""
+        """Returns the summary of these records and the later ones together, with no digests."""
         unused = dict(self.unused)
         for what, count in later.unused.items():
             if what in unused or len(unused) < MAX_UNUSED_KINDS:
                 unused[what] = unused.get(what, 0) + count
-        return Summary(
-            records=self.records + later.records,
-            documents=self.documents + later.documents,
-            breaks=self.breaks + later.breaks,
-            bad=self.bad + later.bad,
-            missing_media=self.missing_media + later.missing_media,
-            tokens=self.tokens + later.tokens,
-            longest=max(self.longest, later.longest),
-            media=self.media + later.media,
-            text_tokens=self.text_tokens + later.text_tokens,
-            unknown_tokens=self.unknown_tokens + later.unknown_tokens,
-            unknown_sample=self.unknown_sample or later.unknown_sample,
-            has_cls_sep=self.has_cls_sep and later.has_cls_sep,
-            all_trained=self.all_trained and later.all_trained,
-            is_splittable=self.is_splittable or later.is_splittable,
-            paired=self.paired or later.paired,
-            siblings=self.siblings or later.siblings,
-            in_place=self.in_place or later.in_place,
-            weighted=self.weighted or later.weighted,
-            kept=later.kept or self.kept,
-            unused=unused,
-            guessed=self.guessed or later.guessed,
-            library_major=self.library_major,
-        )
+        values = {name: getattr(self, name) or getattr(later, name) for name in Summary._fields}
+        values.update({name: getattr(self, name) + getattr(later, name) for name in SUMMED_FIELDS})
+        values.update({name: getattr(self, name) and getattr(later, name) for name in UNANIMOUS_FIELDS})
+        values.update(longest=max(self.longest, later.longest), unused=unused, digest="", draws_digest="")
+        return Summary(**values)
+
+
+SUMMED_FIELDS = tuple(
+    name
+    for name, default in Summary._field_defaults.items()
+    if type(default) is int and name not in ("longest", "library_major")
+)
+UNANIMOUS_FIELDS = tuple(name for name, default in Summary._field_defaults.items() if default is True)
+"""These hold for some records only if they hold for all. Any other flag holds if it does for one."""
 
 
 class BadSample(NamedTuple):
@@ -159,16 +169,15 @@ class Footer(NamedTuple):
     sections: Mapping[str, tuple[str, int, int]]
     """Each section has its NumPy type, its offset and its size in bytes."""
     section_bytes: int
-    section_crc: int
-    is_text_only: bool
-    """The documents are text that no media section changes, so recipes that differ only in those share the file."""
-    lines: int
-    """The index of a part of a text file says how many lines that part has."""
+    checksum: int
+    """This is the 64-bit XXH3 of all that precedes the footer."""
+    token_start: int
+    """If the tokens are read in place, they start at this byte of the shard."""
 
     def to_bytes(self) -> bytes:
         """Returns the end of the file, with the trailer."""
         values = {"version": VERSION, **self._asdict(), "summary": self.summary._asdict()}
-        encoded = json.dumps(values).encode()
+        encoded = json.dumps(values, sort_keys=True).encode()
         return encoded + TRAILER.pack(len(encoded), zlib.crc32(encoded), MAGIC)
 
 
@@ -187,8 +196,17 @@ class IndexFile(NamedTuple):
 
     def is_intact(self) -> bool:
         """Reads all the sections, and returns whether they match their checksum."""
-        data = _native.map_file(os.fsencode(self.path))
-        return zlib.crc32(data[: self.footer.section_bytes].data) == self.footer.section_crc
+        checksum = xxhash.xxh3_64()
+        buffer = memoryview(bytearray(CHECKED_PIECE_BYTES))
+        bytes_left = self.footer.section_bytes
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                while bytes_left and (count := file.readinto(buffer[:bytes_left])):
+                    checksum.update(buffer[:count])
+                    bytes_left -= count
+        except OSError:
+            return False
+        return checksum.intdigest() == self.footer.checksum
 
 
 def open_index(path: Path) -> IndexFile | None:
@@ -260,18 +278,20 @@ def listed_bad_samples(sections: Sections) -> list[BadSample]:
 
 
 class FilterCounts(NamedTuple):
-    """FilterCounts are the fields of a shard's Summary that a `where` changes."""
+    """FilterCounts are the fields of a unit's Summary that a `where` changes."""
 
     filtered: int
     documents: int
     breaks: int
     tokens: int
     bad: int
+    marked_valid: int
+    marked_test: int
     digest: str
 
 
 class Filter(NamedTuple):
-    """A Filter says which of a shard's records meet a source's `where`.
+    """A Filter says which of a unit's records meet a source's `where`.
 
     The index has all the records, so a new `where` tokenizes nothing. The filter's file is a line of JSON, and then a
     bit for each record.
@@ -292,12 +312,9 @@ class Filter(NamedTuple):
         return sealed(json.dumps([self.counts, self.bad_keys]).encode() + b"\n" + self.bits)
 
 
-def read_filter(path: str) -> Filter | None:
-    """Returns the filter in a file, or None if the file is missing or damaged."""
-    try:
-        data = unsealed(Path(path).read_bytes())
-    except OSError:
-        return None
+def parse_filter(stored: bytes | None) -> Filter | None:
+    """Returns the filter that a file holds, or None if the file is missing or damaged."""
+    data = unsealed(stored) if stored else None
     if not data:
         return None
     line, _, bits = data.partition(b"\n")

@@ -1,10 +1,11 @@
-"""This module reads an indexed shard for the plan and the batch, and says what is kept of its over-long documents."""
+"""This module reads the documents of one indexed unit, for the plan and the batch."""
 
 import abc
-import contextlib
+import functools
 import json
 import os
 import posixpath
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,31 +18,32 @@ from numpy.typing import NDArray
 from .. import _native
 from ..errors import DataError
 from ..examples.extras import TORCH_ITEM_BYTES
+from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import ShardFile
+from ..formats.zeros import MIN_DATA_RUN_BYTES
 from ..keys import key_of
-from ..media.base import TIED
 from ..storage.files import Status, read_range
 from ..storage.urls import is_url
-from ..tokenize.base import UNTRAINED
+from . import overlong
 from .format import (
     ARRAY_NOTE,
     COMPANION_MARK,
     FILE_SECTIONS,
     MEDIA,
     BadSample,
-    Filter,
     Sections,
     Summary,
     flip_blob_offset,
     key_of_record,
     listed_bad_samples,
-    media_range,
-    open_index,
     payloads_of,
-    read_filter,
     record_of,
     string_at,
 )
+from .manifest import Entry, SourceFile
+from .overlong import Fit, media_spans
+from .units import Start, Units
+from .values import Hashes
 
 if TYPE_CHECKING:
     import torch
@@ -49,16 +51,14 @@ if TYPE_CHECKING:
 MAX_HELD_SHARDS = 2048
 """Sections keep their file mapped, so all the streams of a process together hold those of only so many shards."""
 NO_LIMIT = np.uint32(2**32 - 1)
+LINE_KEY = re.compile(r"line ([1-9]\d*)")
+MAX_BYTES_COUNTED_FOR_MESSAGE = 1 << 27
+"""A list of bad samples does not read more than this of a file to find the numbers of their lines."""
+MAX_SEARCHED_BYTES = 1 << 30
+"""Tokens that are read in place are searched for zeros at their first use, unless the unit is larger than this."""
+SEARCHED_TOKENS_AT_ONCE = 1 << 20
 
 _held_sections: "weakref.WeakKeyDictionary[Shard, Sections]" = weakref.WeakKeyDictionary()
-
-
-class Fit(NamedTuple):
-    """A Fit says how documents are made to fit a row."""
-
-    seq_length: int
-    align: int
-    overlong: str
 
 
 class FileBytes(NamedTuple):
@@ -73,7 +73,7 @@ class FileBytes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shard(abc.ABC):
-    """A Shard gives the documents of one file of a source.
+    """A Shard gives the documents of one unit of a source, which is a range of a file or all of it.
 
     Methods that run for each document take the shard's sections from their caller, who maps them once.
     """
@@ -83,10 +83,15 @@ class Shard(abc.ABC):
     """This is its file's name or, under `shard_names: path`, its path in the source. A repeated name is numbered."""
     file: ShardFile
     summary: Summary
-    index: Path | None = None
-    """This is its index file, if it has one."""
-    filter: str | None = None
-    """This is the path of its Filter, if the source has `where`."""
+
+    @property
+    def index(self) -> Path | None:
+        """This is its index file, if it has one in a folder."""
+        return None
+
+    @property
+    def filter(self) -> bool:
+        return self.summary.filtered > 0
 
     @property
     def path(self) -> str:
@@ -118,7 +123,18 @@ class Shard(abc.ABC):
 
     def stored_in(self) -> str:
         """Returns what messages call the place of its documents."""
-        return str(self.index or self.path)
+        return self.path
+
+    def start(self) -> Start:
+        """Returns what comes before the unit in its file. That may have to be counted in the file, once."""
+        return Start()
+
+    def field_hashes(self, field: str) -> Hashes | None:
+        """Returns the `hash_values` of a field of each raw record, or None if no record has that field."""
+        return None
+
+    def discard_index(self) -> None:  # noqa: B027
+        """Removes the unit's index, so that the next start builds it again."""
 
     def has_changed(self) -> bool:
         """Returns whether its file is known to have changed or gone since it was indexed."""
@@ -139,10 +155,25 @@ class Shard(abc.ABC):
         return None
 
     def bad_samples(self) -> list[BadSample]:
-        return listed_bad_samples(self.arrays()) if self.summary.bad else []
+        return []
 
     def key(self, sections: Sections, document: int) -> str:
-        return key_of_record(sections, record_of(sections, document))
+        """Returns the key of a document's record, in which lines and rows are numbered as in the whole file."""
+        return self._key_in_file(sections, key_of_record(sections, record_of(sections, document)))
+
+    def _key_in_file(self, sections: Sections, key: str) -> str:
+        """Returns a key that counts from the unit's start as one that counts from the file's."""
+        if "keys" not in sections:
+            return f"row {self.start().records + int(key.removeprefix('row '))}"
+        line = LINE_KEY.fullmatch(key)
+        return f"line {self.start().lines + int(line[1])}" if line else key
+
+    def _plain_name(self) -> str:
+        return self.name
+
+    def _first_drawn(self) -> int:
+        """Returns the number by which the unit's first document draws its split by position."""
+        return 0
 
     def weight(self, sections: Sections, document: int) -> float:
         if not self.summary.weighted:
@@ -162,29 +193,34 @@ class Shard(abc.ABC):
         values = json.loads(string_at(sections, "kept", record) or "[]", object_hook=restore_array)
         return dict(zip(self.summary.kept, values, strict=True))
 
-    def open(self, fit: Fit | None = None, bucket: int | None = None) -> _native.Shard:
+    def open(
+        self, fit: Fit | None = None, bucket: int | None = None, by_position: bool = False, plain_key: bool = False
+    ) -> _native.Shard:
         """Returns the shard as the native plan reads it.
 
         A `bucket` leaves only the documents whose first media item is in it. Bucket -1 leaves those with no media.
+        With `by_position`, the shard can be split by the numbers of the records in their file. With `plain_key`,
+        that split ignores the number in a repeated name.
         """
+        _held_sections.clear()  # A block begins, and those of earlier blocks must not keep their files on the node.
         sections = self.arrays()
-        limits = kept_lengths(self, sections, fit) if fit else None
+        limits = overlong.kept_lengths(self.summary, sections, fit) if fit else None
         is_wanted = self.matching(sections)
         if bucket is not None:
             is_in_bucket = self._buckets(sections) == bucket
             is_wanted = is_in_bucket if is_wanted is None else is_wanted & is_in_bucket
         if is_wanted is not None:
             limits = np.where(is_wanted, NO_LIMIT if limits is None else limits, np.uint32(0))
-        splits_around_media = fit is not None and fit.overlong == "split" and self.summary.media > 0
+        splits_around_media = fit is not None and fit.splits_around_media(self.summary)
         siblings = "pair" if self.summary.paired else self.summary.siblings or "pack"
         # What follows a document in its file goes to other ranks, so reading ahead would fetch it many times over.
-        _native.expect_random_reads(sections["tokens"].view(np.uint8))
+        _native.expect_random_reads(sections.get("whole_file", sections["tokens"]).view(np.uint8))
         return _native.Shard(
             sections["tokens"],
             sections["offsets"],
             number=self.number,
             # The number in a repeated name changes when files are added, so a split goes by the path if it can.
-            split_key=key_of("split", self.file.name or self.name),
+            split_key=key_of("split", self.file.name or (self._plain_name() if plain_key else self.name)),
             has_cls_sep=self.summary.has_cls_sep,
             path=self.stored_in().encode(errors="replace").decode(),
             limits=limits,
@@ -192,6 +228,8 @@ class Shard(abc.ABC):
             siblings=_native.Siblings[siblings],
             items=media_spans(sections).ravel() if splits_around_media else None,
             media=sections["media"].view(np.uint32) if self.summary.media else None,
+            draws=sections.get("draws"),
+            first_drawn=self._first_drawn() if by_position else 0,
         )
 
     def _buckets(self, sections: Sections) -> NDArray[np.int32]:
@@ -222,27 +260,70 @@ class MemoryShard(Shard):
 class IndexedShard(Shard):
     """An IndexedShard reads its documents from an index file, and its media from the user's files."""
 
-    index: Path
-    status: Status
-    """This is the status of the shard's file when it was indexed."""
-    media_root: str
+    entry: Entry
+    units: Units
+
+    @property
+    def index(self) -> Path | None:
+        store = self.units.store
+        local = None if store.is_remote else store.fetch(self.entry.index_name)
+        return local.path if local else None
+
+    @property
+    def status(self) -> Status:
+        """This is the status of the shard's file at the start."""
+        return self._source_file.status
+
+    @functools.cached_property
+    def media_root(self) -> str:
+        return self.units.encoder.media_root(self.path)
+
+    @functools.cached_property
+    def _source_file(self) -> SourceFile:
+        return self.units.file_of(self.number)
 
     @property
     def holds_ids(self) -> bool:
         return self.summary.all_trained and not self.summary.text_tokens
 
     def arrays(self) -> Sections:
-        index = open_index(self.index)
-        if index is None:
-            raise DataError(f"{self.index}, the index of {self.path}, is gone or damaged. Start again to rebuild it.")
-        sections = index.map_sections()
+        index = self.units.open_index(self.number, self.entry)
+        sections = index.file.map_sections()
         if self.summary.in_place:
             read_range(self.path, 0, 0, self.status, self.path)  # This raises unless it is the file that was indexed.
-            sections["tokens"] = _native.map_file(os.fsencode(self.path)).view(sections["tokens"].dtype)
+            dtype = sections["tokens"].dtype
+            start = index.file.footer.token_start
+            sections["whole_file"] = _native.map_file(os.fsencode(self.path))
+            end = start + sections["offsets"].item(-1) * dtype.itemsize
+            sections["tokens"] = sections["whole_file"][start:end].view(dtype)
+            if self.number not in self.units.searched:
+                _search_for_zeros(self.path, start, dtype, sections["offsets"])
+                self.units.searched.add(self.number)
         return sections
 
+    def stored_in(self) -> str:
+        return self.units.store.where(self.entry.index_name)
+
+    def start(self) -> Start:
+        return self.units.start(self.number)
+
+    def field_hashes(self, field: str) -> Hashes | None:
+        hashes = self.units.field_hashes(self.number, field)
+        return hashes if len(hashes) else None
+
+    def discard_index(self) -> None:
+        self.units.discard(self.number, self.entry)
+
+    def _plain_name(self) -> str:
+        return self._source_file.plain_name()
+
+    def _first_drawn(self) -> int:
+        if self.units.encoder.source.chunk_length:
+            return self.units.documents_before(self.number)
+        return self.start().records
+
     def has_changed(self) -> bool:
-        if is_url(self.path):  # Asking would cost a request.
+        if self._source_file.is_gone or is_url(self.path):  # Asking would cost a request.
             return False
         try:
             stat = os.stat(self.path)
@@ -268,33 +349,54 @@ class IndexedShard(Shard):
         place = self.find_bytes(sections, number, section)
         if place is None:
             return super().read_media(sections, number, section)
-        if section == "media":
-            key = self.key(sections, sections["media"]["document"].item(number))
-        else:
-            key = key_of_record(sections, sections["payloads"]["record"].item(number))
-        return read_range(place.path, place.offset, place.size, place.status, f"{place.path}, {key}")
+        try:
+            return read_range(place.path, place.offset, place.size, place.status, place.path)
+        except DataError as error:  # The key is worked out only now, since that may take counting lines.
+            entry = sections[section][number]
+            record = record_of(sections, int(entry["document"])) if section == "media" else int(entry["record"])
+            key = self._key_in_file(sections, key_of_record(sections, record))
+            raise type(error)(f"{place.path}, {key}{str(error).removeprefix(place.path)}") from None
 
     def matching(self, sections: Sections) -> NDArray[np.bool_] | None:
-        if not self.filter or not self.summary.filtered:
+        if not self.summary.filtered:
             return None
-        record_matches = _read_filter_or_stop(self.filter).matching_records(self.summary.records)
+        record_matches = self.units.read_filter(self.number, self.entry).matching_records(self.summary.records)
         return record_matches[sections["records"]] if "records" in sections else record_matches
 
     def bad_samples(self) -> list[BadSample]:
-        listed = super().bad_samples()
-        if not listed or not self.filter:
-            return listed
-        filtered_out = set(_read_filter_or_stop(self.filter).bad_keys)
-        return [sample for sample in listed if sample.key not in filtered_out]
+        if not self.summary.bad:
+            return []
+        sections = self.arrays()
+        listed = listed_bad_samples(sections)
+        if self.summary.filtered:
+            filtered_out = set(self.units.read_filter(self.number, self.entry).bad_keys)
+            listed = [sample for sample in listed if sample.key not in filtered_out]
+        return [BadSample(self._key_for_message(sections, key), cause) for key, cause in listed]
+
+    def _key_for_message(self, sections: Sections, key: str) -> str:
+        if key.startswith("line ") and self.units.bytes_to_count(self.number) > MAX_BYTES_COUNTED_FOR_MESSAGE:
+            return f"{key} of those that start at or after byte {self.units.task(self.number).part().start:,}"
+        return self._key_in_file(sections, key)
 
 
-def _read_filter_or_stop(path: str) -> Filter:
-    record_filter = read_filter(path)
-    if record_filter is None:
-        with contextlib.suppress(OSError):
-            os.unlink(path)  # A manifest would otherwise go on listing a damaged file.
-        raise DataError(f"{path}, which says what meets `where`, is gone or damaged. Start again to make it anew.")
-    return record_filter
+def _search_for_zeros(path: str, start: int, dtype: np.dtype, offsets: NDArray[np.int64]) -> None:
+    """Raises if the tokens of a unit that is read in place have a stretch of zeros, as a broken copy leaves them.
+
+    They have no checksum, since indexing does not read them. A file that starts with zeros is a mock for a trial run.
+    """
+    tokens = offsets.item(-1)
+    if tokens * dtype.itemsize > MAX_SEARCHED_BYTES:
+        return
+    step = max(1, MIN_DATA_RUN_BYTES // dtype.itemsize // 2)
+    for first in range(0, tokens, SEARCHED_TOKENS_AT_ONCE):
+        count = min(SEARCHED_TOKENS_AT_ONCE, tokens - first)
+        ids = np.fromfile(path, dtype, count, offset=start + first * dtype.itemsize)
+        is_zero = ids[::step] == 0
+        if not (is_zero[1:] & is_zero[:-1]).any():
+            continue
+        if not ids.any() and not np.fromfile(path, dtype, SEARCHED_TOKENS_AT_ONCE).any():
+            return
+        check_stored_tokens(path, ids, offsets, first)
 
 
 def _tensor_of(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -> "torch.Tensor":
@@ -309,88 +411,13 @@ def _tensor_of(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -
 
 
 def may_be_too_long(shard: Shard, fit: Fit) -> bool:
-    """Returns whether any document or pair may be longer than a row, as far as the summary tells."""
-    max_padding = 2 * (fit.align - 1) if shard.summary.paired else 0
-    return shard.summary.longest + max_padding > fit.seq_length
+    return overlong.may_be_too_long(shard.summary, fit)
 
 
 def too_long(shard: Shard, sections: Sections, fit: Fit) -> NDArray[np.bool_]:
-    """Returns whether each document is longer than a row. The two of a pair share a row, and so the answer."""
-    lengths = np.diff(sections["offsets"])
-    if shard.summary.paired:
-        pairs = _pairs_of(lengths)
-        lengths[pairs] = _round_up(lengths[pairs], fit.align).sum(axis=1, keepdims=True)
-    is_too_long = lengths > fit.seq_length
     is_wanted = shard.matching(sections)
-    return is_too_long if is_wanted is None else is_too_long & is_wanted
+    return overlong.too_long(shard.summary, sections, fit) & (True if is_wanted is None else is_wanted)
 
 
 def kept_lengths(shard: Shard, sections: Sections, fit: Fit) -> NDArray[np.uint32] | None:
-    """Returns how many tokens to keep of each document, or None if the plan can tell from the lengths alone.
-
-    A cut never falls inside a media item, and a document that would have no label left is dropped.
-    """
-    summary = shard.summary
-    truncates = fit.overlong == "truncate"
-    depends_on_tokens = summary.paired or (truncates and not summary.all_trained)
-    if not depends_on_tokens or not may_be_too_long(shard, fit):
-        return None
-    lengths = np.diff(sections["offsets"])
-    kept = np.minimum(lengths, fit.seq_length)
-    if summary.paired:
-        pairs = _pairs_of(lengths)
-        kept[pairs] = _share_a_row(lengths[pairs], fit)
-    for document in np.flatnonzero(kept < lengths).tolist():
-        room = int(kept[document])
-        kept[document] = _truncated_length(sections, document, room, summary.has_cls_sep) if truncates else 0
-    if summary.paired:
-        has_lost_one = (kept[pairs] == 0).any(axis=1)
-        kept[pairs[has_lost_one]] = 0
-    return kept.astype(np.uint32)
-
-
-def media_spans(sections: Sections, entries: slice = slice(None)) -> NDArray[np.int64]:
-    """Returns the start and the end, in the shard's tokens, of each span that stands for media and is never cut.
-
-    Each MEDIA entry has a span, except that the entries of a document with a TIED one have a single span together.
-    """
-    media = sections.get("media", np.empty(0, MEDIA))[entries]
-    starts = sections["offsets"][media["document"]] + media["position"]
-    ends = starts + media["tokens"]
-    tied_documents = np.unique(media["document"][media["bucket"] == TIED])
-    if len(tied_documents):
-        has_same_document = np.diff(media["document"].astype(np.int64), prepend=-1) == 0
-        joins_previous = has_same_document & np.isin(media["document"], tied_documents)
-        joins_next = np.roll(joins_previous, -1)
-        starts = starts[~joins_previous]
-        ends = ends[~joins_next]
-    return np.column_stack([starts, ends])
-
-
-def _pairs_of(lengths: NDArray[np.int64]) -> NDArray[np.intp]:
-    """Returns the numbers of each chosen document and its rejected one. A record that is left out has no tokens."""
-    return np.flatnonzero(lengths).reshape(-1, 2)
-
-
-def _round_up(lengths: NDArray[np.int64], align: int) -> NDArray[np.int64]:
-    return (lengths + align - 1) // align * align
-
-
-def _share_a_row(pair_lengths: NDArray[np.int64], fit: Fit) -> NDArray[np.int64]:
-    """Returns the room of each document of each pair. It may take half of the row, or all that the other leaves."""
-    half = fit.seq_length // fit.align // 2 * fit.align
-    left_by_other = fit.seq_length - _round_up(pair_lengths[:, ::-1], fit.align)
-    return np.minimum(pair_lengths, np.maximum(half, left_by_other))
-
-
-def _truncated_length(sections: Sections, document: int, room: int, has_cls_sep: bool) -> int:
-    """Returns the length to which a document is cut to fit its room, or 0 if that leaves nothing to train on."""
-    sep_slots = 1 if has_cls_sep else 0
-    document_start = sections["offsets"][document]
-    cut = room - sep_slots
-    for start, end in media_spans(sections, media_range(sections, document)) - document_start:
-        if start < cut < end:
-            cut = int(start)
-    labels = sections["tokens"][document_start:][1:cut]  # The first token is never a label.
-    has_label = (labels.astype(np.uint32) < UNTRAINED).any()
-    return cut + sep_slots if has_label else 0
+    return overlong.kept_lengths(shard.summary, sections, fit)

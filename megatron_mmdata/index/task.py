@@ -1,237 +1,336 @@
-"""This module divides the indexing of one shard into units of work, and does them.
+"""This module indexes one unit of a shard.
 
-    NAME.index              the result
-    NAMES.MAJOR.parts/      meanwhile, for a large shard: an index file for each part, which the last unit joins
-
-A unit needs nothing from any other worker but the files that it leaves, so any thread, process, rank or job may take
-it, and a killed job keeps its finished parts. Where the parts lie follows from the shard alone, so the result is the
-same bytes however the work was shared.
+A task first hashes the unit's content. With all that shapes its tokens, that gives the name of its index file, so the
+same content is tokenized only once, wherever it lies. The task then writes the unit's entry, which marks it as done.
+It needs nothing from any other worker, so any thread, process or machine may run it, and any number of times.
 """
 
 import contextlib
 import functools
-import math
 import os
-import shutil
-import time
-from collections.abc import Callable, Iterator
+import stat
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
+
+import pyarrow as pa
 
 from ..encode.documents import Documents
 from ..encode.encoder import Encoder, Unencoded
 from ..errors import DataError
 from ..examples.shapes import Fields
-from ..formats.records import Part, Records
-from ..formats.table import parts_of
+from ..formats.records import BATCH_BYTES, Part, Records, all_columns, nth_part
+from ..formats.table import content_hash, count_part
+from ..keys import digest_of
 from ..runtime.threads import run_in_order, sleep_or_cancel
-from ..storage.atomic import claim, publish
-from ..storage.files import status_of
-from ..storage.urls import is_url
-from .format import is_intact_index, open_index
-from .locate import (
-    Entry,
-    Receipt,
-    adopt_index,
-    filter_name,
-    find_index,
-    find_index_and_filter,
-    find_originals,
-    index_names,
-    write_receipt,
-)
-from .writer import Writer, make_filter
+from ..storage.atomic import sealed
+from ..storage.file_cache import LocalFile
+from ..storage.files import remembering_reads
+from ..storage.permissions import Permissions
+from ..storage.store import Store
+from .format import VERSION, Footer, IndexFile, is_intact_index, open_index
+from .locate import as_it_is, look_up_each
+from .manifest import Entry, SourceFile, parse_entry
+from .values import Hashes
+from .writer import Writer, hash_field, make_filter
 
-PART_BYTES = 1 << 24
-REMOTE_PART_BYTES = 1 << 27
-MAX_PARTS = 1024
+PATH_MARK = "\0path"
+"""In a task's refusal, this stands for the path of its file."""
 MAX_ENCODING_THREADS = 16
+MAX_REMEMBERED_FILES = 256
+MAX_CHECKED_FILES = 1 << 16
+MIN_TASKS_TO_LIST = 4096
+"""To find which of so many tasks are done, one listing of the store costs less than asking for each."""
+
+_checked_files: set[tuple[int, ...]] = set()
+"""This process has found these index files to match their checksums. A write to one gives it another identity."""
 
 
 class Worker(Protocol):
-    """A Worker is what a unit needs of whoever runs it."""
+    """A Worker is what a task needs of whoever runs it."""
 
     def encoding_threads(self) -> int:
-        """Returns how many threads may encode for one unit just now."""
+        """Returns how many threads may encode for one task just now."""
 
-    def count_work(self, task: "Task", fraction_read: float, bytes_written: int, seconds: float) -> None:
-        """Is told of each batch, and of the fraction of the task's shard that it was."""
-
-
-class Unit(NamedTuple):
-    """A Unit is the work that one worker claims: a part of a shard or, if `part` is None, the shard's own index."""
-
-    task: "Task"
-    part: Part | None
-
-    def run(self, worker: Worker) -> None:
-        """Does the work, unless it is done or someone else has claimed it. It never waits for another worker."""
-        if self.part is None:
-            self.task.finish(worker)
-        else:
-            self.task.write_part(self.part, worker)
+    def count_work(self, bytes_read: float, bytes_written: int) -> None:
+        """Is told of each batch that the task has done."""
 
 
-class _DamagedPart(Exception):
-    """A _DamagedPart ends a join, so that its file is not published."""
+class LoneWorker:
+    """A LoneWorker runs a task in the calling thread, and reports to nobody."""
+
+    def encoding_threads(self) -> int:
+        return 1
+
+    def count_work(self, bytes_read: float, bytes_written: int) -> None:
+        pass
 
 
+class CheckedIndex(NamedTuple):
+    """A CheckedIndex is an index file that matches its checksum. It stays on this node while this object lives."""
+
+    file: IndexFile
+    local: LocalFile
+
+
+def fetch_checked(store: Store, name: str) -> CheckedIndex | None:
+    """Returns an index file, or None if it is missing or damaged. A process reads each file whole only once."""
+    for _ in range(2 if store.is_remote else 1):
+        local = store.fetch(name)
+        if local is None:
+            return None
+        index = open_index(local.path)
+        if index and _is_intact(index):
+            return CheckedIndex(index, local)
+        del local
+        store.forget(name)  # It may be only the node's copy that is damaged.
+    return None
+
+
+def _is_intact(index: IndexFile) -> bool:
+    try:
+        status = index.path.stat()
+    except OSError:
+        return False
+    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if identity not in _checked_files:
+        if not index.is_intact():
+            return False
+        if len(_checked_files) >= MAX_CHECKED_FILES:
+            _checked_files.clear()
+        _checked_files.add(identity)
+    return True
+
+
+@dataclass
+class _Head:
+    """A _Head is what all units of a file take from its first records, so that they are read alike."""
+
+    content_hash: str | None = None
+    fields: Fields | None = None
+
+
+_heads: "weakref.WeakKeyDictionary[Encoder, dict[str, _Head]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(kw_only=True, eq=False)
 class Task:
-    """A Task is a shard that lacks its index or its filter. Any number of workers may run its units at once."""
+    """A Task is a unit that has no entry yet. It can be pickled, apart from its encoder."""
 
-    def __init__(self, entry: Entry, folders: list[Path], folder: Path, encoder: Encoder) -> None:
-        """The index goes to `folder`. If the shard is a copy, the original's index may lie in any of `folders`."""
-        self.entry = entry
-        self.folders = folders
-        self.folder = folder
-        self.encoder = encoder
-        self.shard_bytes = entry.status.size
-        self._where = encoder.source.where
-        self._target = folder / entry.names.while_unfinished()
-        self.key = (self._target, self._where)
-        """Tasks with the same key make the same files."""
-        # An index that lacks only its filter may lie in a folder that cannot be written.
-        searched = [folder, *folders] if entry.lacks_only_filter else [folder]
-        self._searched = [str(each) for each in dict.fromkeys(searched)]
-        part_bytes = REMOTE_PART_BYTES if is_url(entry.shard.path) else PART_BYTES
-        self._part_bytes = max(part_bytes, self.shard_bytes // MAX_PARTS)
-        self._listing: set[str] = set()
-        self._has_met_claim = False
-
-    def max_workers(self) -> int:
-        """Returns how many workers the shard can keep busy, as far as its size tells."""
-        return max(1, self.shard_bytes // self._part_bytes)
+    number: int
+    """This is the unit's number in its source."""
+    file: SourceFile
+    part_number: int
+    encoder: Encoder
+    store: Store
+    permissions: Permissions
+    units_in_source: int
+    refusal: str = ""
+    """If there is one, the task may only find an index, and raises this message in place of tokenizing."""
+    is_thorough: bool = False
+    """An index that exists is compared with all the files that its records name, and not with a sample."""
+    entry: Entry | None = field(default=None, init=False)
+    """This is the result, once `is_done` has seen it or `run` has made it."""
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
-        """These are the shard's parts. There are none if it is small, or must be read in order."""
-        if self.max_workers() == 1:
-            return []
-        parts = parts_of(self.entry.shard, self._part_bytes)
-        return parts if len(parts) > 1 else []
+    def key(self) -> str:
+        """The key is the same for all tasks that make the same entry. No data is read for it."""
+        encoding = digest_of(self.encoder.digests.full, self.encoder.source.where)
+        return f"{self.file.unit_key(self.part_number)}-{encoding[:16]}"
+
+    @property
+    def entry_name(self) -> str:
+        return f"{self.key}.entry"
+
+    @property
+    def path(self) -> str:
+        return self.file.file.path
+
+    @property
+    def size(self) -> int:
+        part = self.part()
+        return part.end - part.start
+
+    def part(self) -> Part:
+        return nth_part(self.file.status.size, self.file.parts, self.part_number)
+
+    def filter_name(self, index: str) -> str:
+        """Returns the name of the filter that the source's `where` has for this index of the unit."""
+        return f"{self.file.unit_key(self.part_number)}-{digest_of(index, self.encoder.source.where)[:16]}.filter"
+
+    def ids_name(self, field: str) -> str:
+        """Returns the name of the file with the hashes of a field, by whose values `exclude` names records."""
+        return f"{self.file.unit_key(self.part_number)}-{digest_of(field)[:16]}.ids"
+
+    def make_ids(self, field: str) -> Hashes:
+        """Returns the hashes of a field, and stores them if the store can be written."""
+        before = as_it_is(self.file.file)
+        hashes = hash_field(self.file.file, self.part(), field)
+        self._check_unchanged(before)
+        if self.store.is_writable():
+            self.store.write(self.ids_name(field), sealed(hashes.tobytes()), self.permissions)
+        return hashes
 
     def is_done(self) -> bool:
-        if not self._has_index():
-            return False
-        return not self._where or self._find_index_and_filter().found is not None
+        """Returns whether anyone, anywhere, has done this task."""
+        if self.entry is None:
+            entry = parse_entry(self.store.read(self.entry_name))
+            if entry and self._is_current(entry):
+                self.entry = entry
+        return self.entry is not None
 
-    def fraction_done(self) -> float:
-        """Returns the fraction that all workers had done when this process last listed the parts."""
-        written = sum(name.endswith(".part") for name in self._listing)
-        return written / len(self.parts) if written else 0.0
+    def run(self, worker: Worker) -> None:
+        """Finds or makes the unit's index and its filter, and writes its entry."""
+        before = as_it_is(self.file.file)
+        self._check_unchanged(before)
+        try:
+            with remembering_reads():
+                entry = self._make_entry(worker, before)
+                for id_field in self.encoder.spec.id_fields:
+                    self.make_ids(id_field)
+        except DataError:
+            self._check_unchanged(before)  # That would explain the error better.
+            raise
+        self._check_unchanged(before)
+        if self.store.is_writable():
+            self.store.write(self.entry_name, entry.to_bytes(), self.permissions)
+        self.entry = entry
 
-    def result(self) -> Entry:
-        """Returns the shard's entry with its index, once the task is done."""
-        entry = self._find_index_and_filter()
-        if entry.found is None:
-            raise DataError(
-                f"The index of {entry.shard.path} vanished from {self.folder} once built. Check who cleans that folder."
-            )
-        return entry
+    def changed_input(self, index: IndexFile) -> str:
+        """Returns a digest of the other files that an index depends on if they have changed, or else nothing."""
+        if not index.footer.summary.has_inputs or self.file.is_gone:
+            return ""
+        inputs = index.map_sections()["inputs"].tobytes()
+        return self.encoder.changed_input(self.file.file, inputs, self.units_in_source, thorough=self.is_thorough)
 
-    def units(self, start: float) -> Iterator[Unit]:
-        """Yields the units that may be left, from the fraction `start` of the shard on. Run each before the next."""
-        last_unit = Unit(self, None)
-        if self._where and self._has_index():
-            yield last_unit
-            return
-        if self._originals:  # A copy needs no parts, so that is tried first.
-            yield last_unit
-            is_claimed_by_another = bool(self._originals)
-            if is_claimed_by_another or self._has_index():
-                return
-        if self.parts:
-            self._has_met_claim = False
-            self._list_parts()
-        first = int(start * len(self.parts))
-        for part in self.parts[first:] + self.parts[:first]:
-            if self._seems_taken(part):
-                continue
-            if self._has_index():
-                break
-            yield Unit(self, part)
-        yield last_unit
+    def _is_current(self, entry: Entry) -> bool:
+        if not entry.summary.has_inputs:
+            return self.store.exists(entry.index_name)
+        index = fetch_checked(self.store, entry.index_name)
+        return index is not None and index.file.footer.checksum == entry.checksum and not self.changed_input(index.file)
 
-    def write_part(self, part: Part, worker: Worker) -> None:
-        """Writes the index of one part. It does not wait for the disk, since the join checks the file."""
-        path = self._path_of(part)
-        with self._explaining_write_errors(self._has_index):
-            self._parts_folder.mkdir(exist_ok=True)
-            with claim(path) as is_mine:
-                if not is_mine:
-                    self._has_met_claim = True
-                elif not path.exists():
-                    batches = self.encoder.read(self.entry.shard, part, self._fields)
-                    with publish(path) as file, self._writer(file) as writer:
-                        self._encode_into(writer, batches, worker, fraction_of_shard=1 / len(self.parts))
-                        self._check_unchanged()
-                        writer.finish(part.lines)
-                    self._list_parts()
+    def _make_entry(self, worker: Worker, before: SourceFile) -> Entry:
+        content = self._content_hash(worker)
+        free_hashes = []
+        for digest in self.encoder.digests:
+            index_hash, index = self._find_index(digest_of(VERSION, content, digest))
+            if index and (digest == self.encoder.digests.full or index.file.footer.summary.is_text_only):
+                if not self.store.is_remote:  # It may have been made of a more public copy.
+                    narrow_permissions(index.file.path, self.permissions)
+                worker.count_work(self.size, 0)
+                return self._entry_of(index_hash, index)
+            free_hashes.append(index_hash)
+        if self.refusal:
+            raise DataError(self.refusal.replace(PATH_MARK, self.path))
 
-    def finish(self, worker: Worker) -> None:
-        """Makes the shard's index unless a part is missing, and then its filter."""
-        with self._explaining_write_errors(self._has_index):
-            self._make_index(worker)
-        if self._where:
-            with self._explaining_write_errors(self.is_done):
-                self._make_filter()
-
-    def _make_index(self, worker: Worker) -> None:
-        if not self._originals and self._lacks_a_part():
-            return
-        with claim(self._target) as is_mine:
-            if not is_mine or self._has_index():
-                return
-            if self._originals:
-                self._adopt_original()
-                return
-            if self.parts:
-                self._join_parts()
-            else:
-                with self._publishing() as writer:
-                    self._encode_into(writer, self.encoder.read(self.entry.shard), worker, fraction_of_shard=1.0)
-            write_receipt(self._find_index(), self.encoder)
-
-    def _adopt_original(self) -> None:
-        for original in self._originals:
-            if adopt_index(self.entry, original, self.folder):
-                write_receipt(self._find_index(), self.encoder, original.content_hash)
-                break
-        self._originals.clear()
-
-    def _join_parts(self) -> None:
-        with contextlib.suppress(_DamagedPart):
-            with self._publishing() as writer:
-                for part in self.parts:
-                    sleep_or_cancel()
-                    index = open_index(self._path_of(part))
-                    if index is None or not index.is_intact():
-                        self._path_of(part).unlink(missing_ok=True)  # A crash left it so, and it is made again.
-                        raise _DamagedPart
-                    writer.add_part(index)
-            shutil.rmtree(self._parts_folder, ignore_errors=True)
-
-    def _make_filter(self) -> None:
-        found = self._find_index().found
-        index = open_index(found.path) if found else None
+        full_hash, text_only_hash = free_hashes
+        # Only encoding tells which name the file gets. Its draft has both, so that it can be swept once either exists.
+        with self.store.publishing(f"{full_hash}.{text_only_hash}", self.permissions, keep=is_intact_index) as draft:
+            with self._explaining_write_errors():
+                footer = self._write_index(draft.file, worker)
+            self._check_unchanged(before)
+            index_hash = text_only_hash if footer.summary.is_text_only else full_hash
+            draft.name = f"{index_hash}.index"
+        index = fetch_checked(self.store, draft.name)
         if index is None:
-            return
-        path = self.folder / filter_name(index.path.name, index.footer.summary, self._where)
-        with claim(path) as is_mine:
-            if is_mine and not self.is_done():
-                record_filter = make_filter(self.encoder.source, self.entry.shard, index)
-                self._check_unchanged()
-                with publish(path) as file:
-                    file.write(record_filter.to_bytes())
+            raise DataError(
+                f"The index of {self.path} vanished from {self.store} once built, or was damaged. Check that storage."
+            )
+        return self._entry_of(index_hash, index)
 
-    def _encode_into(
-        self, writer: Writer, batches: Iterator[Unencoded], worker: Worker, fraction_of_shard: float
-    ) -> None:
+    def _find_index(self, index_hash: str) -> tuple[str, CheckedIndex | None]:
+        """Returns the hash that names the unit's index, with that file if it exists.
+
+        Equal records may name other pictures in another folder. A file that is stale for that reason, or damaged in a
+        folder that cannot be written, is left alone, and the next name follows from its own.
+        """
+        while True:
+            name = f"{index_hash}.index"
+            index = fetch_checked(self.store, name)
+            change = self.changed_input(index.file) if index else ""
+            if index is None and self._cannot_be_replaced(name):
+                change = "damaged"
+            if not change:
+                return index_hash, index
+            index_hash = digest_of(index_hash, change)
+
+    def _cannot_be_replaced(self, name: str) -> bool:
+        if self.store.is_remote or not self.store.is_writable():
+            return False
+        local = self.store.fetch(name)
+        return local is not None and local.path.parent != self.store.work_folder()
+
+    def _entry_of(self, index_hash: str, index: CheckedIndex) -> Entry:
+        """Returns the entry for an index of the unit, and makes the filter if the source needs one."""
+        footer = index.file.footer
+        summary = footer.summary
+        if self.encoder.source.where:
+            record_filter = make_filter(self.encoder.source, self.file.file, self.part(), index.file)
+            self.store.write(self.filter_name(index_hash), record_filter.to_bytes(), self.permissions)
+            summary = record_filter.apply_to(summary)
+        return Entry(index_hash, footer.checksum, index.file.path.stat().st_size, summary)
+
+    def _content_hash(self, worker: Worker) -> str:
+        """Returns a hash of the unit's records. Where a file has several units, it also covers the file's first."""
+        shard = self.file.file
+
+        def choose_columns(schema: pa.Schema) -> list[str] | None:
+            fields = self._fields()
+            return fields.columns(self.encoder.source, schema) if fields else None
+
+        def hash_of(part: Part) -> str:
+            choose = all_columns if self.encoder.source.map else choose_columns
+            return content_hash(shard, part, choose, on_piece=lambda: worker.count_work(0, 0))
+
+        if self.file.parts == 1:
+            return hash_of(self.part())
+        head = self._head()
+        if head.content_hash is None:
+            head.content_hash = hash_of(Part(0, min(BATCH_BYTES, self.file.status.size)))
+        return digest_of(head.content_hash, hash_of(self.part()))
+
+    def _head(self) -> _Head:
+        heads = _heads.setdefault(self.encoder, {})
+        if len(heads) > MAX_REMEMBERED_FILES:
+            heads.clear()
+        return heads.setdefault(self.file.stamp, _Head())
+
+    def _fields(self) -> Fields | None:
+        head = self._head()
+        if head.fields is None:
+            head.fields = self.encoder.fields_of(self.file.file)
+        return head.fields
+
+    def _write_index(self, file: IO[bytes], worker: Worker) -> Footer:
+        part = self.part()
+        fields = self._fields() if self.file.parts > 1 else None
+        library_major = self.encoder.tokenizer.library_major or 0
+        with Writer(file, self.file.file, self.encoder.media_root(self.path), library_major) as writer:
+            try:
+                self._encode_into(writer, self.encoder.read(self.file.file, part, fields), worker)
+            except DataError:
+                self._raise_with_true_line(fields)
+                raise
+            return writer.finish(part.lines)
+
+    def _raise_with_true_line(self, fields: Fields | None) -> None:
+        """Reads a later unit again with its lines numbered as in the file, which takes counting all before it."""
+        part = self.part()
+        if not part.start:
+            return
+        _, lines = count_part(self.file.file, Part(0, part.start))
+        if lines:
+            for _ in self.encoder.read(self.file.file, replace(part, lines_before=lines), fields):
+                sleep_or_cancel()
+
+    def _encode_into(self, writer: Writer, batches: Iterator[Unencoded], worker: Worker) -> None:
         """Encodes the batches and writes them in order. Threads help to encode if the worker has cores to spare."""
         is_serial = False
 
         def encode(batch: Unencoded) -> tuple[Documents, Records]:
-            return self.encoder.encode(self.entry.shard, batch), batch.records
+            return self.encoder.encode(self.file.file, batch), batch.records
 
         def calls() -> Iterator[Callable[[], tuple[Documents, Records]]]:
             nonlocal is_serial
@@ -244,108 +343,50 @@ class Task:
 
         last_done = 0.0
         last_size = writer.size()
-        last_time = time.monotonic()
         with contextlib.closing(run_in_order(calls(), threads_now, MAX_ENCODING_THREADS, "mmdata-encode")) as encoded:
             for documents, records in encoded:
                 sleep_or_cancel()
-                writer.add(documents, records.keys)
+                writer.add(documents, records)
                 size = writer.size()
-                now = time.monotonic()
-                fraction_read = (records.done - last_done) * fraction_of_shard
-                worker.count_work(self, fraction_read, size - last_size, now - last_time)
+                worker.count_work((records.done - last_done) * self.size, size - last_size)
                 last_done = records.done
                 last_size = size
-                last_time = now
 
     @contextlib.contextmanager
-    def _publishing(self) -> Iterator[Writer]:
-        """Gives a writer whose file becomes the shard's index when the block ends with no error."""
-
-        def final_name() -> Path:
-            # A worker that could not see our claim gives the same name, so the shard still has only one index.
-            return self.folder / (self.entry.names.text_only if writer.is_text_only else self.entry.names.full)
-
-        with publish(self._target, final_name, is_intact_index) as file, self._writer(file) as writer:
-            yield writer
-            writer.finish()
-            os.fsync(file.fileno())
-            self._check_unchanged()
-
-    def _writer(self, file: IO[bytes]) -> Writer:
-        shard = self.entry.shard
-        return Writer(file, shard, self.encoder.media_root(shard.path), self._library_major)
-
-    @contextlib.contextmanager
-    def _explaining_write_errors(self, is_done: Callable[[], bool]) -> Iterator[None]:
+    def _explaining_write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if not is_done():  # Otherwise another worker has finished, and has removed the parts from under this one.
-                raise DataError(
-                    f"The index of {self.entry.shard.path} could not be written to {self.folder} "
-                    f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
-                ) from error
-
-    def _check_unchanged(self) -> None:
-        shard = self.entry.shard
-        if index_names(shard, status_of(shard.path), self.encoder) != self.entry.names:
             raise DataError(
-                f"{shard.path} changed while it was being indexed, or since the job began. "
+                f"The index of {self.path} could not be written to {self.store.work_folder()} "
+                f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
+            ) from error
+
+    def _check_unchanged(self, before: SourceFile) -> None:
+        """Raises if the file has changed. Its stamp is compared only with this machine's own earlier look at it."""
+        now = as_it_is(self.file.file)
+        if now.stamp != before.stamp or now.status != self.file.status:
+            raise DataError(
+                f"{self.path} changed while it was being indexed, or since the job began. "
                 "Start again once it is complete."
             )
 
-    def _has_index(self) -> bool:
-        # Only reading an index whole tells the new one from a damaged one of the same name.
-        max_checked_bytes = math.inf if self.entry.has_damaged_index else 0
-        return self._find_index(max_checked_bytes).found is not None
 
-    def _find_index(self, max_checked_bytes: float = 0) -> Entry:
-        return find_index(self.entry, self._searched, max_checked_bytes)
+def narrow_permissions(path: Path, permissions: Permissions) -> None:
+    """Gives a file the permissions if it has wider ones, and if it is this user's."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        is_other_groups = permissions.group not in (None, status.st_gid) and status.st_mode & stat.S_IRGRP
+        if is_other_groups or status.st_mode & ~permissions.mode & (stat.S_IRGRP | stat.S_IROTH):
+            permissions.apply_to(file.fileno())
 
-    def _find_index_and_filter(self) -> Entry:
-        return find_index_and_filter(self.entry, self._searched, 0, self._where)
 
-    @property
-    def _library_major(self) -> int:
-        return self.encoder.tokenizer.library_major or 0
-
-    @functools.cached_property
-    def _originals(self) -> list[Receipt]:
-        """These are the shards of which this one may be a copy, until this process has compared it with them."""
-        return find_originals(self.entry, self.folders, self.encoder)
-
-    @functools.cached_property
-    def _fields(self) -> Fields | None:
-        """Every part is read with the fields that the shard's first records have."""
-        return self.encoder.fields_of(self.entry.shard)
-
-    @functools.cached_property
-    def _parts_folder(self) -> Path:
-        """Returns the folder for the shard's parts. Each major version of `tokenizers` has its own, so none mix."""
-        return self._target.with_suffix(f".{self._library_major}.parts")
-
-    def _path_of(self, part: Part) -> Path:
-        return self._parts_folder / f"{part.start}-{part.end}.part"
-
-    def _list_parts(self) -> None:
-        """Lists the parts' folder. One listing stands for many questions to a shared file system."""
-        with self._explaining_write_errors(self._has_index):
-            try:
-                self._listing = set(os.listdir(self._parts_folder))
-            except FileNotFoundError:
-                self._listing = set()
-
-    def _seems_taken(self, part: Part) -> bool:
-        """Returns whether the last listing shows the part as written, or as claimed."""
-        path = self._path_of(part)
-        if path.name in self._listing:
-            return True
-        # A lock file may be a killed job's, so such parts are tried until one turns out to be held.
-        return self._has_met_claim and path.with_suffix(".lock").name in self._listing
-
-    def _lacks_a_part(self) -> bool:
-        if not self.parts:
-            return False
-        self._list_parts()
-        listing = self._listing
-        return any(self._path_of(part).name not in listing for part in self.parts)
+def unfinished(tasks: Sequence[Task]) -> list[Task]:
+    """Returns the tasks that nobody has done yet."""
+    candidates = [task for task in tasks if task.entry is None]
+    if len(candidates) >= MIN_TASKS_TO_LIST:
+        with contextlib.suppress(DataError):  # Listing takes a right of its own.
+            stored = {file.name for store in {task.store for task in candidates} for file in store.files()}
+            candidates = [task for task in candidates if task.entry_name in stored]
+    look_up_each(candidates, Task.is_done, any(task.store.is_remote for task in candidates))
+    return [task for task in tasks if task.entry is None]

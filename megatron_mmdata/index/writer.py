@@ -1,33 +1,33 @@
-"""This module writes a shard's index file in bounded memory, and makes the filter for its `where`."""
+"""This module writes a unit's index file in bounded memory, and makes its side files for `where` and `exclude`."""
 
 import contextlib
 import hashlib
 import json
 import os
 import tempfile
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from ..encode.documents import Documents, MediaTable
 from ..encode.where import matches
 from ..errors import DataError
 from ..examples.extras import Payload
-from ..formats.records import Blob, ShardFile
+from ..examples.fields import MISSING, look_up
+from ..formats.arrow import has_json
+from ..formats.records import Bad, Blob, Part, Records, ShardFile
+from ..formats.table import read_records
 from ..keys import digest_of
 from ..recipe.sections import Source
 from ..runtime.threads import sleep_or_cancel
 from ..storage.files import pieces
-from ..tokenize.base import as_array, string_buffers
 from .format import (
     ARRAY_NOTE,
     COMPANION_MARK,
-    FILE_SECTIONS,
     MEDIA,
     PAYLOAD,
     BadSample,
@@ -35,21 +35,20 @@ from .format import (
     FilterCounts,
     Footer,
     IndexFile,
-    Sections,
     Summary,
     flip_blob_offset,
     listed_bad_samples,
 )
+from .values import Hashes, hash_values
 
 MAX_LISTED_BAD = 10_000
-"""A shard's bad samples past this many are counted, but not listed."""
+"""A unit's bad samples past this many are counted, but not listed."""
 MIN_BYTES_BY_RANGE = 256
 """A smaller array is copied into the index, which spares a read in training."""
 MAX_BYTES_SKIPPED = 1 << 16
 """A small array that starts further into its file is not copied, since all before it would have to be read."""
 MAX_SPOOL_MEMORY = 1 << 22
 COPY_BYTES = 1 << 20
-COPY_TOKENS = 1 << 18
 
 
 class _Spool(NamedTuple):
@@ -60,14 +59,13 @@ class _Spool(NamedTuple):
 
 
 class Writer:
-    """A Writer is given a shard's documents in order, as batches or as the indexes of its parts.
+    """A Writer is given a unit's documents in order, a batch at a time.
 
     The tokens go straight to the file, and the other sections wait in spools. The digest of the documents is made on
     the way. Saved states hold that digest, so what is hashed, and in which order, must never change.
     """
 
     def __init__(self, file: IO[bytes], shard: ShardFile, media_root: str, library_major: int) -> None:
-        self.is_text_only = True
         self._file = file
         self._folder = os.path.dirname(file.name)
         self._media_root = media_root
@@ -75,8 +73,10 @@ class Writer:
         self._stored_names[shard.path] = ""
         self._summary = Summary(library_major=library_major)
         self._bad: list[BadSample] = []
-        self._lines = 0
-        self._crc = 0
+        self._token_start: int | None = None
+        self._reads_files = False
+        self._checksum = xxhash.xxh3_64()
+        self._draws_hash = xxhash.xxh3_64()
         self._token_type: np.dtype | None = None
         self._spools: dict[str, _Spool] = {}
         self._cleanup = contextlib.ExitStack()
@@ -93,8 +93,13 @@ class Writer:
         """Returns the bytes that the sections have so far."""
         return self._file.tell() + sum(spool.file.tell() for spool in self._spools.values())
 
-    def add(self, documents: Documents, keys: Sequence[str] | None) -> None:
-        """Adds the documents of the shard's next records. With no `keys`, records are known by their numbers."""
+    def add(self, documents: Documents, source_records: Records) -> None:
+        """Adds the documents that were made of the unit's next records."""
+        keys = source_records.keys
+        in_place = source_records.stored_tokens()
+        if in_place and self._token_start is None:
+            self._token_start = in_place.start
+            self._reads_files = True
         lengths, records, media = documents.split_at_breaks()
         batch = _summary_of(documents, lengths)
         self._add_lengths(lengths)
@@ -106,6 +111,11 @@ class Writer:
         if media:
             self._add_media(media)
         self._add_records(records, has_breaks=batch.breaks > 0)
+        if documents.draws is not None:
+            self._append("draws", documents.draws)
+            self._draws_hash.update(documents.draws.tobytes())
+        if documents.inputs:
+            self._append("inputs", np.frombuffer(documents.inputs, np.uint8))
         if documents.weights is not None:
             self._append_hashed("weights", np.array(documents.weights, np.float32))
         if documents.kept:
@@ -115,31 +125,15 @@ class Writer:
         for record, cause in sorted(documents.bad.items()):
             self._list_bad(keys[record] if keys else f"row {self._summary.records + record}", cause)
         self._summary = self._summary.followed_by(batch)
-        self.is_text_only &= documents.is_text_only
 
-    def add_part(self, part: IndexFile) -> None:
-        """Adds the index of the shard's next part. The sections come out as if its records had been added."""
-        summary = part.footer.summary
-        sections = part.map_sections()
-        lengths = np.diff(sections["offsets"])
-        self._add_lengths(lengths)
-        for first in range(0, len(sections["tokens"]), COPY_TOKENS):
-            self._add_tokens(sections["tokens"][first : first + COPY_TOKENS])
-        self._add_tables_of_part(sections)
-        records = sections.get("records", np.arange(len(lengths)))
-        self._add_records(records.astype(np.int64), has_breaks=summary.breaks > 0)
-        if summary.weighted:
-            self._append_hashed("weights", sections["weights"])
-        if summary.kept:
-            self._add_joined_strings("kept", sections["kept"], sections["kept_ends"])
-        self._add_keys_of_part(sections)
-        self._lines += part.footer.lines
-        self._summary = self._summary.followed_by(summary)
-        self.is_text_only &= part.footer.is_text_only
-
-    def finish(self, lines: int = 0) -> None:
-        """Writes the spooled sections and the footer. The index of a part is given the part's count of `lines`."""
-        summary = self._summary._replace(digest=self._digest())
+    def finish(self, lines: int) -> Footer:
+        """Writes the spooled sections and the footer, and returns the footer."""
+        summary = self._summary._replace(
+            lines=lines,
+            reads_files=self._reads_files,
+            digest=self._digest(),
+            draws_digest=self._draws_hash.hexdigest(),
+        )
         self._append("bad", np.frombuffer(json.dumps(self._bad).encode(), np.uint8))
         sections = {"tokens": (np.dtype(self._token_type or np.uint8).str, 0, self._file.tell())}
         for name, spool in self._spools.items():
@@ -148,9 +142,10 @@ class Writer:
             spool.file.seek(0)
             for piece in pieces(spool.file, COPY_BYTES):
                 self._write(piece)
-        footer = Footer(summary, sections, self._file.tell(), self._crc, self.is_text_only, lines)
+        footer = Footer(summary, sections, self._file.tell(), self._checksum.intdigest(), self._token_start or 0)
         self._file.write(footer.to_bytes())
         self._file.flush()
+        return footer
 
     def _digest(self) -> str:
         """Returns the digest of the documents. The `keep` fields change no row, and are left out of it."""
@@ -183,7 +178,7 @@ class Writer:
             narrow.writelines(pieces(written, COPY_BYTES))
             narrow.seek(0)
             self._file.seek(0)
-            self._crc = 0
+            self._checksum.reset()
             self._hashes["tokens"] = hashlib.sha256()
             for piece in pieces(narrow, COPY_BYTES):
                 self._add_tokens(np.frombuffer(piece, narrow_type))
@@ -210,12 +205,9 @@ class Writer:
                 table["offset"][number] = self._add_blob(blob.read())
             else:
                 files[number] = self._stored_name(blob.path)
-        self._add_media_table(table)
-        self._add_strings("files", files)
-
-    def _add_media_table(self, table: np.ndarray) -> None:
         table["document"] += self._summary.records + self._summary.breaks
-        self._append("media", table)
+        self._append_table("media", table)
+        self._add_strings("files", files)
         table["offset"] = 0  # Where the bytes lie does not change the stream.
         self._hashes["media"].update(table.tobytes())
 
@@ -230,11 +222,11 @@ class Writer:
             texts.append(json.dumps(_with_array_notes(list(values), payloads)))
             for payload in payloads:
                 file, offset = self._place_payload(payload.blob, payload.start, payload.size)
-                entries.append((record, payload.size, offset))
+                entries.append((self._summary.records + record, payload.size, offset))
                 files.append(file)
         self._add_strings("kept", texts)
         if entries:
-            self._add_payload_table(np.array(entries, PAYLOAD))
+            self._append_table("payloads", np.array(entries, PAYLOAD))
             self._add_strings("payload_files", files)
 
     def _place_payload(self, blob: Blob, start: int, size: int) -> tuple[str, int]:
@@ -244,9 +236,10 @@ class Writer:
             return "", self._add_blob(memoryview(blob.head(start + size))[start:])
         return self._stored_name(blob.path), blob.offset + start
 
-    def _add_payload_table(self, table: np.ndarray) -> None:
-        table["record"] += self._summary.records
-        self._append("payloads", table)
+    def _append_table(self, name: str, table: np.ndarray) -> None:
+        """Appends MEDIA or PAYLOAD entries."""
+        self._append(name, table)
+        self._reads_files |= bool((table["offset"] >= 0).any())
 
     def _add_blob(self, data: bytes | memoryview) -> int:
         """Copies bytes into the index, and returns the offset that a MEDIA or PAYLOAD entry holds for them."""
@@ -258,30 +251,6 @@ class Writer:
             return self._stored_names[path]
         return path.removeprefix(f"{self._media_root}/")
 
-    def _add_tables_of_part(self, sections: Sections) -> None:
-        """Adds a part's blobs, and its MEDIA and PAYLOAD entries with their files."""
-        blobs_before = self._append("blobs", sections["blobs"]) if "blobs" in sections else 0
-        for name, add_table in (("media", self._add_media_table), ("payloads", self._add_payload_table)):
-            if name not in sections:
-                continue
-            table = sections[name].copy()
-            is_in_blobs = table["offset"] < 0
-            table["offset"][is_in_blobs] -= blobs_before
-            add_table(table)
-            files = FILE_SECTIONS[name]
-            self._add_joined_strings(files, sections[files], sections[f"{files}_ends"])
-
-    def _add_keys_of_part(self, sections: Sections) -> None:
-        """Adds a part's keys and bad samples. A key is `line N` or `row N`, which a part counts from its own start."""
-        if "keys" in sections:
-            shift = self._lines
-            self._add_joined_strings("keys", *_shift_line_keys(sections["keys"], sections["keys_ends"], shift))
-        else:
-            shift = self._summary.records
-        for key, cause in listed_bad_samples(sections):
-            word, _, number = key.partition(" ")
-            self._list_bad(f"{word} {int(number) + shift}" if shift else key, cause)
-
     def _add_strings(self, name: str, strings: Sequence[str]) -> None:
         joined = "".join(strings)
         if joined.isascii():
@@ -289,10 +258,7 @@ class Writer:
         else:
             sizes = map(len, [string.encode(errors="surrogateescape") for string in strings])
         ends = np.fromiter(sizes, np.int64, len(strings)).cumsum()
-        self._add_joined_strings(name, np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8), ends)
-
-    def _add_joined_strings(self, name: str, text: NDArray[np.uint8], ends: NDArray[np.int64]) -> None:
-        start = self._append(name, text)
+        start = self._append(name, np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8))
         self._append(f"{name}_ends", start + ends)
 
     def _append_hashed(self, name: str, values: np.ndarray) -> None:
@@ -311,7 +277,7 @@ class Writer:
 
     def _write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
-        self._crc = zlib.crc32(data, self._crc)
+        self._checksum.update(data)
 
 
 def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summary:
@@ -326,6 +292,9 @@ def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summa
         breaks=breaks,
         bad=len(documents.bad),
         missing_media=statistics.missing_media,
+        dropped=statistics.dropped,
+        marked_valid=statistics.marked_valid,
+        marked_test=statistics.marked_test,
         tokens=int(documents.lengths.sum()),
         longest=int(row_lengths.max(initial=0)),
         media=len(documents.media),
@@ -338,6 +307,9 @@ def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summa
         paired=documents.paired and breaks > 0,
         siblings=documents.siblings if breaks else "",
         in_place=documents.in_place is not None,
+        has_inputs=bool(documents.inputs),
+        is_text_only=documents.is_text_only,
+        has_split_field=statistics.has_split_field,
         weighted=documents.weights is not None,
         kept=list(documents.kept),
         unused=statistics.unused,
@@ -357,30 +329,12 @@ def _with_array_notes(value: object, payloads: list[Payload]) -> object:
     return value
 
 
-def _shift_line_keys(
-    text: NDArray[np.uint8], ends: NDArray[np.int64], shift: int
-) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Adds `shift` to the number of each key `line N`, with no Python for each key. Returns their text and ends."""
-    if not shift:
-        return text, ends
-
-    def arrow_array(kind: pa.DataType, *buffers: np.ndarray) -> pa.Array:  # `pa.array` would import pandas.
-        return pa.Array.from_buffers(kind, len(ends), [None, *map(pa.py_buffer, buffers)])
-
-    keys = arrow_array(pa.large_string(), np.append(0, ends), text)
-    parsed = pc.utf8_slice_codeunits(keys, len("line ")).cast(pa.int64())
-    numbers = np.frombuffer(parsed.buffers()[1], np.int64, len(ends))
-    shifted = arrow_array(pa.int64(), numbers + shift).cast(pa.large_string())
-    prefix, separator = as_array(["line ", ""])
-    new_text, offsets = string_buffers(pc.binary_join_element_wise(prefix, shifted, separator))
-    return new_text, offsets[1:]
-
-
-def make_filter(source: Source, shard: ShardFile, index: IndexFile) -> Filter:
-    """Reads a shard's records again, and returns which of those in its index meet the source's `where`."""
+def make_filter(source: Source, shard: ShardFile, part: Part, index: IndexFile) -> Filter:
+    """Reads a unit's records again, and returns which of those in its index meet the source's `where`."""
     summary = index.footer.summary
     sections = index.map_sections()
-    record_matches, filtered_bad = _match_records(source, shard, {bad.key for bad in listed_bad_samples(sections)})
+    bad_keys = {bad.key for bad in listed_bad_samples(sections)}
+    record_matches, filtered_bad = _match_records(source, shard, part, bad_keys)
     if len(record_matches) != summary.records:
         raise DataError(f"{shard.path} has changed since it was indexed. Restore it, or start again to index it anew.")
 
@@ -391,6 +345,7 @@ def make_filter(source: Source, shard: ShardFile, index: IndexFile) -> Filter:
     records_left = int(starts_a_record.sum())
     matching = int(record_matches.sum())
     bits = np.packbits(record_matches).tobytes()
+    marks = sections.get("draws", np.zeros(len(lengths), np.uint32))[is_left][starts_a_record] & 3
     counts = FilterCounts(
         filtered=summary.records - matching,
         documents=records_left,
@@ -398,17 +353,21 @@ def make_filter(source: Source, shard: ShardFile, index: IndexFile) -> Filter:
         tokens=int(lengths[is_left].sum()),
         # Past those that the index lists, bad records cannot be told from empty ones.
         bad=min(summary.bad - len(filtered_bad), matching - records_left),
+        marked_valid=int((marks == 1).sum()),
+        marked_test=int((marks == 2).sum()),
         digest=summary.digest if matching == summary.records else digest_of(summary.digest, bits.hex())[:16],
     )
     return Filter(counts, filtered_bad, bits)
 
 
-def _match_records(source: Source, shard: ShardFile, bad_keys: set[str]) -> tuple[NDArray[np.bool_], list[str]]:
+def _match_records(
+    source: Source, shard: ShardFile, part: Part, bad_keys: set[str]
+) -> tuple[NDArray[np.bool_], list[str]]:
     """Returns whether each record meets `where`, and those of the `bad_keys` whose records do not."""
     batches = [np.empty(0, bool)]
     filtered_bad = []
     first_record = 0
-    for batch_matches, records in matches(source, shard):
+    for batch_matches, records in matches(source, shard, part):
         sleep_or_cancel()
         if bad_keys:
             for number in np.flatnonzero(~batch_matches).tolist():
@@ -418,3 +377,30 @@ def _match_records(source: Source, shard: ShardFile, bad_keys: set[str]) -> tupl
         batches.append(batch_matches)
         first_record += len(batch_matches)
     return np.concatenate(batches), filtered_bad
+
+
+def hash_field(shard: ShardFile, part: Part, field: str) -> Hashes:
+    """Reads a unit's records again, and returns the hash of each one's value of a field, or nothing if none has it."""
+
+    def choose_columns(schema: pa.Schema) -> list[str]:
+        # One column is needed to count the records.
+        return [name for name in schema.names if f"{field}.".startswith(f"{name}.")] or schema.names[:1]
+
+    batches = [np.empty(0, np.uint64)]
+    for records in read_records(shard, choose_columns, part):
+        sleep_or_cancel()
+        table = records.table()
+        if table is not None and field in table.schema.names and not has_json(table.schema.field(field)):
+            batches.append(hash_values(table[field]))
+        else:
+            batches.append(hash_values([_value_of(row, field) for row in records.rows()]))
+    hashes = np.concatenate(batches)
+    return hashes if hashes.any() else hashes[:0]
+
+
+def _value_of(row: object, field: str) -> object:
+    try:
+        value = look_up(row, field) if isinstance(row, Mapping) else None
+    except Bad:
+        return None
+    return None if value is MISSING else value

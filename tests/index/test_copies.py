@@ -86,8 +86,9 @@ def test_pruning_keeps_what_any_of_the_recipes_uses(original, encoded, capsys, m
     folder = copy / "data" / ".mmdata"
     recipes = [str(copy / "r.json"), save_recipe(copy / "mlm.json", objective="mlm")]
     assert main(["index", *recipes, save_recipe(copy / "old.json", sources=[{"path": "data", "text": "text"}])]) == 0
-    strangers = [folder / "notes.index", folder / f"{'a' * 32}.{'b' * 32}.partial", folder / f"{'c' * 32}.1-0.parts"]
-    strangers[0].touch(), strangers[1].touch(), strangers[2].mkdir(), (strangers[2] / "0.part").touch()
+    strangers = [folder / "notes.index", folder / f"{'a' * 32}.{'b' * 32}.partial", folder / f"{'c' * 32}.lock"]
+    for path in strangers:
+        path.touch()
     os.utime(strangers[2], (0, 0))
     before = set(folder.iterdir())
 
@@ -101,7 +102,7 @@ def test_pruning_keeps_what_any_of_the_recipes_uses(original, encoded, capsys, m
     assert prune() == listed | {"dry_run": False} and listed["bytes"] > sum(map(len, TEXTS))
     assert {str(path) for path in before - set(folder.iterdir())} == set(listed["files"])
     assert sorted(path.suffix for path in folder.iterdir()) == sorted(
-        [*[".index", ".receipt"] * 4, ".rows", ".rows", ".index", ".partial"]
+        [*[".index"] * 4, *[".manifest", ".rows"] * 2, ".index", ".partial"]
     )
     encoded.clear(), packed_windows.clear()
     for name in recipes:

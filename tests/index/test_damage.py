@@ -19,7 +19,10 @@ from support import assert_same, recipe_for, run, take, texts_of, write_bin, wri
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.encode import encoder
+from megatron_mmdata.encode import record_map
+from megatron_mmdata.index.catalog import Catalog
+from megatron_mmdata.index.task import LoneWorker
+from megatron_mmdata.index.writer import Writer
 
 RNG = random.Random(0)
 TEXTS = ["".join(RNG.choices("ACGT", k=RNG.randint(20, 200))) for _ in range(1500)]
@@ -83,12 +86,12 @@ def test_a_switch_says_that_zeros_are_data(tmp_path, monkeypatch):
 
 
 def test_check_reads_all_of_a_bin(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("megatron_mmdata.formats.megatron_bin.PROBES", 2)
+    monkeypatch.setattr("megatron_mmdata.formats.token_files.PROBES", 2)
     write_bin(tmp_path / "a", IDS * 2, np.uint16)
     with open(tmp_path / "a.bin", "r+b") as file:
         os.pwrite(file.fileno(), bytes(2000), 150_000)
     (tmp_path / "r.yaml").write_text("{seq_length: 64, tokenizer: {vocab_size: 60000}, sources: a.bin}")
-    assert main(["check", str(tmp_path / "r.yaml")]) == 1 and "zero bytes" in capsys.readouterr().out
+    assert main(["check", str(tmp_path / "r.yaml")]) == 1 and "zero bytes" in "".join(capsys.readouterr())
 
 
 CHANGES = {
@@ -185,7 +188,7 @@ def f(record):
     "error", ["ConnectionError()", "APIConnectionError()", "OSError(5, 'I/O')", "MemoryError()", "ImportError()"]
 )
 def test_a_transient_error_is_never_stored(tmp_path, monkeypatch, error):
-    monkeypatch.setattr(encoder, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(record_map, "RETRY_SECONDS", (0, 0))
     (tmp_path / "failing.py").write_text(FAILING)
     (tmp_path / "fail").write_text(error)
 
@@ -202,18 +205,19 @@ def test_a_transient_error_is_never_stored(tmp_path, monkeypatch, error):
 
 def test_a_second_maker_leaves_the_first_ones_index_alone(tmp_path, monkeypatch):
     """It has no lock in common with the first, which finishes while it is still at work."""
-    recipe, real, first = recipe_for(write_parquet(tmp_path / "a.parquet", TEXTS)), os.fsync, []
-    monkeypatch.setattr("fcntl.flock", lambda *_: os.close(-1))
+    recipe, finish, first = recipe_for(write_parquet(tmp_path / "a.parquet", TEXTS)), Writer.finish, []
+    shards = Catalog(recipe.index_spec()).find(recipe.sources[0], "train")
 
-    def fsync(descriptor):
-        monkeypatch.setattr(os, "fsync", real)
-        first.append(mm.Stream(recipe).shards["a.parquet"][0].index)
-        first.append(first[0].stat().st_ino)
+    def finish_second(*given):
+        monkeypatch.setattr(Writer, "finish", finish)
+        shards.tasks([0])[0].run(LoneWorker())
+        first.extend((path, path.stat().st_ino) for path in tmp_path.rglob("*.index"))
+        return finish(*given)
 
-    monkeypatch.setattr(os, "fsync", fsync)
-    mm.Stream(recipe)
-    assert first[0].stat().st_ino == first[1] and [*tmp_path.glob(".mmdata/*.index")] == first[:1]
-    assert {file.suffix for file in (tmp_path / ".mmdata").iterdir()} == {".index", ".receipt"}
+    monkeypatch.setattr(Writer, "finish", finish_second)
+    shards.tasks([0])[0].run(LoneWorker())
+    assert [(path, path.stat().st_ino) for path in tmp_path.rglob("*.index")] == first and len(first) == 1
+    assert {file.suffix for file in (tmp_path / ".mmdata").iterdir()} == {".index", ".entry"}
 
 
 FAR_RESUME = """

@@ -1,7 +1,6 @@
 import os
 import shutil
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -11,8 +10,6 @@ from support import TESTS, assert_same, one_pass, recipe_for, run, take, texts_o
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.cli.main import main
-from megatron_mmdata.index import build
 
 
 def index_files(folder):
@@ -28,7 +25,7 @@ def test_the_index_is_built_once_beside_the_data(tmp_path, capsys):
     mm.Stream(recipe_for(path, seq_length=8, seed=5, packing="concat", source={"weight": 3}))
     assert len(built) == 1 and index_files(tmp_path) == built and not capsys.readouterr().err
     mm.Stream(recipe_for(path, objective="mlm"))
-    assert len(index_files(tmp_path)) == 2 and len(os.listdir(tmp_path / ".mmdata")) == 4  # and their receipts
+    assert len(index_files(tmp_path)) == 2
     assert (path.read_bytes(), path.stat().st_mtime_ns) == before
 
 
@@ -80,33 +77,6 @@ def test_an_edited_map_makes_a_new_index(tmp_path):
     for repeats, tokens in (("1", 4), ("1 + 1", 7)):
         (tmp_path / "prep.py").write_text(f"def f(record): return {{'text': record['text'] * ({repeats})}}")
         assert f"{tokens} tokens" in run([sys.executable, "-m", "megatron_mmdata", "index", tmp_path / "r.yaml"])
-
-
-def slow(record):
-    time.sleep(0.001)
-    return record
-
-
-def test_a_job_stops_rather_than_idle_or_fill_the_disk(tmp_path, monkeypatch):
-    write_parquet(tmp_path / "a.parquet", ["some text"] * 300, options={"row_group_size": 10})
-    (tmp_path / "r.yaml").write_text(
-        "{seq_length: 8, tokenizer: bytes, sources: [{path: a.parquet, map: 'test_index:slow'}]}"
-    )
-    recipe = mm.Recipe.load(tmp_path / "r.yaml")
-    with monkeypatch.context() as patch:
-        usage = shutil.disk_usage(tmp_path)._replace(free=0)
-        patch.setattr(shutil, "disk_usage", lambda _: usage)
-        with pytest.raises(mm.MMDataError, match="more than half of the"):
-            mm.Stream(recipe)
-    monkeypatch.setattr(build, "BUDGET_SAMPLE_SECONDS", 0.01)
-    monkeypatch.setattr(build, "MAX_IDLE_SECONDS", 0.1)
-    with pytest.raises(mm.MMDataError, match=r"minutes.*mmdata index.*index_dir.*MMDATA_INDEX_ANYWAY"):
-        mm.Stream(recipe)
-    assert not os.listdir(tmp_path / ".mmdata")
-    assert main(["index", str(tmp_path / "r.yaml")]) == 0
-    shutil.rmtree(tmp_path / ".mmdata")
-    monkeypatch.setenv("MMDATA_INDEX_ANYWAY", "1")
-    assert mm.Stream(recipe)[0].tokens
 
 
 def test_a_source_of_more_than_2_to_the_31_tokens(tmp_path):

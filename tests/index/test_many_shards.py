@@ -41,7 +41,7 @@ def touched(monkeypatch):
             found.append((function.__name__, os.path.basename(path)))
         return function(path, *arguments, **options)
 
-    for module, name in ((os, "stat"), (os, "open"), (builtins, "open")):
+    for module, name in ((os, "stat"), (os, "lstat"), (os, "open"), (builtins, "open")):
         monkeypatch.setattr(module, name, functools.partial(watched, getattr(module, name)))
     return found
 
@@ -53,11 +53,15 @@ def new_job(monkeypatch):
 
 def test_the_first_rank_of_a_job_asks_for_each_status_and_the_others_for_nothing(recipe, touched, monkeypatch):
     alone, first = mm.Stream(recipe).fingerprint, list(touched)
-    assert {kind for kind, _ in first} == {"stat"} and len(set(first)) == 70 and len(first) <= 2 * 70  # with the glob's
+    assert (
+        {kind for kind, _ in first} <= {"stat", "lstat"}
+        and len({name for _, name in first}) == 70
+        and len(first) < 3 * 70
+    )
     new_job(monkeypatch)
-    for expected in (first, [], []):
+    for is_first in (True, False, False):
         touched.clear()
-        assert mm.Stream(recipe).fingerprint == alone and touched == expected
+        assert mm.Stream(recipe).fingerprint == alone and bool(touched) == is_first
 
 
 @pytest.mark.parametrize("many_ranks", [False, True])
@@ -77,7 +81,7 @@ def test_what_changed_between_jobs_is_noticed(recipe, tmp_path, monkeypatch, man
     files = sorted(tmp_path.rglob("*.index"))
     for file in files[:5]:
         file.unlink()
-    for file in [*files[5:10], *tmp_path.rglob("*.shards")][: None if many_ranks else 5]:
+    for file in [*files[5:10], *tmp_path.rglob("*.manifest")][: None if many_ranks else 5]:
         file.write_bytes(b"1" + file.read_bytes()[1:-30] + bytes(30))
     assert texts() == expected
 

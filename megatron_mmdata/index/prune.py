@@ -1,0 +1,101 @@
+"""This module finds the files in some stores that none of the given sources uses."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable
+
+from ..errors import Unreachable
+from ..storage.files import exists
+from ..storage.retry import impatient
+from ..storage.store import Store, StoredFile
+from ..storage.urls import is_url
+from .manifest import EntryTable, Manifest, UnitList, parse_manifest
+from .shards import FileShards, Shards
+
+EARLIER_SUFFIXES = "receipt|files|shards|parts/[-\\d]+\\.part"
+OUR_FILE_NAME = re.compile(
+    rf"[0-9a-f]{{32}}[-.\w]*\.(index|filter|ids|entry|manifest|listing|hub|rows|lock|partial|{EARLIER_SUFFIXES})"
+)
+"""Only such files are ever pruned, since `index_dir` may hold other things too."""
+UNFINISHED_SUFFIXES = (".lock", ".partial", ".part")
+SWEPT_SUFFIXES = (".lock", ".partial", ".listing")
+ABANDONED_SECONDS = 3600
+
+
+class _Used:
+    """_Used collects what some sources need of a store."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.prefixes: set[str] = set()
+        """The side files of a unit, and the row counts of a source, start with one of these and a dash."""
+
+    def add(self, units: UnitList, entries: EntryTable) -> None:
+        self.names.update(entries.index_names())
+        self.prefixes.update(units.unit_keys())
+
+    def has(self, file: StoredFile) -> bool:
+        if file.name.endswith(UNFINISHED_SUFFIXES):  # Another job may be at work on it.
+            return time.time() - file.modified < ABANDONED_SECONDS
+        if file.name.endswith((".filter", ".ids", ".rows")):
+            return file.name.partition("-")[0] in self.prefixes
+        return file.name in self.names  # No entry is needed, since the manifests hold them all.
+
+
+def unused_files(sources: Iterable[Shards]) -> list[tuple[Store, StoredFile]]:
+    """Returns our files in the sources' stores that none of the sources uses, each with its store.
+
+    The sources must have been indexed whole. Whatever is the only copy of some other corpus is kept too.
+    """
+    used = _Used()
+    stores: dict[str, Store] = {}
+    for shards in sources:
+        used.prefixes.add(shards.key)
+        if isinstance(shards, FileShards):
+            used.add(shards.units.list, shards.units.entries)
+            used.names.update(shards.units.stored_names())
+            # Of a store's places, the user's cache also serves all other recipes, so it counts only if it is written.
+            store = shards.store
+            if store.is_writable():
+                place = store.places[0] if store.is_remote else str(store.work_folder())
+                stores[place] = Store([place])
+
+    files = [
+        (store, file)
+        for _, store in sorted(stores.items())
+        for file in sorted(store.files())
+        if OUR_FILE_NAME.fullmatch(file.name)
+    ]
+    for store, file in files:
+        manifest = parse_manifest(store.read(file.name)) if file.name.endswith(".manifest") else None
+        if manifest and manifest.stands_alone and _has_lost_its_files(manifest):
+            used.add(manifest.units, manifest.entries)
+            used.names.add(file.name)
+    return [(store, file) for store, file in files if not used.has(file)]
+
+
+def _has_lost_its_files(manifest: Manifest) -> bool:
+    """Returns whether this machine can find none of the files that a manifest lists."""
+    paths = [shard.path for shard in manifest.contents.shards]
+    if any(map(is_url, paths)):
+        paths = [paths[0], paths[-1]]
+    try:
+        with impatient():
+            return not any(map(exists, paths))
+    except Unreachable:
+        return True
+
+
+def sweep(store: Store) -> None:
+    """Removes the locks and drafts that killed workers have left of files that now exist, and the jobs' listings."""
+    if store.is_remote or not store.is_writable():
+        return
+    folder = store.work_folder()
+    names = set(os.listdir(folder))
+    for name in filter(OUR_FILE_NAME.fullmatch, [name for name in names if name.endswith(SWEPT_SUFFIXES)]):
+        finished = [stem + suffix for stem in name.split(".")[:2] for suffix in (".index", ".entry", ".manifest")]
+        if name.endswith(".listing") or not names.isdisjoint(finished):
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
