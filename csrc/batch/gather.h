@@ -5,11 +5,13 @@
 #include <cstring>
 #include <stdexcept>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "../plan/block.h"
 #include "../simd.h"
 #include "compact.h"
+#include "recut.h"
 
 namespace mmdata {
 
@@ -22,6 +24,13 @@ struct Layout {
   uint32_t id_limit;             // every valid id is below this
   std::vector<uint32_t> closers;  // the sorted special ids; a truncated document keeps one that ends it
   bool links_documents;           // whether a document's last label is the first token of the next document
+};
+
+// A PadRule says which tokens are padding in a shard that is read in place. An index has none left in it.
+struct PadRule {
+  uint32_t id;
+  bool is_never_a_token;  // whether every one is padding; otherwise only a run at an end of a document is
+  bool may_be_delimiter;  // whether the first of a run that ends a document is its end token
 };
 
 // A RowRange is some consecutive rows of a window. It holds the window, the first row and the number of rows.
@@ -39,8 +48,13 @@ class Gather {
   // These documents have an id outside the vocabulary. Their numbers do not count the spans of unused slots.
   std::vector<uint32_t> invalid;
 
-  // Lays out the rows in `ranges`, followed by `fillers` empty rows.
-  Gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers) : layout_(layout) {
+  // Lays out the rows in `ranges`, followed by `fillers` empty rows. Fill-in-the-middle needs the `speller` to cut
+  // between characters.
+  Gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers, const Speller* speller = nullptr,
+         const PadRule* pad_rule = nullptr)
+      : layout_(layout), pad_rule_(pad_rule) {
+    // A recut segment seldom needs all of its slots. Its row is closed up, which needs its length before the layout.
+    if (speller) recut(ranges, *speller);
     size_t segments = 0;
     for (const auto& [window, first, count] : ranges)
       segments += window->bounds(first, count).second - window->rows.starts[first] + count;
@@ -54,7 +68,7 @@ class Gather {
       row_slots = 1;
       each_row(ranges, [&](const Window&, const Segment* begin, const Segment* end) {
         uint32_t used = 0;
-        for (; begin != end; ++begin) used += round_up(begin->length, layout.align);
+        for (; begin != end; ++begin) used += round_up(length_of(*begin, recut_of(*begin)), layout.align);
         row_slots = std::max(row_slots, used);
       });
       row_slots = round_up(row_slots, layout.multiple);
@@ -85,12 +99,19 @@ class Gather {
       for (size_t i = 0; i < origins_.size(); ++i) {
         if (i + kAhead < origins_.size()) origins_[i + kAhead].prefetch();
         const Origin& origin = origins_[i];
-        const int bytes = origin.shard->token_bytes;
-        const bool is_valid = bytes == 1   ? copy<uint8_t>(origin, tokens)
-                           : bytes == 2 ? copy<uint16_t>(origin, tokens)
-                           : bytes == 4 ? copy<uint32_t>(origin, tokens)
-                                        : copy<uint64_t>(origin, tokens);
-        if (!is_valid) invalid.push_back(uint32_t(i));
+        Span& span = spans[origin.span];
+        uint32_t* to = tokens + span.offset;
+        if (origin.recut) {
+          std::copy(origin.recut->tokens().begin(), origin.recut->tokens().end(), to);
+        } else {
+          const bool is_fim = origin.segment->sentinels() > 0;
+          if (!copy(origin, is_fim ? to + Fim::kSentinels : to, span.next)) invalid.push_back(uint32_t(i));
+          if (!is_fim) continue;
+          const auto [head, tail] = fixed_ends(origin, to + Fim::kSentinels);
+          origin.block->fim().rearrange(to, origin.fim_key(), origin.segment->tokens(), head, tail);
+        }
+        // Every middle is followed by the end token, even if only as the label of its last slot.
+        if (!origin.is_end() && origin.block->fim().eos >= 0) span.next = uint32_t(origin.block->fim().eos);
       }
     });
     if (layout_.links_documents) link_documents(reading);
@@ -108,6 +129,10 @@ class Gather {
     const Segment* segment;
     const Block* block;
     size_t span;
+    const Recut* recut;  // this has the finished tokens, if the segment has been cut between characters
+
+    bool is_end() const { return segment->ends_document(*shard) || segment->flags & Segment::kClosed; }
+    uint64_t fim_key() const { return block->fim().key_of(shard->number_of(segment->document), segment->start); }
 
     const char* first_token() const {
       return static_cast<const char*>(shard->tokens) +
@@ -176,14 +201,54 @@ class Gather {
     }
   }
 
+  // Reads and rearranges the segments that fill-in-the-middle cuts between characters. One with an id outside the
+  // vocabulary is left to `write`, which reports it.
+  void recut(const std::vector<RowRange>& ranges, const Speller& speller) {
+    {
+      const MappedFile::Reading reading;
+      std::vector<const Shard*> shards;
+      each_row(ranges, [&](const Window& window, const Segment* begin, const Segment* end) {
+        for (const Segment* segment = begin; segment != end; ++segment) {
+          if (!segment->sentinels() || !window.block->fim().cuts_characters) continue;
+          const Origin origin{&window.block->shard(segment->shard), segment, window.block.get(), 0, nullptr};
+          use_files(reading, *shards.emplace_back(origin.shard));
+          Speller::Ids tokens(segment->tokens());
+          uint32_t next = kUntrained;
+          if (!copy(origin, tokens.data(), next)) continue;
+          if (!std::all_of(tokens.begin(), tokens.end(), [&](uint32_t token) { return speller.knows(token); })) continue;
+          const auto [head, tail] = fixed_ends(origin, tokens.data());
+          recut_numbers_[segment] = recuts_.size();
+          recuts_.emplace_back(speller, window.block->fim(), origin.fim_key(), std::move(tokens), head, tail);
+        }
+      });
+      if (reading.met_fault())
+        for (const Shard* shard : shards) use_files(reading, *shard);
+    }
+    recut_all(speller, recuts_);
+  }
+
+  const Recut* recut_of(const Segment& segment) const {
+    if (recuts_.empty()) return nullptr;
+    const auto found = recut_numbers_.find(&segment);
+    return found == recut_numbers_.end() ? nullptr : &recuts_[found->second];
+  }
+
+  // Returns the number of tokens that a segment has in the micro-batch.
+  static uint32_t length_of(const Segment& segment, const Recut* recut) {
+    if (recut) return uint32_t(recut->tokens().size());
+    return segment.sentinels() ? segment.tokens() + Fim::kSentinels : segment.length;
+  }
+
   void add_segment(const Window& window, const Segment& segment) {
     const Shard& shard = window.block->shard(segment.shard);
     __builtin_prefetch(shard.offsets + segment.document);
     const uint64_t key = derive(window.mask_key, window.number_of(segment));
-    origins_.push_back({&shard, &segment, window.block.get(), spans.size()});
-    add({int32_t(segment.length), int32_t(round_up(segment.length, layout_.align)), int32_t(token_count), kUntrained,
-         segment.start, uint32_t(key), uint32_t(key >> 32)});
-    token_count += segment.length;
+    const Recut* recut = recut_of(segment);
+    const uint32_t length = length_of(segment, recut);
+    origins_.push_back({&shard, &segment, window.block.get(), spans.size(), recut});
+    add({int32_t(length), int32_t(round_up(length, layout_.align)), int32_t(token_count), kUntrained, segment.start,
+         uint32_t(key), uint32_t(key >> 32)});
+    token_count += length;
   }
 
   // Adds a span of unused slots that reaches up to the slot `end`, if any are left.
@@ -206,54 +271,91 @@ class Gather {
     return sizeof(Token) == 8 && token > kIdBits ? kIdBits : uint32_t(token);
   }
 
-  // Copies the tokens of one segment, and returns whether all of its ids are in the vocabulary. On a GPU, an id outside
-  // it would trip an assertion in the embedding.
+  // Copies the tokens of one segment, sets the label of its last slot if it has one, and returns whether all of its ids
+  // are in the vocabulary. On a GPU, an id outside it would trip an assertion in the embedding.
+  bool copy(const Origin& origin, uint32_t* to, uint32_t& next) const {
+    const int bytes = origin.shard->token_bytes;
+    return bytes == 1   ? copy_as<uint8_t>(origin, to, next)
+           : bytes == 2 ? copy_as<uint16_t>(origin, to, next)
+           : bytes == 4 ? copy_as<uint32_t>(origin, to, next)
+                        : copy_as<uint64_t>(origin, to, next);
+  }
+
   template <class Token>
-  bool copy(const Origin& origin, uint32_t* tokens) {
-    Segment segment = *origin.segment;
-    const uint32_t sentinels = segment.sentinels();
-    segment.length -= sentinels;
-    Span& span = spans[origin.span];
+  bool copy_as(const Origin& origin, uint32_t* __restrict to, uint32_t& next) const {
+    const Segment& segment = *origin.segment;
+    const Shard& shard = *origin.shard;
+    const uint32_t count = segment.tokens();
     // The index may have been overwritten since the window was packed.
-    const int64_t length = origin.shard->length(segment.document);
-    if (length < int64_t(segment.start) + segment.length + (segment.flags & Segment::kContinued))
-      throw DamagedIndex(origin.shard->path);
+    const int64_t length = shard.length(segment.document);
+    if (length < int64_t(segment.start) + count + (segment.flags & Segment::kContinued)) throw DamagedIndex(shard.path);
     const Token* __restrict from = reinterpret_cast<const Token*>(origin.first_token());
-    uint32_t* __restrict to = tokens + span.offset + sentinels;
+    const bool may_be_padded = pad_rule_ && shard.token_file != shard.index_file;
     uint32_t largest = 0;
-    in_blocks<32>(int(segment.length),
-                  [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
+    if (may_be_padded && pad_rule_->is_never_a_token) {
+      in_blocks<32>(int(count), [=, pad = pad_rule_->id, &largest](int i) {
+        const uint32_t token = narrow(from[i]);
+        largest = std::max(largest, token & kIdBits);
+        to[i] = token == pad ? token | kUntrained : token;
+      });
+    } else {
+      in_blocks<32>(int(count),
+                    [=, &largest](int i) { largest = std::max(largest, (to[i] = narrow(from[i])) & kIdBits); });
+    }
 
     const Token* document = from - segment.start;
-    if (segment.flags & Segment::kContinued) span.next = narrow(from[segment.length]);
-    if (segment.flags & Segment::kOpened && (origin.shard->has_cls_sep || is_special(narrow(document[0]))))
+    if (segment.flags & Segment::kContinued) next = narrow(from[count]);
+    if (segment.flags & Segment::kOpened && (shard.has_cls_sep || is_special(narrow(document[0]))))
       to[0] = narrow(document[0]);
     if (segment.flags & Segment::kClosed) {
       const uint32_t last = narrow(document[length - 1]);
-      if (is_special(last)) to[segment.length - 1] = last;
+      if (is_special(last)) to[count - 1] = last;
     }
-    largest = std::max({largest, span.next & kIdBits, to[0] & kIdBits});
-    if (span.next == kFollowingSpan) span.next = kUntrained;  // it was a stored id of -1
-    if (sentinels) rearrange(origin, length, to - sentinels, span);
+    largest = std::max({largest, next & kIdBits, to[0] & kIdBits});
+    if (next == kFollowingSpan) next = kUntrained;  // it was a stored id of -1
+    if (may_be_padded) mask_padding(document, length, segment, to, next);
     return largest < layout_.id_limit;
   }
 
-  // Rearranges a copied segment for fill-in-the-middle. The tokens that open and end a document keep their places.
-  // Every middle is followed by the end token, even if only as the label of its last slot.
-  void rearrange(const Origin& origin, int64_t document_length, uint32_t* slots, Span& span) const {
-    const Segment& segment = *origin.segment;
+  // Takes the labels from the runs of padding at the ends of a document, as far as they lie in a copied segment. The
+  // rest of the document is read only if the segment has the pad id at that end.
+  template <class Token>
+  void mask_padding(const Token* document, int64_t length, const Segment& segment, uint32_t* to, uint32_t& next) const {
+    const uint32_t pad = pad_rule_->id;
+    const int64_t start = segment.start, end = start + segment.tokens();
+    const auto mask = [&](int64_t first, int64_t last) {
+      for (int64_t i = std::max(first, start); i < std::min(last, end); ++i) to[i - start] |= kUntrained;
+      if (first <= end && end < last) next = kUntrained;
+    };
+    if (next == pad && pad_rule_->is_never_a_token) next = kUntrained;
+    if (to[0] == pad) {
+      int64_t text_start = 0;
+      while (text_start < length && document[text_start] == pad) ++text_start;
+      if (text_start > 1) mask(0, text_start);
+    }
+    if (to[end - start - 1] == pad || next == pad) {
+      int64_t text_end = length;
+      while (text_end > 0 && document[text_end - 1] == pad) --text_end;
+      if (length - text_end > 1) mask(text_end + pad_rule_->may_be_delimiter, length);
+    }
+  }
+
+  // Returns how many tokens at the start and at the end of a copied segment keep their places under fill-in-the-middle.
+  // They are those that open and end its document.
+  std::pair<uint32_t, uint32_t> fixed_ends(const Origin& origin, const uint32_t* tokens) const {
     const Fim& fim = origin.block->fim();
-    const uint32_t length = segment.tokens(), first = slots[Fim::kSentinels], last = slots[segment.length - 1];
-    const bool is_end = segment.start + length == document_length || segment.flags & Segment::kClosed;
-    const bool tail = is_end && (last == fim.eos || is_special(last));
-    const bool head = segment.start == 0 && length > tail && (first == fim.bos || is_special(first));
-    fim.rearrange(slots, origin.shard->number_of(segment.document), segment.start, length, head, tail);
-    if (!is_end && fim.eos >= 0) span.next = uint32_t(fim.eos);
+    const uint32_t length = origin.segment->tokens(), first = tokens[0] & kIdBits, last = tokens[length - 1];
+    const bool tail = origin.is_end() && (last == fim.eos || is_special(last));
+    const bool head = origin.segment->start == 0 && length > tail && (first == fim.bos || is_special(first));
+    return {head, tail};
   }
 
   bool is_special(uint32_t id) const { return std::binary_search(layout_.closers.begin(), layout_.closers.end(), id); }
 
   const Layout& layout_;
+  const PadRule* pad_rule_;
+  std::vector<Recut> recuts_;
+  std::unordered_map<const Segment*, size_t> recut_numbers_;
   std::vector<Origin> origins_;
   std::vector<RowEnd> row_ends_;
   std::vector<const Shard*> shards_of_successors_;

@@ -3,6 +3,7 @@
 // The extension does not link against torch. So a tensor is passed as its address, and a CUDA stream as a pair of a
 // device and a stream. The Python side owns the tensors and checks their sizes.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -55,11 +56,22 @@ void make_layout(Layout* self, uint32_t seq_length, uint32_t align, uint32_t mul
   new (self) Layout{seq_length, align, multiple, flat, tight, id_limit, std::move(closers), links_documents};
 }
 
+void make_speller(Speller* self, const std::vector<nb::bytes>& spellings, Speller::Encode encode) {
+  std::vector<std::string_view> views;
+  for (const nb::bytes& spelling : spellings) views.emplace_back(spelling.c_str(), spelling.size());
+  new (self) Speller(views, [encode = std::move(encode)](const std::vector<std::string>& fragments) {
+    std::vector<Speller::Ids> ids = encode(fragments);
+    if (ids.size() != fragments.size()) throw std::invalid_argument("there must be ids for each fragment");
+    return ids;
+  });
+}
+
 // Returns the compact buffer of some rows, with the public fields of their Gather.
-nb::tuple gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers) {
+nb::tuple gather(const Layout& layout, const std::vector<RowRange>& ranges, uint32_t fillers, const Speller* speller,
+                 const PadRule* pad_rule) {
   Pooled words;
   const Gather batch = without_gil([&] {
-    Gather made(layout, ranges, fillers);
+    Gather made(layout, ranges, fillers, speller, pad_rule);
     made.write(static_cast<uint32_t*>((words = Pooled(4 * made.words())).get()));
     return made;
   });
@@ -161,6 +173,9 @@ void bind_batch(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
       .def("__init__", make_layout, "seq_length"_a, "align"_a, "multiple"_a, "flat"_a, "tight"_a, "id_limit"_a,
            "closers"_a, "links_documents"_a = false);
+  nb::class_<Speller>(module, "Speller").def("__init__", make_speller, "spellings"_a, "encode"_a);
+  nb::class_<PadRule>(module, "PadRule")
+      .def(nb::init<uint32_t, bool, bool>(), "id"_a, "is_never_a_token"_a, "may_be_delimiter"_a);
   nb::class_<Expander>(module, "Expander")
       .def("__init__", make_expander, "objective"_a, "masking"_a.none(), "pad_id"_a, "cp_rank"_a, "cp_size"_a,
            "positions_by_row"_a = false)
@@ -203,7 +218,8 @@ void bind_batch(nb::module_& module) {
   module.attr("SPAN_WORDS") = kSpanWords;
   module.attr("has_cuda") = device::built();
   module.def("cuda_obstacle", device::obstacle, "device"_a);
-  module.def("gather", gather, "layout"_a, "ranges"_a, "fillers"_a);
+  module.def("gather", gather, "layout"_a, "ranges"_a, "fillers"_a, "speller"_a = nb::none(),
+             "pad_rule"_a = nb::none());
   module.def("running_sum", running_sum, "lengths"_a, "wide"_a, "count"_a, "sums"_a, "queue"_a.none(), WithoutGil());
   module.def("mask_ids", mask_ids, "masking"_a, "key"_a, "ids"_a, "count"_a, "masked"_a, "labels"_a, "queue"_a.none(),
              WithoutGil());

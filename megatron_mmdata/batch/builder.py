@@ -98,13 +98,20 @@ class Builder:
         }
         self._is_checked_on_device = False
 
-    def gather(self, ranges: Sequence[RowRange], rows: Sequence[int]) -> tuple[Compact, list[int]]:
+    def gather(
+        self,
+        ranges: Sequence[RowRange],
+        rows: Sequence[int],
+        speller: _native.Speller | None = None,
+        pad_rule: _native.PadRule | None = None,
+    ) -> tuple[Compact, list[int]]:
         """Copies the rows' tokens into a Compact. Also returns the documents that have an id outside the vocabulary.
 
-        `rows` has the number of each row of the ranges, and then -1 for each filler row.
+        `rows` has the number of each row of the ranges, and then -1 for each filler row. The `speller` lets
+        fill-in-the-middle cut between characters, and the `pad_rule` finds the padding in a .bin.
         """
         words, segments, tokens, slots, width, max_seqlen, has_gaps, fillers, invalid = _native.gather(
-            self._layout, ranges, rows.count(-1)
+            self._layout, ranges, rows.count(-1), speller, pad_rule
         )
         compact = Compact(_tensor_of(words), segments, tokens, slots, width, max_seqlen, has_gaps, fillers, rows, {})
         return compact, invalid

@@ -24,16 +24,20 @@ from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray,
 from ..examples.fields import Kind, kind_of_type
 from ..examples.media import marks_of
 from ..examples.read import outside_vocabulary, shared_start
-from ..formats.records import Bad, not_utf8
+from ..formats.records import Bad, not_utf8, taken
 from ..media.base import Modality
-from ..recipe.sections import Source
+from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import UNTRAINED, SpecialToken, Tokenizer, as_array, escape_of, escape_special
 from ..tokenize.offsets import Alignment, Span, any_of
 from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
+from .padding import Padding
+from .rendered import RenderedText, closing_tokens
 
 ID_BITS = UNTRAINED - 1
 MAX_SAMPLE_CHARACTERS = 200
+MAX_BLANK_TOKENS = 3
+"""So many tokens of white space may follow the end token of a text that spells it out."""
 UNMASKED_FORMS = (Form.DOCUMENT, Form.STORED)
 """Examples of these forms may be plain text, which is stored in the vocabulary's narrow type."""
 CLS_SEP_FORMS = (Form.DOCUMENT, Form.MEDIA_ONLY, Form.EXTRAS_ONLY)
@@ -50,10 +54,10 @@ class Delimiters(NamedTuple):
 
 
 def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
-    """Returns the delimiters by the recipe's `objective`, `bos` and `eos`."""
+    """Returns the delimiters by the recipe's `objective`, `bos` and `eos`, which default to what the model expects."""
     vocabulary = tokenizer.vocabulary
     has_cls = spec.objective == "mlm" or tokenizer.always_adds_cls_sep
-    usual = (vocabulary.cls_id, vocabulary.sep_id) if has_cls else (None, vocabulary.eod_id)
+    usual = (vocabulary.cls_id, vocabulary.sep_id) if has_cls else (tokenizer.added_bos(), tokenizer.document_end_id())
     head, tail = usual
     if spec.bos is None:
         if head is None and spec.processor_adds_bos:
@@ -61,7 +65,7 @@ def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
     elif spec.objective == "causal":
         head = _chosen_id("bos", spec.bos, tokenizer.bos_id() if spec.bos is True else None, tokenizer)
     if spec.eos is not None:
-        tail = _chosen_id("eos", spec.eos, tail, tokenizer)
+        tail = _chosen_id("eos", spec.eos, vocabulary.sep_id if has_cls else vocabulary.eod_id, tokenizer)
     return Delimiters(head, tail, are_cls_sep=has_cls and head is not None and (head, tail) == usual)
 
 
@@ -122,7 +126,7 @@ def _rules(spec: IndexSpec, tokenizer: Tokenizer, delimiters: Delimiters) -> dic
         Form.COMPLETION: _Rule(head=_untrained(head), tail=tail, media_after=before_prompt, if_untrained=no_label),
         Form.CHAT: _Rule(head=_untrained(chat_head), if_untrained="it has no turn by the assistant to train on"),
         Form.VERBATIM: _Rule(media_after=before_prompt, if_untrained=no_label),
-        Form.STORED: _Rule(keeps_empty=False),
+        Form.STORED: _Rule(media_after=head, keeps_empty=False),
         Form.MEDIA_ONLY: _Rule(head=_untrained(head), tail=_untrained(tail), media_after=head),
         Form.EXTRAS_ONLY: _Rule(head=_untrained(head), tail=_untrained(filler)),
     }
@@ -143,6 +147,8 @@ class _Tokenized:
     bad: Mapping[int, str] = field(default_factory=dict)
     media: Sequence[PlacedAttachment] = ()
     statistics: Statistics = field(default_factory=Statistics)
+    has_inner_padding: bool = False
+    """This says whether the only masks are those of padding inside stored ids, which are running text all the same."""
 
     @classmethod
     def of_masked(cls, sequences: Sequence[NDArray[np.uint32]]) -> "_Tokenized":
@@ -159,11 +165,11 @@ class _Tokenized:
         first_ids[is_filled] = self.tokens[starts_of(self.lengths)[is_filled]].astype(np.int64) & ID_BITS
         return first_ids
 
-    def last_tokens(self) -> Lengths:
-        """Returns the last token of each sequence as it is stored, or -1 if the sequence is empty."""
-        is_filled = self.lengths > 0
+    def last_tokens(self, skipped: Lengths) -> Lengths:
+        """Returns each sequence's last token but for `skipped` ones, as it is stored, or -1 if it has none."""
+        is_filled = self.lengths > skipped
         last_tokens = np.full(len(self.lengths), -1, np.int64)
-        last_tokens[is_filled] = self.tokens[self.lengths.cumsum()[is_filled] - 1]
+        last_tokens[is_filled] = self.tokens[(self.lengths.cumsum() - skipped)[is_filled] - 1]
         return last_tokens
 
     def with_bad(self, causes: Mapping[int, str]) -> "_Tokenized":
@@ -205,16 +211,21 @@ class ExampleTokenizer:
         self._placeholder_ids = [each.token_id for each in modalities if each.token_id < tokenizer.vocabulary.size]
         self._column_way = _Way(Form.DOCUMENT, False, source.special_strings == "tokens")
         self._tokenizer_for(self._column_way)  # so that a tokenizer with no special strings is refused at the start
+        self._rendered_text = None
+        if source.special_strings is None and tokenizer.reads_special_strings:
+            self._rendered_text = RenderedText(tokenizer, self._placeholder_ids)
+        self._padding = Padding(tokenizer, self.delimiters.head, self.delimiters.tail)
 
     def tokenize(self, batch: ExampleBatch) -> Documents:
         """Returns a document for each record. One that has several Examples gets a break before each but the first."""
         records = np.array(batch.records, np.int64)
-        numbers_by_way = _numbers_by_way(batch.examples)
+        all_examples = self._with_rendered_marked(batch)
+        numbers_by_way = _numbers_by_way(all_examples)
         ways = list(numbers_by_way)
 
         groups = []
         for way, numbers in numbers_by_way.items():
-            examples = [batch.examples[number] for number in numbers]
+            examples = [all_examples[number] for number in numbers]
             groups.append((numbers, self._tokenize_alike(way, examples, records[numbers])))
         sequences = self._merged(groups)
 
@@ -225,6 +236,7 @@ class ExampleTokenizer:
         if sequences.bad:
             sequences = sequences.without(np.isin(records, list(bad)))
 
+        has_running_text = sequences.has_inner_padding or self._has_masked_letters(ways)
         turns: dict[int, list[list[Turn]]] = {}
         for record, example in zip(batch.records, batch.examples, strict=True):
             if example.turns is not None:
@@ -235,7 +247,7 @@ class ExampleTokenizer:
             bad=bad,
             has_cls_sep=all(way.form in CLS_SEP_FORMS and self.delimiters.are_cls_sep for way in ways),
             all_trained=not sequences.has_masks,
-            is_splittable=any(example.is_splittable for example in batch.examples) or self._has_masked_letters(ways),
+            is_splittable=any(example.is_splittable for example in batch.examples) or has_running_text,
             is_text_only=all(way == self._column_way for way in ways),
             kept=batch.extras.kept,
             weights=batch.extras.weights,
@@ -253,16 +265,62 @@ class ExampleTokenizer:
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if kind_of_type(column.type) is Kind.IDS:
-            return self._column_documents(self._read_id_column(column))
+            return self._column_documents(self._without_padding(self._read_id_column(column)))
         way = self._column_way
         strings, bad = _as_strings(column)
-        sequences, _ = self._add_delimiters(self._tokenize_strings(way, strings).with_bad(bad), way)
+        is_rendered = self._rendered_text.among(strings) if self._rendered_text else np.zeros(len(strings), bool)
+        if is_rendered.any():
+            groups = []
+            for has_special_tokens in np.unique(is_rendered).tolist():
+                numbers = np.flatnonzero(is_rendered == has_special_tokens)
+                own_way = way._replace(has_special_tokens=has_special_tokens)
+                groups.append((numbers.tolist(), self._tokenize_texts(own_way, taken(strings, numbers))))
+            sequences = self._merged(groups)
+        else:
+            sequences = self._tokenize_texts(way, strings)
         return replace(
-            self._column_documents(sequences),
+            self._column_documents(sequences.with_bad(bad)),
             has_cls_sep=self.delimiters.are_cls_sep,
             is_splittable=self._has_masked_letters([way]),
-            is_text_only=True,
+            is_text_only=not is_rendered.any(),
         )
+
+    def _tokenize_texts(self, way: _Way, strings: pa.LargeStringArray) -> _Tokenized:
+        sequences, _ = self._add_delimiters(self._tokenize_strings(way, strings), way)
+        return sequences
+
+    def _with_rendered_marked(self, batch: ExampleBatch) -> Sequence[Example]:
+        """Returns the Examples, with `has_special_tokens` set for those that a template has plainly rendered."""
+        if self._rendered_text is None:
+            return batch.examples
+        examples = list(batch.examples)
+        rendered_prompts = set()
+        for number, example in enumerate(examples):
+            if example.form is Form.DOCUMENT and self._rendered_text.is_text_of(example):
+                examples[number] = example._replace(has_special_tokens=True)
+            elif example.form is Form.COMPLETION and self._rendered_text.is_text_of(example):
+                rendered_prompts.add(batch.records[number])
+        if rendered_prompts:  # The two answers of a pair must read their prompt alike.
+            for number, record in enumerate(batch.records):
+                if record in rendered_prompts:
+                    examples[number] = examples[number]._replace(has_special_tokens=True)
+        return examples
+
+    def _without_padding(self, stored: _Tokenized) -> _Tokenized:
+        """Removes the padding at the ends of stored ids, and takes the labels from any inside them."""
+        if self._source.mask == NO_MASK:
+            return stored
+        ids = stored.tokens & np.uint32(ID_BITS) if stored.has_masks else stored.tokens
+        padding = self._padding.find(ids, stored.lengths)
+        if padding is None:
+            return stored
+        if padding.is_inner.any():
+            tokens = stored.tokens.astype(np.uint32)
+            tokens[padding.is_inner] |= UNTRAINED
+            stored = replace(stored, tokens=tokens, has_masks=True, has_inner_padding=not stored.has_masks)
+        owners = np.searchsorted(stored.lengths.cumsum(), np.flatnonzero(padding.is_outer), side="right")
+        lengths = stored.lengths - np.bincount(owners, minlength=len(stored.lengths))
+        return replace(stored, tokens=stored.tokens[~padding.is_outer], lengths=lengths)
 
     def _column_documents(self, sequences: _Tokenized) -> Documents:
         sequences = sequences.with_bad(self._with_placeholder_ids(sequences))
@@ -274,6 +332,7 @@ class ExampleTokenizer:
             lengths=sequences.lengths,
             bad=sequences.bad,
             all_trained=not sequences.has_masks,
+            is_splittable=sequences.has_inner_padding,
             statistics=sequences.statistics,
         )
 
@@ -299,6 +358,8 @@ class ExampleTokenizer:
             bodies = self._tokenize_completions(way, examples, records)
         else:
             bodies = self._tokenize_parts(way, examples)
+        if way.form in (Form.STORED, Form.VERBATIM) and not way.has_special_tokens:
+            bodies = self._without_padding(bodies)
         text_tokens = len(bodies.tokens) if way.form in (Form.DOCUMENT, Form.COMPLETION) else 0
 
         leading_media = [] if way.is_interleaved else _attachments_of(examples)
@@ -307,10 +368,7 @@ class ExampleTokenizer:
         sequences, got_head = self._add_delimiters(bodies, way)
 
         if way.is_interleaved:
-            media = [
-                PlacedAttachment(number, position + 1 if got_head[number] else position, attachment)
-                for number, position, attachment in bodies.media
-            ]
+            media = _placed_after_head(bodies, got_head, rule)
         else:
             sequences = sequences.with_bad(self._with_placeholder_ids(sequences))
             media = _placed_first(leading_media, sequences, rule)
@@ -330,10 +388,15 @@ class ExampleTokenizer:
         is_delimited = np.ones(count, bool) if rule.keeps_empty or way.is_interleaved else bodies.lengths > 0
         gets_head = is_delimited & (rule.head is not None)
         gets_tail = is_delimited & (rule.tail is not None)
-        # Text that spells out special tokens may have its delimiters already. A document with media among its text
-        # gets a second pair in that case, because the rows of saved runs must not change.
-        if way.has_special_tokens and not (way.form is Form.DOCUMENT and way.is_interleaved):
-            has_tail = bodies.last_tokens() == rule.tail
+        tail = rule.tail
+        # Text that spells out special tokens may have its delimiters already.
+        if way.has_special_tokens:
+            closers = [] if tail is None else [tail]
+            if closers and way.form is Form.COMPLETION:
+                # The answer to a rendered prompt is a turn, so it ends with the token at which the model stops.
+                closers += closing_tokens(self._tokenizer)
+                tail = self._vocabulary.eod_id if tail == self._tokenizer.document_end_id() else tail
+            has_tail = self._ends_with(bodies, closers)
             gets_tail &= ~has_tail
             if rule.head is not None:
                 is_only_tail = has_tail & (bodies.lengths == 1)  # BOS and EOS may be one token
@@ -345,12 +408,28 @@ class ExampleTokenizer:
         ends = lengths.cumsum()
         tokens = np.empty(int(lengths.sum()), dtype)
         is_body = np.ones(len(tokens), bool)
-        for token, places in ((rule.head, (ends - lengths)[gets_head]), (rule.tail, ends[gets_tail] - 1)):
+        for token, places in ((rule.head, (ends - lengths)[gets_head]), (tail, ends[gets_tail] - 1)):
             if token is not None:
                 tokens[places] = token
                 is_body[places] = False
         tokens[is_body] = bodies.tokens
         return replace(bodies, tokens=tokens, lengths=lengths), gets_head
+
+    def _ends_with(self, bodies: _Tokenized, tokens: Sequence[int]) -> Mask:
+        """Returns whether each sequence ends with one of these tokens. White space may follow, except after a SEP."""
+        skipped = np.zeros(len(bodies.lengths), np.int64)
+        last_tokens = bodies.last_tokens(skipped)
+        for _ in range(MAX_BLANK_TOKENS if tokens and not self.delimiters.are_cls_sep else 0):
+            candidates = [token for token in np.unique(last_tokens).tolist() if 0 <= token < self._vocabulary.size]
+            blanks = [token for token in candidates if token not in tokens and self._is_blank(token)]
+            if not blanks:
+                break
+            skipped += np.isin(last_tokens, blanks)
+            last_tokens = bodies.last_tokens(skipped)
+        return np.isin(last_tokens, tokens)
+
+    def _is_blank(self, token: int) -> bool:
+        return self._tokenizer.spells_text and self._tokenizer.bytes_of(token).isspace()
 
     def _tokenize_parts(self, way: _Way, examples: Sequence[Example]) -> _Tokenized:
         """Tokenizes each Text on its own, and strings it together with the Ids."""
@@ -412,16 +491,26 @@ class ExampleTokenizer:
             return _Tokenized(ids, lengths)
 
         statistics = Statistics(text_tokens=len(ids))
+        bad = {}
         if self._vocabulary.unknown_id is not None:
             unknown = np.flatnonzero(ids == self._vocabulary.unknown_id)
             if len(unknown):
-                middle = int(np.searchsorted(lengths.cumsum(), unknown[len(unknown) // 2], side="right"))
-                sample = strings[middle].as_py()[:MAX_SAMPLE_CHARACTERS]
+                owners = np.searchsorted(lengths.cumsum(), unknown, side="right")
+                bad = self._unreadable(strings, np.bincount(owners, minlength=len(lengths)) / np.maximum(lengths, 1))
+                sample = strings[int(owners[len(owners) // 2])].as_py()[:MAX_SAMPLE_CHARACTERS]
                 statistics = replace(statistics, unknown_tokens=len(unknown), unknown_sample=sample)
         if self._source.untrained:
             ids = ids.astype(np.uint32)
             ids[self._tokenizer.untrained(strings, self._source.untrained)] |= UNTRAINED
-        return _Tokenized(ids, lengths, has_masks=bool(self._source.untrained), statistics=statistics)
+        return _Tokenized(ids, lengths, has_masks=bool(self._source.untrained), bad=bad, statistics=statistics)
+
+    def _unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> dict[int, str]:
+        """Returns the cause for each string that the tokenizer cannot read."""
+        causes = {}
+        for number in self._tokenizer.unreadable(strings, unknown_shares):
+            advice = self._tokenizer.advice(strings[number].as_py()[:MAX_SAMPLE_CHARACTERS]).removesuffix(".")
+            causes[number] = f"{unknown_shares[number]:.0%} of its tokens are unknown (UNK) to the tokenizer. {advice}"
+        return causes
 
     def _has_masked_letters(self, ways: Sequence[_Way]) -> bool:
         """Returns whether the source's `untrained` has masked some DNA, which is running text all the same."""
@@ -454,6 +543,7 @@ class ExampleTokenizer:
             tokens=np.concatenate(in_order),
             lengths=np.fromiter(map(len, in_order), np.int64, len(in_order)),
             has_masks=any(group.has_masks for _, group in groups),
+            has_inner_padding=any(group.has_inner_padding for _, group in groups),
             bad=bad,
             media=sorted(media, key=lambda placed: placed.document),
             statistics=Statistics(
@@ -553,6 +643,15 @@ def _placed_first(
         PlacedAttachment(number, 1 if first_ids[number] == rule.media_after else 0, attachment)
         for number, attachment in media
         if rule.keeps_empty or sequences.lengths[number]
+    ]
+
+
+def _placed_after_head(bodies: _Tokenized, got_head: Mask, rule: _Rule) -> list[PlacedAttachment]:
+    """Returns the places of interleaved media once a BOS has been added. Media also follows one that the text has."""
+    has_own_head = ~got_head & (bodies.first_ids() == rule.media_after)
+    return [
+        PlacedAttachment(number, position + 1 if got_head[number] else max(position, int(has_own_head[number])), media)
+        for number, position, media in bodies.media
     ]
 
 

@@ -15,7 +15,17 @@ from .example import IdArray, Mask
 from .fields import FieldsBeside, Kind, Record, kind_of_type, required
 
 LOSS_MASKS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
-BESIDE_IDS = (*LOSS_MASKS, "attention_mask", "seq_start_id", "seq_lengths", "position_ids")
+PROMPT_LENGTHS = (
+    *("prompt_length", "prompt_len", "prompt_lengths", "prompt_lens", "prompt_ids_len", "prompt_token_len"),
+    *("prompt_token_count", "num_prompt_tokens", "n_prompt_tokens", "prefix_length", "prefix_len", "source_len"),
+)
+"""These fields count the ids of the prompt, without any padding."""
+ANSWER_STARTS = ("answer_start_idx", "response_start_idx", "response_start", "completion_start", "loss_start")
+"""These fields give the place of the first id that is trained on."""
+ANSWER_LENGTHS = ("response_length", "response_len", "completion_length", "completion_len", "answer_length")
+BOUNDARIES = (*PROMPT_LENGTHS, *ANSWER_STARTS, *ANSWER_LENGTHS)
+"""Each of these numbers says where the answer starts. The first that a record has applies, unless it has a mask."""
+BESIDE_IDS = (*LOSS_MASKS, *BOUNDARIES, "attention_mask", "seq_start_id", "seq_lengths", "position_ids")
 """These fields are looked for beside a list of ids."""
 
 
@@ -42,6 +52,9 @@ def read_masks(record: Record, name: str, ids: IdArray, mask_key: str | None, is
     if mask_key is None:
         for key in masks.loss_mask_names:
             trained &= masks.trained_by(key, given[key])
+        boundaries = [key for key in given if key in BOUNDARIES]
+        if boundaries and not masks.loss_mask_names:
+            trained = masks.trained_by(boundaries[0], given[boundaries[0]])
     elif mask_key != NO_MASK:
         trained = masks.trained_by(mask_key.rpartition(".")[2].lower(), required(record, mask_key))
         for key in masks.stricter_than(trained):
@@ -79,6 +92,8 @@ def masks_say_nothing(batch: pa.RecordBatch, name: str) -> bool:
 
 
 def _fields_beside_ids(record: Record, name: str) -> dict[str, object]:
+    if len(record) == 1 and name in record:
+        return {}
     beside = FieldsBeside(record, name)
     given = {}
     for key in BESIDE_IDS:
@@ -110,7 +125,9 @@ class _Masks:
         self.starts = self._sequence_starts()
 
     def trained_by(self, key: str, stored: object) -> Mask:
-        """Returns which ids a mask or a list of labels trains on."""
+        """Returns which ids a mask, a list of labels or the length of a prompt trains on."""
+        if key in BOUNDARIES or (isinstance(stored, int | np.integer) and not isinstance(stored, bool)):
+            return self._after_prompt(key, stored)
         trained = self._as_flags(key, self._per_token(key, stored))
         if key == "loss_mask" and "seq_start_id" in self._given:
             # Megatron Bridge packs with `seq_start_id`, and stores each flag beside the token before its own.
@@ -137,6 +154,17 @@ class _Masks:
             return np.zeros(len(trained), bool)
         is_filler = (self._per_token("position_ids", self._given["position_ids"]) == 0) & ~trained
         return np.logical_and.accumulate(is_filler[::-1])[::-1]
+
+    def _after_prompt(self, key: str, stored: object) -> Mask:
+        """Returns which ids follow the prompt, by a number that counts the prompt's ids or the answer's."""
+        numbers = _as_numbers(key, stored if isinstance(stored, list | np.ndarray) else [stored])
+        places = np.arange(len(self._ids)) if key in ANSWER_STARTS else self.attended.cumsum() - 1
+        count = int(places[-1]) + 1
+        if len(numbers) != 1 or not 0 <= numbers[0] <= count or numbers[0] % 1:
+            raise Bad(
+                f"its `{key}` is {shown(stored)}, but it has {count} ids (if that is no count of ids, see `mask`)"
+            )
+        return np.asarray(places >= (count - numbers[0] if key in ANSWER_LENGTHS else numbers[0]))
 
     def _as_flags(self, key: str, values: NDArray[np.number]) -> Mask:
         ids = self._ids

@@ -22,6 +22,7 @@ from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
 from ..runtime import process
 from ..tokenize.base import Tokenizer
+from .fim import check_room
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -31,6 +32,7 @@ SAMPLE_SHARDS = 32
 
 def fit_of(spec: PlanSpec, source: Source, tokenizer: Tokenizer, seq_length: int) -> Fit:
     """Returns how a source's documents are made to fit rows of this length."""
+    check_room(source, tokenizer, seq_length)
     overlong = source.overlong or spec.overlong
     is_causal = spec.objective == "causal"
     if overlong == "auto" and tokenizer.reads_proteins and not is_causal:
@@ -49,6 +51,12 @@ def check_cuts(spec: PlanSpec, source: Source, shard: Shard, fit: Fit) -> None:
     )
     if cuts_anywhere and summary.media:
         raise RecipeError(f"Source {source.name!r} has media, whose placeholders `{cutting_key}` would cut. {remedy}")
+    has_prompts = fit.is_causal and not (summary.all_trained or summary.is_splittable or summary.paired)
+    if spec.packing == "concat" and fit.overlong == "auto" and has_prompts:
+        raise RecipeError(
+            f"Source {source.name!r} has chats or prompts, which `packing: concat` would part from their answers where "
+            "a row ends. Use `packing: best_fit` or `none`, or allow that with `overlong: split`."
+        )
     if source.fim and not summary.all_trained:
         raise RecipeError(
             f"Source {source.name!r} has `fim`, which is for plain text, but {shard.path} has chats, masks or "

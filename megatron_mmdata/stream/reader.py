@@ -5,15 +5,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from .. import _native
 from ..batch.builder import Builder, Compact
+from ..encode.padding import Padding
+from ..encode.tokenize import delimiters_of
 from ..index.catalog import Catalog
 from ..index.checks import ShardWatch
 from ..index.shards import Shards
 from ..plan.plan import Exclusions, Located, Plan
 from ..recipe.recipe import Recipe
+from ..recipe.sections import NO_MASK, Source
 from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher
 from .documents import BadSamples, Documents, Segment, Stage, segments_of
+from .fim import speller_for
 from .media import MediaStage, remote_ranges
 from .stages import AugmentStage, EodStage, ExclusionStage, InvalidIdsStage, LossInputsStage
 
@@ -54,6 +59,9 @@ class Reader:
         self._shard_watch = ShardWatch()
         self._reported_growth = self._growth()
         self._fetcher = Fetcher()
+        sources = [each.source for each in shards.values()]
+        self._speller = speller_for(sources, catalog)
+        self._pad_rule = _pad_rule(sources, catalog)
         self._stages = self._make_stages(catalog, recipe, is_training)
         # The stage for invalid ids is always there, and has nothing to do unless a micro-batch has any.
         self._always_runs_stages = len(self._stages) > 1
@@ -96,7 +104,7 @@ class Reader:
             self._report_growth()
         if self._plan.length is not None:
             rows = _with_fillers(located, len(rows))
-        compact, invalid = builder.gather([part.range for part in located], rows)
+        compact, invalid = builder.gather([part.range for part in located], rows, self._speller, self._pad_rule)
         if time.monotonic() > self._shard_watch.due:
             self._shard_watch.look_at(segment.shard for segment in segments_of(located, self._shards))
         if self._may_meet_bad_samples:
@@ -126,6 +134,15 @@ class Reader:
             self._reported_growth = growth
             for callback in self.on_growth:
                 callback()
+
+
+def _pad_rule(sources: Sequence[Source], catalog: Catalog) -> _native.PadRule | None:
+    """Returns how padding is found in ids that are read in place, which indexing has not seen."""
+    if not catalog.tokenizer.declares_pad or all(source.mask == NO_MASK for source in sources):
+        return None
+    delimiters = delimiters_of(catalog.spec, catalog.tokenizer)
+    padding = Padding(catalog.tokenizer, delimiters.head, delimiters.tail)
+    return _native.PadRule(padding.pad_id, padding.is_never_a_token, padding.may_be_delimiter)
 
 
 def _may_have_bad_samples(shards: Shards) -> bool:

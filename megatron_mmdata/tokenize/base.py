@@ -123,8 +123,10 @@ class Tokenizer:
     """This is True if it implements `untrained`."""
     always_adds_cls_sep = False
     """This is True if CLS and SEP go around causal documents too."""
+    declares_pad = True
+    """This is False if the pad id is only a default, which the data may use for something else."""
     spells_text = False
-    """This is True if it implements `token_bytes`."""
+    """This is True if it implements `bytes_of`."""
     library_major: int | None = None
     """This is the major version of `tokenizers`, if the ids depend on it."""
 
@@ -160,6 +162,10 @@ class Tokenizer:
     def untrained(self, strings: pa.LargeStringArray, kinds: Collection[str]) -> NDArray[np.bool_]:
         """Returns whether each id of `encode` is of one of the `kinds` that a source's `untrained` lists."""
         raise TypeError(f"the tokenizer {self.name} has no kinds of untrained letters")
+
+    def unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> list[int]:
+        """Returns the numbers of the strings that it cannot read, given the share of each one's tokens that is UNK."""
+        return np.flatnonzero(unknown_shares > 0.5).tolist()
 
     def advice(self, sample: str) -> str:
         """Returns what the user should do if text like `sample` comes out mostly as the unknown token."""
@@ -221,12 +227,16 @@ class Tokenizer:
         """Returns the id that the tokenizer's own library puts before every text, if it adds one."""
         return None
 
+    def document_end_id(self) -> int | None:
+        """Returns the id that ends a document. It is not `eod_id` if that ends the turns of a chat."""
+        return self.vocabulary.eod_id
+
     def end_of_text(self) -> str | None:
         """Returns the token for the end of a document, if `eod_id` is another token that ends the turns of a chat."""
         return None
 
-    def token_bytes(self) -> list[bytes]:
-        """Returns the UTF-8 that each id stands for in a text. That of a special token is empty."""
+    def bytes_of(self, token_id: int) -> bytes:
+        """Returns the UTF-8 that a token stands for in a text. That of a special token is empty."""
         raise TypeError(f"the tokens of {self.name} do not spell a text")
 
     # Chat templates

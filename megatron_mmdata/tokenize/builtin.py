@@ -26,6 +26,10 @@ class TokenIds(Tokenizer):
 
     reads_text = False
 
+    def __init__(self, vocabulary: Vocabulary, declares_pad: bool) -> None:
+        super().__init__("ids", vocabulary)
+        self.declares_pad = declares_pad
+
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join("<mask>" if token_id == self.vocabulary.mask_id else str(token_id) for token_id in ids)
 
@@ -99,6 +103,15 @@ class Codons(_SequenceTokenizer):
 
     def spellings(self) -> dict[str, int]:
         return {codon: token_id for token_id, codon in self._codons.items()}
+
+    def unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> list[int]:
+        # Four codons in ten have no T or U, so a sequence of the other kind need not be mostly unknown.
+        other_base = "T" if self._rna else "U"
+        return [
+            number
+            for number in np.flatnonzero(unknown_shares).tolist()
+            if unknown_shares[number] > 0.5 or other_base in strings[number].as_py().upper()
+        ]
 
     def advice(self, sample: str) -> str:
         letters = [letter for letter in sample.upper() if not letter.isspace()]
@@ -203,8 +216,17 @@ class Esm2(Protein):
         continues_run[offsets[offsets < len(text)]] = False  # A run ends with its string.
         return _without(ids, offsets, is_dropped=is_space | continues_run)
 
+    def unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> list[int]:
+        # One UNK stands for a whole run of letters, so it is the letters that are counted.
+        numbers = []
+        for number in np.flatnonzero(unknown_shares).tolist():
+            letters, _ = _letters(strings.slice(number, 1))
+            if 2 * np.count_nonzero(self._id_of_byte[letters] == self.UNKNOWN_ID) > len(letters):
+                numbers.append(number)
+        return numbers
+
     def advice(self, sample: str) -> str:
-        if sample.islower():
+        if sample.isascii() and sample != sample.upper():
             return "Use `tokenizer: protein`, which reads lower case too."
         return super().advice(sample)
 
@@ -213,6 +235,7 @@ class Bytes(Tokenizer):
     """Bytes has the bytes of UTF-8 as ids 0 to 255, and then EOD, PAD, CLS, SEP and MASK."""
 
     reads_special_strings = True
+    spells_text = True
 
     def __init__(self) -> None:
         vocabulary = Vocabulary(
@@ -248,15 +271,16 @@ class Bytes(Tokenizer):
         return matching
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self._bytes_of, ids)).decode(errors="replace")
+        return b"".join(map(self._shown_bytes, ids)).decode(errors="replace")
 
     def decode_token(self, token_id: int) -> str:
-        return self._bytes_of(token_id).decode(errors="backslashreplace")
+        return self._shown_bytes(token_id).decode(errors="backslashreplace")
 
-    def _bytes_of(self, token_id: int) -> bytes:
-        if token_id < 256:
-            return bytes([token_id])
-        return self._special_names.get(token_id, str(token_id)).encode()
+    def bytes_of(self, token_id: int) -> bytes:
+        return bytes([token_id]) if token_id < 256 else b""
+
+    def _shown_bytes(self, token_id: int) -> bytes:
+        return self.bytes_of(token_id) or self._special_names.get(token_id, str(token_id)).encode()
 
     def token_id(self, token: str) -> int | None:
         return self._engine.token_to_id(token)

@@ -12,7 +12,9 @@ import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..errors import RecipeError
 from ..formats.records import Bad
@@ -20,7 +22,7 @@ from ..storage.hub import ModelFiles
 from . import fastokens
 from .base import REPLACEMENT_CHARACTER, AddedToken, Alignment, Tokenizer, Tokens, Vocabulary
 from .engines import MAJOR, Engine, load_engine
-from .offsets import Json
+from .offsets import Json, Spelling
 from .vocab_files import esm_definition, esm_vocabulary
 
 USUAL_TOKENS = {
@@ -33,6 +35,13 @@ USUAL_TOKENS = {
     "unk": ("[UNK]", "<unk>"),
 }
 """These are looked for if no file names a role's token. Older models leave that to their class in `transformers`."""
+
+DOCUMENT_ENDS = (*USUAL_TOKENS["eos"], "<EOS_TOKEN>", "<｜end▁of▁sentence｜>")  # noqa: RUF001
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end_of_turn|>", "<|end|>", "<|return|>")
+"""A chat model names one of these as its `eos_token`, though it was pretrained with one of the DOCUMENT_ENDS."""
+
+MIN_UNREADABLE_CHARACTERS = 16
+"""A shorter text, such as a single emoji, may be all UNK without saying that the tokenizer is wrong for it."""
 
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 MAX_PROTEIN_VOCABULARY = 64
@@ -60,6 +69,8 @@ class HuggingFace(Tokenizer):
         self._copied_from: HuggingFace | None = None
         self._fast_copy: weakref.ref[HuggingFace] | None = None
         super().__init__(files.name, self._read_vocabulary())
+        self._spelling = Spelling(self.engine.pipeline())
+        self.spells_text = self._spelling.is_exact
         has_amino_acids = all(self.token_id(letter) is not None for letter in AMINO_ACIDS)
         self.reads_proteins = has_amino_acids and self.vocabulary.size <= MAX_PROTEIN_VOCABULARY
 
@@ -92,6 +103,11 @@ class HuggingFace(Tokenizer):
         other._copied_from = self
         return other
 
+    def unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> list[int]:
+        # SentencePiece writes a space and one UNK for a whole word that it does not know, which makes exactly half.
+        suspects = np.flatnonzero(unknown_shares >= 0.5).tolist()
+        return [number for number in suspects if len(strings[number].as_py()) >= MIN_UNREADABLE_CHARACTERS]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.engine.decode(ids)
 
@@ -115,6 +131,22 @@ class HuggingFace(Tokenizer):
         tokens = map(self.engine.id_to_token, range(self.vocabulary.size))
         return {token: token_id for token_id, token in enumerate(tokens) if token}
 
+    def bytes_of(self, token_id: int) -> bytes:
+        added = self._added_tokens.get(token_id)
+        if token_id in self._special_ids:
+            return b""
+        if added:
+            return added["content"].encode()
+        return self._spelling.bytes_of(self.engine.id_to_token(token_id) or "")
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, AddedToken]:
+        return self.engine.added_tokens()
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.vocabulary.special_ids)
+
     def bos_id(self) -> int | None:
         token_id = self.added_bos()
         if token_id is None:
@@ -136,14 +168,16 @@ class HuggingFace(Tokenizer):
                 return int(step["special_tokens"][name]["ids"][0])
         return self._id_of_role("bos") if self._settings.get("add_bos_token") else None
 
+    def document_end_id(self) -> int | None:
+        end_of_text = self.end_of_text()
+        return self.token_id(end_of_text) if end_of_text else self.vocabulary.eod_id
+
     def end_of_text(self) -> str | None:
         special = self.special_tokens()
-        if special.get(self.vocabulary.eod_id or 0) in USUAL_TOKENS["eos"]:
+        own = special.get(self.vocabulary.eod_id or 0)
+        if own in DOCUMENT_ENDS or not (own in TURN_ENDS or self.chat_template()):
             return None
-        for token in USUAL_TOKENS["eos"]:
-            if token in special.values():
-                return token if self.chat_template() else None
-        return None
+        return next((token for token in DOCUMENT_ENDS if token in special.values()), None)
 
     def chat_template(self) -> str | None:
         return self._templates.get("default")
@@ -247,7 +281,9 @@ def _convert(files: ModelFiles) -> str:
         return esm_definition(esm_tokens)
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(files.folder or files.name, trust_remote_code=False).backend_tokenizer.to_str()
+    place = files.folder or files.repository
+    converted = AutoTokenizer.from_pretrained(place, revision=files.revision, trust_remote_code=False)
+    return converted.backend_tokenizer.to_str()
 
 
 def _digest(definition: str, declared: list[AddedToken], engine: Engine) -> str:

@@ -48,7 +48,7 @@ def _for_ids(ids: Ids) -> Tokenizer:
     vocabulary = Vocabulary(
         size=ids.vocab_size, pad_id=pad_id, mask_id=ids.mask_id, special_ids=tuple(sorted(special_ids))
     )
-    return TokenIds("ids", vocabulary)
+    return TokenIds(vocabulary, declares_pad=ids.pad_id is not None)
 
 
 def _from_files(name: str, path: str) -> Tokenizer:

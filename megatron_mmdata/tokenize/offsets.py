@@ -204,6 +204,24 @@ _BYTE_OF_CHARACTER = dict(enumerate(sorted(set(range(256)) - _PRINTABLE_BYTES), 
 """Byte-level BPE writes a printable byte as in Latin-1, and the other bytes as these characters."""
 
 
+class Spelling:
+    """A Spelling gives the text that a vocabulary's tokens stand for, by the conventions of its pipeline."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        steps = list(_steps([pipeline.normalizer, pipeline.pre_tokenizer]))
+        self._is_byte_level = any(step.get("type") == "ByteLevel" for step in steps)
+        marks_spaces = any(step.get("type") == "Metaspace" or step.get("content") == "▁" for step in steps)
+        self.is_exact = self._is_byte_level or marks_spaces or pipeline.pre_tokenizer is None
+        """This is False if the tokens leave out the spaces between words, as WordPiece's do."""
+
+    def bytes_of(self, token: str) -> bytes:
+        if self._is_byte_level:
+            return token.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+
 class PrefixAligner:
     """A PrefixAligner places tokens by tokenizing prefixes of their text.
 

@@ -35,7 +35,7 @@ def test_random_codons_match_a_dictionary(tmp_path):
     [("codon", "AUGUUUCUU", "codon-rna"), ("codon-rna", "ATGTTTCTT", "DNA"), ("codon", "MKVLWEEPQ", "protein")],
 )
 def test_a_source_that_is_mostly_unknown_is_refused(tmp_path, tokenizer, text, cause):
-    with pytest.raises(mm.DataError, match=f"UNK.*a.parquet.*{cause}"):
+    with pytest.raises(mm.DataError, match=f"a.parquet.*UNK.*{cause}"):
         mm.Stream(recipe_for(write_parquet(tmp_path / "a.parquet", [text] * 3), tokenizer))
 
 
