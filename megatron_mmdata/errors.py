@@ -25,7 +25,7 @@ class PastLimit(ValueError):
     """A reader refuses input that may be sound, but is too large. This reaches the user as a DataError."""
 
 
-LOGIN = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d*(?:[/?#\s]|$))[^@\n]{0,256}@)?(?:[^/?\s]*@)?")
+LOGIN = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d+(?:[/?#\s]|$))[^@\n]{0,256}@(?:[^/\n]{0,256}@)?|[^/?\s]*@)?")
 """This matches a URL's user and password, if it has them. People paste passwords with slashes and spaces unescaped."""
 _QUERY = re.compile(r"(https?://[^\s?]*)\?(?!#)[^\s'\"]+|\?[^\s'\"]*=[^\s'\"]*", re.IGNORECASE)
 _KEY = re.compile(r"(AWSAccessKeyId>|Credential=|Signature=|AccountKey=|Bearer )[^\s<,]+", re.IGNORECASE)

@@ -51,7 +51,7 @@ class Seaweed:
         stores._signed_urls.cache_clear()
 
     def new_folder(self):
-        """Returns the URL of an empty folder. They share a bucket, since each bucket takes seconds to get volumes."""
+        """Returns the URL of an empty folder. They share a bucket, since each bucket needs a volume."""
         return f"s3://tests/{uuid.uuid4().hex}"
 
     def objects(self, url):
@@ -91,7 +91,9 @@ def running_seaweed():
             _wait_for_port(ports["-s3.port"], server, Path(log.name))
             seaweed = Seaweed(f"http://127.0.0.1:{ports['-s3.port']}")
             seaweed.client.create_bucket(Bucket="tests")
-            seaweed.put("s3://tests/first", b"The first object waits 15 s for the volumes.")
+            for name in ("first", "second"):  # A new server keeps an early write waiting for 15 s.
+                seaweed.put(f"s3://tests/early/{name}", b"early")
+            seaweed.objects("s3://tests/early")
             yield seaweed
         finally:
             server.kill()

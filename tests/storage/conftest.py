@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import mmap
 import os
 import re
 import threading
@@ -31,7 +32,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             server.released.wait(30)
         elif isinstance(fault, tuple):
             self.reply(429, {"Retry-After": fault[0]})
-        elif fault and "://" in fault:
+        elif fault and "/" in fault:
             self.reply(302, {"Location": fault}, b"moved")
         elif (fault and fault.isdecimal()) or not path.is_file():
             self.reply(int(fault or 404), {}, b"no")
@@ -41,21 +42,34 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, path, fault):
-        size, is_whole = path.stat().st_size, fault == "ignore" or "Range" not in self.headers
-        first, last = (0, size) if is_whole else map(int, re.findall(r"\d+", self.headers["Range"]))
-        if first >= size and not is_whole:
-            return self.reply(416, {})
-        with open(path, "rb") as file:
-            body = os.pread(file.fileno(), last + 1 - first, first)
+        data = path.read_bytes() if path.stat().st_size < 1 << 20 else _mapped(path)
+        size = len(data)
         headers = {"ETag": "same" if "?id=" in self.path else str(path.stat().st_mtime_ns)}
-        if is_whole:
-            return self.reply(200, headers, body)
+        if fault == "no version":
+            headers = {}
+        if fault in ("ignore", "no size") or "Range" not in self.headers:
+            self.server.sent_whole.append("Range" in self.headers)
+            return self.reply(200, headers, data[:], fault)
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        if first >= size or (fault == "strict" and last >= size):
+            return self.reply(416, headers | {"Content-Range": f"bytes */{size}"})
+        first, last = {
+            "short": (first, min(last, first + 9999)),
+            "wide": (max(0, first - 100), last + 100),
+            "late": (first + 1, last),
+        }.get(fault, (first, last))
+        body = data[first : last + 1]
         self.server.sent.append(len(body))
-        self.reply(206, headers | {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{size}"}, body, fault)
+        whole = "*" if fault == "no total" else size
+        self.reply(206, headers | {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{whole}"}, body, fault)
 
     def reply(self, status, headers, body=b"", fault=None):
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        if fault == "no size":
+            headers, body = headers | {"Transfer-Encoding": "chunked"}, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+        else:
+            headers = headers | {"Content-Length": len(body)}
+        for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
@@ -63,6 +77,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def _mapped(path):
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -74,6 +93,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.folder, self.url = folder, f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.lock, self.released = threading.Lock(), threading.Event()
         self.requests, self.headers, self.connections, self.sent = [], [], [], []
+        self.sent_whole = []
+        """This says of each reply with a whole file whether a range was asked for."""
         self.fault = lambda _: None
         """Of a request, by its number."""
 
@@ -89,7 +110,7 @@ class Server(http.server.ThreadingHTTPServer):
 def local_only(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "samples"))
+    monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "node"))
     monkeypatch.setenv("MMDATA_RETRY_SECONDS", "1.5")
 
 

@@ -42,18 +42,18 @@ def test_the_oldest_are_overwritten_and_never_given_wrong(tmp_path, monkeypatch)
     assert misses(range(350)) == 350
     assert misses(range(300, 350)) <= 12  # a few share a slot
     assert misses(range(200)) == 200
-    [file] = (tmp_path / "samples").iterdir()
+    [file] = (tmp_path / "node").iterdir()
     assert 900_000 < file.stat().st_size <= 1_000_000
 
 
 def test_damage_is_a_miss_and_so_is_a_folder_that_is_gone_or_unusable(tmp_path, monkeypatch):
     assert (misses(range(9)), misses(range(9))) == (9, 0)
-    [path] = (tmp_path / "samples").iterdir()
+    [path] = (tmp_path / "node").iterdir()
     with open(path, "r+b") as file:
         file.seek(-4, 2)
         file.write(b"oops")
     assert (misses(range(9)), misses(range(9))) == (1, 0)
-    shutil.rmtree(tmp_path / "samples")
+    shutil.rmtree(tmp_path / "node")
     assert (misses(range(9)), misses(range(9))) == (9, 0)
     monkeypatch.setenv("MMDATA_CACHE_DIR", str(path / "below a file"))
     assert (misses(range(9)), misses(range(9))) == (9, 9)

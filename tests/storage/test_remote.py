@@ -113,7 +113,7 @@ def test_the_cache_is_shared_and_bounded(server, tmp_path, monkeypatch):
         server.folder / "b.tar", [part for n in range(600) for part in ((f"{n}.png", flat(1)), (f"{n}.txt", "a"))]
     )
     list(mm.Stream(image_recipe(f"{server.url}/b.tar"), once=True))
-    assert 5_000 < sum(file.stat().st_size for file in (tmp_path / "samples").rglob("*.sample")) <= 20_000
+    assert 5_000 < sum(file.stat().st_size for file in (tmp_path / "node").rglob("*.sample")) <= 20_000
 
 
 def test_close_does_not_wait_out_the_retries(server, monkeypatch):

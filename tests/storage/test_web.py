@@ -1,16 +1,18 @@
-"""Connections, proxies, redirects and certificates."""
+"""Ranges, connections, proxies, redirects and certificates."""
 
 import base64
 import datetime
 import ipaddress
 import multiprocessing
+import os
+import random
 import ssl
 
 import pytest
 
 import megatron_mmdata as mm
 from megatron_mmdata.storage.client import RequestError
-from megatron_mmdata.storage.files import read_file, read_range, status_of
+from megatron_mmdata.storage.files import open_file, read_file, read_range, status_of
 from megatron_mmdata.storage.urls import public
 from megatron_mmdata.storage.web import HttpClient
 
@@ -43,6 +45,49 @@ def test_a_connection_that_is_closed_or_has_an_unread_reply_is_not_used_again(se
     assert len(server.connections) == len(server.requests) == (5 if fault == "close" else 4)
 
 
+@pytest.mark.parametrize("fault", ["short", "wide", "strict", "ignore", "no size", "no total", "no version"])
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_any_reply_that_a_server_may_give_is_read_right(server, monkeypatch, fault, size):
+    monkeypatch.setenv("MMDATA_CACHE_GB", "0")
+    draw, url = random.Random(size), f"{server.url}/a"
+    (server.folder / "a").write_bytes(data := draw.randbytes(size))
+    server.fault = lambda _: fault
+    status = status_of(url)
+    assert status.size == size and read_file(url, size) == data
+    for _ in range(20):
+        start, end = sorted(draw.sample(range(size + 1), 2))
+        assert read_range(url, start, end - start, status, url) == data[start:end]
+    assert server.sent_whole.count(False) <= 1
+    assert len(server.sent_whole) <= 6 or size == 3
+    (server.folder / "a").write_bytes(data[::-1])
+    assert status_of(url) != status and read_file(url, size) == data[::-1]
+
+
+def test_short_replies_between_faults_add_up(server):
+    (server.folder / "a").write_bytes(data := random.Random(0).randbytes(90_000))
+    server.fault = lambda number: "short" if number % 4 else "503"
+    assert read_file(f"{server.url}/a", len(data)) == data
+
+
+@pytest.mark.parametrize("fault", [None, "short", "ignore"])
+@pytest.mark.parametrize("new_size", [200_000, 10])
+def test_the_bytes_of_two_versions_are_never_joined(server, fault, new_size):
+    (server.folder / "a").write_bytes(bytes(200_000))
+    server.fault = lambda _: fault
+    with open_file(f"{server.url}/a") as file, pytest.raises(mm.DataError, match="replaced"):
+        (server.folder / "b").write_bytes(b"1" * new_size)
+        os.utime((server.folder / "b").rename(server.folder / "a"), (1, 1))
+        file.read()
+
+
+def test_a_reply_that_starts_too_late_is_not_taken(server, monkeypatch):
+    monkeypatch.setenv("MMDATA_RETRY_SECONDS", "0.1")
+    status = status_of(url := f"{server.url}/a.tar")
+    server.fault = lambda _: "late"
+    with pytest.raises(mm.DataError, match="not the range that was asked for"):
+        read_range(url, 5, 9, status, url)
+
+
 def test_a_forked_child_has_connections_of_its_own(server):
     assert_reads(server, url := f"{server.url}/a.tar", [0])
     child = multiprocessing.get_context("fork").Process(target=assert_reads, args=(server, url, [1, 2]), daemon=True)
@@ -69,6 +114,10 @@ def test_a_redirect_takes_the_range_along_but_not_the_login(serve, server):
     assert_reads(server, url, [5, 9])
     assert [headers["Authorization"] for headers in server.headers + other.headers] == [LOGIN] * 3 + [None] * 3
     assert len(server.connections) == len(other.connections) == 1
+    server.forget()
+    server.fault = lambda number: "/a.tar" if number % 2 else None
+    assert_reads(server, url, [7])
+    assert [headers["Authorization"] for headers in server.headers] == [LOGIN] * 4  # its own host gets it again
     for location, cause in ((f"{server.url}/a.tar", "more than 10 times"), ("ftp://127.0.0.1/a", "not HTTP")):
         server.fault = lambda _, location=location: location
         with pytest.raises(mm.DataError, match=cause):
