@@ -165,6 +165,8 @@ class BadSample(NamedTuple):
 class Footer(NamedTuple):
     """A Footer describes the sections that come before it."""
 
+    name: str
+    """This is the file's own name, so that a sound file cannot pass for another."""
     summary: Summary
     sections: Mapping[str, tuple[str, int, int]]
     """Each section has its NumPy type, its offset and its size in bytes."""
@@ -232,7 +234,7 @@ def open_index(path: Path) -> IndexFile | None:
 
 def is_intact_index(path: Path) -> bool:
     index = open_index(path)
-    return index is not None and index.is_intact()
+    return index is not None and index.footer.name == path.name and index.is_intact()
 
 
 def flip_blob_offset(offset: int) -> int:

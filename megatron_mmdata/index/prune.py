@@ -11,8 +11,9 @@ from ..storage.files import exists
 from ..storage.retry import impatient
 from ..storage.store import Store, StoredFile
 from ..storage.urls import is_url
-from .manifest import EntryTable, Manifest, UnitList, parse_manifest
+from .manifest import Manifest, parse_manifest
 from .shards import FileShards, Shards
+from .units import Units
 
 EARLIER_SUFFIXES = "receipt|files|shards|parts/[-\\d]+\\.part"
 OUR_FILE_NAME = re.compile(
@@ -25,23 +26,28 @@ ABANDONED_SECONDS = 3600
 
 
 class _Used:
-    """_Used collects what some sources need of a store."""
+    """_Used collects what is needed of a store."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.prefixes: set[str] = set()
         """The side files of a unit, and the row counts of a source, start with one of these and a dash."""
 
-    def add(self, units: UnitList, entries: EntryTable) -> None:
-        self.names.update(entries.index_names())
-        self.prefixes.update(units.unit_keys())
+    def add_source(self, units: Units) -> None:
+        self.names.update(units.entries.index_names(), units.stored_names())
+        if units.encoder.source.where or units.id_fields:
+            self.names.update(name for number in range(len(units.list)) for name in units.side_files(number))
+
+    def add_manifest(self, name: str, manifest: Manifest) -> None:
+        self.names.update([name], manifest.entries.index_names())
+        self.prefixes.update(manifest.units.unit_keys())
 
     def has(self, file: StoredFile) -> bool:
         if file.name.endswith(UNFINISHED_SUFFIXES):  # Another job may be at work on it.
             return time.time() - file.modified < ABANDONED_SECONDS
-        if file.name.endswith((".filter", ".ids", ".rows")):
-            return file.name.partition("-")[0] in self.prefixes
-        return file.name in self.names  # No entry is needed, since the manifests hold them all.
+        if file.name.endswith(".entry"):  # The manifests hold them all.
+            return False
+        return file.name in self.names or file.name.partition("-")[0] in self.prefixes
 
 
 def unused_files(sources: Iterable[Shards]) -> list[tuple[Store, StoredFile]]:
@@ -54,8 +60,7 @@ def unused_files(sources: Iterable[Shards]) -> list[tuple[Store, StoredFile]]:
     for shards in sources:
         used.prefixes.add(shards.key)
         if isinstance(shards, FileShards):
-            used.add(shards.units.list, shards.units.entries)
-            used.names.update(shards.units.stored_names())
+            used.add_source(shards.units)
             # Of a store's places, the user's cache also serves all other recipes, so it counts only if it is written.
             store = shards.store
             if store.is_writable():
@@ -71,8 +76,7 @@ def unused_files(sources: Iterable[Shards]) -> list[tuple[Store, StoredFile]]:
     for store, file in files:
         manifest = parse_manifest(store.read(file.name)) if file.name.endswith(".manifest") else None
         if manifest and manifest.stands_alone and _has_lost_its_files(manifest):
-            used.add(manifest.units, manifest.entries)
-            used.names.add(file.name)
+            used.add_manifest(file.name, manifest)
     return [(store, file) for store, file in files if not used.has(file)]
 
 

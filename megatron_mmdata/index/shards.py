@@ -263,18 +263,13 @@ class FileShards(Shards):
     def fetch(self, numbers: Iterable[int]) -> dict[str, LocalFile]:
         entries = {number: entry for number in numbers if (entry := self.units.entries.get(number))}
         names = [entry.index_name for entry in entries.values()]
-        side_files = []
-        id_fields = self._encoder.spec.id_fields
-        for number, entry in entries.items():
-            task = self.units.task(number)
-            side_files += map(task.ids_name, id_fields)
-            if entry.summary.filtered:
-                side_files.append(task.filter_name(entry.index))
-        fetched = self.store.fetch_all([*names, *side_files])
+        fetched = self.store.fetch_all(
+            [*names, *(name for number in entries for name in self.units.side_files(number))]
+        )
         for number, entry in entries.items():
             sleep_or_cancel()
             fetch_checked(self.store, entry.index_name)  # One that fails is built again when it is opened.
-            for field in id_fields:
+            for field in self.units.id_fields:
                 if self.units.task(number).ids_name(field) not in fetched and not self.units.file_of(number).is_gone:
                     self.units.field_hashes(number, field)
         return fetched

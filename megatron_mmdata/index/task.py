@@ -30,7 +30,7 @@ from ..storage.file_cache import LocalFile
 from ..storage.files import remembering_reads
 from ..storage.permissions import Permissions
 from ..storage.store import Store
-from .format import VERSION, Footer, IndexFile, is_intact_index, open_index
+from .format import VERSION, IndexFile, is_intact_index, open_index
 from .locate import as_it_is, look_up_each
 from .manifest import Entry, SourceFile, parse_entry
 from .values import Hashes
@@ -82,7 +82,7 @@ def fetch_checked(store: Store, name: str) -> CheckedIndex | None:
         if local is None:
             return None
         index = open_index(local.path)
-        if index and _is_intact(index):
+        if index and index.footer.name == name and _is_intact(index):
             return CheckedIndex(index, local)
         del local
         store.forget(name)  # It may be only the node's copy that is damaged.
@@ -229,9 +229,8 @@ class Task:
         # Only encoding tells which name the file gets. Its draft has both, so that it can be swept once either exists.
         with self.store.publishing(f"{full_hash}.{text_only_hash}", self.permissions, keep=is_intact_index) as draft:
             with self._explaining_write_errors():
-                footer = self._write_index(draft.file, worker)
+                index_hash = self._write_index(draft.file, full_hash, text_only_hash, worker)
             self._check_unchanged(before)
-            index_hash = text_only_hash if footer.summary.is_text_only else full_hash
             draft.name = f"{index_hash}.index"
         index = fetch_checked(self.store, draft.name)
         if index is None:
@@ -303,7 +302,8 @@ class Task:
             head.fields = self.encoder.fields_of(self.file.file)
         return head.fields
 
-    def _write_index(self, file: IO[bytes], worker: Worker) -> Footer:
+    def _write_index(self, file: IO[bytes], full_hash: str, text_only_hash: str, worker: Worker) -> str:
+        """Encodes the unit into a file, and returns which of the two hashes names that."""
         part = self.part()
         fields = self._fields() if self.file.parts > 1 else None
         library_major = self.encoder.tokenizer.library_major or 0
@@ -313,7 +313,9 @@ class Task:
             except DataError:
                 self._raise_with_true_line(fields)
                 raise
-            return writer.finish(part.lines)
+            index_hash = text_only_hash if writer.is_text_only else full_hash
+            writer.finish(f"{index_hash}.index", part.lines)
+        return index_hash
 
     def _raise_with_true_line(self, fields: Fields | None) -> None:
         """Reads a later unit again with its lines numbered as in the file, which takes counting all before it."""

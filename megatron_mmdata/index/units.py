@@ -73,6 +73,7 @@ class Units:
         self.store = store_of(encoder.spec, base.source, self.permissions)
         self.refusal = ""
         """If there is one, no unit may be tokenized, and this says why."""
+        self.id_fields = encoder.spec.id_fields
         self.is_thorough = False
         self._listings = [replace(each, files=self._cut(each, row)) for row, each in listings]
         self.searched: set[int] = set()
@@ -123,6 +124,14 @@ class Units:
             refusal=self.refusal,
             is_thorough=self.is_thorough,
         )
+
+    def side_files(self, number: int) -> list[str]:
+        """Returns the names of a known unit's filter and of its hashes of fields, as far as the recipe needs those."""
+        task = self.task(number)
+        names = [task.ids_name(field) for field in self.id_fields]
+        if self.encoder.source.where and (entry := self.entries.get(number)):
+            names.append(task.filter_name(entry.index))
+        return names
 
     def stored_names(self) -> list[str]:
         """Returns the names that the manifests of these units may have."""
@@ -222,9 +231,8 @@ class Units:
         def is_sound(number: int) -> bool:
             entry = self._entry(number)
             task = replace(self.task(number), is_thorough=True)
-            side_files = [] if task.file.is_gone else list(map(task.ids_name, self.encoder.spec.id_fields))
-            if self.encoder.source.where:
-                side_files.append(task.filter_name(entry.index))
+            # Without the file, hashes of fields cannot be made, and only a run that needs them is stopped.
+            side_files = [name for name in self.side_files(number) if not (task.file.is_gone and name.endswith(".ids"))]
             if not all(name in names or self.store.exists(name) for name in side_files):
                 return False
             if entry.index_name in names and not entry.summary.has_inputs:

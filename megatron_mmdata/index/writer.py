@@ -89,6 +89,10 @@ class Writer:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    @property
+    def is_text_only(self) -> bool:
+        return self._summary.is_text_only
+
     def size(self) -> int:
         """Returns the bytes that the sections have so far."""
         return self._file.tell() + sum(spool.file.tell() for spool in self._spools.values())
@@ -126,8 +130,8 @@ class Writer:
             self._list_bad(keys[record] if keys else f"row {self._summary.records + record}", cause)
         self._summary = self._summary.followed_by(batch)
 
-    def finish(self, lines: int) -> Footer:
-        """Writes the spooled sections and the footer, and returns the footer."""
+    def finish(self, name: str, lines: int) -> None:
+        """Writes the spooled sections and the footer, which has the file's name and the unit's count of lines."""
         summary = self._summary._replace(
             lines=lines,
             reads_files=self._reads_files,
@@ -136,16 +140,15 @@ class Writer:
         )
         self._append("bad", np.frombuffer(json.dumps(self._bad).encode(), np.uint8))
         sections = {"tokens": (np.dtype(self._token_type or np.uint8).str, 0, self._file.tell())}
-        for name, spool in self._spools.items():
+        for section, spool in self._spools.items():
             self._write(bytes(-self._file.tell() % 8))  # Each section is aligned, so that it can be read in place.
-            sections[name] = (spool.dtype.str, self._file.tell(), spool.file.tell())
+            sections[section] = (spool.dtype.str, self._file.tell(), spool.file.tell())
             spool.file.seek(0)
             for piece in pieces(spool.file, COPY_BYTES):
                 self._write(piece)
-        footer = Footer(summary, sections, self._file.tell(), self._checksum.intdigest(), self._token_start or 0)
+        footer = Footer(name, summary, sections, self._file.tell(), self._checksum.intdigest(), self._token_start or 0)
         self._file.write(footer.to_bytes())
         self._file.flush()
-        return footer
 
     def _digest(self) -> str:
         """Returns the digest of the documents. The `keep` fields change no row, and are left out of it."""
