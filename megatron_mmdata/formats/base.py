@@ -8,11 +8,10 @@ from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from ..errors import DataError, MMDataError, PastLimit
+from ..errors import DataError, MMDataError, PastLimit, scrub
 from ..storage.compression import MAGIC_BYTES, codec_of
 from ..storage.files import open_file, pieces
 from ..storage.retry import is_transient
-from ..storage.urls import scrub
 from .records import BATCH_BYTES, ChooseColumns, Part, Records, ShardFile, all_columns
 
 FREE_RECORDS = 1 << 22
@@ -112,8 +111,8 @@ class Format(abc.ABC):
         """Returns whether this key of a source applies to files that have one of the format's suffixes."""
         return key == self.option
 
-    def rank(self, path: str, as_datasets: bool) -> int:
-        """Returns how likely a file is to be notes and not data. A folder's data is its files of the lowest rank."""
+    def rank(self, path: str) -> int:
+        """Returns how likely a file is to be notes. A folder's files of the lowest rank are data without question."""
         return 0
 
     def side_files(self, shards: Sequence[str], others: Sequence[str]) -> dict[str, str | None]:

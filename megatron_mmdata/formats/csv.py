@@ -71,8 +71,8 @@ class Csv(Format):
     def takes_option(self, key: str) -> bool:
         return key in ("delimiter", "sample_by")  # the second reads it as plain text
 
-    def rank(self, path: str, as_datasets: bool) -> int:
-        return 1 if as_datasets else 2
+    def rank(self, path: str) -> int:
+        return 2
 
 
 # The dialect

@@ -98,7 +98,7 @@ class Json(Format):
                 return str(sorted((name, _type_name(value)) for name, value in fields if value is not None))
         return f"unknown, as of {shard.path}"
 
-    def rank(self, path: str, as_datasets: bool) -> int:
+    def rank(self, path: str) -> int:
         return 1 if path.lower().endswith(".json") else 0  # statistics and settings come as .json
 
 

@@ -4,6 +4,7 @@ import bisect
 import functools
 import io
 import itertools
+import json
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -26,6 +27,8 @@ LIST_ITEM_BYTES = 4
 """Each item of a list takes at least so much once it is decoded, however few bits the file has for it."""
 TEXT_TYPES = ("STRING", "JSON")
 MAX_REMEMBERED_FOOTERS = 16
+NAMES_BY_ID = "names_by_id"
+"""This option is a JSON object with the names that a table has given its columns since the file was written."""
 
 
 class Parquet(Format):
@@ -43,11 +46,14 @@ class Parquet(Format):
             expected_rows = sum(rows.end - rows.first for rows in slices)
             if expected_rows == 0:
                 return
-            columns = layout.chosen(choose)
-            batches = (batch for rows in slices for batch in _read_slice(file, layout, rows, columns))
+            columns = layout.chosen(shard, choose)
+            batches = (batch for rows in slices for batch in _read_slice(file, layout, rows, list(columns)))
             done_rows = 0
             for batch in regrouped(batches):
                 done_rows += batch.num_rows
+                if shard.option(NAMES_BY_ID):
+                    fields = [field.with_name(columns[field.name]) for field in batch.schema]
+                    batch = pa.RecordBatch.from_arrays(batch.columns, schema=pa.schema(fields))
                 yield ArrowRecords(batch, done_rows / expected_rows)
             if done_rows != expected_rows:
                 raise pa.ArrowInvalid(f"its footer counts {expected_rows} rows, but it holds {done_rows}")
@@ -62,7 +68,7 @@ class Parquet(Format):
             slices = layout.slices_in(file, part)
             if not slices:
                 return
-            leaves = layout.leaves_of(layout.chosen(choose))
+            leaves = layout.leaves_of(list(layout.chosen(shard, choose)))
             yield layout.schema.remove_metadata().serialize().to_pybytes()
             for rows, leaf in itertools.product(slices, leaves):
                 chunk = layout.footer.row_group(rows.group).column(leaf)
@@ -117,8 +123,19 @@ class _Layout:
         sizes_before = [0, *itertools.accumulate(max(1, group.total_byte_size) for group in groups)]
         self._starts = [self._file_bytes * before // max(1, sizes_before[-1]) for before in sizes_before]
 
-    def chosen(self, choose: ChooseColumns) -> list[str]:
-        return list(dict.fromkeys(choose(self.schema) or self.schema.names))
+    def chosen(self, shard: ShardFile, choose: ChooseColumns) -> dict[str, str]:
+        """Returns the names that the columns to read have in the file, each with the name that it has now."""
+        names_by_id = json.loads(shard.option(NAMES_BY_ID) or "{}")
+        fields = []
+        stored_names = {}
+        for field in self.schema:
+            number = (field.metadata or {}).get(b"PARQUET:field_id")
+            name = names_by_id.get(number.decode()) if names_by_id and number else field.name
+            if name is not None:  # otherwise the table has dropped the column
+                fields.append(field.with_name(name))
+                stored_names[name] = field.name
+        names = choose(pa.schema(fields, self.schema.metadata)) or stored_names
+        return {stored_names[name]: name for name in names if name in stored_names}
 
     def leaves_of(self, columns: list[str]) -> list[int]:
         return [leaf for leaf, column in enumerate(self._columns_of_leaves) if column in columns]

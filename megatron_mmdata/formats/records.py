@@ -25,6 +25,8 @@ MAX_RECORD_BYTES = 1 << 28
 """This limits a line of text, and anything that is decompressed into memory."""
 MAX_MEDIA_BYTES = 1 << 30
 COMPRESSED_MEMBER_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
+FIELD_OPTION = "field:"
+"""An option whose name starts so is a key of a source that names a field."""
 
 
 class ShardFile(NamedTuple):
@@ -51,6 +53,10 @@ class ShardFile(NamedTuple):
             return self
         merged = {**dict(self.options), **options}
         return self._replace(options=tuple(sorted(merged.items())))
+
+    def field_keys(self) -> dict[str, str]:
+        """Returns the keys of a source, such as `text`, that the shard's manifest supplies."""
+        return {key.removeprefix(FIELD_OPTION): value for key, value in self.options if key.startswith(FIELD_OPTION)}
 
     def all_paths(self) -> list[str]:
         """Returns the shard's own path and those of its companions."""

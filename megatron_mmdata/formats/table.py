@@ -1,6 +1,7 @@
 """The table of formats, and the functions that read a shard in whichever format it has."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 
 import xxhash
@@ -9,7 +10,7 @@ from ..errors import DataError
 from ..keys import digest_of
 from ..runtime.threads import sleep_or_cancel
 from ..storage.compression import has_compressed_name, unpacked
-from ..storage.files import open_file, status_of
+from ..storage.files import open_file
 from .arrow import Arrow
 from .base import Counts, Format, faults_of
 from .csv import Csv
@@ -19,7 +20,7 @@ from .json import Json
 from .mds import Mds
 from .megatron_bin import MegatronBin
 from .parquet import Parquet
-from .records import ChooseColumns, Part, Records, ShardFile, all_columns, nth_part, suffix_of
+from .records import ChooseColumns, Part, Records, ShardFile, all_columns, suffix_of
 from .tar import Tar
 from .text import PlainText
 
@@ -43,6 +44,11 @@ FORMAT_BY_SUFFIX = {suffix: known for known in FORMATS for suffix in known.suffi
 FORMAT_BY_OPTION = {known.option: known for known in FORMATS if known.option}
 SUFFIXES = tuple(FORMAT_BY_SUFFIX)
 HEAD_BYTES = 512
+ERROR_PAGE = re.compile(
+    rb"\s*(<!doctype html|<html[ >]|<\?xml |(entry|repository) not found$|40[134]: |invalid username or password)",
+    re.IGNORECASE,
+)
+"""A download that was refused saves the server's answer under the data's name."""
 
 
 def read_records(shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
@@ -62,27 +68,12 @@ def count_parts(shard: ShardFile, file_bytes: int, part_bytes: int) -> int:
     return max(1, (file_bytes + scaled_bytes // 2) // scaled_bytes)
 
 
-def divide(shard: ShardFile, file_bytes: int, part_bytes: int) -> list[Part]:
-    """Returns the parts that `count_parts` counts."""
-    count = count_parts(shard, file_bytes, part_bytes)
-    return [nth_part(file_bytes, count, number) for number in range(count)]
-
-
 def count_part(shard: ShardFile, part: Part) -> Counts:
     """Returns how many records and lines start in a range of a shard. Text and tar must be read for that."""
     shard_format = format_of(shard)
     with faults_of(shard.path, shard_format.name):
         counts = [shard_format.count(shard, readable) for readable in _readable_parts(shard_format, shard, part)]
     return counts[0] if counts else Counts(0)
-
-
-def parts_of(shard: ShardFile, part_bytes: int) -> list[Part]:
-    """Returns parts of about that size, or none if the shard must be read in order."""
-    shard_format = format_of(shard)
-    with faults_of(shard.path, shard_format.name):
-        if not isinstance(shard_format, Json | Parquet) or not shard_format.is_divisible(shard):
-            return []
-    return divide(shard, status_of(shard.path).size, part_bytes)
 
 
 def content_hash(
@@ -144,6 +135,15 @@ def is_named_as_prose(path: str) -> bool:
     return named is not None and named.is_prose
 
 
+def is_evidently_data(path: str) -> bool:
+    """Returns whether a file's first bytes have a signature that prose never has."""
+    try:
+        head = _head_of(path)
+    except DataError:
+        return False
+    return any(known.matches([head], strictly=True) for known in FORMATS)
+
+
 def has_only_strings(shard: ShardFile) -> bool:
     """Returns whether the shard is named as a format that stores numbers and booleans as strings."""
     named = format_by_name(shard.path)
@@ -161,14 +161,17 @@ def format_of(shard: ShardFile) -> Format:
     if named and shard.companions:
         return named
 
-    with faults_of(shard.path, "readable"), open_file(shard.path) as file:
-        head = unpacked(file).read(HEAD_BYTES)
+    head = _head_of(shard.path)
     if not head:
         if named and not named.may_be_empty:
             raise DataError(f"{shard.path} is empty (0 bytes). Copy it again, or leave it out.")
         return DEFAULT_FORMAT
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{shard.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if head.startswith(b"/annex/objects/"):
+        raise DataError(f"{shard.path} is a git-annex pointer, not the data. Run `git annex get`.")
+    if named and not named.is_prose and not shard.option("sample_by") and ERROR_PAGE.match(head):
+        raise DataError(f"{shard.path} is a server's page, not {named.name}, so its download failed. Fetch it again.")
 
     for key, _ in shard.options:
         selected = FORMAT_BY_OPTION.get(key)
@@ -183,6 +186,11 @@ def format_of(shard: ShardFile) -> Format:
             "text, give `sample_by`."
         )
     return found
+
+
+def _head_of(path: str) -> bytes:
+    with faults_of(path, "readable"), open_file(path) as file:
+        return unpacked(file).read(HEAD_BYTES)
 
 
 def _format_by_content(head: bytes, named: Format | None) -> Format | None:

@@ -36,8 +36,11 @@ from .records import (
     suffix_of,
 )
 
-HEAD_BYTES = 512
-"""So much of each member is read with its header. It holds most captions, and the size of most pictures."""
+HEAD_BYTES = 1024
+"""So much of each member is read with its header. It holds most captions, and the size of most pictures.
+
+A picture's split is drawn from its size and its head, which must reach past the 623 bytes of a JPEG's usual tables.
+"""
 MIN_READ_BYTES = 1 << 13
 MAX_READ_BYTES = 1 << 18
 PICTURE_FIELDS = ("jpg", "jpeg", "png", "webp")

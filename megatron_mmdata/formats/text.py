@@ -65,7 +65,7 @@ class PlainText(Format):
     def takes_option(self, key: str) -> bool:
         return True  # a .txt may hold any text format
 
-    def rank(self, path: str, as_datasets: bool) -> int:
+    def rank(self, path: str) -> int:
         return 3
 
 

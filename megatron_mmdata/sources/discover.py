@@ -1,28 +1,34 @@
 """Finds the shards of a source, whether its paths are files, ranges, globs, folders or URLs."""
 
+import fnmatch
 import os
 import re
-from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DataError, RecipeError
-from ..formats.records import ShardFile, suffix_of
+from ..formats.dolma import BOUNDS_SUFFIX
+from ..formats.records import FIELD_OPTION, ShardFile, suffix_of
 from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_OPTION, SUFFIXES, format_by_name, is_named_as_prose
 from ..formats.text import RECIPE_CUT
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..storage.files import exists
-from ..storage.stores import forget_listings
 from ..storage.urls import file_name, is_url, is_web, public
-from .files import MEDIA_KINDS, Contents, expand_braces, files_below, matches_of, shards_of, summarize_media
-from .manifests import described_file, described_folders, drop_outdated
-from .splits import looks_held_out, sort_into_splits
+from .downloads import ExcludedShards, check_finished, check_hub_download, check_numbering
+from .files import Contents, expand_braces, files_below, matches_of, shards_of
+from .held_out import HeldOutFile, remove_held_out
+from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
+from .selection import MEDIA_KINDS, drop_copies, summarize_media
+from .split_names import names_a_split, with_named_splits
+from .splits import sort_into_splits
 
 FOLDER_SUFFIXES = (".parquet", ".json", ".csv", ".txt", ".mds", ".bin")
 """Spark and others give folders these suffixes. A URL with any other suffix of a format is taken for a file."""
 WILDCARD = re.compile(r"[*?\[{]")
-NUMBERED_NAME = re.compile(r"(?P<start>.*)-\d{5}-of-(?P<total>\d{5})")
+TEXT_KEYS = ("text", "one_of", "messages", "prompt", "completion", "chosen", "rejected", "caption_prompt", "map")
+"""A source that has one of these keys chooses the fields to train on by itself, whatever a manifest says."""
 
 
 class NoFiles(DataError):
@@ -40,32 +46,75 @@ class Place(NamedTuple):
 
 def find_shards(spec: IndexSpec, source: Source) -> Contents:
     """Returns what a source's paths hold. The shards are sorted within each path, and each comes once."""
-    places = places_of(spec, source)
-    if is_url(places[0].path):
-        forget_listings(places[0].path)
-    found = Contents()
-    for place in places:
-        contents = _contents_of(place, source)
-        if not contents.shards:
-            raise NoFiles(f"Source {source.name!r}: {place.path} {_why_empty(place.path, contents)}")
-        if source.shard_names == "path":
-            contents.shards = [shard._replace(name=_name_below(place.root, shard.path)) for shard in contents.shards]
-        if contents.shards[0].path != place.path:  # a file that is named by itself needs no remark
-            contents.remarks += _remarks_on(place.root, contents.shards, source)
-        found.add(contents)
-
-    distinct = {(shard.path, shard.split): shard for shard in found.shards}
-    found.shards = _with_source_options(list(distinct.values()), source)
-    found.shards = [_with_default_cut(shard, spec.sample_by) for shard in found.shards]
+    found = _list_source(spec, source)
+    remove_held_out(found, source, _held_out_files(spec, source))
     used = {path for shard in found.shards for path in shard.all_paths()}
     found.passed_over = {path: reason for path, reason in sorted(found.passed_over.items()) if path not in used}
-    summarize_media(found, [kind for kind in MEDIA_KINDS if getattr(spec, kind)])
+    summarize_media(found, _media_kinds(spec))
     return found
 
 
+def listing_key(spec: IndexSpec, source: Source) -> list[object]:
+    """Returns all of a recipe that decides what `find_shards` gives. It looks at no file."""
+
+    def keys_of(each: Source) -> list[object]:
+        paths = [spec.locate(path) for path in each.path]
+        return [paths, each.split, each.config, each.sample_by, each.delimiter, each.records, each.media_root]
+
+    held_out = [[*keys_of(other), other.where] for other in _held_out_sources(spec, source)]
+    own_filter = source.where if any(other.where for other in _held_out_sources(spec, source)) else ()
+    named_fields = [bool(getattr(source, key)) for key in (*TEXT_KEYS, *MEDIA_KINDS)]
+    return [keys_of(source), source.shard_names, named_fields, own_filter, held_out, spec.sample_by, _media_kinds(spec)]
+
+
 def may_have_splits(source: Source) -> bool:
-    """Returns whether any path may be a folder. It looks at no file, since a range may name thousands."""
-    return any(suffix_of(written) not in SUFFIXES for written in source.path)
+    """Returns whether any path may be a folder or a glob. It looks at no file, since a range may name thousands."""
+
+    def may_be_folder(path: str) -> bool:
+        suffix = suffix_of(path)
+        return suffix not in SUFFIXES or (suffix in FOLDER_SUFFIXES and "{" not in path and not is_web(path))
+
+    return any(_is_glob(written) or "[" in written or may_be_folder(written) for written in source.path)
+
+
+def _list_source(spec: IndexSpec, source: Source, may_be_empty: bool = False) -> Contents:
+    """Returns what the source's paths hold, whatever other sources there are."""
+    gone = ExcludedShards(spec, source)
+    media_root = spec.locate(source.media_root).rstrip("/") if source.media_root else None
+    found = Contents()
+    for place in places_of(spec, source):
+        lister = _Lister(place, source, media_root, gone)
+        if lister.is_deleted_file():
+            continue
+        contents = lister.contents()
+        if not contents.shards and not may_be_empty:
+            raise NoFiles(f"Source {source.name!r}: {place.path} {_why_empty(place.path, contents)}")
+        if source.shard_names == "path":
+            contents.shards = [shard._replace(name=_name_below(place.root, shard.path)) for shard in contents.shards]
+        found.add(contents)
+
+    distinct = list({(shard.path, shard.split): shard for shard in found.shards}.values())
+    shards = _with_source_options(distinct, source) if distinct else []
+    found.shards = [_with_field_keys(_with_default_cut(shard, spec.sample_by), spec, source) for shard in shards]
+    return found
+
+
+def _held_out_sources(spec: IndexSpec, source: Source) -> tuple[Source, ...]:
+    return () if source.split in ("valid", "test") else spec.held_out_sources
+
+
+def _held_out_files(spec: IndexSpec, source: Source) -> list[HeldOutFile]:
+    """Returns the files of the held-out sources. One that has none is reported when its own split is opened."""
+    return [
+        HeldOutFile(shard, other)
+        for other in _held_out_sources(spec, source)
+        for shard in _list_source(spec, other, may_be_empty=True).shards
+        if shard.split in (None, other.split)
+    ]
+
+
+def _media_kinds(spec: IndexSpec) -> list[str]:
+    return [kind for kind in MEDIA_KINDS if spec.processor or getattr(spec, kind)]
 
 
 def places_of(spec: IndexSpec, source: Source) -> list[Place]:
@@ -93,78 +142,131 @@ def _current_snapshot(path: str) -> str:
     """Returns the main revision of a dataset in the Hub's cache, which keeps all that were ever fetched."""
     main = Path(path, "refs", "main")
     if "/datasets--" in path and main.is_file():
-        return f"{path}/snapshots/{main.read_text().strip()}"
+        revision = main.read_text(errors="replace").strip()
+        if not re.fullmatch(r"\w+", revision):
+            raise DataError(f"{main} does not name a revision. Name one of the folders in {path}/snapshots as `path`.")
+        return f"{path}/snapshots/{revision}"
     return path
 
 
 # One place
 
 
-def _contents_of(place: Place, source: Source) -> Contents:
-    """Returns what one file, folder or glob holds."""
-    path = place.path
-    if is_url(path) and not is_web(path):
-        path = path.rstrip("/")
-    is_glob = ("*" in path or "?" in path) and not is_web(path)
-    is_plain_url = is_url(path) and not is_glob
-    suffix = suffix_of(path)
-    has_data_suffix = suffix in SUFFIXES
+def _is_glob(path: str) -> bool:
+    return ("*" in path or "?" in path) and "?#" not in path and not is_web(path)
 
-    if source.config and not os.path.isdir(path) and (has_data_suffix or not is_plain_url):
-        raise RecipeError(f"Source {source.name!r} has `config`, but {path} is no folder. Name the dataset's folder.")
-    if is_plain_url and has_data_suffix and suffix not in FOLDER_SUFFIXES:
-        return Contents([ShardFile(path)])  # a range may name thousands, and each look would be a request
-    described = described_file(path)
-    if described is not None:
-        return Contents(described)
-    if is_web(path) or os.path.isfile(path):
-        return Contents(shards_of([path]))
 
-    if is_plain_url or os.path.isdir(path):
-        files = files_below(path)
-        if files == [path]:  # the URL is an object after all
+class _Lister:
+    """A _Lister finds what one file, folder or glob holds."""
+
+    def __init__(self, place: Place, source: Source, media_root: str | None, gone: Collection[str]) -> None:
+        self._path = place.path.rstrip("/") if is_url(place.path) and not is_web(place.path) else place.path
+        self._root = place.root
+        self._source = source
+        self._media_root = media_root
+        self._gone = gone
+
+    def is_deleted_file(self) -> bool:
+        """Returns whether the place is a single shard that the recipe excludes, and that is no longer there."""
+        path = self._path
+        return not os.path.lexists(path) and not _is_glob(path) and self.is_gone(path) and not exists(path)
+
+    def is_gone(self, path: str) -> bool:
+        return file_name(path) in self._gone or _name_below(self._root, path) in self._gone
+
+    def contents(self) -> Contents:
+        path = self._path
+        is_plain_url = is_url(path) and not _is_glob(path)
+        suffix = suffix_of(path)
+        has_data_suffix = suffix in SUFFIXES
+
+        if self._source.config and not os.path.isdir(path) and (has_data_suffix or not is_plain_url):
+            raise RecipeError(
+                f"Source {self._source.name!r} has `config`, but {path} is no folder. Name the dataset's folder."
+            )
+        if is_plain_url and has_data_suffix and suffix not in FOLDER_SUFFIXES:
+            # A range may name thousands, and each look would be a request.
+            bounds = [path.removesuffix(".npy") + BOUNDS_SUFFIX] if path.endswith(".npy") else []
+            return Contents(shards_of([path, *bounds]) if bounds else [ShardFile(path)])
+        described = described_file(path, self._media_root, self.is_gone)
+        if described is not None:
+            return Contents(described)
+        if is_web(path) or os.path.isfile(path):
+            check_finished([f"{path}.aria2"] if os.path.exists(f"{path}.aria2") else [])
+            return Contents(shards_of([path]))
+
+        if is_plain_url or os.path.isdir(path):
+            files = files_below(path)
+            if files == [path]:  # the URL is an object after all
+                return Contents(shards_of(files))
+            contents = self._folder(path, files, may_be_from_hub=not has_data_suffix)
+            self._settle(contents, path, is_glob=False)
+        else:
+            contents = self._glob(path)
+            self._settle(contents, self._root, is_glob=True)
+
+        # Megatron names a pair by what its two files share, and keeps its cache, with notes, in a folder of that name.
+        if all(is_named_as_prose(shard.path) for shard in contents.shards):
+            idx_files = self._idx_files()
+            if idx_files:
+                contents = Contents(shards_of(idx_files))
+                if _is_glob(path):
+                    self._settle(contents, self._root, is_glob=True)
+        return contents
+
+    def _idx_files(self) -> list[str]:
+        path = f"{self._path}.idx"
+        if _is_glob(path):
+            return matches_of(path).files
+        return [path] if exists(path) else []
+
+    def _folder(self, folder: str, files: list[str], *, may_be_from_hub: bool) -> Contents:
+        """Reads a folder by its manifests and its dataset card, or else takes all its data."""
+        check_finished(files)
+        if may_be_from_hub and not is_url(folder):
+            check_hub_download(folder)
+        described = described_folders(folder, files, self.is_gone)
+        if described.is_whole:
+            return described.contents
+        return sort_into_splits(
+            folder,
+            files,
+            described.other_files,
+            described.contents,
+            self._source,
+            may_be_from_hub=may_be_from_hub,
+            gone=self._gone,
+        )
+
+    def _glob(self, pattern: str) -> Contents:
+        """Takes all the files of a glob that names a suffix. Its folders, and other matches, are read as a folder."""
+        files, folders = matches_of(pattern)
+        names_suffix = "." in file_name(pattern).rstrip("*.")
+        if names_suffix and (not folders or "**" in pattern):
+            check_finished([*files, *([] if is_url(pattern) else matches_of(f"{pattern}?*").files)])
             return Contents(shards_of(files))
-        contents = _folder_contents(path, files, source, by_names=not has_data_suffix)
-        drop_outdated(path, contents, is_glob=False)
-    else:
-        contents = _glob_contents(path, place.root, source)
-        drop_outdated(place.root, contents, is_glob=True)
+        below = set(files)
+        for folder in folders:
+            below.update(files_below(folder))
+        below.discard(f"{self._root}/README.md")  # the card would undo the choice that the glob makes
+        return self._folder(self._root, sorted(below), may_be_from_hub=False)
 
-    # Megatron names a pair by what its two files share, and keeps its own cache, with notes, in a folder of that name.
-    if all(is_named_as_prose(shard.path) for shard in contents.shards):
-        idx_files = _idx_files_of(path, is_glob)
-        if idx_files:
-            return Contents(shards_of(idx_files))
-    return contents
+    def _settle(self, contents: Contents, root: str, *, is_glob: bool) -> None:
+        """Drops the copies among the shards of a folder or a glob, checks that none is missing, and finds splits."""
+        asks_for_split = is_glob and names_a_split(self._path[len(root) :])
+        follow_manifest_above(root, contents, is_glob=is_glob)
+        if is_glob and (asks_for_split or self._source.split):
+            contents.shards = [shard._replace(split=None) for shard in contents.shards]
+        drop_copies(contents)
 
+        def is_wanted(path: str) -> bool:
+            return not is_glob or any(
+                fnmatch.fnmatchcase(path, self._path.replace("**/", "*") + end) for end in ("", "/*")
+            )
 
-def _idx_files_of(prefix: str, is_glob: bool) -> list[str]:
-    path = f"{prefix}.idx"
-    if is_glob:
-        return matches_of(path).files
-    return [path] if exists(path) else []
-
-
-def _folder_contents(folder: str, files: list[str], source: Source, *, by_names: bool) -> Contents:
-    """Reads a folder by its manifests, its dataset card and, with `by_names`, the splits in its files' names."""
-    described = described_folders(folder, files)
-    if described.is_whole:
-        return described.contents
-    return sort_into_splits(folder, files, described.other_files, described.contents, source, by_names=by_names)
-
-
-def _glob_contents(pattern: str, root: str, source: Source) -> Contents:
-    """Takes all the files of a glob that names a suffix. Its folders, and other matches, are read as a folder is."""
-    files, folders = matches_of(pattern)
-    names_suffix = "." in file_name(pattern).rstrip("*.")
-    if names_suffix and (not folders or "**" in pattern):
-        return Contents(shards_of(files))
-    below = set(files)
-    for folder in folders:
-        below.update(files_below(folder))
-    # The card and the names of splits are ignored, since they would undo the choice that the glob makes.
-    below.discard(f"{root}/README.md")
-    return _folder_contents(root, sorted(below), source, by_names=False)
+        check_numbering([shard.path for shard in contents.shards], is_wanted, self._gone)
+        if not asks_for_split:
+            contents.shards = with_named_splits(root, contents.shards, self._source)
 
 
 def _why_empty(path: str, contents: Contents) -> str:
@@ -196,51 +298,26 @@ def _with_source_options(shards: list[ShardFile], source: Source) -> list[ShardF
     return shards
 
 
-# Remarks on what the user may not have meant
-
-
-def _remarks_on(root: str, shards: list[ShardFile], source: Source) -> list[str]:
-    """Returns the remarks on the shards of one folder or glob."""
-    remarks = []
-    trained = [shard.path for shard in shards if shard.split in (None, "train")]
-    suspects = [] if source.split else [path for path in trained if looks_held_out(path[len(root) :])]
-    if suspects:
-        more = f", like {len(suspects) - 1} more" if len(suspects) > 1 else ""
-        remarks.append(
-            f"{suspects[0]} has the name of a held-out split{more}, but is trained on. Narrow `path`, or give the "
-            "source a `split`, which may be train."
+def _with_field_keys(shard: ShardFile, spec: IndexSpec, source: Source) -> ShardFile:
+    """Keeps those fields from a shard's manifest that the source does not choose itself, and that the recipe reads."""
+    if not shard.options:
+        return shard
+    chooses_text = any(getattr(source, key) for key in TEXT_KEYS)
+    options = dict(shard.options)
+    unknown = options.pop(UNKNOWN_FIELDS, None)
+    if unknown and not chooses_text:
+        raise RecipeError(
+            f"Source {source.name!r}: {unknown} cannot be followed. Name the fields to train on, as in "
+            "`text: json.caption`, or give the source a `map`."
         )
-    if copies := _first_copies(trained):
-        remarks.append(f"{' and '.join(copies)} may be copies of one file, and both are trained on. Narrow `path`.")
-    return remarks + _remarks_on_numbering(shards, source)
-
-
-def _first_copies(paths: list[str]) -> tuple[str, str] | None:
-    """Returns two files whose names differ only in their format or their compression, if there are any."""
-    path_by_stem: dict[str, str] = {}
-    for path in paths:
-        suffix = suffix_of(path)
-        stem = path[: path.lower().rfind(suffix)] if suffix and "?" not in path else path
-        first = path_by_stem.setdefault(stem, path)
-        if first != path:
-            return first, path
-    return None
-
-
-def _remarks_on_numbering(shards: list[ShardFile], source: Source) -> list[str]:
-    """Returns the remarks on files named as `train-00003-of-00008` that are incomplete, or from two saves."""
-    totals_by_start = defaultdict(list)
-    for path in {shard.path for shard in shards if "-of-" in shard.path}:
-        if match := NUMBERED_NAME.match(path):
-            totals_by_start[match["start"]].append(int(match["total"]))
-    is_glob = re.search(r"[*?\[]", "".join(source.path)) is not None  # which may leave files out on purpose
-    remarks = []
-    for start, totals in sorted(totals_by_start.items()):
-        if len(set(totals)) > 1:
-            remarks.append(f"{start}-* are from saves of {min(totals)} and of {max(totals)} files. Remove the older.")
-        elif len(totals) < totals[0] and not is_glob:
-            remarks.append(f"only {len(totals)} of the {totals[0]} files {start}-* are there.")
-    return remarks
+    for key in shard.field_keys():
+        if key in MEDIA_KINDS:
+            applies = key in _media_kinds(spec) and not getattr(source, key) and not source.map
+        else:
+            applies = not chooses_text
+        if not applies:
+            del options[FIELD_OPTION + key]
+    return shard._replace(options=tuple(options.items()))
 
 
 def _with_default_cut(shard: ShardFile, sample_by: str) -> ShardFile:

@@ -14,19 +14,35 @@ from urllib.parse import unquote
 
 import pyarrow.parquet as pq
 
-from ..errors import DataError
-from ..formats.records import ShardFile, suffix_of
+from ..errors import DataError, shown
+from ..formats.parquet import NAMES_BY_ID
+from ..formats.records import FIELD_OPTION, ShardFile, suffix_of
 from ..recipe.schema import parse_yaml
 from ..storage.files import exists, open_file, read_file
 from ..storage.urls import file_name, is_url
-from .files import MAX_MANIFEST_BYTES, Contents, expand_braces, files_below, parsing, select_data
+from .downloads import IsGone
+from .files import MAX_MANIFEST_BYTES, Contents, expand_braces, files_below, parsing
+from .selection import select_by_name
 from .splits import split_called
 
 MAX_TABLE_LOG_BYTES = 1 << 30
 KNOWN_DELTA_FEATURES = {"timestampNtz", "vacuumProtocolCheck", "deletionVectors", "columnMapping", "variantType"}
 """These features either change nothing for us, or are refused where a table really uses them."""
-MANIFEST_BY_SHARD_SUFFIX = {".parquet": "_delta_log", ".arrow": "state.json"}
-"""A folder with one of these manifests may still hold outdated shards, which a glob would match."""
+MANIFESTS_BY_SHARD_SUFFIX = {
+    ".parquet": (f"_delta_log/{0:020}.json", "_delta_log/_last_checkpoint"),
+    ".arrow": ("state.json",),
+    ".tar": (".nv-meta/split.yaml",),
+}
+"""A folder with one of these manifests may hold outdated or held-out shards, which a glob would match."""
+KEY_BY_ENERGON_FIELD = {
+    **{kind: kind for kind in ("image", "video", "audio")},
+    **dict.fromkeys(["caption", "text", "label_name"], "text"),
+    "context": "prompt",
+    "answers": "completion",
+}
+ENERGON_FIELDS_NOT_TRAINED = re.compile(r"label|answer_weights|(block|lines|words|chars)_\w+")
+UNKNOWN_FIELDS = "unknown_fields"
+"""This option of a shard says what in its manifest chooses the fields in a way that cannot be followed."""
 
 Document = dict[str, Any]
 """A Document is another tool's JSON or YAML. It is read inside `parsing`, which reports any that is malformed."""
@@ -57,7 +73,7 @@ class Described(NamedTuple):
 # Following manifests
 
 
-def described_folders(folder: str, files: list[str]) -> Described:
+def described_folders(folder: str, files: list[str], is_gone: IsGone) -> Described:
     """Follows the manifests in a folder and below it. `files` are all the files there."""
     marked = _marked_folders(folder, files)
     files_by_folder: dict[str, list[str]] = {parent: [] for parent, _ in marked}
@@ -73,7 +89,7 @@ def described_folders(folder: str, files: list[str]) -> Described:
         own_files = files_by_folder[parent]
         if own_files[0] in covered:
             continue
-        found = _follow(manifest, parent, own_files)
+        found = _follow(manifest, parent, own_files, is_gone)
         if found is None:
             continue
         if parent == folder:
@@ -83,33 +99,37 @@ def described_folders(folder: str, files: list[str]) -> Described:
     return Described(contents, [path for path in files if path not in covered], is_whole=False)
 
 
-def described_file(path: str) -> list[ShardFile] | None:
+def described_file(path: str, media_root: str | None, is_gone: IsGone) -> list[ShardFile] | None:
     """Returns the shards that a path lists if it is itself a manifest, and else None."""
     if not file_name(path).lower().endswith(".json") or "*" in path or not _is_wdinfo(path):
         return None
     with parsing(path):
-        return wdinfo_shards(path)
+        return [shard for shard in wdinfo_shards(path, media_root) if not is_gone(shard.path) or exists(shard.path)]
 
 
-def drop_outdated(folder: str, contents: Contents, *, is_glob: bool) -> None:
-    """Passes over those shards of a glob or of a partition that their Delta table or saved dataset no longer lists.
+def follow_manifest_above(folder: str, contents: Contents, *, is_glob: bool) -> None:
+    """Applies a manifest to the shards of a glob or of a partition, which are only some of those that it describes.
 
-    `folder` is the partition, or the fixed start of the glob, which may be the table itself.
+    The files that a Delta table or a saved dataset no longer lists are passed over, and Energon's tars get their
+    splits, exclusions and fields. `folder` is the partition, or the fixed start of the glob, which may be the table.
     """
     table = re.sub(r"(/[^/]*=[^/]*)+$", "", folder)
     if not contents.shards or (table == folder and not is_glob):
         return
-    manifest_name = MANIFEST_BY_SHARD_SUFFIX.get(suffix_of(contents.shards[0].path))
-    if manifest_name is None or not exists(f"{table}/{manifest_name}"):
+    manifests = MANIFESTS_BY_SHARD_SUFFIX.get(suffix_of(contents.shards[0].path), ())
+    if not any(exists(f"{table}/{name}") for name in manifests):
         return
-    described = described_folders(table, files_below(table))
-    outdated = described.contents.passed_over if described.is_whole else {}
+    described = described_folders(table, files_below(table), is_gone=lambda _: True)
+    if not described.is_whole:
+        return
+    listed = {shard.path: shard for shard in described.contents.shards}
+    outdated = {} if described.contents.is_divided else described.contents.passed_over
     kept = []
     for shard in contents.shards:
-        if shard.path in outdated:
+        if shard.path in outdated and shard.path not in listed:
             contents.passed_over[shard.path] = outdated[shard.path]
-        elif not shard.path.startswith(f"{table}/{manifest_name}/"):  # Delta's checkpoints are Parquet too
-            kept.append(shard)
+        elif not shard.path.startswith(f"{table}/_delta_log/"):  # Delta's checkpoints are Parquet too
+            kept.append(listed.get(shard.path, shard))
     contents.shards = kept
 
 
@@ -131,25 +151,62 @@ def _parents(path: str, top: str) -> Iterator[str]:
         parent = parent.rpartition("/")[0]
 
 
-def _follow(manifest: Manifest, folder: str, files: list[str]) -> Contents | None:
+def _follow(manifest: Manifest, folder: str, files: list[str], is_gone: IsGone) -> Contents | None:
     """Returns the shards that a manifest lists, and passes over the files that look like data but are not listed."""
     with parsing(f"{folder}: {manifest.name}"):
         shards = manifest.list_shards(folder, files)
     if shards is None:
         return None
+    is_divided = any(shard.split for shard in shards)
+    shards = _present_shards(shards, f"{folder}: {manifest.name}", folder, set(files), is_gone)
     used = {path for shard in shards for path in shard.all_paths()}
     used_suffixes = {suffix_of(path) for path in used}
     used_stems = {path.partition(".mds")[0] for path in used}  # MDS keeps a shard both compressed and not
     ordinary = [path for path in files if not _ANY_MARKER.fullmatch(path) and "/_delta_log/" not in path]
 
-    unused_data = select_data(folder, [path for path in ordinary if path not in used]).data
+    unused_data = select_by_name(folder, [path for path in ordinary if path not in used], as_datasets=False).data
     unlisted = [path for path in unused_data if suffix_of(path) != ".json" and not path.endswith(".tar.idx")]
     unlisted += [path for path in ordinary if suffix_of(path) in used_suffixes]
     unlisted = [path for path in unlisted if path.partition(".mds")[0] not in used_stems]
 
-    contents = Contents(shards, is_divided=any(shard.split for shard in shards))
+    contents = Contents(shards, is_divided=is_divided)
     contents.pass_over(unlisted, f"{manifest.name} does not list it")
     return contents
+
+
+def _present_shards(
+    shards: list[ShardFile], what: str, folder: str, files: set[str], is_gone: IsGone
+) -> list[ShardFile]:
+    """Checks that the shards which a manifest lists lie in its folder, and are all there unless they are excluded."""
+    present = []
+    for shard in shards:
+        _check_inside(folder, shard.all_paths(), what)
+        missing = [path for path in shard.all_paths() if path not in files and not exists(path)]
+        if not missing:
+            present.append(shard)
+        elif not is_gone(shard.path):
+            raise DataError(f"{what} lists {missing[0]}, which is missing. Fetch it, or add it to `exclude`.")
+    return present
+
+
+def _is_inside(folder: str, path: str) -> bool:
+    """Returns whether a path stays below a folder, even if a server decodes it. The folder's own links are followed."""
+    below = unquote(path.removeprefix(f"{folder}/")).replace("\\", "/")
+    return (
+        path.startswith(f"{folder}/")
+        and not below.startswith("/")
+        and not is_url(below)
+        and ".." not in below.split("/")
+    )
+
+
+def _check_inside(folder: str, paths: list[str], what: str) -> None:
+    for path in paths:
+        if not _is_inside(folder, path):
+            raise DataError(
+                f"{what} names {shown(path.removeprefix(f'{folder}/'))}, which is outside its folder. If you trust it, "
+                "name those files in `path` yourself."
+            )
 
 
 def _load(path: str) -> Document:
@@ -249,12 +306,33 @@ def _energon(folder: str, files: list[str]) -> list[ShardFile] | None:
         stem, has_key, key = entry.partition(".tar/")
         if has_key:
             excluded_keys[f"{stem}.tar"].append(key)
+    options = _energon_fields(folder)
     return [
-        ShardFile(f"{folder}/{name}", excluded=tuple(excluded_keys[name]), split=split)
+        ShardFile(f"{folder}/{name}", excluded=tuple(excluded_keys[name]), split=split).with_options(options)
         for split, names in names_by_split.items()
         for name in names
         if name not in excluded
     ]
+
+
+def _energon_fields(folder: str) -> dict[str, str]:
+    """Returns the options that say which members of a sample Energon's dataset.yaml takes for what."""
+    path = f"{folder}/.nv-meta/dataset.yaml"
+    description = (_load(path) if exists(path) else None) or {}
+    if description.get("sample_loader"):
+        return {UNKNOWN_FIELDS: f"the `sample_loader` of {path}"}
+    field_map = description.get("field_map") or {}
+    options = {}
+    for field, members in field_map.items():
+        if field in KEY_BY_ENERGON_FIELD:
+            # Energon writes `json[caption],txt` where a recipe has `json.caption;txt`.
+            name = members.replace(",", ";").replace("[", ".").replace("]", "")
+            options[FIELD_OPTION + KEY_BY_ENERGON_FIELD[field]] = name
+        elif not ENERGON_FIELDS_NOT_TRAINED.fullmatch(field):
+            options[UNKNOWN_FIELDS] = f"{shown(field)} in the `field_map` of {path}"
+    if "context" in field_map and "answers" not in field_map:
+        options[UNKNOWN_FIELDS] = f"the `field_map` of {path}, which has no `answers`,"
+    return options
 
 
 def _expand_all(patterns: list[str] | None) -> list[str]:
@@ -265,36 +343,42 @@ def _cosmos(folder: str, files: list[str]) -> list[ShardFile]:
     return wdinfo_shards(f"{folder}/wdinfo.json")
 
 
-def wdinfo_shards(path: str) -> list[ShardFile]:
+def wdinfo_shards(path: str, trusted_root: str | None = None) -> list[ShardFile]:
     """Lists the shards of Cosmos's wdinfo.json.
 
-    Each of its `data_keys` is a folder below `root`, with one tar for each name in `data_list`.
+    Each of its `data_keys` is a folder below `root`, with one tar for each name in `data_list`. That root must lie in
+    the file's own folder, unless the user has given another.
     """
     description = _load(path)
     fields = description.get("data_keys") or []
     names = description["data_list"]
     first_tar = posixpath.join(*fields[:1], names[0])
-    root = _wdinfo_root(posixpath.dirname(path), description.get("root"), first_tar)
-    if not fields:
-        return [ShardFile(posixpath.join(root, name)) for name in names]
+    root = trusted_root or _wdinfo_root(path, description.get("root") or ".", first_tar)
     shards = []
     for name in names:
-        tars = tuple((field, posixpath.join(root, field, name)) for field in fields)
-        shards.append(ShardFile(posixpath.join(root, fields[0], name), tars))
+        tars = tuple((field, f"{root}/{field}/{name}") for field in fields)
+        shards.append(ShardFile(tars[0][1] if tars else f"{root}/{name}", tars))
+        _check_inside(root, shards[-1].all_paths(), path)
     return shards
 
 
-def _wdinfo_root(folder: str, written_root: str | None, first_tar: str) -> str:
+def _wdinfo_root(path: str, written_root: str, first_tar: str) -> str:
     """Returns the folder that holds the tars. The set may have been moved since it was described."""
-    root = written_root or folder
-    if is_url(root):
-        return root
+    folder = posixpath.dirname(path) or "."
     bucket = "/".join(folder.split("/")[:3]) if is_url(folder) else ""
-    candidates = [posixpath.join(folder, root), f"{bucket}/{root.lstrip('/')}", folder]
-    for candidate in candidates:
-        if exists(posixpath.join(candidate, first_tar)):
-            return candidate
-    return candidates[0]
+    relative = posixpath.normpath(written_root)
+    written = [folder if relative == "." else f"{folder}/{relative}", f"{bucket}/{relative.lstrip('/')}"]
+    if is_url(written_root):
+        written = [written_root.rstrip("/")]
+    inside = [root for root in written if root == folder or _is_inside(folder, root)]
+    for root in [*inside, folder]:
+        _check_inside(root, [f"{root}/{first_tar}"], path)
+        if exists(f"{root}/{first_tar}"):
+            return root
+    raise DataError(
+        f"{path} has the root {shown(written_root)}, and its folder lacks {shown(first_tar)}. If the tars lie "
+        "elsewhere, name this file as `path`, and their root as `media_root`."
+    )
 
 
 def _is_wdinfo(path: str) -> bool:
@@ -392,7 +476,33 @@ def _iceberg(folder: str, files: list[str]) -> list[ShardFile]:
     data = sorted(path for path in files if path.endswith(".parquet"))
     if int(totals.get("total-delete-files", 0)) or int(totals.get("total-data-files", -1)) != len(data):
         _refuse(folder, "an Iceberg table in which rows have been deleted or rewritten")
-    return [ShardFile(path) for path in data]
+    options = _iceberg_names(folder, table)
+    return [ShardFile(path).with_options(options) for path in data]
+
+
+def _iceberg_names(folder: str, table: Document) -> dict[str, str]:
+    """Returns the option with the columns' present names. Iceberg knows a column by its id, and rewrites no file."""
+    schemas = table.get("schemas") or [table.get("schema")]
+    current = next((each for each in schemas if each and each.get("schema-id") == table.get("current-schema-id")), None)
+    current = current or schemas[-1]
+    if not current:
+        return {}
+    inner_names = dict(_inner_names(current["fields"]))
+    for schema in schemas:
+        if any(inner_names.get(number, name) != name for number, name in _inner_names(schema["fields"])):
+            _refuse(folder, "an Iceberg table in which a field within a column has been renamed")
+    return {NAMES_BY_ID: json.dumps({field["id"]: field["name"] for field in current["fields"]})}
+
+
+def _inner_names(part: object, depth: int = 0) -> Iterator[tuple[int, str]]:
+    """Yields the id and the name of each field that lies within a column."""
+    if isinstance(part, list):
+        for item in part:
+            yield from _inner_names(item, depth)
+    elif isinstance(part, dict):
+        if depth and "name" in part:
+            yield part["id"], part["name"]
+        yield from _inner_names(list(part.values()), depth + 1)
 
 
 MANIFESTS = (

@@ -1,6 +1,6 @@
-"""Sorts a folder's files into splits as its maker meant: by its dataset card, or else by the files' names.
+"""Sorts a folder's files into splits as its maker meant: by its dataset card, or by its files' names.
 
-The rules are those of `datasets`.
+The rules are those of `datasets`, and hold for a dataset from the Hub. `split_names` has those for any other folder.
 """
 
 import os
@@ -17,7 +17,9 @@ from ..formats.table import is_named_as_prose
 from ..recipe.schema import parse_yaml, suggestion
 from ..recipe.sections import Source
 from ..storage.files import read_file
-from .files import MAX_MANIFEST_BYTES, Contents, parsing, select_by_name, select_data, shards_of
+from .files import MAX_MANIFEST_BYTES, Contents, parsing, shards_of
+from .selection import select_as_datasets, select_by_name, select_data
+from .split_names import has_training_split, plain_split
 
 Splits = dict[str, list[str]]
 """Splits are lists of paths within a folder, by the name that the dataset gives each split."""
@@ -38,7 +40,6 @@ _IN_FILE_NAME = {
     split: re.compile(f"(^|/|{_SEPARATOR})({words}){_SEPARATOR}[^/]*$") for split, words in SPLIT_WORDS.items()
 }
 _ANY_SPLIT_WORD = re.compile("train|val|dev|test")
-_HELD_OUT = re.compile(f"(?<![a-z])({SPLIT_WORDS['valid']}|{SPLIT_WORDS['test']}|held[-_]?out)(?![a-z])", re.IGNORECASE)
 
 
 def split_called(name: str) -> str | None:
@@ -68,11 +69,6 @@ def named_splits(names: list[str]) -> Splits:
     return {}
 
 
-def looks_held_out(name: str) -> bool:
-    """Returns whether a person would take this for held-out data, which holds for more names than in `datasets`."""
-    return _HELD_OUT.search(name) is not None
-
-
 # The dataset card
 
 Card = Mapping[str, Any]
@@ -99,14 +95,16 @@ class DatasetConfig:
 
     def listed_splits(self, names: list[str]) -> Splits:
         """Returns those of the names that each split's globs match."""
+        return {
+            split: sorted({name for pattern in patterns for name in self.matches(pattern, names)})
+            for split, patterns in self.patterns.items()
+        }
+
+    def matches(self, pattern: str, names: list[str]) -> list[str]:
         from fsspec.utils import glob_translate
 
-        splits = {}
         with parsing(f"The `data_files` of the config {self.name!r}"):
-            for split, patterns in self.patterns.items():
-                expressions = [glob_translate(posixpath.normpath(self.folder + pattern)) for pattern in patterns]
-                splits[split] = list(filter(re.compile("|".join(expressions)).match, names))
-        return splits
+            return list(filter(re.compile(glob_translate(posixpath.normpath(self.folder + pattern))).match, names))
 
     def splits_by_rule(self, rule: Callable[[list[str]], Splits], names: list[str]) -> Splits:
         """Applies a rule to names inside the config's folder, so that the folder's own name plays no part."""
@@ -179,14 +177,21 @@ def _parse_config(folder: str, name: str, settings: Card) -> DatasetConfig:
 
 
 def sort_into_splits(
-    folder: str, all_files: list[str], other_files: list[str], described: Contents, source: Source, *, by_names: bool
+    folder: str,
+    all_files: list[str],
+    other_files: list[str],
+    described: Contents,
+    source: Source,
+    *,
+    may_be_from_hub: bool,
+    gone: Collection[str],
 ) -> Contents:
-    """Returns a folder's shards, each with its split.
+    """Returns a folder's shards, each with the split that a manifest, a card or the rules of the Hub give it, if any.
 
     `described` is what manifests in subfolders list, and `other_files` are those of `all_files` that no manifest
-    covers. Unless `by_names`, no split is told from a name.
+    covers. `gone` are the names of shards that may be missing.
     """
-    return _Folder(folder, set(all_files), other_files, described, source, by_names).sort()
+    return _Folder(folder, set(all_files), other_files, described, source, may_be_from_hub, gone).sort()
 
 
 class _Folder:
@@ -199,33 +204,36 @@ class _Folder:
         other_files: list[str],
         described: Contents,
         source: Source,
-        by_names: bool,
+        may_be_from_hub: bool,
+        gone: Collection[str],
     ) -> None:
         self._path = path
         self._source = source
-        self._by_names = by_names
+        self._other_files = other_files
+        self._gone = gone
         self._described = {self._name_of(shard.path): shard for shard in described.shards if not shard.split}
         self._contents = Contents(
-            [shard for shard in described.shards if shard.split],
-            dict(described.passed_over),
-            list(described.remarks),
-            described.is_divided,
+            [shard for shard in described.shards if shard.split], dict(described.passed_over), described.is_divided
         )
 
         card = _read_card(path, all_files)
-        candidates, passed_over = select_by_name(path, other_files, as_datasets=True)
-        self._contents.passed_over.update(passed_over)
+        candidates, self._unread = select_by_name(path, other_files, as_datasets=True)
         self._file_names = [self._name_of(file) for file in candidates]
         self._names = [*self._file_names, *self._described]
-        self._is_hub_dataset = by_names and (
-            card is not None or bool(sharded_splits(self._names)) or _is_hub_snapshot(path, all_files)
-        )
+        is_pushed = bool(self._names) and all(map(SHARDED_NAME.fullmatch, self._names))
+        self._is_hub_dataset = may_be_from_hub and (card is not None or is_pushed or _is_hub_snapshot(path, all_files))
         self._configs = _chosen_configs(path, card or {}, source.config)
 
     def sort(self) -> Contents:
-        for config in self._configs or [DatasetConfig()]:
-            for split, names in self._as_our_splits(self._dataset_splits(config)).items():
-                self._add_shards(names, split, config)
+        if self._is_hub_dataset or self._configs:
+            self._contents.passed_over.update(self._unread)
+            for config in self._configs or [DatasetConfig()]:
+                for split, names in self._as_our_splits(self._dataset_splits(config)).items():
+                    self._add_shards(names, split, config)
+        else:
+            data, passed_over = select_data(self._path, self._other_files)
+            self._contents.passed_over.update(passed_over)
+            self._add_shards([*map(self._name_of, data), *self._described], None, DatasetConfig())
         self._contents.shards.sort(key=lambda shard: shard.path)
         return self._contents
 
@@ -238,23 +246,38 @@ class _Folder:
     def _dataset_splits(self, config: DatasetConfig) -> Splits:
         """Returns a config's data by the dataset's own names for its splits, and passes over the other files."""
         inside = [name for name in self._names if name.startswith(config.folder)]
-        splits = config.listed_splits(self._names)
-        if not splits and self._is_hub_dataset:
-            splits = config.splits_by_rule(sharded_splits, inside)
+        self._check_listed_files(config)
+        splits = config.listed_splits(self._names) or config.splits_by_rule(sharded_splits, inside)
         if splits:
             data = set(self._data_among(_names_in(splits)))
             return {split: [name for name in names if name in data] for split, names in splits.items()}
 
         data_names = self._data_among(set(inside))
-        splits = config.splits_by_rule(named_splits, data_names) if self._by_names else {}
-        # In a folder of one's own, a lone `dev-ops.jsonl` or `train_extra.jsonl` must not push all other files out.
-        is_meant = self._is_hub_dataset or ("train" in splits and len(splits) > 1)
-        if not splits or not is_meant:
-            return {UNNAMED: data_names}
+        splits = config.splits_by_rule(named_splits, data_names)
         in_a_split = _names_in(splits)
+        # To `datasets`, `dog-training.jsonl` is a training split that pushes all other files out. That is not followed.
+        own_names = [name[len(config.folder) :] for name in data_names]
+        is_all_held_out = bool(splits) and all(plain_split(name) in ("valid", "test") for name in own_names)
+        if not is_all_held_out and not ("train" in splits and has_training_split(own_names)):
+            return {UNNAMED: data_names}
         left_out = [name for name in data_names if name not in in_a_split]
         self._contents.pass_over(self._paths_of(left_out), "its name puts it in none of the folder's splits")
         return splits
+
+    def _check_listed_files(self, config: DatasetConfig) -> None:
+        """Raises if a glob of the card for the split that is read matches nothing, as in half a download."""
+        for split, patterns in config.patterns.items():
+            if split_called(split) != (self._source.split or "train"):
+                continue
+            for pattern in patterns:
+                if not config.matches(pattern, self._names) and not self._is_gone(config, pattern):
+                    raise DataError(
+                        f"{self._path} lacks {config.folder}{pattern}, which its README.md lists for the split "
+                        f"{split!r}. Fetch the rest or, to read only what is there, name the files with a glob."
+                    )
+
+    def _is_gone(self, config: DatasetConfig, pattern: str) -> bool:
+        return posixpath.basename(pattern) in self._gone or bool(config.matches(pattern, list(self._gone)))
 
     def _data_among(self, listed: set[str]) -> list[str]:
         """Returns the sorted names of the data among those listed, and passes over all other files."""
@@ -266,22 +289,20 @@ class _Folder:
         self._contents.pass_over(self._paths_of([name for name in self._names if name not in listed]), reason)
 
         files = self._paths_of([name for name in self._file_names if name in listed])
-        data, passed_over = select_data(self._path, files, as_datasets=self._is_hub_dataset)
+        data, passed_over = select_as_datasets(self._path, files)
         self._contents.passed_over.update(passed_over)
         return sorted([*map(self._name_of, data), *(name for name in self._described if name in listed)])
 
     def _as_our_splits(self, splits: Splits) -> dict[str | None, list[str]]:
         """Maps the dataset's splits to train, valid and test.
 
-        The files of a folder that is all of one kind go under None, since they are the recipe's to divide or assign.
+        None stands for files that nothing here gives a split, or that are of one kind and the source's to assign.
         """
-        for name, files in splits.items():
-            if name != UNNAMED and not files:
-                self._contents.remarks.append(f"{self._path} has no file of its split {name!r}.")
         splits = {name: files for name, files in splits.items() if files}
-        is_of_one_kind = len(splits) == 1 and (self._source.split or split_called(min(splits)) in (None, "train"))
-        if is_of_one_kind or not self._by_names:
+        if not splits or UNNAMED in splits or (len(splits) == 1 and self._source.split):
             return {None: sorted(_names_in(splits))}
+        if len(splits) == 1 and split_called(min(splits)) is None:
+            return {"train": splits[min(splits)]}
 
         ours: dict[str | None, list[str]] = defaultdict(list)
         for name, files in splits.items():
@@ -298,11 +319,6 @@ class _Folder:
                 f"{self._path} has the splits {', '.join(splits)}, and none is called {wanted}. Name the files of one "
                 f"as `path`, such as {self._path}/{example}."
             )
-        held_out = {*ours.get("valid", ()), *ours.get("test", ())}
-        leaked = held_out.intersection(ours.get("train", ()))
-        if leaked:
-            remark = f"{self._path}/{min(leaked)} is both trained on and held out. Narrow `path`."
-            self._contents.remarks.append(remark)
         return ours
 
     def _add_shards(self, names: list[str], split: str | None, config: DatasetConfig) -> None:

@@ -16,7 +16,7 @@ TEXTS = ["a", "bb", "héllo"]
 def test_text_columns(tmp_path, kind, caplog):
     path = write_parquet(tmp_path / "a.parquet", pa.array([None, *TEXTS, ""]).cast(kind))
     assert texts_of(recipe_for(path)) == TEXTS
-    assert "left out 2 empty and 0 bad of 5" in caplog.text
+    assert "left out 1 empty and 1 bad of 5" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_ids_past_16_bits_survive_and_those_outside_the_vocabulary_are_bad(tmp_p
     documents = [[65535, 65536, 2**20 - 1], [5, 2**20], None, [-1], [7, None], [2**40 + 9], [9]]
     assert documents_of(ids_recipe(tmp_path, documents)) == [[9], [65535, 65536, 2**20 - 1]]
     assert "0000.parquet, row 1: id 1048576 is outside the vocabulary" in caplog.text
-    assert "row 4: one of its ids is null" in caplog.text and "1 empty and 4 bad" in caplog.text
+    assert "row 4: one of its ids is null" in caplog.text and "0 empty and 5 bad" in caplog.text
 
 
 def test_bytes_that_are_not_utf8_are_one_bad_sample(tmp_path, caplog):

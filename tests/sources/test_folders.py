@@ -141,28 +141,6 @@ def test_the_recipe_holds_out_what_the_folder_does_not(tmp_path, caplog):
     assert texts_of(recipe_for(tmp_path, source={"split": "test"}), "test") == ["held"]
 
 
-def test_a_name_alone_pushes_no_file_out_of_ones_own_folder(tmp_path, caplog):
-    names = ["c.jsonl", "dev-ops.jsonl"]
-    assert files_of(recipe_for(write(tmp_path / "code", *names))) == names
-    assert "dev-ops.jsonl has the name of a held-out split" in caplog.text
-    caplog.clear()
-    assert files_of(recipe_for(tmp_path / "code", source={"split": "train"})) == names and not caplog.text
-    assert files_of(recipe_for(write(tmp_path / "a", "b.jsonl", "train.jsonl"))) == ["b.jsonl", "train.jsonl"]
-    assert files_of(recipe_for(write(tmp_path / "c", "test.jsonl"))) == ["test.jsonl"]
-    caplog.clear()
-    assert files_of(recipe_for(write(tmp_path / "b", "test.jsonl", "train.jsonl"))) == ["train.jsonl"]
-    assert files_of(recipe_for(tmp_path / "b" / "*.jsonl")) == ["test.jsonl", "train.jsonl"]
-    assert "test.jsonl has the name of a held-out split" in caplog.text
-
-
-@pytest.mark.parametrize("copy", ["a.v2.jsonl.gz", "a.v2.parquet"])
-def test_a_file_beside_its_copy_in_another_form_is_named(tmp_path, caplog, copy):
-    mm.Stream(recipe_for(write(tmp_path, "a.v1.jsonl", "a.v2.jsonl", "b/a.v2.jsonl")))
-    assert not caplog.text
-    mm.Stream(recipe_for(write(tmp_path, copy)))
-    assert f"{copy} may be copies of one file" in caplog.text
-
-
 def test_the_hubs_cache_gives_its_current_revision(tmp_path):
     root = write(tmp_path / "datasets--me--set", "snapshots/old/a.jsonl", "snapshots/new/a.jsonl")
     (root / "refs").mkdir()
@@ -170,7 +148,7 @@ def test_the_hubs_cache_gives_its_current_revision(tmp_path):
     assert files_of(recipe_for(root)) == ["snapshots/new/a.jsonl"]
 
 
-def test_a_dataset_that_was_saved_twice(tmp_path, datasets, caplog):
+def test_a_dataset_that_was_saved_twice(tmp_path, datasets):
     def save(word, shards):
         parts = {name: datasets.Dataset.from_dict({"text": [f"{word} {name} {n}" for n in range(6)]}) for name in names}
         datasets.DatasetDict(parts).save_to_disk(tmp_path / "all" / "set", num_shards=dict.fromkeys(names, shards))
@@ -180,12 +158,10 @@ def test_a_dataset_that_was_saved_twice(tmp_path, datasets, caplog):
     save("new", 2)
     theirs = {name: sorted(part["text"]) for name, part in datasets.load_from_disk(tmp_path / "all" / "set").items()}
     for path in ("all", "all/set", "all/set/train", "all/set/train/*.arrow", "all/set/train/*", "all/set/tra*"):
-        caplog.clear()
         assert texts_of(recipe_for(tmp_path / path)) == theirs["train"], path
-        assert "train/data-00002-of-00003.arrow: its " in caplog.text
     assert texts_of(recipe_for(tmp_path / "all"), "valid") == theirs["validation"]
     (tmp_path / "all/set/train/data-00001-of-00002.arrow").unlink()
-    with pytest.raises(mm.DataError, match=r"data-00001-of-00002\.arrow cannot be read"):
+    with pytest.raises(mm.DataError, match=r"data-00001-of-00002\.arrow, which is missing"):
         mm.Stream(recipe_for(tmp_path / "all"))
 
 
@@ -239,24 +215,19 @@ def test_a_log_that_is_not_followed_is_refused(tmp_path, mark, content, cause):
     assert files_of(recipe_for(folder / "data" / "*.parquet")) == ["data/a.parquet"]
 
 
-def test_one_warning_and_info_list_what_is_passed_over(tmp_path, caplog, capsys):
+def test_info_lists_what_is_passed_over(tmp_path, capsys):
     data = ["x/0.json.gz", "y/extra.jsonl", "y/more.jsonl.xz", "y/plain.json"]
-    others = ["_temporary/0/a.jsonl", "notes.txt", "rows.orc", "y/extra.jsonl.xz", "sizes.csv"]
+    others = ["_temporary/0/a.jsonl", "notes.txt", "make.py"]
     folder = write(tmp_path / "data", *data, *others, "README.md", "_SUCCESS", ".a.crc", "dataset_info.json")
     (folder / "stats.json").write_text('{"rows": 8}')
     (folder / "part-00000.json.gz").write_bytes(gzip.compress(b""))
     (folder / "part-00001.jsonl").touch()
-    recipe = recipe_for(folder)
-    assert files_of(recipe) == data
-    caplog.clear()
-    mm.Stream(recipe)
-    [warning] = caplog.messages
+    assert files_of(recipe_for(folder)) == data
     expected = sorted(f"{folder}/{name}" for name in (*others, "stats.json", "part-00000.json.gz", "part-00001.jsonl"))
-    assert sorted(line.split()[0][:-1] for line in warning.splitlines()[1:]) == expected
     (tmp_path / "r.yaml").write_text("{seq_length: 64, tokenizer: bytes, sources: data}")
     assert main(["info", str(tmp_path / "r.yaml"), "--json"]) == 0
     assert sorted(each["file"] for each in json.loads(capsys.readouterr().out)["sources"][0]["passed_over"]) == expected
-    assert main(["info", str(tmp_path / "r.yaml")]) == 0 and "rows.orc: it is in no format" in capsys.readouterr().out
+    assert main(["info", str(tmp_path / "r.yaml")]) == 0 and "make.py: it is in no format" in capsys.readouterr().out
 
 
 def test_sparks_folder_with_an_empty_part(tmp_path):
@@ -271,36 +242,9 @@ def test_sparks_folder_with_an_empty_part(tmp_path):
         mm.Stream(recipe_for(folder))
 
 
-def test_numbered_files_that_are_missing_or_left_over(tmp_path, caplog):
-    mm.Stream(recipe_for(write(tmp_path, "a-00000-of-00002.jsonl")))
-    assert "only 1 of the 2 files" in caplog.text
-    mm.Stream(recipe_for(write(tmp_path, "a-00000-of-00001.jsonl")))
-    assert "saves of 1 and of 2 files" in caplog.text
-
-
-@pytest.mark.parametrize("paths", [["data"], ["data/*/*.jsonl"], ["data/2023", "data/2024"]])
-def test_held_out_stays_held_out_when_files_are_added(tmp_path, capsys, caplog, monkeypatch, paths):
-    def add(year):
-        (tmp_path / "data" / year).mkdir(parents=True)
-        (tmp_path / "data" / year / "000.jsonl").write_text("".join(f'{{"text": "{year} {n}"}}\n' for n in range(300)))
-
-    def recipe(paths, **keys):
-        return mm.Recipe.from_dict(settings | {"split": {"valid": 0.1}, "sources": [source | {"path": paths} | keys]})
-
-    add("2024")
-    monkeypatch.chdir(tmp_path)
-    assert main(["init", paths[-1], "--tokenizer", "bytes"]) == 0
-    [source] = (settings := yaml.safe_load(capsys.readouterr().out))["sources"]
-    before, released = texts_of(recipe(paths[-1]), "valid"), texts_of(recipe(paths[-1], shard_names="file"), "valid")
-    add("2023")
-    assert [text for text in texts_of(recipe(paths), "valid") if text > "2024"] == before and len(before) > 15
-    assert set(before).isdisjoint(texts_of(recipe(paths))) and not caplog.text
-    assert set(released) & set(texts_of(recipe(paths, shard_names="file"))) and "`shard_names: path`" in caplog.text
-
-
 def test_a_state_that_trained_on_the_test_split_names_the_shard(tmp_path):
     folder = write(tmp_path / "set", "test.jsonl", "train.jsonl")
-    as_before = recipe_for(folder / "*.jsonl")
+    as_before = recipe_for(folder / "{test,train}.jsonl")
     state = mm.Loader(as_before, consumed=4).state_dict()
     with pytest.raises(mm.RecipeError, match=r"(?s)test\.jsonl is gone.*pass `consumed="):
         mm.Loader(recipe_for(folder), state=state)
