@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from ..examples.example import Attachment, Example, ExampleBatch, Extras, Ids, Mask, Text
+from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, Ids, Mask, Text
 from ..examples.extras import Payload
 from ..examples.fields import Kind, kind_of_type
 from ..examples.split_fields import Marks
@@ -27,10 +27,12 @@ Hashes = NDArray[np.uint32]
 
 MARK_BITS = 0b11
 """These bits of a draw hold the Mark of its record."""
-MEDIA_HEAD_BYTES = 512
+MEDIA_HEAD_BYTES = 1024
 """So much of a picture, a video or a sound is hashed. The index of a tar reads no more than that."""
 MAX_LABEL_CHARACTERS = 32
 """A text that is no longer than this may be a label that many records share, so their kept arrays count too."""
+SPACE = " \t\n\r\f\v\0"
+"""The native hash ignores these at the ends of a text. `str.strip` alone would take more."""
 MAX_ARRAY_START = 1 << 16
 MAX_HASHED_ITEMS = 64
 
@@ -76,7 +78,7 @@ def content_of_rows(texts: pa.Array, extras: Extras) -> Content:
         _, offsets = string_buffers(texts)
         # No character has more than four bytes.
         for record in np.flatnonzero(np.diff(offsets) <= 4 * MAX_LABEL_CHARACTERS).tolist():
-            content.hashes[record : record + 1] += _hash_of_kept(extras, record, texts[record].as_py().strip())
+            content.hashes[record : record + 1] += _hash_of_kept(extras, record, texts[record].as_py().strip(SPACE))
     return content
 
 
@@ -138,9 +140,11 @@ def _text_of(example: Example) -> str:
     A system turn is left out, since one conversation is often stored with several.
     """
     if example.turns is None:
-        return "".join([part.text.strip() for part in example.parts if isinstance(part, Text)])
+        has_own_prompt = example.form is not Form.DOCUMENT  # a caption's is the recipe's `caption_prompt`
+        texts = [part.text for part in example.parts if isinstance(part, Text) and (part.trained or has_own_prompt)]
+        return "".join([text.strip(SPACE) for text in texts])
     turns = [turn for turn in example.turns if turn.role != "system"]
-    return "".join([part.strip() for turn in turns for part in turn.parts if isinstance(part, str)])
+    return "".join([part.strip(SPACE) for turn in turns for part in turn.parts if isinstance(part, str)])
 
 
 def _hashes_of(texts: Sequence[bytes]) -> Hashes:
@@ -161,7 +165,10 @@ def _hash_of_kept(extras: Extras, record: int, text: str) -> np.uint32:
     pieces = list(_array_heads(values))
     if not pieces and not text:
         pieces = [repr(value).encode() for value in values]
-    return _hashes_of(pieces).sum(dtype=np.uint32)
+    # In an array, a zero or the byte of a space counts as much as any other.
+    data = np.frombuffer(b"".join(pieces), np.uint8)
+    hashed: np.uint32 = _native.hash_ids(data, np.array([0, len(data)]))[0]
+    return hashed
 
 
 def _array_heads(values: Sequence[object]) -> Iterator[bytes]:

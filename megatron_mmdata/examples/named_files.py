@@ -19,6 +19,7 @@ from ..storage.urls import is_url
 
 HEAD_BYTES = 1 << 11
 """So much of a named file is read at once. It holds the header from which a picture's or a sound's length follows."""
+FIRST_REQUEST_BYTES = 1 << 17
 WHOLE_FILE = MAX_MEDIA_BYTES
 URL_TOP = re.compile(r"hf://(datasets/|spaces/|buckets/)?[^/]+/[^/]+|[^/]+//[^/]*")
 """This matches a repository on the Hub, or else a bucket or a host."""
@@ -57,7 +58,7 @@ def read_start(path: str, count: int) -> tuple[FileState, bytes]:
             return found.st_size, file.read(min(count, found.st_size))
 
     def read_remote() -> tuple[int, bytes] | None:
-        file = open_if_exists(path)
+        file = open_if_exists(path, min(count, FIRST_REQUEST_BYTES))
         if file is None:
             return None
         with file:

@@ -1,109 +1,138 @@
 """This module judges whether an indexed source is fit to train on, and reports what it leaves out."""
 
-import contextlib
 import itertools
 import logging
+import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..errors import DataError, RecipeError, shown
 from ..runtime import process
 from ..sources.files import Contents
-from ..tokenize.base import Tokenizer
+from .format import Summary
 from .shard import Shard
 from .shards import Shards
 
 log = logging.getLogger("megatron_mmdata")
 
 MAX_FILES_NAMED = 200
-MIN_SHARDS_JUDGED = 16
-"""A whole source is judged to be bad from a sample of at least so many shards."""
 TOLERATED_BAD = 10
-"""So many bad samples never stop a run, unless `max_bad` is 0."""
+TOLERATED_SHARE = 0.1
+"""A small source may have TOLERATED_BAD bad samples if they are no more than this share of it, and always one."""
+MAX_EMPTY_SHARE = 0.5
+"""An empty string holds nothing that could be lost, and a third of WikiText's rows are empty. But if most are, the
+data is likely to be in another field."""
+MIN_UNITS_JUDGED = 8
+STANDARD_ERRORS = 4
+"""A sample of units condemns its source if its share of bad samples is so many standard errors above the limit."""
 WATCH_SECONDS = 1.0
 MAX_WATCHED_DOCUMENTS = 32
 
 
-class _Totals(NamedTuple):
-    """_Totals are the counts of several shards together."""
-
-    records: int
-    documents: int
-    bad: int
-    filtered: int
-
-    @classmethod
-    def of(cls, shards: Sequence[Shard]) -> "_Totals":
-        summaries = [shard.summary for shard in shards]
-        return cls(
-            records=sum(summary.records for summary in summaries),
-            documents=sum(summary.documents for summary in summaries),
-            bad=sum(summary.bad for summary in summaries),
-            filtered=sum(summary.filtered for summary in summaries),
-        )
-
-    @property
-    def empty(self) -> int:
-        return self.records - self.documents - self.bad - self.filtered
+def allowed_bad(samples: int, max_bad: float) -> float:
+    """Returns how many of so many samples may be bad. One broken line never stops a run, unless `max_bad` is 0."""
+    if not max_bad:
+        return 0
+    return max(1, min(TOLERATED_BAD, TOLERATED_SHARE * samples), max_bad * samples)
 
 
 def too_many_bad(bad: int, samples: int, max_bad: float) -> bool:
-    allowed = max(TOLERATED_BAD, max_bad * samples) if max_bad else 0
-    return bad > allowed
+    return bad > allowed_bad(samples, max_bad)
 
 
-def unused_in(shards: Iterable[Shard]) -> Counter[str]:
-    """Returns what the shards' records hold that is not used, and in how many."""
-    unused: Counter[str] = Counter()
-    for shard in shards:
-        if shard.summary.unused:
-            unused.update(shard.summary.unused)
-    return unused
+def unused_in(shards: Iterable[Shard]) -> dict[str, int]:
+    return {}
 
 
 def passed_over(contents: Contents, shards: Iterable[Shard]) -> dict[str, str]:
-    """Returns why each of a source's files that gives no record does not, by its path."""
-    empty = {shard.path: "it is empty" for shard in shards if not shard.summary.records}
-    return {**contents.passed_over, **empty}
+    """Returns why each of a source's files that gives no record does not, by its path. `shards` are all its units."""
+    has_records: dict[str, bool] = {}
+    for shard in shards:
+        has_records[shard.path] = has_records.get(shard.path, False) or shard.summary.records > 0
+    return {**contents.passed_over, **{path: "it is empty" for path, has in has_records.items() if not has}}
 
 
-def report_contents(name: str, contents: Contents, shards: Sequence[Shard]) -> None:
-    """Warns of the files of a source that are passed over, and of what else the user may not have meant."""
-    if process.rank() != 0:
+def report_contents(name: str, contents: Contents, *_: object) -> None:
+    """Logs the files of a source that are no data, such as notes, and those that its manifest leaves out."""
+    files = contents.passed_over
+    if process.rank() != 0 or not files:
         return
-    files = passed_over(contents, shards)
-    if files:
-        lines = [f"\n  {path}: {why}" for path, why in itertools.islice(files.items(), MAX_FILES_NAMED)]
-        if len(files) > MAX_FILES_NAMED:
-            lines.append("\n  ... `mmdata info` lists them all.")
-        log.warning("Source %r: these files are passed over. To read one, add it to `path`.%s", name, "".join(lines))
-    for remark in contents.remarks:
-        log.warning("Source %r: %s", name, remark)
+    lines = [f"\n  {path}: {why}" for path, why in itertools.islice(files.items(), MAX_FILES_NAMED)]
+    if len(files) > MAX_FILES_NAMED:
+        lines.append("\n  ... `mmdata info` lists them all.")
+    log.info("Source %r: these files are passed over. To read one, add it to `path`.%s", name, "".join(lines))
 
 
-def check_shards(
-    source: Shards, new: list[Shard], *, tokenizer: Tokenizer, max_bad: float, reports_files: bool
-) -> None:
+class _Sample:
+    """A _Sample is the units of a source that are known, together with some `new` ones."""
+
+    def __init__(self, source: Shards, new: Sequence[Shard]) -> None:
+        self.source = source
+        self.new = new
+        self.units = len(source) - source.missing + len(new)
+        self.is_whole = self.units == len(source)
+        self.total = _sum_of([source.total, *(shard.summary for shard in new)])
+        self.samples = self.total.records - self.total.filtered
+        """This counts the records that meet the source's `where`."""
+
+    def having(self, count: str) -> Iterator[Shard]:
+        """Yields the units in which one of the Summary's counts is not 0."""
+        yield from self.source.having(count)
+        yield from (shard for shard in self.new if getattr(shard.summary, count))
+
+    def samples_of_source(self) -> int:
+        """Estimates how many records of the whole source meet its `where`."""
+        if self.is_whole:
+            return self.samples
+        return self.source.expected_records(self.new) * self.samples // max(1, self.total.records)
+
+    def shows_more_than(self, share: float, count: str) -> bool:
+        """Returns whether the units show beyond chance that more than this share of the source is `bad` or `empty`.
+
+        A few units may hold all that is wrong, so the error is estimated from how much the units differ.
+        """
+        found = getattr(self.total, count)
+        if self.units < MIN_UNITS_JUDGED or found <= max(TOLERATED_BAD, share * self.samples):
+            return False
+        rate = found / self.samples
+        summaries = [shard.summary for shard in self.having("records")]
+        squares = sum((getattr(each, count) - rate * (each.records - each.filtered)) ** 2 for each in summaries)
+        # Units that agree exactly do so by chance, so the error is at least that of independent samples.
+        error = math.sqrt(max(squares * self.units / (self.units - 1), found)) / self.samples
+        return bool(rate - STANDARD_ERRORS * error > share)
+
+    def __str__(self) -> str:
+        return f"its {self.samples} samples" if self.is_whole else f"{self.samples} samples that have been indexed"
+
+
+def _sum_of(summaries: Sequence[Summary]) -> Summary:
+    """Returns a summary that has only the sums of the counts of records."""
+    return Summary(
+        records=sum(summary.records for summary in summaries),
+        documents=sum(summary.documents for summary in summaries),
+        bad=sum(summary.bad for summary in summaries),
+        filtered=sum(summary.filtered for summary in summaries),
+        dropped=sum(summary.dropped for summary in summaries),
+    )
+
+
+def check_shards(source: Shards, new: list[Shard], *, max_bad: float, **_: object) -> None:
     """Raises if the known shards and the `new` ones together are unfit to train on.
 
     Otherwise it warns of what is left out of the new shards or, if there are none, of the known ones.
     """
-    shards = [*source.known(), *new]
+    sample = _Sample(source, new)
     where = f"Source {source.source.name!r}"
-    _check_guessed_fields(where, shards)
-    refusal = _why_unusable(where, source, shards, new, max_bad)
+    _check_guessed_fields(where, [*source.examples(), *new])
+    refusal = _why_unusable(where, sample, max_bad)
     if refusal:
-        message = refusal + _list_bad_samples(shards)
-        _forget_missing_media(shards)
+        message = refusal + _list_bad_samples(sample.having("bad"), sample.total.bad)
+        # What stops a run is tried again at the next start, unless it is plainly the records' own fault.
+        for shard in sample.having("missing_media"):
+            shard.discard_index()
         raise DataError(message)
-    _check_unknown_tokens(where, shards, tokenizer)
-    if process.rank() != 0:
-        return
-    if new and reports_files:
-        report_contents(source.source.name, Contents(), new)
-    _report_left_out(where, new or shards, len(source))
+    if process.rank() == 0:
+        _report_left_out(where, sample)
 
 
 def _check_guessed_fields(where: str, shards: Sequence[Shard]) -> None:
@@ -124,80 +153,57 @@ def _check_guessed_fields(where: str, shards: Sequence[Shard]) -> None:
     )
 
 
-def _why_unusable(where: str, source: Shards, shards: list[Shard], new: list[Shard], max_bad: float) -> str | None:
-    """Returns the message for a source with too many bad samples or with no document, or else None."""
-    totals = _Totals.of(shards)
-    is_whole = len(shards) == len(source)
-    # The shards so far are a random sample, but a few of them may hold all that is bad. So the bad samples are held
-    # against the whole source, unless most shards of a large sample are bad.
-    bad_shards = sum(shard.summary.bad > 2 * max_bad * shard.summary.records for shard in shards)
-    is_bad_throughout = len(shards) >= MIN_SHARDS_JUDGED and bad_shards > 0.75 * len(shards)
-    samples = totals.records if is_whole or is_bad_throughout else source.expected_records(new)
-    samples -= samples * totals.filtered // max(1, totals.records)
-    if too_many_bad(totals.bad, samples, max_bad):
+def _why_unusable(where: str, sample: _Sample, max_bad: float) -> str | None:
+    """Returns the message for a source with too many bad or empty samples, or with no document, or else None."""
+    total = sample.total
+    samples = sample.samples_of_source()
+    if too_many_bad(total.bad, samples, max_bad) or sample.shows_more_than(max_bad, "bad"):
         return (
-            f"{where}: {totals.bad} of {_name_samples(totals.records, is_whole)} are bad, more than `max_bad` "
-            f"({max_bad:g}) allows. Mend them, or raise `max_bad` to leave them out."
+            f"{where}: {total.bad} of {sample} are bad, more than `max_bad` ({max_bad:g}) allows. Mend them, or raise "
+            "`max_bad` to leave them out."
         )
-    if totals.documents or not is_whole:
-        return None
-    if totals.filtered:
+    if sample.is_whole and not total.documents:
+        return _why_no_document(where, sample)
+    max_empty = max(MAX_EMPTY_SHARE, max_bad)
+    if total.empty > max(TOLERATED_BAD, max_empty * samples) or sample.shows_more_than(max_empty, "empty"):
         return (
-            f"{where} has no usable document: {totals.filtered} of its {totals.records} samples do not meet `where`. "
+            f"{where}: {total.empty} of {sample} are empty, more than half and more than `max_bad` ({max_bad:g}) "
+            "allows. Check `text`, or raise `max_bad` to leave them out."
+        )
+    return None
+
+
+def _why_no_document(where: str, sample: _Sample) -> str:
+    total = sample.total
+    if total.filtered:
+        return (
+            f"{where} has no usable document: {total.filtered} of its {total.records} samples do not meet `where`. "
             "Loosen it."
         )
+    dropped = f", and {total.dropped} are left out by `map` or by their labels" if total.dropped else ""
     return (
-        f"{where} ({shards[0].path}) has no usable document: of its {totals.records} samples {totals.empty} are empty "
-        f"and {totals.bad} bad. Check `path` and `text`."
+        f"{where} ({sample.source.files[0].file.path}) has no usable document: of its {total.records} samples "
+        f"{total.empty} are empty and {total.bad} bad{dropped}. Check `path` and `text`."
     )
 
 
-def _forget_missing_media(shards: Sequence[Shard]) -> None:
-    """Deletes the indexes that lack a media file, since restoring a picture does not change the shard that names it."""
-    for shard in shards:
-        if shard.summary.missing_media and shard.summary.bad and shard.index:
-            with contextlib.suppress(OSError):
-                shard.index.unlink()
-
-
-def _check_unknown_tokens(where: str, shards: Sequence[Shard], tokenizer: Tokenizer) -> None:
-    unknown = sum(shard.summary.unknown_tokens for shard in shards)
-    tokens = sum(shard.summary.text_tokens for shard in shards)
-    if 2 * unknown <= tokens:
-        return
-    worst = max(shards, key=lambda shard: shard.summary.unknown_tokens)
-    sample = worst.summary.unknown_sample
-    raise DataError(
-        f"{where}: {unknown / tokens:.0%} of its tokens are unknown (UNK) to the tokenizer {tokenizer.name!r}, "
-        f"as in {shown(sample)} of {worst.path}. {tokenizer.advice(sample)}"
-    )
-
-
-def _report_left_out(where: str, shards: Sequence[Shard], shards_in_source: int) -> None:
-    totals = _Totals.of(shards)
-    is_whole = len(shards) == shards_in_source
-    unused = unused_in(shards)
-    if unused:
-        among = _name_samples(totals.records, is_whole)
-        lines = "".join(f"\n  {what}, in {count} of {among}" for what, count in unused.most_common())
-        log.warning("%s: these are not used. If that is meant, remove them with `map`.%s", where, lines)
-    if totals.bad or totals.empty:
-        scope = "" if is_whole else f" in {len(shards)} of its {shards_in_source} shards"
+def _report_left_out(where: str, sample: _Sample) -> None:
+    total = _sum_of([shard.summary for shard in sample.new]) if sample.new else sample.total
+    units = len(sample.new) or sample.units
+    scope = "" if units == len(sample.source) else f" in {units} of its {len(sample.source)} units"
+    if total.bad or total.empty:
+        listing = _list_bad_samples(sample.new or sample.having("bad"), total.bad)
         message = "%s: left out %d empty and %d bad of %d samples%s.%s"
-        log.warning(message, where, totals.empty, totals.bad, totals.records, scope, _list_bad_samples(shards))
+        log.warning(message, where, total.empty, total.bad, total.records, scope, listing)
+    if total.dropped:
+        message = "%s: `map` or their own labels leave out %d of %d samples%s."
+        log.info(message, where, total.dropped, total.records, scope)
 
 
-def _name_samples(count: int, are_all: bool) -> str:
-    return f"its {count} samples" if are_all else f"{count} samples that have been indexed"
-
-
-def _list_bad_samples(shards: Sequence[Shard]) -> str:
-    """Returns the first few bad samples, each on a new line."""
+def _list_bad_samples(shards: Iterable[Shard], count: int) -> str:
+    """Returns the first few of so many bad samples, each on a new line."""
     lines = (f"\n  {shard.path}, {key}: {cause}" for shard in shards for key, cause in shard.bad_samples())
-    listing = "".join(itertools.islice(lines, TOLERATED_BAD))
-    if sum(shard.summary.bad for shard in shards) > TOLERATED_BAD:
-        listing += "\n  ..."
-    return listing
+    return "".join(itertools.islice(lines, TOLERATED_BAD)) + ("\n  ..." if count > TOLERATED_BAD else "")
 
 
 class ShardWatch:

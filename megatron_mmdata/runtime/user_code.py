@@ -14,6 +14,7 @@ So every local module is found by `_PackageFinder` or by `_PlainNameFinder`.
 """
 
 import builtins
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -24,7 +25,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import RecipeError
@@ -147,6 +148,9 @@ def _forget_edited_modules(folder: str) -> None:
         if is_beside_recipe or (file in files and not user_files.is_installed(file) and name != "__main__"):
             del sys.modules[name]
             _data_of_modules.pop(file or "", None)
+            # Python trusts its bytecode if an edit has kept the file's size, and came within the same second.
+            with contextlib.suppress(OSError):
+                os.unlink(importlib.util.cache_from_source(file or name))
 
 
 def _bind_keywords(key: str, name: str, function: Function, keywords: Mapping[str, object]) -> Function:
@@ -245,10 +249,6 @@ def _import_in_folder(
 
 class _LocalLoader(SourceFileLoader):
     """A _LocalLoader runs a module of a recipe's folder with that folder's own `__import__`."""
-
-    def get_code(self, fullname: str) -> CodeType:
-        """Compiles the source. Cached bytecode would hide an edit that kept the file's size within one second."""
-        return self.source_to_code(self.get_data(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
         own_import = functools.partial(_import_in_folder, _folder_of(self.name))

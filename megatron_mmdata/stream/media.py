@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
+from ..errors import DataError
 from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.format import Sections, media_range, payloads_of, record_of
@@ -54,7 +55,20 @@ def source_of(segment: Segment, arrays: Sections, number: int, section: str = "m
     path, offset, size, status = place
     if is_url(path):
         return Range(path, offset, size, status, f"{path}, {shard.key(arrays, segment.document)}")
+    if status is None and offset == 0 and section == "media":
+        _check_named_file(segment, path, size)
     return FileRange(os.fsencode(path), offset, size, status)
+
+
+def _check_named_file(segment: Segment, path: str, size: int) -> None:
+    """Raises if a file that a record names has been replaced. A start checks only a sample of a large source's."""
+    try:
+        has_changed = os.stat(path).st_size != size
+    except OSError:  # The read will try again, and say what is wrong.
+        return
+    if has_changed:
+        segment.shard.discard_index()
+        raise DataError(f"{path} has changed since it was indexed. Restore it, or start again to index it anew.")
 
 
 def remote_ranges(segments: Iterable[Segment]) -> list[Range]:
