@@ -51,7 +51,9 @@ def exists(path: str) -> bool:
     return open_if_exists(path, 1) is not None
 
 
-def open_if_exists(url: str, first_bytes: int, *, forbidden_is_missing: bool = False) -> IO[bytes] | None:
+def open_if_exists(
+    url: str, first_bytes: int = MIN_FETCH_BYTES, *, forbidden_is_missing: bool = False
+) -> IO[bytes] | None:
     """Opens a remote object, of which the first request asks for so many bytes. Returns None if there is none."""
 
     def ask() -> IO[bytes] | None:
