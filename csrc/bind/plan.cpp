@@ -205,6 +205,20 @@ Array<uint64_t> permutation(uint64_t size, uint64_t key, uint64_t first, uint32_
   return to_array(Permutation(size, key).slice(first, count));
 }
 
+// Returns 1 for each of a shard's documents that lies in a split, and 0 for the others.
+Array<uint8_t> in_split(const Shard& shard, std::pair<uint64_t, uint64_t> draws, std::optional<DocumentRange> documents,
+                        bool by_content, std::optional<uint32_t> mark) {
+  const SplitRange split{draws.first, draws.second, {}, by_content, mark};
+  const DocumentRange range = documents.value_or(split.documents_of(0));
+  std::vector<uint8_t> found(shard.documents);
+  const MappedFile::Reading reading;
+  reading.use(shard.index_file.get());
+  for (uint32_t document = 0; document < shard.documents; ++document)
+    found[document] = split.holds(shard, range, document);
+  if (reading.met_fault()) reading.use(shard.index_file.get());
+  return to_array(std::move(found));
+}
+
 void check_sizes(const std::vector<uint64_t>& sizes) {
   require(sizes.size() <= UINT32_MAX && !std::count(sizes.begin(), sizes.end(), 0), "sizes must be positive");
 }
@@ -285,6 +299,7 @@ void bind_plan(nb::module_& module) {
   module.attr("MAX_COST") = 1 << Deal::kCostBits;
   module.def("deal", deal, "costs"_a.noconvert(), "groups"_a);
   module.def("shuffled", shuffled, "size"_a, "key"_a);
+  module.def("in_split", in_split, "shard"_a, "draws"_a, "documents"_a.none(), "by_content"_a, "mark"_a.none());
   module.def("stratified", stratified_order, "sizes"_a, "key"_a, WithoutGil());
   module.def("interleaved", interleaved_order, "sizes"_a, "middle"_a, "key"_a, WithoutGil());
   module.def("permutation", permutation, "size"_a, "key"_a, "first"_a, "count"_a);

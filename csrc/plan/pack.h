@@ -87,19 +87,24 @@ struct Placement {
   uint32_t row_count = 0;
 };
 
-// Places the segments from the longest to the shortest, each into the fullest row that has room for it.
-inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowShape shape) {
-  const auto [seq_length, align, max_segments] = shape;
-  Placement packed{std::vector<Segment>(segments.size()), std::vector<uint32_t>(segments.size())};
-  // This is a counting sort. It is stable, so segments of equal length stay in their shuffled order.
+// Returns the segments from the longest to the shortest. Those of equal length stay in their shuffled order.
+inline std::vector<Segment> by_falling_length(const std::vector<Segment>& segments, uint32_t seq_length) {
+  std::vector<Segment> sorted(segments.size());
   std::vector<uint32_t> next(seq_length + 2);
   for (const Segment& segment : segments) ++next[seq_length - segment.length + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
-  for (const Segment& segment : segments) packed.segments[next[seq_length - segment.length]++] = segment;
+  for (const Segment& segment : segments) sorted[next[seq_length - segment.length]++] = segment;
+  return sorted;
+}
 
-  Stacks open(seq_length, segments.size());
-  std::vector<uint32_t> held(segments.size());
-  for (size_t i = 0; i < segments.size(); ++i) {
+// Places sorted segments in their order, each into the fullest row that has room for it.
+inline Placement best_fit_decreasing(std::vector<Segment> sorted, RowShape shape) {
+  const auto [seq_length, align, max_segments] = shape;
+  const size_t count = sorted.size();
+  Placement packed{std::move(sorted), std::vector<uint32_t>(count)};
+  Stacks open(seq_length, count);
+  std::vector<uint32_t> held(count);
+  for (size_t i = 0; i < count; ++i) {
     const uint32_t need = round_up(packed.segments[i].length, align);
     uint32_t room = open.smallest_from(need);
     if (room == Stacks::kNone) {
@@ -113,19 +118,18 @@ inline Placement best_fit_decreasing(const std::vector<Segment>& segments, RowSh
   return packed;
 }
 
-// Fills one row after another. A row begins with the longest segment that is left, goes on with segments in their
-// shuffled order, and ends with one that fits exactly. Best fit decreasing would leave the shortest segments to the last
+// Fills one row after another from sorted segments. A row begins with the longest that is left, goes on with some drawn
+// at random, and ends with one that fits exactly. Best fit decreasing would leave the shortest segments to the last
 // rows, so that one row could hold as many documents as the rest of its training step.
 inline Placement best_fit_mixed(const std::vector<Segment>& segments, RowShape shape) {
   constexpr int kMaxMisses = 8;
   // Lengths are counted in multiples of `align` here. A segment is stacked under the room that it leaves in an empty row.
   const uint32_t capacity = shape.seq_length / shape.align, count = uint32_t(segments.size());
-  std::vector<uint32_t> needs(count), queue(count);
+  std::vector<uint32_t> needs(count);
   Stacks waiting(capacity, count);
   for (uint32_t i = count; i-- > 0;) {
     needs[i] = shape.align == 1 ? segments[i].length : (segments[i].length - 1) / shape.align + 1;
     waiting.put(i, capacity - needs[i]);
-    queue[i] = i;
   }
   const auto has_length = [&](uint32_t need) { return waiting.has(capacity - need); };
   const auto longest_within = [&](uint32_t room) {
@@ -140,7 +144,9 @@ inline Placement best_fit_mixed(const std::vector<Segment>& segments, RowShape s
     packed.segments[placed] = segments[i], packed.rows[placed++] = packed.row_count;
     needs[i] = 0, room -= need, ++held;
   };
-  // This goes round the segments that are not placed yet, in their shuffled order.
+  // This goes round the segments that are not placed yet. Its key is fixed, so that the number of rows depends only on
+  // the lengths, and a small source has as many in every epoch.
+  std::vector<uint32_t> queue = shuffled(count, 0);
   size_t next = 0, kept = 0, queued = count;
   const auto next_length = [&] {
     for (;;) {
@@ -172,8 +178,8 @@ inline Placement mixed_unless_wasteful(const std::vector<Segment>& segments, Row
   uint64_t slots = 0;
   for (const Segment& segment : segments) slots += round_up(segment.length, shape.align);
   if (slots + shape.seq_length > uint64_t(tolerated) * shape.seq_length) return mixed;  // no placement has fewer rows
-  Placement sorted = best_fit_decreasing(segments, shape);
-  return sorted.row_count < tolerated ? std::move(sorted) : std::move(mixed);
+  Placement tight = best_fit_decreasing(segments, shape);
+  return tight.row_count < tolerated ? std::move(tight) : std::move(mixed);
 }
 
 // Cuts a segment in two, the first of which takes `room` slots.
@@ -266,9 +272,13 @@ inline Rows pack_rows(std::vector<Segment> segments, Packing packing, bool mixes
     std::iota(starts.begin(), starts.end(), 0);
     return {std::move(segments), std::move(starts)};
   }
-  const pack::Placement packed = packing == Packing::concat ? pack::concatenate(segments, shape)
-                                 : mixes_lengths            ? pack::mixed_unless_wasteful(segments, shape)
-                                                            : pack::best_fit_decreasing(segments, shape);
+  pack::Placement packed;
+  if (packing == Packing::concat)
+    packed = pack::concatenate(segments, shape);
+  else if (mixes_lengths)
+    packed = pack::mixed_unless_wasteful(pack::by_falling_length(segments, shape.seq_length), shape);
+  else
+    packed = pack::best_fit_decreasing(pack::by_falling_length(segments, shape.seq_length), shape);
   return pack::arrange_rows(packed, mixes_lengths ? pack::spread_evenly(packed, key) : shuffled(packed.row_count, key));
 }
 

@@ -77,6 +77,7 @@ class CountStore(Protocol):
 class WindowSpan(NamedTuple):
     """A WindowSpan says which of a source's rows and tokens lie in one window."""
 
+    windows: Windows
     place: Place
     epoch: int
     """The epoch that these rows belong to. It is not the place's if every epoch repeats the first."""
@@ -108,17 +109,17 @@ class EpochSize(NamedTuple):
 
 
 class Counts:
-    """Counts a source's rows from the start of `first_epoch` on, where its row 0 is.
+    """Counts a source's rows from the window at `start` on, where its row 0 is.
 
-    Stored totals are adopted block by block, as each block's digest shows that its shards are unchanged.
+    Stored totals are adopted block by block, as each block's digest shows that its units are unchanged.
     """
 
-    def __init__(self, windows: Windows, first_epoch: int, store: CountStore) -> None:
-        self.first_epoch = first_epoch
-        self._windows = windows
+    def __init__(self, windows: Windows, start: Place, store: CountStore | None) -> None:
+        self.start = start
+        self.windows = windows
         self._store = store
         self._totals = Totals.empty()
-        columns = store.load(first_epoch)
+        columns = store.load(start.epoch) if store else None
         self._stored = Totals(*columns) if columns else None
         self._saved_windows = self._stored.windows if self._stored else 0
         self._store_is_outdated = False
@@ -142,7 +143,7 @@ class Counts:
         tokens = self._totals.tokens_before_window
         window = bisect.bisect_right(rows, row) - 1
         place = self._place_of(window)
-        return WindowSpan(place, place.epoch, rows[window], rows[window + 1], tokens[window], tokens[window + 1])
+        return WindowSpan(self.windows, place, place.epoch, *rows[window : window + 2], *tokens[window : window + 2])
 
     def size_of_first_epoch(self) -> EpochSize:
         """Returns the size of the first epoch, which must have been counted to its end."""
@@ -153,8 +154,8 @@ class Counts:
     def save(self, min_new_windows: int = 1) -> None:
         """Stores the totals, if so many windows have been counted since they were last stored."""
         windows = self._totals.windows
-        if windows >= MIN_WINDOWS_TO_SAVE and windows - self._saved_windows >= min_new_windows:
-            self._store.save(self.first_epoch, self._totals, self._store_is_outdated)
+        if self._store and windows >= MIN_WINDOWS_TO_SAVE and windows - self._saved_windows >= min_new_windows:
+            self._store.save(self.start.epoch, self._totals, self._store_is_outdated)
             self._saved_windows = windows
             self._store_is_outdated = False
 
@@ -192,40 +193,46 @@ class Counts:
             return 0.0
         first, end = totals.windows_before_block[-2:]
         share_of_block = (totals.windows - first) / max(1, end - first)
-        return self._windows.blocks.share_of_epoch(self.first_epoch, totals.blocks - 1, share_of_block)
+        return self.windows.blocks.share_of_epoch(
+            self.start.epoch, self.start.block + totals.blocks - 1, share_of_block
+        )
 
     def _advance(self) -> None:
         """Counts the block's next window, or else begins the epoch's next block, or else ends the epoch."""
         totals = self._totals
         if totals.windows < totals.windows_before_block[-1]:
-            window = self._windows.pack(self._place_of(totals.windows))
+            window = self.windows.pack(self._place_of(totals.windows))
             totals.tokens_before_window.append(totals.tokens_before_window[-1] + window.tokens(len(window)))
             totals.rows_before_window.append(totals.rows + len(window))
             return
-        epoch = self.first_epoch + totals.epochs
-        block_in_epoch = totals.blocks - totals.blocks_before_epoch[-1]
-        if self._windows.blocks.has(epoch, block_in_epoch):
+        epoch = self.start.epoch + totals.epochs
+        block_in_epoch = (
+            totals.blocks - totals.blocks_before_epoch[-1] + (self.start.block if totals.epochs == 0 else 0)
+        )
+        if self.windows.blocks.has(epoch, block_in_epoch):
             self._begin_block(epoch, block_in_epoch)
         elif self._stored and self._stored.epochs > totals.epochs:
-            # A whole epoch has shown all the shards to be unchanged, so the later epochs need no check.
+            # A whole epoch has shown all the units to be unchanged, so the later epochs need no check.
             self._totals = self._stored
             self._stored = None
         else:
             totals.blocks_before_epoch.append(totals.blocks)
 
     def _begin_block(self, epoch: int, block_in_epoch: int) -> None:
-        """Adds a block to the totals, with the stored counts of its windows if those are for the same shards."""
+        """Adds a block to the totals, with the stored counts of its windows if those are for the same units."""
         totals = self._totals
         stored = self._stored
         block = totals.blocks
         first_window = totals.windows_before_block[-1]
-        digest = self._windows.block_digest(epoch, block_in_epoch)
+        digest = self.windows.block_digest(epoch, block_in_epoch)
         if stored and block < stored.blocks and stored.block_digests[block] == digest:
             end_window = stored.windows_before_block[block + 1]
             totals.rows_before_window.extend(stored.rows_before_window[first_window + 1 : end_window + 1])
             totals.tokens_before_window.extend(stored.tokens_before_window[first_window + 1 : end_window + 1])
         else:
-            end_window = first_window + self._windows.count(epoch, block_in_epoch)
+            end_window = (
+                first_window + self.windows.count(epoch, block_in_epoch) - (self.start.window if block == 0 else 0)
+            )
             if stored and block < stored.blocks:
                 self._saved_windows = 0
                 self._store_is_outdated = True
@@ -239,4 +246,8 @@ class Counts:
         blocks_before_epoch = self._totals.blocks_before_epoch
         block = bisect.bisect_right(windows_before_block, window) - 1
         epoch = bisect.bisect_right(blocks_before_epoch, block) - 1
-        return Place(self.first_epoch + epoch, block - blocks_before_epoch[epoch], window - windows_before_block[block])
+        return Place(
+            self.start.epoch + epoch,
+            block - blocks_before_epoch[epoch] + (self.start.block if epoch == 0 else 0),
+            window - windows_before_block[block] + (self.start.window if block == 0 else 0),
+        )

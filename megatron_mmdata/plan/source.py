@@ -1,31 +1,21 @@
-"""The rows of one source, as an endless sequence that depends on no other source and on no weight.
+"""Numbers a source's rows on through the phases that change its `seq_length` or its files.
 
-A SourcePlan has those rows at one `seq_length`. A Subset numbers them on through a run's changes of `seq_length`, and
-is what the blend draws from.
+A SourcePlan has the rows on one set of terms. A Subset joins such plans, and is what the blend draws from.
 """
 
 import bisect
-import itertools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .. import _native
 from ..errors import DataError
-from .counts import Counts, CountStore, WindowSpan
-from .windows import Handover, Windows
-
-SHARD_SHIFT = 32
-
-RowRange = tuple[_native.Window, int, int]
-"""A RowRange is consecutive rows of one window, as the extension takes them: (window, first row, count).
-
-It is a plain tuple because a blend makes one for each row, and a named one slows a micro-batch by several percent.
-"""
+from .blocks import units_marked
+from .position import Standing, SubsetPosition, UnitRanges
+from .rows import Amount, SourcePlan, Terms
+from .rows import RowRange as RowRange
+from .rows import document_number as document_number
 
 RetiredSource = dict[str, Any]
 """A RetiredSource is what the rest of a stream needs to know of a source that gives no more rows, as JSON.
@@ -35,224 +25,10 @@ question that the blend has asked about the source's size: `epoch_rows`, and `to
 """
 
 
-def document_number(shard: int, document: int) -> int:
-    """Returns the number by which the plan knows a shard's document among all those of its source."""
-    return shard << SHARD_SHIFT | document
-
-
-class Amount(NamedTuple):
-    """An Amount is how much of a source some rows hold."""
-
-    epochs: float
-    tokens: int
-    """Padding is not counted."""
-
-
-class _OpenWindow(NamedTuple):
-    """An _OpenWindow is the window that rows were last read from."""
-
-    window: _native.Window
-    span: WindowSpan
-    windows_in_block: int | None
-    """This paces the indexing of the next block. It is None if the whole source is indexed."""
-
-
-class SourcePlan:
-    """Finds the rows of one source at one `seq_length`. This is not thread-safe."""
-
-    def __init__(self, windows: Windows, open_store: Callable[[Windows], CountStore]) -> None:
-        self._windows = windows
-        self._blocks = windows.blocks
-        self._open_store = open_store
-        self._store = open_store(windows)
-        self._open_window: _OpenWindow | None = None
-
-        # After a change of length, the rows begin with the rest of the epoch that the earlier length has begun.
-        self._partial_epoch: Counts | None = None
-        first_whole_epoch = 0
-        if windows.handover:
-            self._partial_epoch = Counts(windows, windows.handover.place.epoch, self._store)
-            first_whole_epoch = windows.handover.place.epoch + 1
-        self._whole_epochs = Counts(windows, first_whole_epoch, self._store)
-        # If all epochs have the same number of rows, only the first and the one in use are counted.
-        self._current_epoch = self._whole_epochs
-
-    def ranges(self, row: int, count: int) -> list[RowRange]:
-        """Returns where `count` consecutive rows lie, as one range for each window."""
-        ranges = []
-        while count:
-            current = self._open_window
-            if current is None or not current.span.first_row <= row < current.span.end_row:
-                current = self._open_window = self._open_window_of(row)
-            span = current.span
-            if current.windows_in_block is not None:
-                share_of_block = (span.place.window + span.share_before(row)) / current.windows_in_block
-                self._blocks.supply.keep_ahead(self._blocks, span.place.block, share_of_block)
-            taken = min(count, span.end_row - row)
-            ranges.append((current.window, row - span.first_row, taken))
-            row += taken
-            count -= taken
-        return ranges
-
-    def is_empty(self) -> bool:
-        """Returns whether the source has no row at all."""
-        if not self._blocks.is_indexed():
-            # Any shard with a document in the split settles it, with no wait for the first block's index.
-            for shard, documents in enumerate(self._blocks.supply.documents):
-                if documents and self._windows.has_documents(shard):
-                    return False
-        return not self._whole_epochs.reach(0, max_epochs=1)
-
-    def resized(self, seq_length: int, rows: int) -> "SourcePlan":
-        """Returns the plan that goes on at another length after this one's first rows.
-
-        `rows` may be 0 only for a plan that follows no other.
-        """
-        handover = None
-        if rows:
-            span = self._find(rows - 1)
-            handover = Handover(self._windows, span.place, rows - span.first_row, self._share_of_block(span, rows))
-        return SourcePlan(self._windows.resized(seq_length, handover), self._open_store)
-
-    def epoch_rows(self) -> int:
-        """Returns the number of rows in the first epoch. This packs all of its windows, unless counts are stored."""
-        self._whole_epochs.reach(math.inf, max_epochs=1)
-        return self._whole_epochs.size_of_first_epoch().rows
-
-    def progress(self, rows: int) -> Amount:
-        """Returns how much of the source its first rows hold."""
-        if rows == 0:
-            return Amount(0.0, 0)
-        span = self._find(rows - 1)
-        epochs = self._epochs_in(span, rows)
-        tokens_in_window = self._windows.pack(span.place).tokens(rows - span.first_row)
-        return Amount(epochs, span.first_token + tokens_in_window)
-
-    def exceeds(self, rows: int, epochs: float) -> bool:
-        """Returns whether the first rows, of which there is at least one, go on past so many epochs."""
-        span = self._find(rows - 1)
-        if span.epoch >= epochs:
-            return True
-        return span.epoch == int(epochs) and self._epochs_in(span, rows) > epochs
-
-    def tokens_per_row(self, rows: int) -> Fraction:
-        """Returns the mean tokens in a row, over the windows that the first rows lie in, or else over the first."""
-        span = self._find(max(0, rows - 1))
-        return Fraction(span.end_token, span.end_row)
-
-    def shards_in(self, rows: int) -> list[int]:
-        """Returns the shards of the blocks that the first rows lie in."""
-        if rows == 0:
-            return []
-        span = self._find(rows - 1)
-        if span.epoch > 0:
-            return list(range(self._blocks.shard_count))
-        return self._blocks.shards_through(span.place.block)
-
-    def first_among(self, documents: Collection[int], row: int, end: int) -> int | None:
-        """Returns the first of these `document_number`s that is in the rows from `row` to `end`, if any is."""
-        if not documents:
-            return None
-        wanted = np.array(sorted(documents), np.uint64)
-        shards = {document >> SHARD_SHIFT for document in documents}
-        last_epoch = math.inf
-        while row < end:
-            span = self._find(row)
-            if span.epoch > last_epoch:
-                break
-            last_epoch = min(last_epoch, span.epoch + 1)  # a document that one whole epoch lacks is in no other
-            if not shards.isdisjoint(self._blocks.get(span.place.epoch, span.place.block)):
-                window = self._windows.pack(span.place)
-                hits = window.find(wanted, row - span.first_row, min(end, span.end_row) - row)
-                if hits:
-                    _, _, document = hits[0]
-                    return document
-            row = span.end_row
-        return None
-
-    def start_indexing(self) -> None:
-        """Has the first block indexed in the background."""
-        self._blocks.supply.keep_ahead(self._blocks, -1, 0.0)
-
-    def stop_indexing(self) -> None:
-        """Stops indexing in the background, until more rows are read."""
-        self._blocks.supply.close()
-
-    def save(self) -> None:
-        """Stores the counts of rows for the next job."""
-        if self._partial_epoch:
-            self._partial_epoch.save()
-        self._whole_epochs.save()
-        self._current_epoch.save()
-
-    def _open_window_of(self, row: int) -> _OpenWindow:
-        span = self._find(row)
-        window = self._windows.pack(span.place)
-        if self._blocks.is_indexed():
-            return _OpenWindow(window, span, None)
-        return _OpenWindow(window, span, self._windows.count(span.place.epoch, span.place.block))
-
-    def _find(self, row: int) -> WindowSpan:
-        """Returns the window that holds a row."""
-        if self._partial_epoch is None:
-            return self._find_in_whole_epochs(row)
-        if self._partial_epoch.reach(row, max_epochs=1):
-            return self._partial_epoch.find(row)
-        partial = self._partial_epoch.size_of_first_epoch()
-        return self._find_in_whole_epochs(row - partial.rows).shifted(partial.rows, partial.tokens)
-
-    def _find_in_whole_epochs(self, row: int) -> WindowSpan:
-        """Returns the window that holds a row, which is numbered from the start of the first whole epoch."""
-        counts = self._whole_epochs
-        if counts.reach(row, max_epochs=1) or not self._epochs_have_equal_rows():
-            counts.reach(row)
-            return counts.find(row)
-
-        # A division finds the epoch, so the epochs in between are never packed.
-        size = counts.size_of_first_epoch()
-        skipped_epochs, row_in_epoch = divmod(row, size.rows)
-        epoch = counts.first_epoch + skipped_epochs
-        if self._windows.rules.reshuffles:
-            if self._current_epoch.first_epoch != epoch:
-                self._current_epoch = Counts(self._windows, epoch, self._store)
-            counts = self._current_epoch
-        counts.reach(row_in_epoch)
-        span = counts.find(row_in_epoch)._replace(epoch=epoch)
-        return span.shifted(skipped_epochs * size.rows, skipped_epochs * size.tokens)
-
-    def _epochs_have_equal_rows(self) -> bool:
-        """Returns whether every epoch is sure to have as many rows as the first, which must have been counted."""
-        rules = self._windows.rules
-        if not rules.reshuffles:
-            return True
-        if rules.lengths_vary:
-            return False
-        if rules.packing == "none":
-            return True
-        # A window's number of rows depends on its lengths and not on their order, unless `concat` ends rows early.
-        if rules.packing == "concat" and rules.max_documents:
-            return False
-        return self._whole_epochs.size_of_first_epoch().windows == 1 and self._blocks.is_always_one_block()
-
-    def _epochs_in(self, span: WindowSpan, rows: int) -> float:
-        """Returns the epochs in the first rows, the last of which lies in `span`."""
-        share_of_block = self._share_of_block(span, rows)
-        return span.epoch + self._blocks.share_of_epoch(span.place.epoch, span.place.block, share_of_block)
-
-    def _share_of_block(self, span: WindowSpan, rows: int) -> float:
-        """Returns how much of its block has been read after the first rows, the last of which lies in `span`."""
-        epoch, block, window = span.place
-        share = (window + span.share_before(rows)) / self._windows.count(epoch, block)
-        handover = self._windows.handover
-        if handover and handover.is_in(epoch, block):
-            return handover.share_of_block + (1 - handover.share_of_block) * share
-        return share
-
-
 class Subset(ABC):
     """A Subset is what is shuffled and packed on its own: a source or, with buckets, one bucket of a source.
 
-    Its rows are numbered on through any changes of `seq_length`. This is not thread-safe.
+    A `row` here is one of its own, and a `stream_row` is one of the whole stream. This is not thread-safe.
     """
 
     def __init__(self, source: str, bucket: int | None, max_epochs: float | None) -> None:
@@ -263,27 +39,47 @@ class Subset(ABC):
     @property
     @abstractmethod
     def plan(self) -> SourcePlan:
-        """Returns the subset's plan at the recipe's first `seq_length`."""
+        """Returns the plan of whole epochs of the subset's first units, at the recipe's first `seq_length`."""
+
+    @property
+    def unit_changes(self) -> Collection[int]:
+        """Returns the rows of the stream at which units join or leave."""
+        return ()
 
     @abstractmethod
-    def resize(self, row: int, seq_length: int) -> None:
-        """Gives the rows from this one on another length. None of them may have been asked for yet."""
+    def change(self, row: int, stream_row: int, seq_length: int | None) -> None:
+        """Gives the rows from this one on the units of that row of the stream, and any new length.
+
+        None of them may have been asked for yet.
+        """
+
+    @abstractmethod
+    def position(self, rows: int, stream_row: int) -> SubsetPosition:
+        """Returns where the subset stands once it has given so many of the rows before `stream_row`."""
+
+    @abstractmethod
+    def resumed(self, position: SubsetPosition | None, stream_row: int, seq_length: int | None) -> "Subset":
+        """Returns a copy that starts at a position, or has given no row. A phase may have set `seq_length`."""
 
     @abstractmethod
     def ranges(self, row: int, count: int) -> list[RowRange]:
-        """Returns where `count` consecutive rows lie. They must all have one `seq_length`."""
+        """Returns where `count` consecutive rows lie."""
 
     @abstractmethod
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
-        """Returns where the rows from `first` to `end` lie, among which `seq_length` may change."""
+    def reach(self, rows: int) -> int:
+        """Plans the first rows, and returns how many rows are planned with them."""
 
     @abstractmethod
-    def epoch_rows(self) -> int:
-        """Returns the number of rows in the first epoch, at the first `seq_length`."""
+    def epoch_rows(self, stream_row: int = 0) -> int:
+        """Returns the rows in a first epoch of the units that it has at a row of the stream, at the first length."""
 
     @abstractmethod
-    def tokens_per_row(self, rows: int) -> Fraction:
-        """Returns the mean tokens in a row at the latest length, as far as the first rows' windows show it."""
+    def size_for_blend(self, stream_row: int) -> int:
+        """Returns `epoch_rows`, and remembers that the blend has depended on it from that row on."""
+
+    @abstractmethod
+    def tokens_per_row(self, rows: int, stream_row: int) -> Fraction:
+        """Returns the mean tokens in a row since the last change, as far as the first rows' windows show it."""
 
     @abstractmethod
     def exceeds(self, rows: int, epochs: float) -> bool:
@@ -294,8 +90,8 @@ class Subset(ABC):
         """Returns how much of the subset its first rows hold."""
 
     @abstractmethod
-    def shards_in(self, rows: int) -> list[int]:
-        """Returns the shards of the blocks that the first rows lie in."""
+    def units_in(self, rows: int) -> list[int]:
+        """Returns the units of the blocks that the first rows lie in."""
 
     @abstractmethod
     def first_among(self, documents: Collection[int], first: int, end: int) -> int | None:
@@ -307,94 +103,163 @@ class Subset(ABC):
 
     @abstractmethod
     def start_indexing(self) -> None:
-        """Has the first block indexed in the background."""
+        """Has the first block made ready in the background."""
 
     @abstractmethod
     def stop_indexing(self) -> None:
-        """Stops indexing in the background, until more rows are read."""
+        """Stops the work in the background, until more rows are read."""
 
     @abstractmethod
     def save(self) -> None:
         """Stores the counts of rows for the next job."""
 
 
-class _Stretch(NamedTuple):
-    """A _Stretch is some rows of a subset that have one `seq_length`, in the numbering of that length's plan."""
+@dataclass
+class _Stretch:
+    """A _Stretch is the rows of a subset between two changes."""
 
-    plan: SourcePlan
-    first: int
-    end: int
+    first_row: int
+    terms: Terms
+    since: int
+    """The row of the stream at which the first change that no row has followed was made."""
+    plan: SourcePlan | None = None
+    """A stretch gets its plan when it is first read."""
+    rows_before_plan: int = 0
+    tokens_before_plan: int = 0
+    """These turn the plan's numbers into the subset's."""
+    is_resumed: bool = False
+    """Whether its plan began in an earlier job, at a row that is not the stretch's first."""
+
+
+class _Answer(NamedTuple):
+    """An _Answer is what the blend was told about a subset's size, with the first row of the stream that it shaped."""
+
+    value: int | str
+    stream_row: int
 
 
 class OpenSubset(Subset):
-    """An OpenSubset is a Subset whose files are there. It has a SourcePlan for each stretch of one `seq_length`."""
+    """An OpenSubset is a Subset whose files are there.
 
-    def __init__(self, source: str, plan: SourcePlan, bucket: int | None, max_epochs: float | None) -> None:
+    `units` has its units from each row of the stream on, beginning with 0. With an `origin`, it goes on from there.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        plan: SourcePlan,
+        bucket: int | None,
+        max_epochs: float | None,
+        units: Mapping[int, UnitRanges],
+        origin: SubsetPosition | None = None,
+    ) -> None:
         super().__init__(source, bucket, max_epochs)
         self._first_plan = plan
-        self._stretch_starts = [0]
-        self._stretch_lengths = [0]
-        """The first stretch has a length of 0 for as long as it is read with the first plan."""
-        self._stretch_plans = {0: plan}
-        """A stretch gets its plan when it is first read."""
-        self._answers: RetiredSource = {}
-        """What the blend has asked about the size, for the retirement record."""
+        self._units = dict(sorted(units.items()))
+        self._unit_starts = list(self._units)
+        self._phase_length = 0
+        """The `seq_length` of the last phase that has set one."""
+        self._answers: dict[str, _Answer] = {}
+        self._whole_plans = {0: plan}
+        """These count the rows of an epoch, for each set of units."""
+        self._stretches = [_Stretch(0, plan.terms, since=0, plan=plan)]
+        self._first_rows = [0]
+        plan.next_units = self._units_after(0)
+        if origin:
+            self._start_at(origin, plan.terms, stream_row=0)
 
     @property
     def plan(self) -> SourcePlan:
         return self._first_plan
 
-    def resize(self, row: int, seq_length: int) -> None:
-        if self._stretch_starts[-1] < row:
-            self._stretch_starts.append(row)
-            self._stretch_lengths.append(seq_length)
-        elif self._stretch_lengths[-1] != seq_length:  # the last stretch has given no row
-            self._stretch_lengths[-1] = seq_length
-            self._stretch_plans.pop(len(self._stretch_starts) - 1, None)
+    @property
+    def unit_changes(self) -> Collection[int]:
+        return self._unit_starts[1:]
+
+    def change(self, row: int, stream_row: int, seq_length: int | None) -> None:
+        self._phase_length = seq_length or self._phase_length
+        self._begin_stretch(row, self._terms_at(stream_row), stream_row)
+
+    def position(self, rows: int, stream_row: int) -> SubsetPosition:
+        last = self._stretch_ending(rows)
+        standing = None
+        tokens = 0
+        if rows or last.is_resumed:
+            standing = self._plan_of(last).standing(rows - last.rows_before_plan)
+            tokens = last.tokens_before_plan + standing["tokens"]
+        following = self._stretches[bisect.bisect_right(self._first_rows, rows) - 1]
+        return SubsetPosition(
+            rows=rows,
+            tokens=tokens,
+            standing=standing,
+            is_changed=following is not last and following.since < stream_row,
+            answers={key: answer.value for key, answer in self._answers.items() if answer.stream_row < stream_row},
+        )
+
+    def resumed(self, position: SubsetPosition | None, stream_row: int, seq_length: int | None) -> Subset:
+        copy = OpenSubset(self.source, self._first_plan, self.bucket, self.max_epochs, self._units)
+        copy._phase_length = seq_length or 0
+        terms = copy._terms_at(stream_row - 1)
+        copy._begin_stretch(0, terms, stream_row - 1)
+        if position:
+            copy._answers = {key: _Answer(value, -1) for key, value in position["answers"].items()}
+            copy._start_at(position, terms, stream_row)
+        return copy
 
     def ranges(self, row: int, count: int) -> list[RowRange]:
-        stretch = bisect.bisect_right(self._stretch_starts, row) - 1
-        return self._plan_of(stretch).ranges(row - self._stretch_starts[stretch], count)
-
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
+        last = self._stretches[-1]
+        if last.plan and row >= last.first_row:
+            return last.plan.ranges(row - last.rows_before_plan, count)
         ranges = []
-        for stretch in self._stretches(first, end):
-            ranges += stretch.plan.ranges(stretch.first, stretch.end - stretch.first)
+        for plan, own_first, own_end in self._parts(row, row + count):
+            ranges += plan.ranges(own_first, own_end - own_first)
         return ranges
 
-    def epoch_rows(self) -> int:
-        rows = self._first_plan.epoch_rows()
-        self._answers["epoch_rows"] = rows
+    def reach(self, rows: int) -> int:
+        if rows == self._first_rows[0]:
+            return rows
+        stretch = self._stretch_ending(rows)
+        return self._plan_of(stretch).end_of_window(rows - 1 - stretch.rows_before_plan) + stretch.rows_before_plan
+
+    def epoch_rows(self, stream_row: int = 0) -> int:
+        start = self._start_of_units(stream_row)
+        answer = self._answers.get(_epoch_rows_key(start))
+        if answer:
+            return int(answer.value)
+        if start not in self._whole_plans:
+            terms = self._first_plan.terms._replace(units=self._units[start])
+            self._whole_plans[start] = self._first_plan.starting_with(terms)
+        return self._whole_plans[start].epoch_rows()
+
+    def size_for_blend(self, stream_row: int) -> int:
+        rows = self.epoch_rows(stream_row)
+        self._answers.setdefault(_epoch_rows_key(self._start_of_units(stream_row)), _Answer(rows, stream_row))
         return rows
 
-    def tokens_per_row(self, rows: int) -> Fraction:
-        last = len(self._stretch_starts) - 1
-        tokens = self._plan_of(last).tokens_per_row(rows - self._stretch_starts[last])
-        self._answers[_tokens_per_row_key(rows, self._stretch_lengths[last])] = str(tokens)
+    def tokens_per_row(self, rows: int, stream_row: int) -> Fraction:
+        last = self._stretches[-1]
+        tokens = self._plan_of(last).tokens_per_row(rows - last.rows_before_plan)
+        self._answers.setdefault(_tokens_per_row_key(rows, self._phase_length), _Answer(str(tokens), stream_row))
         return tokens
 
     def exceeds(self, rows: int, epochs: float) -> bool:
         if rows == 0:
             return False
-        plan, start = self._plan_and_start(rows - 1)
-        return plan.exceeds(rows - start, epochs)
+        stretch = self._stretch_ending(rows)
+        return self._plan_of(stretch).exceeds(rows - stretch.rows_before_plan, epochs)
 
     def progress(self, rows: int) -> Amount:
-        epochs = 0.0
-        tokens = 0
-        for stretch in self._stretches(0, rows):
-            amount = stretch.plan.progress(stretch.end)
-            epochs = amount.epochs  # a plan counts epochs from the source's start, but tokens from its own
-            tokens += amount.tokens
-        return Amount(epochs, tokens)
+        stretch = self._stretch_ending(rows)
+        epochs, tokens = self._plan_of(stretch).progress(rows - stretch.rows_before_plan)
+        return Amount(epochs, stretch.tokens_before_plan + tokens)
 
-    def shards_in(self, rows: int) -> list[int]:
-        plan, start = self._plan_and_start(max(0, rows - 1))
-        return plan.shards_in(rows - start)
+    def units_in(self, rows: int) -> list[int]:
+        stretch = self._stretch_ending(rows)
+        return self._plan_of(stretch).units_in(rows - stretch.rows_before_plan)
 
     def first_among(self, documents: Collection[int], first: int, end: int) -> int | None:
-        for stretch in self._stretches(first, end):
-            document = stretch.plan.first_among(documents, stretch.first, stretch.end)
+        for plan, own_first, own_end in self._parts(first, end):
+            document = plan.first_among(documents, own_first, own_end)
             if document is not None:
                 return document
         return None
@@ -402,40 +267,92 @@ class OpenSubset(Subset):
     def retirement_record(self, rows: int) -> RetiredSource | None:
         if self.bucket is not None:  # a GoneSubset stands for a whole source, and cannot answer for each bucket
             return None
-        return {**self._answers, "rows": rows, "progress": list(self.progress(rows))}
+        # A GoneSubset does not know when its units changed, so a blend by its sizes can only go on from a Position.
+        answers = {} if self.unit_changes else {key: answer.value for key, answer in self._answers.items()}
+        return {**answers, "rows": rows, "progress": list(self.progress(rows))}
 
     def start_indexing(self) -> None:
-        self._first_plan.start_indexing()
+        self._plan_of(self._stretches[bisect.bisect_right(self._first_rows, self._first_rows[0]) - 1]).start_indexing()
 
     def stop_indexing(self) -> None:
         self._first_plan.stop_indexing()
 
     def save(self) -> None:
-        for plan in {self._first_plan, *self._stretch_plans.values()}:
-            plan.save()
+        for plan in {*self._whole_plans.values(), *(stretch.plan for stretch in self._stretches)}:
+            if plan:
+                plan.save()
 
-    def _plan_and_start(self, row: int) -> tuple[SourcePlan, int]:
-        """Returns the plan that has a row, and the subset's row at which that plan begins."""
-        stretch = bisect.bisect_right(self._stretch_starts, row) - 1
-        return self._plan_of(stretch), self._stretch_starts[stretch]
+    def _start_at(self, origin: SubsetPosition, terms: Terms, stream_row: int) -> None:
+        """Has the subset begin at a position. If that was reached on other terms, its block is packed anew on these."""
+        standing = origin["standing"]
+        if standing is None:
+            return
+        earlier_terms = _terms_of(standing)
+        plan = self._first_plan.resumed(standing, earlier_terms)
+        plan.next_units = self._units_after(stream_row - 1)
+        rows = origin["rows"]
+        before_plan = (rows - standing["rows"], origin["tokens"] - standing["tokens"])
+        self._stretches = [_Stretch(rows, earlier_terms, -1, plan, *before_plan, is_resumed=True)]
+        self._first_rows = [rows]
+        if origin["is_changed"] or earlier_terms != terms or not plan.has_rules_of(standing):
+            self._begin_stretch(rows, terms, stream_row - 1)
 
-    def _plan_of(self, stretch: int) -> SourcePlan:
-        if stretch not in self._stretch_plans:
-            seq_length = self._stretch_lengths[stretch]
-            if stretch == 0:
-                self._stretch_plans[stretch] = self._first_plan.resized(seq_length, 0)
+    def _begin_stretch(self, row: int, terms: Terms, stream_row: int) -> None:
+        last = self._stretches[-1]
+        if last.first_row < row or last.is_resumed:
+            self._stretches.append(_Stretch(row, terms, stream_row))
+            self._first_rows.append(row)
+        elif last.terms != terms:  # the last stretch has given no row
+            self._stretches[-1] = _Stretch(row, terms, last.since)
+
+    def _plan_of(self, stretch: _Stretch) -> SourcePlan:
+        """Returns a stretch's plan, which it makes from where the one before it stops."""
+        while stretch.plan is None:
+            number, planless = next((number, each) for number, each in enumerate(self._stretches) if not each.plan)
+            if number == 0:
+                plan = self._first_plan.starting_with(planless.terms)
             else:
-                earlier_rows = self._stretch_starts[stretch] - self._stretch_starts[stretch - 1]
-                self._stretch_plans[stretch] = self._plan_of(stretch - 1).resized(seq_length, earlier_rows)
-        return self._stretch_plans[stretch]
+                earlier = self._stretches[number - 1]
+                standing = self._plan_of(earlier).standing(planless.first_row - earlier.rows_before_plan)
+                plan = self._first_plan.following(standing, planless.terms)
+                planless.rows_before_plan = planless.first_row
+                planless.tokens_before_plan = earlier.tokens_before_plan + standing["tokens"]
+            plan.next_units = self._units_after(planless.since)
+            planless.plan = plan
+        return stretch.plan
 
-    def _stretches(self, first: int, end: int) -> Iterator[_Stretch]:
-        """Yields the rows from `first` to `end`, cut wherever the length changes."""
-        for stretch, (start, stop) in enumerate(itertools.pairwise([*self._stretch_starts, end])):
-            own_first = max(first, start) - start
-            own_end = min(end, stop) - start
-            if own_first < own_end:
-                yield _Stretch(self._plan_of(stretch), own_first, own_end)
+    def _stretch_ending(self, rows: int) -> _Stretch:
+        """Returns the stretch that has the last of the first rows, or else the first stretch. It has its plan."""
+        stretch = self._stretches[max(0, bisect.bisect_left(self._first_rows, rows) - 1)]
+        self._plan_of(stretch)
+        return stretch
+
+    def _parts(self, first: int, end: int) -> Iterator[tuple[SourcePlan, int, int]]:
+        """Cuts the rows from `first` to `end` at each change, and yields each part's plan and its rows in that plan."""
+        while first < end:
+            following = bisect.bisect_right(self._first_rows, first)
+            stop = min(end, self._first_rows[following]) if following < len(self._first_rows) else end
+            stretch = self._stretches[following - 1]
+            plan = self._plan_of(stretch)
+            yield plan, first - stretch.rows_before_plan, stop - stretch.rows_before_plan
+            first = stop
+
+    def _terms_at(self, stream_row: int) -> Terms:
+        seq_length = self._phase_length or self._first_plan.terms.seq_length
+        return Terms(seq_length, self._units[self._start_of_units(stream_row)])
+
+    def _start_of_units(self, stream_row: int) -> int:
+        """Returns the row of the stream since which the subset has had the units that it has at this one."""
+        return self._unit_starts[bisect.bisect_right(self._unit_starts, stream_row) - 1]
+
+    def _units_after(self, stream_row: int) -> UnitRanges | None:
+        """Returns the units after the first change that follows a row of the stream, if there is one."""
+        following = bisect.bisect_right(self._unit_starts, max(0, stream_row))
+        return self._units[self._unit_starts[following]] if following < len(self._unit_starts) else None
+
+
+def _terms_of(standing: Standing) -> Terms:
+    return Terms(standing["taken"][-1]["rules"]["seq_length"], units_marked(standing["bookmark"]))
 
 
 class GoneSubset(Subset):
@@ -450,30 +367,46 @@ class GoneSubset(Subset):
         super().__init__(source, None, max_epochs)
         self.cause = cause
         self._record: RetiredSource = {}
-        self._seq_length = 0
+        self._phase_length = 0
+        self._position: SubsetPosition | None = None
 
     def recall(self, record: RetiredSource) -> None:
         """Takes the source's retirement record from a saved state."""
-        self._record = dict(record)
+        self._record.update(record)
 
     @property
     def plan(self) -> SourcePlan:
         raise DataError(f"{self.cause} Its files are needed up to the row at which it is retired.")
 
-    def resize(self, row: int, seq_length: int) -> None:
-        self._seq_length = seq_length
+    def change(self, row: int, stream_row: int, seq_length: int | None) -> None:
+        self._phase_length = seq_length or self._phase_length
+
+    def position(self, rows: int, stream_row: int) -> SubsetPosition:
+        if self._position:
+            return self._position
+        return SubsetPosition(rows=rows, tokens=self.progress(rows).tokens, standing=None, is_changed=False, answers={})
+
+    def resumed(self, position: SubsetPosition | None, stream_row: int, seq_length: int | None) -> Subset:
+        copy = GoneSubset(self.source, self.max_epochs, self.cause)
+        copy._record = self._record  # the record may be recalled later
+        copy._phase_length = seq_length or 0
+        copy._position = position
+        return copy
 
     def ranges(self, row: int, count: int) -> list[RowRange]:
-        return self.plan.ranges(row, count)
+        return self.plan.ranges(row, count) if count > 0 else []
 
-    def ranges_of_any_length(self, first: int, end: int) -> list[RowRange]:
-        return self.plan.ranges(first, end - first)
+    def reach(self, rows: int) -> int:
+        return rows
 
-    def epoch_rows(self) -> int:
-        return int(self._recalled("epoch_rows"))
+    def epoch_rows(self, stream_row: int = 0) -> int:
+        return int(self._recalled(_epoch_rows_key(0)))
 
-    def tokens_per_row(self, rows: int) -> Fraction:
-        return Fraction(self._recalled(_tokens_per_row_key(rows, self._seq_length)))
+    def size_for_blend(self, stream_row: int) -> int:
+        return self.epoch_rows(stream_row)
+
+    def tokens_per_row(self, rows: int, stream_row: int) -> Fraction:
+        return Fraction(self._recalled(_tokens_per_row_key(rows, self._phase_length)))
 
     def exceeds(self, rows: int, epochs: float) -> bool:
         return rows > 0 and rows > int(self._recalled("rows"))
@@ -483,7 +416,7 @@ class GoneSubset(Subset):
             return Amount(*self._record["progress"])
         return Amount(0.0, 0)
 
-    def shards_in(self, rows: int) -> list[int]:
+    def units_in(self, rows: int) -> list[int]:
         return []
 
     def first_among(self, documents: Collection[int], first: int, end: int) -> int | None:
@@ -511,6 +444,11 @@ class GoneSubset(Subset):
         return answer
 
 
+def _epoch_rows_key(stream_row: int) -> str:
+    """Returns the key of the answer of `epoch_rows`, for the units that a subset has from a row of the stream on."""
+    return f"epoch_rows {stream_row}" if stream_row else "epoch_rows"
+
+
 def _tokens_per_row_key(rows: int, seq_length: int) -> str:
-    """Returns the key under which a retirement record stores an answer of `tokens_per_row`."""
+    """Returns the key of an answer of `tokens_per_row`. The length is 0 until a phase has set one."""
     return f"tokens_a_row {rows} {seq_length}"

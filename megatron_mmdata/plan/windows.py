@@ -1,29 +1,26 @@
-"""Cuts each epoch of a source into blocks of shards, and each block into windows of packed rows.
+"""Cuts the documents of each block into segments, shuffles those, and packs them into rows, a window at a time.
 
 Every random choice is keyed by the source's key and the epoch, so any window can be made without those before it.
 """
 
+import base64
+import json
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 from .. import _native
+from ..errors import DataError
 from ..keys import digest_of
+from .blocks import Block, Blocks, epoch_key
+from .position import Taken
+from .recent import RecentValues
 
-# These constants shape the stream, and must never change.
-BLOCK_SHARDS = 32
-"""A block has at least this many shards, unless the source has fewer."""
-BLOCK_DOCUMENTS = 1_000_000
-"""A block takes further shards until it has this many documents."""
-ENOUGH_SHARDS = 512
-"""This many shards end a block however small they are, since a rank opens all of a block's shards at once."""
 WINDOW_SEGMENTS = 8192
-"""A window has at least this many segments, unless its block has fewer."""
+"""A window has at least this many segments, unless its block has fewer. This shapes the stream."""
 
-# Each kind of random choice derives its keys from the source's key and one of these. They must never change either.
-_SHARD_ORDER = 0
+# Each kind of random choice derives its keys from the source's key and one of these. They must never change.
 _SEGMENT_ORDER = 1
 _MASKS = 2
 _FIM = 3
@@ -31,186 +28,8 @@ _CROPS_AND_SIBLINGS = 4
 
 ALL_DRAWS = (0, 2**32)
 
-Block = tuple[int, ...]
-"""A Block is the sorted numbers of the shards whose documents are shuffled together."""
 DocumentRange = tuple[int, int]
-"""A DocumentRange is the first of some consecutive documents of a shard, and the document after the last."""
-
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
-
-
-def _epoch_key(source_key: int, purpose: int, epoch: int) -> int:
-    """Returns the key of one kind of random choice in one epoch."""
-    return _native.derive(_native.derive(source_key, purpose), epoch)
-
-
-class _RecentValues(Generic[Key, Value]):
-    """Keeps the few values that were used last.
-
-    `functools.lru_cache` on a method would make a reference cycle, and files would stay mapped until the next garbage
-    collection.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._values: OrderedDict[Key, Value] = OrderedDict()
-
-    def get(self, key: Key, make: Callable[[], Value]) -> Value:
-        """Returns the value that is kept for the key, or else makes and keeps one."""
-        if key in self._values:
-            self._values.move_to_end(key)
-            return self._values[key]
-        value = make()
-        self._values[key] = value
-        if len(self._values) > self._capacity:
-            self._values.popitem(last=False)
-        return value
-
-
-class Supply(Protocol):
-    """A Supply tells the plan how large a source's shards are, and has them indexed when the plan needs them."""
-
-    @property
-    def documents(self) -> Sequence[int | None]:
-        """Returns each shard's number of documents, which is None until the shard has been indexed."""
-
-    @property
-    def sizes(self) -> Sequence[int]:
-        """Returns the size of each shard's file."""
-
-    def need(self, numbers: Sequence[int]) -> None:
-        """Waits until these shards have been indexed."""
-
-    def keep_ahead(self, blocks: "Blocks", block: int, share: float) -> None:
-        """Takes note that this share of a block of the first epoch has been read. Block -1 is before the first."""
-
-    def close(self) -> None:
-        """Stops any indexing in the background, until more rows are read."""
-
-
-class _Epoch(NamedTuple):
-    """An _Epoch is one order of a source's shards, with the boundaries between blocks that are known so far."""
-
-    order: list[int]
-    boundaries: list[int]
-    """Block b is `order[boundaries[b] : boundaries[b + 1]]`. The list grows as shards are indexed."""
-
-
-class Blocks:
-    """Shuffles a source's shards for each epoch, and cuts that order into blocks.
-
-    Where a block ends depends on no later shard, so training can start before those have been indexed.
-    """
-
-    def __init__(self, supply: Supply, key: int) -> None:
-        self.supply = supply
-        self.shard_count = len(supply.documents)
-        self._key = key
-        self._epochs = _RecentValues[int, _Epoch](2)
-
-    def get(self, epoch: int, block: int) -> Block:
-        """Returns the shards of a block. It waits until they, and those of the earlier blocks, are indexed."""
-        while missing := self.lacking(epoch, block):
-            self.supply.need(missing)
-        order, boundaries = self._epoch(epoch)
-        # A block is shuffled whole anyway. Sorting lets a source of one block open it once for all epochs.
-        return tuple(sorted(order[boundaries[block] : boundaries[block + 1]]))
-
-    def has(self, epoch: int, block: int) -> bool:
-        """Returns whether the epoch has such a block. Only the earlier blocks need an index for that."""
-        if block > 0:
-            self.get(epoch, block - 1)
-        order, boundaries = self._epoch(epoch)
-        return boundaries[block] < len(order)
-
-    def lacking(self, epoch: int, block: int, *, sparing: bool = True) -> list[int]:
-        """Returns the shards to index next on the way to a block, or none once the block is known. It never waits.
-
-        How many shards a block takes is a guess until they have been indexed. With `sparing`, the guess errs towards
-        too few, so that no one waits for a shard that the block turns out not to have.
-        """
-        order, boundaries = self._epoch(epoch)
-        documents = self.supply.documents
-        while len(boundaries) <= block + 1 and boundaries[-1] < len(order):
-            start = boundaries[-1]
-            end = self._end_of_block(order, start, sparing)
-            missing = [shard for shard in order[start:end] if documents[shard] is None]
-            if missing:
-                return missing
-            boundaries.append(end)
-        return []
-
-    def shards_through(self, block: int) -> list[int]:
-        """Returns the shards of a block of the first epoch, and of all the blocks before it."""
-        self.get(0, block)
-        order, boundaries = self._epoch(0)
-        return order[: boundaries[block + 1]]
-
-    def share_of_epoch(self, epoch: int, block: int, share_of_block: float) -> float:
-        """Returns the share of an epoch's documents that has been read, once a share of this block has."""
-        in_block = self._documents_in(self.get(epoch, block))
-        order, boundaries = self._epoch(epoch)
-        before_block = self._documents_in(order[: boundaries[block]])
-        total: float
-        if self.is_indexed():
-            total = self._documents_in(order)
-        else:  # the sizes of the files tell how many documents are still to come
-            sizes = self.supply.sizes
-            bytes_reached = sum(sizes[shard] for shard in order[: boundaries[block + 1]])
-            total = (before_block + in_block) * sum(sizes) / max(1, bytes_reached)
-        return (before_block + share_of_block * in_block) / total
-
-    def is_indexed(self) -> bool:
-        """Returns whether every shard of the source has been indexed."""
-        return None not in self.supply.documents
-
-    def is_always_one_block(self) -> bool:
-        """Returns whether every epoch is a single block. All shards must have been indexed."""
-        documents = self._documents_in(range(self.shard_count))
-        return not _is_full(self.shard_count - BLOCK_SHARDS, documents)
-
-    def _epoch(self, epoch: int) -> _Epoch:
-        def shuffle() -> _Epoch:
-            order = _native.shuffled(self.shard_count, _epoch_key(self._key, _SHARD_ORDER, epoch))
-            return _Epoch(order, boundaries=[0])
-
-        return self._epochs.get(epoch, shuffle)
-
-    def _end_of_block(self, order: list[int], start: int, sparing: bool) -> int:
-        """Returns where in `order` the block ends that begins at `start`. The last block takes a short remainder."""
-        documents = self.supply.documents
-        guess = None
-        total = 0.0
-        for end in range(start, len(order)):
-            if _is_full(end - start, total) and len(order) - end >= BLOCK_SHARDS:
-                return end
-            count = documents[order[end]]
-            if count is not None:
-                total += count
-                continue
-            if guess is None:
-                guess = self._mean_documents() * (1.1 if sparing else 1)
-            total += guess
-        return len(order)
-
-    def _mean_documents(self) -> float:
-        known = [count for count in self.supply.documents if count is not None]
-        return sum(known) / len(known) if known else BLOCK_DOCUMENTS
-
-    def _documents_in(self, shards: Sequence[int]) -> int:
-        documents = self.supply.documents
-        return sum(documents[shard] or 0 for shard in shards)
-
-
-def may_span_blocks(shards: int) -> bool:
-    """Returns whether an epoch of so many shards can have more than one block."""
-    return shards >= 2 * BLOCK_SHARDS
-
-
-def _is_full(shards: int, documents: float) -> bool:
-    """Returns whether so many shards, with so many documents, are enough for a block."""
-    return shards >= BLOCK_SHARDS and (documents >= BLOCK_DOCUMENTS or shards >= ENOUGH_SHARDS)
+"""A DocumentRange is the first of some consecutive documents of a unit, and the document after the last."""
 
 
 class Selection(NamedTuple):
@@ -219,15 +38,15 @@ class Selection(NamedTuple):
     draws: tuple[int, int] = ALL_DRAWS
     """The range that a document's 32-bit draw must lie in."""
     ranges: tuple[DocumentRange, ...] = ()
-    """The range that a document must lie in, for each shard of the source or for none."""
+    """The range that a document must lie in, for each unit of the source or for none."""
     by_content: bool = False
     """Whether a document's draw comes from its content, where the index has that, and not from its position."""
     mark: int | None = None
     """Records name this split by 0 (train), 1 (valid) or 2 (test), which overrules the rest. None ignores that."""
 
     def ranges_of(self, block: Block) -> list[DocumentRange]:
-        """Returns the ranges of a block's shards, or none if the split does not go by ranges."""
-        return [self.ranges[shard] for shard in block] if self.ranges else []
+        """Returns the ranges of a block's units, or none if the split does not go by ranges."""
+        return [self.ranges[unit] for unit in block] if self.ranges else []
 
 
 class FimRule(NamedTuple):
@@ -252,7 +71,7 @@ class FimRule(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceRules:
-    """SourceRules are all the settings that a source's rows depend on, apart from its shards."""
+    """SourceRules are all the settings that a source's rows depend on, apart from its units."""
 
     seq_length: int
     align: int
@@ -273,38 +92,28 @@ class SourceRules:
         """Returns whether the segments' lengths differ from epoch to epoch."""
         return self.fim is not None or self.one_of
 
-    def stored(self) -> dict[str, object]:
-        """Returns the rules in the form whose digest names the files of row counts. Every rule must be in it.
-
-        A rule that is switched off is left out, so that adding a rule renames no file.
-        """
-        stored: dict[str, object] = {
-            "seq_length": self.seq_length,
-            "align": self.align,
-            "packing": self.packing,
-            "overlong": self.overlong,
-            "mlm": self.is_mlm,
-            "split": self.selection,
-            "key": self.key,
-            "reshuffle": self.reshuffles,
-        }
-        optional = {
-            "most_documents": self.max_documents,
-            "fim": self.fim,
-            "one_of": self.one_of,
-        }
-        stored.update((name, value) for name, value in optional.items() if value)
+    def stored(self) -> dict[str, Any]:
+        """Returns the rules as JSON, but for the selection, which no later run may change."""
+        stored: dict[str, Any] = json.loads(json.dumps(asdict(replace(self, selection=Selection()))))
+        del stored["selection"]
         return stored
 
+    def restored(self, stored: Mapping[str, Any]) -> "SourceRules":
+        """Returns the rules that were `stored`, with the selection of these."""
+        fim = FimRule(*stored["fim"]) if stored["fim"] else None
+        return replace(self, **{**stored, "fim": fim})
 
-class ShardOpener(Protocol):
-    """A ShardOpener gives the plan the lengths and tokens of a source's shards."""
 
-    def open(self, number: int, seq_length: int) -> _native.Shard:
-        """Returns a shard, with its documents limited as they are in rows of this length."""
+class UnitOpener(Protocol):
+    """A UnitOpener gives the plan the lengths and tokens of a source's units."""
+
+    source: str
+
+    def open(self, number: int, rules: SourceRules) -> _native.Shard:
+        """Returns a unit, with its documents limited as they are under these rules."""
 
     def identity(self, number: int) -> object:
-        """Returns a JSON value that changes whenever the shard's documents do."""
+        """Returns a JSON value that changes whenever the unit's documents do."""
 
 
 class Place(NamedTuple):
@@ -317,130 +126,144 @@ class Place(NamedTuple):
     """The number of the window within the block."""
 
 
-class Handover(NamedTuple):
-    """A Handover says where the rows of one `seq_length` stopped, so that those of the next can go on from there."""
-
-    earlier: "Windows"
-    place: Place
-    """The last window that was read at the earlier length."""
-    rows: int
-    """The rows that were taken from that window."""
-    share_of_block: float
-    """The share of that window's block that had been read."""
-
-    def is_in(self, epoch: int, block: int) -> bool:
-        """Returns whether the earlier rows stopped in this block."""
-        return (epoch, block) == (self.place.epoch, self.place.block)
-
-    def is_after(self, epoch: int, block: int) -> bool:
-        """Returns whether the earlier rows have used up this block."""
-        return (epoch, block) < (self.place.epoch, self.place.block)
-
-
 class Windows:
-    """Makes the windows of one source at one `seq_length`, and keeps the latest few.
+    """Makes the windows of one source under one set of rules, and keeps the latest few. This is not thread-safe.
 
-    With a `handover`, the first block is what the earlier length has left of its last one. This is not thread-safe.
+    The block at the bookmark of `blocks` has only what is left after all that has been `taken` under earlier rules.
     """
 
-    def __init__(
-        self, blocks: Blocks, shards: ShardOpener, rules: SourceRules, handover: Handover | None = None
-    ) -> None:
+    def __init__(self, blocks: Blocks, opener: UnitOpener, rules: SourceRules, taken: Sequence[Taken] = ()) -> None:
         self.blocks = blocks
+        self.opener = opener
         self.rules = rules
-        self.handover = handover
-        self._shards = shards
-        self._recent_blocks = _RecentValues[tuple[int, int], Block](4)
-        self._recent_segments = _RecentValues[tuple[Block, int, bool], _native.Block](2)
-        self._recent_digests = _RecentValues[Block, int](2)
-        self._recent_windows = _RecentValues[Place, _native.Window](4)
+        self._taken = list(taken)
+        self._recent_blocks = RecentValues[tuple[int, int], Block](4)
+        self._recent_segments = RecentValues[tuple[Block, int, bool], _native.Block](2)
+        self._recent_digests = RecentValues[Block, int](2)
+        self._recent_windows = RecentValues[Place, _native.Window](4)
         # A balanced step is read in any order, and may lie in many windows. The Balancer keeps those alive.
         self._live_windows = weakref.WeakValueDictionary[Place, _native.Window]()
 
     def count(self, epoch: int, block: int) -> int:
         """Returns the number of windows in a block."""
-        if self.handover and self.handover.is_after(epoch, block):
-            return 0
         segments = len(self._segments(epoch, block))
         if segments == 0:
             return 0
         # A window grows with the row, so that its last, partly filled row stays a small share of it.
-        window_segments = max(WINDOW_SEGMENTS, self.rules.seq_length)
-        return max(1, segments // window_segments)
+        segments_per_slot = 2 if self.blocks.shuffle.is_stratified else 1
+        return max(1, segments // max(WINDOW_SEGMENTS, segments_per_slot * self.rules.seq_length))
 
     def pack(self, place: Place) -> _native.Window:
         """Returns the packed rows of a window."""
         return self._recent_windows.get(place, lambda: self._find_or_pack(place))
 
-    def has_documents(self, shard: int) -> bool:
-        """Returns whether a shard gives any segment to the split."""
-        return len(self._cut((shard,), epoch=0, rest=None)) > 0
+    def has_documents(self, unit: int) -> bool:
+        """Returns whether a unit gives any segment to the split."""
+        return len(self._cut((unit,), self.rules, epoch=0, rest=None)) > 0
 
-    def resized(self, seq_length: int, handover: Handover | None) -> "Windows":
-        """Returns the windows of the same source at another length."""
-        return Windows(self.blocks, self._shards, replace(self.rules, seq_length=seq_length), handover)
+    def has_earlier_rules(self, epoch: int, block: int) -> bool:
+        """Returns whether a part of this block has been read under earlier rules."""
+        bookmark = self.blocks.bookmark
+        return bool(self._taken) and bookmark is not None and (epoch, block) == (bookmark["epoch"], bookmark["block"])
 
-    def digest(self, *more: object) -> str:
-        """Returns a digest of all that the windows depend on apart from the shards, and of `more`."""
-        parts: list[object] = [BLOCK_SHARDS, BLOCK_DOCUMENTS, ENOUGH_SHARDS, WINDOW_SEGMENTS, self.rules.stored()]
-        if self.handover:
-            parts += [self.handover.earlier.digest(), self.handover.place, self.handover.rows]
-        return digest_of(*parts, *more)
+    def taken_through(self, place: Place, rows: int) -> list[Taken]:
+        """Returns all that has been read of a block, once the first rows of this window have."""
+        first, end = self._bounds(place)
+        bits, cuts = self.pack(place).taken(rows)
+        taken = Taken(
+            rules=self.rules.stored(),
+            units=list(self._units_of(place.epoch, place.block)),
+            counts=self._segments(place.epoch, place.block).counts(),
+            first=first,
+            end=end,
+            bits=base64.b64encode(bits).decode(),
+            cuts=[list(cut) for cut in cuts.items()],
+        )
+        return [*self._taken, taken] if self.has_earlier_rules(place.epoch, place.block) else [taken]
+
+    def digest(self) -> str:
+        """Returns a digest of all that the windows depend on apart from the units' documents."""
+        blocks = self.blocks
+        arrangement = [blocks.shuffle, blocks.key, blocks.units, blocks.bookmark, WINDOW_SEGMENTS]
+        return digest_of(arrangement, self.rules.stored(), self.rules.selection, self._taken)
 
     def block_digest(self, epoch: int, block: int) -> int:
-        """Returns a 60-bit digest of a block's shards and their documents."""
-        shards = self._shards_of(epoch, block)
+        """Returns a 60-bit digest of a block's units and their documents."""
+        units = self._units_of(epoch, block)
 
         def digest() -> int:
-            identities = [self._shards.identity(shard) for shard in shards]
-            return int(digest_of(shards, identities)[:15], 16)
+            self.blocks.gate.need_indexed(units)
+            identities = [self.opener.identity(unit) for unit in units]
+            return int(digest_of(units, identities)[:15], 16)
 
-        return self._recent_digests.get(shards, digest)
+        return self._recent_digests.get(units, digest)
 
-    def _shards_of(self, epoch: int, block: int) -> Block:
+    def _units_of(self, epoch: int, block: int) -> Block:
         return self._recent_blocks.get((epoch, block), lambda: self.blocks.get(epoch, block))
 
     def _segments(self, epoch: int, block: int) -> _native.Block:
         """Returns the segments of a block, which are not shuffled yet."""
-        shards = self._shards_of(epoch, block)
+        units = self._units_of(epoch, block)
         # Unless the cuts are drawn at random, all epochs have the segments of the first, and share them in the cache.
         has_random_cuts = self.rules.lengths_vary or self.rules.overlong == "crop"
         epoch_of_cuts = epoch if has_random_cuts else 0
-        handover = self.handover if self.handover and self.handover.is_in(epoch, block) else None
+        is_begun = self.has_earlier_rules(epoch, block)
 
         def cut() -> _native.Block:
-            return self._cut(shards, epoch_of_cuts, self._rest(epoch, block))
+            self.blocks.gate.need_ready(units)
+            return self._cut(units, self.rules, epoch_of_cuts, self._rest_of(units, epoch) if is_begun else None)
 
-        return self._recent_segments.get((shards, epoch_of_cuts, handover is not None), cut)
+        return self._recent_segments.get((units, epoch_of_cuts, is_begun), cut)
 
-    def _rest(self, epoch: int, block: int) -> _native.Rest | None:
-        if not self.handover or not self.handover.is_in(epoch, block):
-            return None
-        earlier, place, rows, _ = self.handover
-        segments = earlier._segments(epoch, block)
-        windows = earlier.count(epoch, block)
-        first = place.window * len(segments) // windows
-        end = (place.window + 1) * len(segments) // windows
-        key = _native.derive(_epoch_key(self.rules.key, _SEGMENT_ORDER, epoch), self._shards_of(epoch, block)[0])
-        return segments.rest(earlier._rest(epoch, block), [], key, first, end, *earlier.pack(place).taken(rows))
+    def _rest_of(self, units: Block, epoch: int) -> _native.Rest | None:
+        """Returns what the earlier rules have left of these units. The block's other units are not opened."""
+        rest = None
+        present = set(units)
+        for taken in self._taken:
+            rules = self.rules.restored(taken["rules"])
+            segments = self._cut(tuple(unit for unit in taken["units"] if unit in present), rules, epoch, rest)
+            counts = []
+            gaps = []
+            first = 0
+            for unit, count in zip(taken["units"] * 2, taken["counts"], strict=True):
+                if unit in present:
+                    counts.append(count)
+                elif count:
+                    gaps.append((first, first + count))
+                first += count
+            if segments.counts() != counts:
+                raise DataError(
+                    f"Source {self.opener.source!r} has other documents than when it was last read, so it cannot go on "
+                    "from there. Restore its files, its `where` and the `split`."
+                )
+            key = _shuffle_key(rules, epoch, taken["units"])
+            cuts = {segment: room for segment, room in taken["cuts"]}  # noqa: C416
+            rest = segments.rest(rest, gaps, key, taken["first"], taken["end"], base64.b64decode(taken["bits"]), cuts)
+        return rest
 
-    def _cut(self, block: Block, epoch: int, rest: _native.Rest | None) -> _native.Block:
-        """Cuts the split's documents in these shards into segments. With `rest`, it takes only what is still unread."""
-        rules = self.rules
-        fim = _native.Fim(*rules.fim, _epoch_key(rules.key, _FIM, epoch)) if rules.fim else None
+    def _cut(self, units: Block, rules: SourceRules, epoch: int, rest: _native.Rest | None) -> _native.Block:
+        """Cuts the split's documents in these units into segments. With `rest`, it takes only what is still unread."""
+        fim = _native.Fim(*rules.fim, epoch_key(rules.key, _FIM, epoch)) if rules.fim else None
         return _native.Block(
-            [self._shards.open(shard, rules.seq_length) for shard in block],
+            [self.opener.open(unit, rules) for unit in units],
             rules.selection.draws,
             rules.seq_length,
+            # Under `auto`, the units' limits have already cut all that must not be split.
             _native.Overlong["split" if rules.overlong == "auto" else rules.overlong],
             rules.is_mlm,
             fim,
             rest,
-            _epoch_key(rules.key, _CROPS_AND_SIBLINGS, epoch),
-            rules.selection.ranges_of(block),
+            epoch_key(rules.key, _CROPS_AND_SIBLINGS, epoch),
+            rules.selection.ranges_of(units),
             rules.selection.by_content,
             rules.selection.mark,
         )
+
+    def _bounds(self, place: Place) -> tuple[int, int]:
+        """Returns the window's equal share of its block's shuffled segments."""
+        segments = len(self._segments(place.epoch, place.block))
+        windows = self.count(place.epoch, place.block)
+        return place.window * segments // windows, (place.window + 1) * segments // windows
 
     def _find_or_pack(self, place: Place) -> _native.Window:
         window = self._live_windows.get(place)
@@ -450,15 +273,33 @@ class Windows:
         return window
 
     def _shuffle_and_pack(self, place: Place) -> _native.Window:
-        """Takes the window's equal share of its block's shuffled segments, and packs them into rows."""
         rules = self.rules
-        segments = self._segments(place.epoch, place.block)
-        windows = self.count(place.epoch, place.block)
-        first = place.window * len(segments) // windows
-        end = (place.window + 1) * len(segments) // windows
+        first, end = self._bounds(place)
+        return self._segments(place.epoch, place.block).window(
+            first,
+            end - first,
+            _native.Packing[rules.packing],
+            rules.align,
+            _shuffle_key(rules, place.epoch, self._units_of(place.epoch, place.block)),
+            epoch_key(rules.key, _MASKS, place.epoch),
+            rules.max_documents,
+            mixes_lengths=self.blocks.shuffle.is_stratified,
+        )
 
-        first_shard = self._shards_of(place.epoch, place.block)[0]
-        shuffle_key = _native.derive(_epoch_key(rules.key, _SEGMENT_ORDER, place.epoch), first_shard)
-        mask_key = _epoch_key(rules.key, _MASKS, place.epoch)
-        packing = _native.Packing[rules.packing]
-        return segments.window(first, end - first, packing, rules.align, shuffle_key, mask_key, rules.max_documents)
+
+def _shuffle_key(rules: SourceRules, epoch: int, units: Sequence[int]) -> int:
+    """Returns the key by which a block's segments are shuffled."""
+    return _native.derive(epoch_key(rules.key, _SEGMENT_ORDER, epoch), units[0])
+
+
+# These two remain until stream/start.py uses `subsets.first_blocks`.
+from .blocks import may_span_blocks as may_span_blocks  # noqa: E402
+
+
+class Blocks:
+    def __new__(cls, supply, key):
+        import sys
+        from importlib import import_module
+
+        spec = sys._getframe(1).f_locals["spec"]
+        return import_module("megatron_mmdata.stream.subsets").first_blocks(spec, supply._shards)

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from plan_support import shrink_blocks
 from support import (
     X,
     documents_of,
@@ -21,7 +22,7 @@ from support import (
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.plan import windows
-from megatron_mmdata.plan.blend import weighted_mixture
+from megatron_mmdata.plan.blend import integer_weights, normalize
 
 
 @pytest.mark.parametrize(
@@ -61,11 +62,11 @@ def test_each_token_is_a_label_once_an_epoch(tmp_path, packing, align):
 
 
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
-def test_epochs_of_many_blocks_and_windows(tmp_path, monkeypatch, packing):
-    for name, value in {"BLOCK_SHARDS": 2, "BLOCK_DOCUMENTS": 50, "WINDOW_SEGMENTS": 20}.items():
-        monkeypatch.setattr(windows, name, value)
+@pytest.mark.parametrize("shuffle", ["corpus", "shards"])
+def test_epochs_of_many_blocks_and_windows(tmp_path, monkeypatch, packing, shuffle):
+    shrink_blocks(monkeypatch, window_segments=20)
     documents = numbered(random_lengths(300, 24))
-    recipe = ids_recipe(tmp_path, documents, shards=11, packing=packing)
+    recipe = ids_recipe(tmp_path, documents, shards=11, packing=packing, shuffle=shuffle)
     rows = take(recipe, 1300)
     tokens, everything = [token for row in rows for ids in segments(row) for token in ids], sum(documents, [])  # noqa: RUF017
     for epoch in range(3):
@@ -88,12 +89,12 @@ def test_every_part_of_every_document_is_found(tmp_path):
     assert [window.segments(row)[0] for row in range(len(window))] == [(s, *part) for s in range(2) for part in parts]
 
 
-def test_best_fit_is_best_fit_decreasing(tmp_path):
+def test_best_fit_is_best_fit_decreasing_under_shuffle_shards(tmp_path):
     lengths, rooms = random_lengths(600, 5000), []
     for length in sorted(lengths, reverse=True):
         place = bisect.bisect_left(rooms, length)
         bisect.insort(rooms, (rooms.pop(place) if place < len(rooms) else 9000) - length)
-    recipe = ids_recipe(tmp_path, [[7] * length for length in lengths], seq_length=9000)
+    recipe = ids_recipe(tmp_path, [[7] * length for length in lengths], seq_length=9000, shuffle="shards")
     assert sorted(9000 - batch.tokens for batch in one_pass(recipe)) == rooms
 
 
@@ -108,8 +109,9 @@ def test_overlong_documents(tmp_path, caplog):
     short, long = numbered([16, 17])
     assert documents_of(ids_recipe(tmp_path, [short, long], overlong="truncate")) == [short, long[:16]]
     assert documents_of(ids_recipe(tmp_path, [short, long], overlong="drop")) == [short]
-    assert "1 documents are longer than `seq_length` (16), and are dropped" in caplog.text
-    assert documents_of(ids_recipe(tmp_path, [[1, *long, 2], long], objective="mlm")) == [[1, *long[:14], 2], long[:16]]
+    assert "are longer than `seq_length` (16): 1 left out" in caplog.text
+    masked = ids_recipe(tmp_path, [[1, *long, 2], long], objective="mlm", overlong="truncate")
+    assert documents_of(masked) == [[1, *long[:14], 2], long[:16]]
     with pytest.raises(mm.DataError, match="`overlong` is drop"):
         mm.Stream(ids_recipe(tmp_path, [long], overlong="drop"))
 
@@ -117,7 +119,8 @@ def test_overlong_documents(tmp_path, caplog):
 def test_mlm_keeps_cls_and_sep_on_what_it_cuts(tmp_path):
     write_parquet(tmp_path / "a.parquet", ["abcdefg"])
     settings = {"seq_length": 5, "tokenizer": "bytes", "objective": "mlm", "sources": "a.parquet"}
-    assert documents_of(mm.Recipe.from_dict(settings, folder=tmp_path)) == [[258, *b"abc", 259]]
+    truncate = mm.Recipe.from_dict(settings | {"overlong": "truncate"}, folder=tmp_path)
+    assert documents_of(truncate) == [[258, *b"abc", 259]]
     split = mm.Recipe.from_dict(settings | {"overlong": "split"}, folder=tmp_path)
     assert documents_of(split) == [[258, *part, 259] for part in (b"abc", b"def", b"g")]
 
@@ -127,7 +130,7 @@ def test_every_prefix_of_a_blend_is_within_two_rows(seed):
     rng = random.Random(seed)
     weights = [[rng.random() ** 4 + 1e-4 for _ in range(51)], [1] * 33, [1.618**n for n in range(14)]][min(seed % 6, 2)]
     shares = np.array(weights) / sum(weights)
-    mixture, counts = weighted_mixture(weights), np.zeros(len(weights))
+    mixture, counts = _native.Blend(integer_weights(normalize(weights))), np.zeros(len(weights))
     for row in range(5000):
         [(source, its_row, _)] = mixture.ranges(row, 1)
         assert its_row == counts[source]

@@ -11,10 +11,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
+from plan_support import shrink_blocks
 from support import X, assert_same, segments, take, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan import blend, windows
+from megatron_mmdata.plan import stages
 
 BOS, EOS, PREFIX, MIDDLE, SUFFIX = 5, 6, 7, 8, 9
 FIM = {"prefix": PREFIX, "middle": MIDDLE, "suffix": SUFFIX}
@@ -23,10 +24,8 @@ ROWS = 600
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(windows, "BLOCK_SHARDS", 2)
-    monkeypatch.setattr(windows, "BLOCK_DOCUMENTS", 30)
-    monkeypatch.setattr(windows, "WINDOW_SEGMENTS", 8)
-    monkeypatch.setattr(blend, "FIRST_ESTIMATE_ROWS", 64)
+    shrink_blocks(monkeypatch)
+    monkeypatch.setattr(stages, "FIRST_ESTIMATE_ROWS", 64)
 
 
 def write_source(folder, name, rng, first):
