@@ -119,7 +119,7 @@ def _check(options: Namespace) -> CheckReport:
 
     if not errors:
         errors = _try_batches(recipe, job)
-    has_faults = any(source.bad or source.review.is_misread for source in sources)
+    has_faults = any(source.bad or source.review.wrong_labels for source in sources)
     ok = not (errors or job.errors or has_faults)
     return CheckReport(ok=ok, objective=recipe.objective, sources=sources, errors=errors, job=job)
 
@@ -227,10 +227,10 @@ def _lines(report: CheckReport) -> Iterator[Line]:
     if report.ok:
         yield [("No fault was found.", "green")]
     elif not report.errors and not report.job.errors:
-        if any(source.bad for source in report.sources):
+        if any(source.review.wrong_labels for source in report.sources):
+            yield [("A start reviews only a sample of the chats, and would train on these wrong labels.", "red")]
+        else:
             yield [("A run would go on without the bad samples: `max_bad` allows so many.", "yellow")]
-        if any(source.review.is_misread for source in report.sources):
-            yield [("A run would go on, but would not train on what the data says.", "red")]
 
 
 def _job_lines(job: JobCheck) -> Iterator[Line]:
@@ -249,6 +249,8 @@ def _job_lines(job: JobCheck) -> Iterator[Line]:
 
 
 def _source_lines(source: SourceCheck, objective: str) -> Iterator[Line]:
+    from ..encode.review import REMEDY
+
     decoded = f", {source.decoded:,} media decoded" if source.decoded else ""
     yield [(source.name, "bold"), (f": {counted(source.samples, 'sample')}{decoded}, {len(source.bad):,} bad", "")]
     for fault in source.bad:
@@ -261,15 +263,9 @@ def _source_lines(source: SourceCheck, objective: str) -> Iterator[Line]:
     for sample in review.shown:
         yield from _sample_lines(sample)
     if review.wrong_labels:
-        remedy = "Mend the chat template, or name another as `chat_template`."
-        yield [(f"  Wrong labels in {counted(review.wrong_labels, 'sample')}. {remedy}", "red")]
+        yield [(f"  Wrong labels in {counted(review.wrong_labels, 'sample')}. {REMEDY}", "red")]
         for fault in review.wrong:
             yield f"    {fault}"
-    for phrase, count in review.unused.items():
-        yield [(f"  Not used in {counted(count, 'sample')}: {phrase}.", "red")]
-    if review.spells_tokens:
-        remedy = "Add `special_strings: tokens` if a template has rendered them, or else `special_strings: text`."
-        yield [(f"  Most of its samples spell out special tokens, which are trained on as letters. {remedy}", "red")]
 
 
 def _sample_lines(sample: ShownSample) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """Reads one source for `mmdata check`.
 
-It finds every bad sample, also those that would show only during training. Then it reads documents as a person would:
-it turns them back into text, and compares what is trained on with who said it.
+It finds every bad sample, also those that would show only during training. Then it turns the first documents back into
+text, and reviews the labels of every chat, where indexing reviews only a sample.
 """
 
 import functools
@@ -14,20 +14,20 @@ import numpy as np
 from ..chat.messages import Turn
 from ..encode.documents import Documents, MediaTable
 from ..encode.encoder import Encoder
-from ..encode.review import LabelReview, Stretch, plain_ids, sequences_of, stretches_of
+from ..encode.review import LabelReview, Stretch, sequences_of, stretches_of
 from ..encode.where import all_matches
 from ..errors import DataError
 from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import Bad, ShardFile
 from ..index.catalog import Catalog
-from ..index.checks import too_many_bad, unused_in
+from ..index.checks import too_many_bad
 from ..index.shard import Shard
+from ..index.shards import Shards
 from ..media.base import Measure, Modality
 from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
 from ..storage.files import read_range
-from ..tokenize.base import Tokenizer
 from .base import INLINE
 
 CHUNK = 1 << 20
@@ -37,8 +37,6 @@ MAX_SHOWN = 3
 """So many samples of a source are shown, and as many sequences of each."""
 MAX_SHOWN_TOKENS = 1 << 13
 """A sample that is shown is cut to this length."""
-MAX_SEARCHED_TEXTS = 64
-"""So many texts are searched for spelled-out special tokens."""
 MAX_LISTED_WRONG = 20
 
 Advance = Callable[[int], object]
@@ -76,14 +74,6 @@ class Review:
     wrong_labels: int
     """The number of samples with wrong labels, of which `wrong` lists the first."""
     wrong: list[Fault]
-    unused: dict[str, int]
-    """This counts the samples that hold each thing which training ignores, by a phrase that names the thing."""
-    spells_tokens: bool
-
-    @property
-    def is_misread(self) -> bool:
-        """Whether a run would train on something other than what the data says."""
-        return bool(self.wrong_labels or self.unused or self.spells_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,27 +120,29 @@ class SourceChecker:
 
     def check(self) -> SourceCheck:
         name = self._source.name
-        shards: list[Shard] = []
+        reviewer = _Reviewer(self._catalog, self._source, self._encoder, reads_all_chats=self._decoders is not None)
         try:
-            shards = list(self._catalog.open([self._source])[name])
+            shards = self._catalog.open([self._source])[name]
         except DataError as refusal:  # it names only the first faults, so look for the others
-            self._check_without_index()
+            files = self._listed_files()
+            self._check_without_index(files)
             if not self.errors and not self._has_too_many_bad():
                 self.errors.append(str(refusal).partition("\n")[0])
         else:
             self._check_with_index(shards)
+            files = _files_to_review(shards)
         if self._has_too_many_bad():
             self.errors.append(
                 f"Source {name!r}: {len(self._bad):,} of its {self._samples:,} samples are bad, more than `max_bad` "
                 f"({self._catalog.spec.max_bad:g}) allows. Mend them, or raise `max_bad` to leave them out."
             )
 
-        reviewer = _Reviewer(self._catalog, self._source, reads_all_chats=self._decoders is not None)
         try:
-            reviewer.read(shards)
-        except DataError as error:  # a shard has changed since it was indexed
-            self.errors.append(str(error))
-        review = reviewer.review(shards)
+            reviewer.read(files)
+        except DataError as error:  # the file is unreadable, or has changed since it was indexed
+            if str(error) not in self.errors:
+                self.errors.append(str(error))
+        review = reviewer.review()
         return SourceCheck(name=name, samples=self._samples, decoded=self._decoded, bad=self._bad, review=review)
 
     def _has_too_many_bad(self) -> bool:
@@ -158,42 +150,39 @@ class SourceChecker:
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        return self._catalog.encoder(self._source)
+        encoder = self._catalog.encoder(self._source)
+        encoder.label_review = None  # it would stop at the first wrong label, and the _Reviewer lists them all
+        return encoder
 
-    def _check_with_index(self, shards: list[Shard]) -> None:
-        with Progress("checking", sum(shard.summary.records for shard in shards), " samples") as progress:
-            for shard in shards:
-                end = progress.n + shard.summary.records
-                self._check_shard(shard, progress.update)
+    def _check_with_index(self, shards: Shards) -> None:
+        with Progress("checking", shards.total.records, " samples") as progress:
+            for number, file in enumerate(shards.files):
+                units = [shards[unit] for unit in shards.units_of(number)]
+                end = progress.n + sum(unit.summary.records for unit in units)
+                lists_all_bad = all(len(unit.bad_samples()) == unit.summary.bad for unit in units)
+                if lists_all_bad or file.is_gone:
+                    for unit in units:
+                        self._check_unit(unit, progress.update)
+                else:  # an index lists only so many bad samples
+                    self._check_file(file.file, progress.update)
                 progress.update(end - progress.n)
 
-    def _check_shard(self, shard: Shard, advance: Advance) -> None:
-        listed = shard.bad_samples()
-        # An index lists only so many bad samples, and a missing picture may have come back since.
-        if len(listed) < shard.summary.bad or shard.summary.missing_media:
-            self._check_file_again(shard, advance)
-            return
+    def _check_unit(self, shard: Shard, advance: Advance) -> None:
         self._samples += shard.summary.records - shard.summary.filtered
-        self._bad += [Fault(shard.path, key, cause) for key, cause in listed]
+        self._bad += [Fault(shard.path, key, cause) for key, cause in shard.bad_samples()]
         if self._decoders and shard.summary.media:
             self._decode(shard.path, self._indexed_media(shard, advance))
         if self._decoders and shard.summary.in_place:
             self._check_vocabulary(shard)
             self._check_zeros(shard)
 
-    def _check_file_again(self, shard: Shard, advance: Advance) -> None:
-        """Checks a shard's file, and reports the samples that are sound now but bad in its index."""
-        bad_before = len(self._bad)
-        self._check_file(shard.file, advance)
-        still_bad = {fault.key for fault in self._bad[bad_before:]}
-        cause = f"its media was missing when it was indexed; delete {shard.stored_in()}, which changes the stream"
-        self._bad += [Fault(shard.path, key, cause) for key, _ in shard.bad_samples() if key not in still_bad]
-
-    def _check_without_index(self) -> None:
+    def _listed_files(self) -> list[ShardFile]:
         try:
-            files = self._catalog.contents(self._source).shards
+            return self._catalog.contents(self._source).shards
         except DataError:  # opening the source has failed for the same cause, which is reported
-            return
+            return []
+
+    def _check_without_index(self, files: Sequence[ShardFile]) -> None:
         with Progress("checking", len(files), " shards") as progress:
             for file in files:
                 self._check_file(file, advance=lambda records: None)
@@ -287,6 +276,16 @@ class SourceChecker:
             self.errors.append(str(error))
 
 
+def _files_to_review(shards: Shards) -> list[ShardFile]:
+    """Returns the first file with documents, and each that is not plain text, which has no labels to get wrong."""
+    files: dict[ShardFile, None] = {}
+    for shard in shards.having("documents"):
+        is_gone = shards.files[shards.file_numbers[shard.number]].is_gone
+        if not is_gone and not (files and shard.summary.all_trained):
+            files[shard.file] = None
+    return list(files)
+
+
 def _chunks_of_ids(shard: Shard) -> Iterator[tuple[int, np.ndarray]]:
     """Yields a shard's ids a chunk at a time, each with the position at which it starts."""
     arrays = shard.arrays()
@@ -309,7 +308,8 @@ def _encode(encoder: Encoder, source: Source, file: ShardFile) -> Iterator[tuple
 class _Reviewer:
     """Reads a source's files again, to show its first samples and to check the labels of its chats."""
 
-    def __init__(self, catalog: Catalog, source: Source, *, reads_all_chats: bool) -> None:
+    def __init__(self, catalog: Catalog, source: Source, encoder: Encoder, *, reads_all_chats: bool) -> None:
+        self._encoder = encoder
         self._catalog = catalog
         self._source = source
         self._reads_all_chats = reads_all_chats
@@ -317,38 +317,22 @@ class _Reviewer:
         self._shown: list[ShownSample] = []
         self._wrong: list[Fault] = []
         self._wrong_count = 0
-        self._spells_tokens = False
 
-    def read(self, shards: Sequence[Shard]) -> None:
-        encoded = [shard for shard in shards if shard.summary.documents and not shard.summary.in_place]
-        paths = {shard.path for shard in encoded[:1]}
-        if self._reads_all_chats:  # plain text has no labels to get wrong
-            paths.update(shard.path for shard in encoded if not shard.summary.all_trained)
-        if not paths:
-            return
-        files = [file for file in self._catalog.contents(self._source).shards if file.path in paths]
+    def read(self, files: Sequence[ShardFile]) -> None:
+        if not self._reads_all_chats:
+            files = files[:1]
         with Progress("reading labels", len(files), " shards") as progress:
             for file in files:
                 self._read_file(file)
                 progress.update()
 
-    def review(self, shards: Sequence[Shard]) -> Review:
-        return Review(
-            shown=self._shown,
-            wrong_labels=self._wrong_count,
-            wrong=self._wrong,
-            unused=dict(unused_in(shards)),
-            spells_tokens=self._spells_tokens,
-        )
-
-    @functools.cached_property
-    def _encoder(self) -> Encoder:
-        return self._catalog.encoder(self._source)
+    def review(self) -> Review:
+        return Review(shown=self._shown, wrong_labels=self._wrong_count, wrong=self._wrong)
 
     def _read_file(self, file: ShardFile) -> None:
         for documents, keys, matches in _encode(self._encoder, self._source, file):
-            if not self._shown and not documents.statistics.turns and self._source.special_strings is None:
-                self._spells_tokens = self._spells_special_tokens(documents)
+            if documents.in_place is not None:
+                return
             for record, sequences in sequences_of(documents):
                 if matches[record]:
                     conversations = documents.statistics.turns.get(record, [])
@@ -370,25 +354,3 @@ class _Reviewer:
             self._wrong_count += 1
             if len(self._wrong) < MAX_LISTED_WRONG:
                 self._wrong.append(Fault(path, key, cause))
-
-    def _spells_special_tokens(self, documents: Documents) -> bool:
-        tokenizer = self._catalog.tokenizer
-        if not tokenizer.reads_text:
-            return False
-        texts = []
-        for _, sequences in itertools.islice(sequences_of(documents), MAX_SEARCHED_TEXTS):
-            ids = plain_ids(sequences[0][:MAX_SHOWN_TOKENS])
-            is_ordinary = (ids < tokenizer.vocabulary.size) & ~np.isin(ids, tokenizer.vocabulary.special_ids)
-            texts.append(tokenizer.decode(ids[is_ordinary].tolist()))
-        return looks_rendered(tokenizer, texts)
-
-
-def looks_rendered(tokenizer: Tokenizer, texts: Sequence[str]) -> bool:
-    """Returns whether most texts spell out special tokens, as those do that a chat template has rendered."""
-    unknown_id = tokenizer.vocabulary.unknown_id
-    strings = [string for token, string in tokenizer.special_tokens().items() if token != unknown_id]
-    # There may be thousands of strings, so first set aside the texts in which none can start.
-    starts = {string[:2] for string in strings}
-    suspects = [text for text in texts if any(start in text for start in starts)]
-    spelling = [text for text in suspects if any(string in text for string in strings)]
-    return 2 * len(spelling) > len(texts)

@@ -35,7 +35,6 @@ from ..sources.discover import find_shards
 from ..storage.urls import is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer
-from .checker import looks_rendered
 
 MAX_SHARDS = 8
 """So many shards are looked at, evenly spread."""
@@ -111,8 +110,6 @@ class _Sample(NamedTuple):
     shape: Shape
     keys: dict[str, str]
     """These keys of a source name the shape's fields."""
-    texts: list[str]
-    """Each is the strings of one record's fields, joined."""
     content: str
     """This is text, chat, ids, dna, codon, codon-rna or protein."""
     media: dict[str, list[tuple[str, ...]]]
@@ -172,7 +169,7 @@ class _Drafter:
     def __init__(self, options: _Options) -> None:
         self._options = options
         self._reasons = {
-            "shard_names": "so that held-out documents stay held out when files are added",
+            "shard_names": "so that documents keep their names when files are added",
             "weight": "about its millions of tokens; a blend with weights starts without counting them",
         }
 
@@ -192,7 +189,7 @@ class _Drafter:
         is_every_shard = len(chosen) == len(shards)
         settings = self._settings(samples, is_every_shard)
         try:
-            tokens = _try_recipe(settings, samples)
+            trial = _try_recipe(settings, samples)
         except DataError as error:
             # A caption is text by itself too, and a field may only sound like media, or hold a URL.
             are_captions = all(sample.shape.is_plain for sample in samples) and any(each.media for each in samples)
@@ -200,12 +197,16 @@ class _Drafter:
                 raise
             samples = [sample._replace(media={}) for sample in samples]
             settings = self._settings(samples, is_every_shard)
-            tokens = _try_recipe(settings, samples)
+            trial = _try_recipe(settings, samples)
             self._reasons["sources"] = f"its media is left out: {error}"
+
+        if not self._options.seq_length and trial.longest_whole > settings["seq_length"]:
+            settings["seq_length"] = 2 ** (trial.longest_whole - 1).bit_length()
+            self._reasons["seq_length"] = "it holds the longest sample; with less, say what `overlong` should do"
 
         [source] = settings["sources"]
         trained_shards = [shard for shard in shards if shard.split in (None, "train")] or shards
-        total_tokens = max(1, round(tokens * len(trained_shards) / len(chosen)))
+        total_tokens = max(1, round(trial.tokens * len(trained_shards) / len(chosen)))
         source["weight"] = float(f"{total_tokens / 1e6:.3g}")
         fields = sorted({name for sample in samples for name in sample.fields})
         return {
@@ -258,10 +259,6 @@ class _Drafter:
                 settings["chat_template"] = PLAIN_TEMPLATE
                 self._reasons["chat_template"] = "a stand-in, since the tokenizer has none"
             settings["objective"] = objective
-            if objective == "causal" and content != "chat" and not tokenizer.always_adds_cls_sep:
-                settings.update(self._bos_and_eos(tokenizer))
-            if content == "text" and looks_rendered(tokenizer, [text for each in samples for text in each.texts]):
-                source["special_strings"] = "tokens"
         self._remark_on_shape(samples[0])
 
         present = {kind for sample in samples for kind in sample.media}
@@ -321,17 +318,6 @@ class _Drafter:
         self._reasons["tokenizer"] = reason
         return name
 
-    def _bos_and_eos(self, tokenizer: Tokenizer) -> Settings:
-        adds_bos = tokenizer.added_bos() is not None
-        article = "a" if adds_bos else "no"
-        self._reasons["bos"] = f"this tokenizer puts {article} BOS before a text: check it for another"
-        end_of_text = tokenizer.end_of_text()
-        if end_of_text:
-            self._reasons["eos"] = "ends each text; the tokenizer's own ends a turn of a chat"
-            return {"bos": adds_bos, "eos": end_of_text}
-        self._reasons["eos"] = "ends each text"
-        return {"bos": adds_bos, "eos": tokenizer.named_tokens().get("eos_token", True)}
-
     def _remark_on_shape(self, sample: _Sample) -> None:
         """Says what the user may want otherwise."""
         if sample.shape.is_paired:
@@ -390,25 +376,37 @@ def _unused_fields(fields: Sequence[str], samples: Sequence[_Sample]) -> list[st
     return [field for field in fields if field not in used and field not in used_columns]
 
 
-def _try_recipe(settings: Settings, samples: Sequence[_Sample]) -> float:
-    """Encodes the start of each sample's shard, and returns about how many tokens those shards hold."""
+class _Trial(NamedTuple):
+    """A _Trial is what encoding the start of some shards has shown."""
+
+    tokens: float
+    """The shards hold about so many."""
+    longest_whole: int
+    """This is the length of the longest chat, pair or other record that must not be split across rows."""
+
+
+def _try_recipe(settings: Settings, samples: Sequence[_Sample]) -> _Trial:
     recipe = Recipe.from_dict(settings)
     encoder = Catalog(recipe.index_spec()).encoder(recipe.sources[0])
-    return sum(_estimate_tokens(encoder, sample.shard) for sample in samples)
+    trials = [_try_shard(encoder, sample.shard) for sample in samples]
+    return _Trial(sum(trial.tokens for trial in trials), max(trial.longest_whole for trial in trials))
 
 
-def _estimate_tokens(encoder: Encoder, shard: ShardFile) -> float:
+def _try_shard(encoder: Encoder, shard: ShardFile) -> _Trial:
     tokens = 0
+    longest_whole = 0
     for number, (documents, records) in enumerate(encoder.documents(shard)):
         if number == 0:
-            _check_first_batch(documents, encoder.tokenizer, shard)
+            _check_first_batch(documents, shard)
         tokens += int(documents.lengths.sum())
+        if not (documents.all_trained or documents.is_splittable):
+            longest_whole = max(longest_whole, int(documents.lengths.max(initial=0)))
         if tokens >= COUNTED_TOKENS:  # readers run ahead of a small batch, so `done` says little before that
-            return tokens / (records.done or 1)
-    return tokens
+            return _Trial(tokens / (records.done or 1), longest_whole)
+    return _Trial(tokens, longest_whole)
 
 
-def _check_first_batch(documents: Documents, tokenizer: Tokenizer, shard: ShardFile) -> None:
+def _check_first_batch(documents: Documents, shard: ShardFile) -> None:
     causes = list(documents.bad.values())
     count = len(documents.lengths)
     if len(causes) == count or too_many_bad(len(causes), count, 0.5):
@@ -416,10 +414,6 @@ def _check_first_batch(documents: Documents, tokenizer: Tokenizer, shard: ShardF
             f"{len(causes)} of the first {count} samples of {shard.path} are bad, for one since {causes[0]}. "
             "Mend them, or try `--text`, `--tokenizer` or `--media-root`."
         )
-    statistics = documents.statistics
-    if 2 * statistics.unknown_tokens > statistics.text_tokens:
-        advice = tokenizer.advice(statistics.unknown_sample)
-        raise RecipeError(f"Most tokens of {shard.path} are unknown to the tokenizer {tokenizer.name!r}. {advice}")
 
 
 # Looking at a shard's first records.
@@ -466,11 +460,8 @@ def _describe(source: Source, shard: ShardFile, records: Sequence[Record]) -> _S
         content = "chat"
     else:
         content = _content_of(schema.first_values(shape.names[0]))
-    texts = []
-    for record in records:
-        texts.append("".join(value for value in _values_of([record], shape.names) if isinstance(value, str)))
     outermost = sorted(name for name in kinds if name.rpartition(".")[0] not in kinds)
-    return _Sample(shard, outermost, shape, shape.source_keys(schema), texts, content, media)
+    return _Sample(shard, outermost, shape, shape.source_keys(schema), content, media)
 
 
 def _filled_media_fields(kind: str, record: Record) -> tuple[str, ...]:

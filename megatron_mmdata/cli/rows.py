@@ -176,8 +176,10 @@ class RowReader:
         ids = batch.input_ids[0].tolist()
         labels = batch.labels[0].tolist()
         documents = []
-        for segment, slot in zip(self._stream.reader.segments([row]), batch.cu_seqlens_padded.tolist(), strict=False):
-            end = slot + segment.length
+        slots = batch.cu_seqlens_padded.tolist()
+        lengths = batch.cu_seqlens.diff().tolist()  # under FIM, a segment may not need all the slots that it was given
+        for segment, slot, length in zip(self._stream.reader.segments([row]), slots, lengths, strict=False):
+            end = slot + length
             documents.append(self._document(segment, row, slot, ids[slot:end], labels[slot:end]))
         return ShownRow(
             row=row,
@@ -203,7 +205,7 @@ class RowReader:
             file=shard.path,
             key=key,
             start=segment.start,
-            tokens=segment.length,
+            tokens=len(ids),
             sentinels=FIM_SENTINELS if is_rearranged else 0,
             document_tokens=int(arrays["offsets"][segment.document + 1] - arrays["offsets"][segment.document]),
             trained_tokens=len(labels) - labels.count(NO_LABEL),

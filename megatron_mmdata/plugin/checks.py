@@ -286,7 +286,7 @@ def _doubts(args: Namespace, job: Job, recipe: Recipe) -> Iterator[str]:
 
 def check_streams(job: Job, recipe: Recipe, streams: Sequence[Stream], model_vocab_size: int | None) -> None:
     """Raises if the model or its script cannot take what these streams hold."""
-    sources = {name: shards.known() for stream in streams for name, shards in stream.shards.items()}
+    sources = {name: shards.examples() for stream in streams for name, shards in stream.shards.items()}
     for name, shards in sources.items():
         _check_loss_inputs(job, job.style(recipe), name, shards)
     for stream in streams:
@@ -394,7 +394,7 @@ def _llava_media(job: Job, stream: Stream) -> Iterator[str]:
     if not images or _fixed_size(images) != (job.img_h, job.img_w):
         yield f"It takes pictures alone, of `--img-h` by `--img-w`. Write `image.size: [{job.img_h}, {job.img_w}]`."
         return
-    summaries = [shard.summary for shards in stream.shards.values() for shard in shards.known()]
+    summaries = [shard.summary for shards in stream.shards.values() for shard in shards.examples()]
     if any(each.media < each.documents for each in summaries):
         yield "It cannot broadcast a micro-batch with no picture, and some documents have none. Leave those out."
     if any(each.media > each.documents + each.breaks for each in summaries):

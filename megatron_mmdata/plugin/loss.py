@@ -56,7 +56,7 @@ def check_loss(job: Job, stream: Stream, may_keep_mean: bool) -> None:
 def _rows_are_alike(stream: Stream) -> bool:
     """Returns whether every slot of every row is trained on with the weight 1, as under `GPTDataset`."""
     recipe = stream.recipe
-    is_plain = all(shard.summary.all_trained for shards in stream.shards.values() for shard in shards.known())
+    is_plain = all(shard.summary.all_trained for shards in stream.shards.values() for shard in shards.examples())
     is_full = recipe.objective == "causal" and recipe.settled_packing == "concat" and stream.align == 1
     is_unmasked = not recipe.eod_mask_loss and not stream.reader.exclusions
     return is_plain and is_full and is_unmasked and not _has_weights(recipe)

@@ -146,13 +146,10 @@ def test_check_sees_pictures_go_and_come_back(mmdata, tmp_path):
     recipe = mmdata.recipe("a.jsonl", image=IMAGE)
     assert "line 2: its image" in mmdata("check", recipe, status=1)
     (tmp_path / "b.png").write_bytes(flat(2))
-    [index] = tmp_path.rglob("*.index")
-    assert f"delete {index}" in mmdata("check", recipe, status=1)
-    index.unlink()
     assert "No fault" in mmdata("check", recipe)
     (tmp_path / "a.png").unlink()
     report = mmdata.json("check", recipe, status=1)
-    assert keys_of(report) == [("a.jsonl", "line 1")] and "a.png" in report["errors"][0]
+    assert keys_of(report) == [("a.jsonl", "line 1")] and "a.png" in report["sources"][0]["bad"][0]["cause"]
 
 
 def test_check_decodes_video_and_sound(mmdata, tmp_path, real_data):

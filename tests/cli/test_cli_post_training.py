@@ -7,6 +7,8 @@ from record_support import TEMPLATE, assistant, user, write
 from support import X
 from tokenizer_support import SMOL
 
+import megatron_mmdata as mm
+
 mmdata = pytest.fixture(command)
 Q, A, B = user("the question"), assistant("the answer"), assistant("a worse one")
 CHAT = "user: the question<eod>assistant:[[ the answer<eod>]]"
@@ -34,7 +36,7 @@ ALPACA = {"prompt": "instruction", "completion": "output", "prompt_format": "cha
             "assistant:[[ B<eod>]]",
         ),
         ({"segments": [{"label": False, "text": "Q"}, {"label": True, "text": "A"}]}, {}, "Q[[A]]"),
-        ({"text": "Q<eod>A<eod>"}, {"text": "text", "special_strings": "tokens"}, "[[Q<eod>A<eod>]]"),
+        ({"text": "Q<eod>A<eod>"}, {"text": "text"}, "[[Q<eod>A<eod>]]"),
         (
             {"messages": [Q, A], "input_ids": [81, 82, 83], "labels": [X, X, 83]},
             {"text": "input_ids", "mask": "labels"},
@@ -74,9 +76,12 @@ def in_blocks(condition):
         ("loop.last", "line 1: turn 1, by the assistant, is not trained on: 'first answer'"),
     ],
 )
-def test_check_fails_on_wrong_labels(mmdata, tmp_path, condition, cause):
+def test_wrong_labels_fail_check_and_stop_a_start(mmdata, tmp_path, condition, cause):
     path = write(tmp_path, [{"messages": [user("first question"), assistant("first answer"), Q, A]}])
-    assert cause in mmdata("check", mmdata.recipe(path, chat_template=in_blocks(condition), seq_length=256), status=1)
+    recipe = mmdata.recipe(path, chat_template=in_blocks(condition), seq_length=256)
+    assert cause in mmdata("check", recipe, status=1)
+    with pytest.raises(mm.DataError, match=cause.removeprefix("line 1: ")):
+        mm.Loader(mm.Recipe.load(recipe))
 
 
 def test_check_reads_every_chat_unless_told_not_to_decode(mmdata, tmp_path):
@@ -98,16 +103,17 @@ def test_check_allows_what_the_data_or_train_on_says(mmdata, tmp_path, train_on)
 @pytest.mark.parametrize(
     ("record", "source", "message"),
     [
-        ({"instruction": "q", "output": "a"}, {"text": "output"}, "Not used in 1 sample: `instruction`"),
-        ({"messages": [Q, A], "tools": [{"name": "tide"}]}, {}, "Not used in 1 sample: `tools`"),
+        ({"instruction": "q", "output": "a"}, {"text": "output"}, "`instruction`"),
+        ({"messages": [Q, A], "tools": [{"name": "tide"}]}, {}, "`tools`"),
         ({"input_ids": [1, 2], "answer_mask": [0, 1]}, {}, "`answer_mask`"),
-        ({"text": "Q<eod>A"}, {}, "special_strings: tokens"),
     ],
 )
-def test_check_fails_on_what_goes_unused(mmdata, tmp_path, record, source, message):
+def test_what_would_go_unused_fails_check_and_stops_a_start(mmdata, tmp_path, record, source, message):
     template = in_blocks("m.role == 'assistant'")
     recipe = mmdata.recipe({"path": write(tmp_path, [record]), **source}, chat_template=template)
-    assert message in mmdata("check", recipe, status=1)
+    assert message in mmdata("check", recipe, status=1) + mmdata.err
+    with pytest.raises(mm.MMDataError, match=message):
+        mm.Loader(mm.Recipe.load(recipe))
 
 
 def test_a_sample_stays_text_and_short(mmdata, tmp_path):
@@ -119,4 +125,13 @@ def test_a_sample_stays_text_and_short(mmdata, tmp_path):
 def test_real_chats_have_right_labels(mmdata, real_data):
     recipe = mmdata.recipe(real_data / "tool_chats.json", tokenizer=SMOL, chat_template=TEMPLATE, seq_length=16384)
     [source] = mmdata.json("check", recipe)["sources"]
-    assert (source["samples"], source["bad"], source["wrong"], source["unused"]) == (300, [], [], {})
+    assert (source["samples"], source["bad"], source["wrong"]) == (300, [], [])
+
+
+@pytest.mark.parametrize("body", ["raise ValueError('no')", "return [1, 2, 3]"])
+def test_check_builds_a_batch_from_each_source(mmdata, tmp_path, body):
+    (tmp_path / "changes.py").write_text(f"def change(*arguments):\n    {body}\n")
+    path = write(tmp_path, [{"text": "some text"}] * 40)
+    rare = {"path": path, "name": "rare", "weight": 1e-6, "transform": "changes:change"}
+    report = mmdata.json("check", mmdata.recipe({"path": path, "weight": 1}, rare), status=1)
+    assert "changes:change" in report["errors"][0]

@@ -80,7 +80,7 @@ class ForwardStep:
         if self.takes and self.takes.weights:
             return
         for source, shards in stream.shards.items():
-            if any(shard.summary.weighted for shard in shards.known()):
+            if any(shard.summary.weighted for shard in shards.examples()):
                 raise RecipeError(
                     f"Source {source!r} has `loss_weight`, but `{self.name}` takes a mask of 0 and 1. Remove the key."
                 )
