@@ -134,4 +134,4 @@ def test_check_builds_a_batch_from_each_source(mmdata, tmp_path, body):
     path = write(tmp_path, [{"text": "some text"}] * 40)
     rare = {"path": path, "name": "rare", "weight": 1e-6, "transform": "changes:change"}
     report = mmdata.json("check", mmdata.recipe({"path": path, "weight": 1}, rare), status=1)
-    assert "changes:change" in report["errors"][0]
+    assert "`transform`" in report["errors"][0] and "rare/" in report["errors"][0]
