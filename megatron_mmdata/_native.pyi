@@ -176,6 +176,11 @@ class Shard:
         each range of `tokens` that must not be cut. `media` is the bytes of the index's table of media.
         """
 
+def in_split(
+    shard: Shard, draws: tuple[int, int], documents: tuple[int, int] | None, by_content: bool, mark: int | None
+) -> NDArray[np.uint8]:
+    """Returns 1 for each of a shard's documents that lies in a split, and 0 for the others."""
+
 class Fim:
     """A Fim has the settings of fill-in-the-middle. Its rates are out of 2 ** 32, and an id of -1 means none."""
 
@@ -325,22 +330,24 @@ class Layout:
         id_limit: int,
         closers: Sequence[int],
         links_documents: bool = False,
-        pad_id: int = -1,
-        pad_is_delimiter: bool = False,
     ) -> None: ...
 
 class Speller:
-    """A Speller turns tokens into their bytes and back, for cuts between characters."""
+    """A Speller turns tokens into their bytes, and text into tokens, for cuts between characters."""
 
-    def __init__(
-        self,
-        spellings: bytes,
-        ends: NDArray[np.int64],
-        encode: Callable[[bytes, NDArray[np.int64]], tuple[NDArray[np.uint32], NDArray[np.int64]]],
-    ) -> None: ...
+    def __init__(self, spellings: Sequence[bytes], encode: Callable[[list[str]], list[list[int]]]) -> None: ...
+
+class PadRule:
+    """A PadRule says which tokens are padding in a shard that is read in place."""
+
+    def __init__(self, id: int, is_never_a_token: bool, may_be_delimiter: bool) -> None: ...
 
 def gather(
-    layout: Layout, ranges: Sequence[tuple[Window, int, int]], fillers: int, speller: Speller | None = None
+    layout: Layout,
+    ranges: Sequence[tuple[Window, int, int]],
+    fillers: int,
+    speller: Speller | None = None,
+    pad_rule: PadRule | None = None,
 ) -> tuple[Any, int, int, int, int, int, bool, list[int], list[int]]:
     """Copies some rows into a compact micro-batch, followed by `fillers` empty rows.
 

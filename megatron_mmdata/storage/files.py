@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import math
 import os
 import tempfile
 import threading
@@ -241,9 +242,11 @@ class _Buffer:
 class _Remembered:
     """_Remembered holds what has been fetched of one object, in a sparse temporary file."""
 
-    def __init__(self, status: Status, head: bytes) -> None:
+    def __init__(self, status: Status, head: bytes, end: float) -> None:
         self.status = status
         self.head = head
+        self.end = end
+        """The reader is expected to stop near this byte."""
         self._file: IO[bytes] | None = None
         self._spans: list[range] = []
 
@@ -267,21 +270,25 @@ class _Remembered:
 
 class _ThreadState(threading.local):
     remembered: dict[str, _Remembered] | None = None
+    end = math.inf
 
 
 _this_thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def remembering_reads() -> Iterator[None]:
-    """Keeps what is fetched of the URLs that this thread opens until the block ends, so that reading twice is free."""
-    before = _this_thread.remembered
+def remembering_reads(end: float = math.inf) -> Iterator[None]:
+    """Keeps what is fetched of the URLs that this thread opens until the block ends, so that reading twice is free.
+
+    If the reader will stop near the byte `end`, little is fetched ahead past that.
+    """
+    before = _this_thread.remembered, _this_thread.end
     remembered: dict[str, _Remembered] = {}
-    _this_thread.remembered = remembered
+    _this_thread.remembered, _this_thread.end = remembered, end
     try:
         yield
     finally:
-        _this_thread.remembered = before
+        _this_thread.remembered, _this_thread.end = before
         for each in remembered.values():
             each.close()
 
@@ -295,7 +302,7 @@ def _open_remote(url: str) -> "RemoteFile":
     if remembered is None or (url not in remembered and len(remembered) >= MAX_REMEMBERED_FILES):
         return RemoteFile(url, *request())
     if url not in remembered:
-        remembered[url] = _Remembered(*request())
+        remembered[url] = _Remembered(*request(), _this_thread.end)
     return RemoteFile(url, remembered[url].status, remembered[url].head, remembered[url])
 
 
@@ -375,6 +382,10 @@ class RemoteFile(io.BufferedIOBase):
         """Fetches from the present position: the wanted bytes, and more if the reader is going on in order."""
         start = self._position
         size = wanted_bytes + FETCH_GROWTH * self._drop_previous_buffer()
+        if self._remembered:
+            end = self._remembered.end
+            # Past the end, each request at most doubles the overshoot.
+            size = int(min(size, max(wanted_bytes, end + MIN_FETCH_BYTES - start, start - end)))
         size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self._status.size - start)
         del self._buffers[MAX_BUFFERS - 1 :]
         data = self._remembered.read(start, size) if self._remembered else None

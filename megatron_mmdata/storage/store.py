@@ -176,30 +176,18 @@ class Store:
         """
         return self._writable_place().work_folder()
 
-    def check_room(self, bytes_to_write: float, bytes_in_use: float) -> None:
-        """Raises DataError if the disk cannot hold what a run will need.
+    def room(self) -> tuple[Path, int]:
+        """Returns the local folder that takes the store's files, and how many bytes it has room for.
 
-        A folder must take all `bytes_to_write` that are still to be indexed. For a URL, the node must hold the
-        `bytes_in_use` of the largest blocks that are read and fetched ahead at one time.
+        For a URL that is the node's cache, whose present files can make way.
         """
-        if self.is_remote:
-            with self._places[0].explaining_errors():
-                cache = file_cache()
-                cache.make_folders()
-                room = shutil.disk_usage(cache.folder).free + cache.cached_bytes()
-            if bytes_in_use > room:
-                raise DataError(
-                    f"This node must hold about {_in_gb(bytes_in_use)} of the index at {self} at a time, but "
-                    f"{cache.folder} has room for {_in_gb(room)}. Set MMDATA_CACHE_DIR to a folder on a larger disk."
-                )
-        elif bytes_to_write:
+        if not self.is_remote:
             folder = self.work_folder()
-            room = shutil.disk_usage(folder).free
-            if bytes_to_write > room:
-                raise DataError(
-                    f"The index will take about {_in_gb(bytes_to_write)} more, but {folder} has only {_in_gb(room)} "
-                    "free. Set `index_dir` to a folder on a larger disk, or to a bucket such as s3://bucket/corpus."
-                )
+            return folder, shutil.disk_usage(folder).free
+        with self._places[0].explaining_errors():
+            cache = file_cache()
+            cache.make_folders()
+            return cache.folder, shutil.disk_usage(cache.folder).free + cache.cached_bytes()
 
     def _writable_place(self) -> "_Place":
         cause = None
@@ -211,10 +199,6 @@ class Store:
             f"The index cannot be written to {self.places[-1]} ({cause}). Set `index_dir` to a folder or a bucket that "
             "you can write to."
         )
-
-
-def _in_gb(size: float) -> str:
-    return f"{size / 1e9:,.0f} GB" if size >= 1e11 else f"{size / 1e9:.3g} GB"
 
 
 class _Place(abc.ABC):

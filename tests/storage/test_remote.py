@@ -87,7 +87,7 @@ def test_a_query_may_name_the_object_and_a_signature_does_not(server, tmp_path):
     assert texts_of(recipe_for(f"{server.url}/a.jsonl?id={{A,B}}")) == ["A", "B"]
     for signature in "12":
         mm.Stream(recipe_for(f"{server.url}/A?X-Amz-Signature={signature}&Expires={signature}"))
-    assert len(list(tmp_path.rglob("*.index"))) == 3
+    assert len(list(tmp_path.rglob("*.entry"))) == 3
 
 
 def test_a_missing_or_replaced_object_is_named(server):

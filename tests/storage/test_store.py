@@ -6,7 +6,6 @@ import pickle
 import random
 import shutil
 import signal
-import types
 
 import pytest
 
@@ -200,13 +199,3 @@ def test_a_damaged_or_deleted_cache_is_filled_again(web, tmp_path):
     read_all(web, [0])
     shutil.rmtree(tmp_path / "node")
     read_all(web, [0, 1])
-
-
-def test_a_disk_that_is_too_small_is_named(web, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=2e9))
-    web.check_room(bytes_to_write=1e13, bytes_in_use=1e9)
-    Store([tmp_path]).check_room(bytes_to_write=1e9, bytes_in_use=1e13)
-    with pytest.raises(mm.DataError, match=r"about 3 GB .* room for 2 GB\. Set MMDATA_CACHE_DIR"):
-        web.check_room(0, 3e9)
-    with pytest.raises(mm.DataError, match=r"about 40,000 GB more, .* only 2 GB free\. Set `index_dir`"):
-        Store([tmp_path]).check_room(4e13, 0)
