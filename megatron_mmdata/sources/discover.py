@@ -18,7 +18,8 @@ from ..storage.files import exists
 from ..storage.urls import file_name, is_url, is_web, public
 from .downloads import ExcludedShards, check_finished, check_hub_download, check_numbering
 from .files import Contents, expand_braces, files_below, matches_of, shards_of
-from .held_out import HeldOutFile, remove_held_out
+from .files import NoFiles as NoFiles
+from .held_out import HELD_OUT_BY, HeldOutFile, remove_held_out, why_held_out
 from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
 from .selection import MEDIA_KINDS, drop_copies, summarize_media
 from .split_names import names_a_split, with_named_splits
@@ -29,10 +30,6 @@ FOLDER_SUFFIXES = (".parquet", ".json", ".csv", ".txt", ".mds", ".bin")
 WILDCARD = re.compile(r"[*?\[{]")
 TEXT_KEYS = ("text", "one_of", "messages", "prompt", "completion", "chosen", "rejected", "caption_prompt", "map")
 """A source that has one of these keys chooses the fields to train on by itself, whatever a manifest says."""
-
-
-class NoFiles(DataError):
-    """A path of a source has no data."""
 
 
 class Place(NamedTuple):
@@ -65,6 +62,27 @@ def listing_key(spec: IndexSpec, source: Source) -> list[object]:
     own_filter = source.where if any(other.where for other in _held_out_sources(spec, source)) else ()
     named_fields = [bool(getattr(source, key)) for key in (*TEXT_KEYS, *MEDIA_KINDS)]
     return [keys_of(source), source.shard_names, named_fields, own_filter, held_out, spec.sample_by, _media_kinds(spec)]
+
+
+def holds_out_the_same(spec: IndexSpec, source: Source, earlier: Contents) -> bool:
+    """Returns whether an earlier listing of files that are gone still fits the held-out sources, by their paths."""
+    others = _held_out_sources(spec, source)
+    reasons = {reason for reason in earlier.passed_over.values() if reason.startswith(HELD_OUT_BY)}
+    if not reasons <= {why_held_out(each) for each in (source, *others)}:
+        return False
+    sharers = [other for other in others if not other.where and other.records == source.records]
+    patterns = [place.path for other in sharers for place in places_of(spec, other)]
+    trained = [shard.path for shard in earlier.shards if shard.split in (None, "train")]
+    # A source that names a folder of splits holds out only those files that are not for training.
+    if earlier.own_splits():
+        patterns = [pattern for pattern in patterns if pattern not in {each.path for each in places_of(spec, source)}]
+    return not any(_matching(trained, pattern) for pattern in patterns)
+
+
+def _matching(paths: list[str], pattern: str) -> list[str]:
+    """Returns the paths that a file's name, a glob or a folder takes in. It looks at no file."""
+    anywhere = pattern.replace("**/", "*")
+    return [*fnmatch.filter(paths, anywhere), *fnmatch.filter(paths, f"{anywhere}/*")]
 
 
 def may_have_splits(source: Source) -> bool:
@@ -260,9 +278,7 @@ class _Lister:
         drop_copies(contents)
 
         def is_wanted(path: str) -> bool:
-            return not is_glob or any(
-                fnmatch.fnmatchcase(path, self._path.replace("**/", "*") + end) for end in ("", "/*")
-            )
+            return not is_glob or bool(_matching([path], self._path))
 
         check_numbering([shard.path for shard in contents.shards], is_wanted, self._gone)
         if not asks_for_split:

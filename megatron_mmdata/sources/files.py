@@ -21,6 +21,10 @@ MAX_MANIFEST_BYTES = 1 << 28
 BOUNDS_BY_TOKENS_SUFFIX = {known.suffixes[0]: known.companion_suffix for known in FORMATS if known.companion_suffix}
 
 
+class NoFiles(DataError):
+    """A path of a source has no data."""
+
+
 @dataclass
 class Contents:
     """Contents are what a source's paths hold: its shards with their splits, and the files that are not read."""

@@ -13,8 +13,9 @@ from ..formats.records import ShardFile
 from ..recipe.sections import Condition, Source, Value, Where
 from ..storage.files import open_file, status_of
 from ..storage.urls import file_name, is_url, object_name
-from .files import Contents
+from .files import Contents, NoFiles
 
+HELD_OUT_BY = "it is held out by the source "
 COMPARISONS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -69,16 +70,20 @@ def remove_held_out(contents: Contents, source: Source, of_other_sources: list[H
         leaks = [file for file in same if _takes_whole_file(file, source, shard)]
         if leaks:
             removed.append(leaks[0])
-            contents.passed_over[shard.path] = f"the source {leaks[0].source.name!r} holds it out"
+            contents.passed_over[shard.path] = why_held_out(leaks[0].source)
         else:
             kept.append(shard)
     if removed and not any(map(_is_trained, kept)):
-        raise RecipeError(
+        raise NoFiles(
             f"Source {source.name!r} has nothing left to train on, since the source {removed[0].source.name!r} holds "
             f"out all its files, such as {removed[0].shard.path}. To hold out a share of them instead, write "
             "`split: {valid: 0.01}` in the recipe."
         )
     contents.shards = kept
+
+
+def why_held_out(source: Source) -> str:
+    return f"{HELD_OUT_BY}{source.name!r}"
 
 
 def _is_trained(shard: ShardFile) -> bool:

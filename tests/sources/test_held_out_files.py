@@ -117,7 +117,7 @@ def test_a_held_out_sources_file_leaves_training_however_it_is_spelled(tmp_path,
 
 def test_a_source_whose_files_are_all_held_out_is_refused(tmp_path):
     write(tmp_path, "a.jsonl")
-    with pytest.raises(mm.RecipeError, match="nothing left to train on"):
+    with pytest.raises(mm.DataError, match="nothing left to train on"):
         mm.Stream(recipe_in(tmp_path, "a.jsonl", {"path": "a.jsonl", "split": "test"}))
 
 
