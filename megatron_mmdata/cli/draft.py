@@ -22,6 +22,7 @@ from ..errors import DataError, RecipeError
 from ..examples.fields import Kind, Record, Schema, as_string, kind_of_type, kind_of_value, kinds_in_records, look_up
 from ..examples.media import fields_named_like
 from ..examples.shapes import Shape, suggest_shape
+from ..formats.prose import evident_cut
 from ..formats.records import Bad, Records, ShardFile, suffix_of
 from ..formats.table import is_prose, read_records
 from ..formats.text import open_text
@@ -342,9 +343,11 @@ def _load_tokenizer(name: str) -> Tokenizer:
 
 
 def _guess_sample_by(shards: Sequence[ShardFile]) -> str:
-    """Guesses what a document is in plain text: each of many short files, or else a paragraph if there are any."""
+    """Guesses what a document is in plain text: a book, each of many short files, or else any paragraphs."""
     with open_text(shards[0].path) as (text, _):
         head = text.read(SHORT_FILE_CHARACTERS + 1)
+    if evident_cut(head) == "file":
+        return "file"
     if len(shards) > 1 and len(head) <= SHORT_FILE_CHARACTERS:
         return "file"
     return "paragraph" if "\n\n" in head.strip() else "line"

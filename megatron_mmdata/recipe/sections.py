@@ -33,6 +33,7 @@ from .schema import (
     section,
     setting,
     several,
+    switch,
     switch_or,
     text,
     token,
@@ -340,6 +341,7 @@ class Source(Settings):
     shard_names: str = setting(choice("file", "path"), "file")
     sample_by: str | None = setting(read_sample_by, None)
     delimiter: str | None = setting(_delimiter, None)
+    quoted: bool | None = setting(switch, None)
     records: str | None = setting(_name, None)
     text: str | None = setting(_name, None)
     messages: str | None = setting(_name, None)
