@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..errors import RecipeError
 from .base import INLINE, Line, add_align, add_json, add_recipe, counted, print_report, settled_align, stdout_to_stderr
+from .cluster import ArrayTask, building, do_own_share, find_array_task
 
 if TYPE_CHECKING:
     from ..index.catalog import Catalog
-    from ..index.shard import Shard
     from ..index.shards import Shards
     from ..recipe.recipe import Recipe
     from ..recipe.sections import Source
@@ -25,15 +24,15 @@ EXAMPLES = """
     mmdata index --prune web.yaml chat.yaml
     torchrun --nproc-per-node 8 --no-python mmdata index recipe.yaml
     sbatch --array 0-63 --wait --wrap 'mmdata index recipe.yaml' && mmdata index recipe.yaml
+    mmdata index recipe.yaml --ray ray-head:6379
 """
-SLURM_PREFIX = "SLURM_ARRAY_TASK_"
 QUICK_DOCUMENTS = 100_000
 """A source of so few documents is planned too soon for anyone to watch the progress."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
-    """What some shards hold together."""
+    """What the known units of a source hold together."""
 
     shards: int
     samples: int
@@ -44,16 +43,16 @@ class Totals:
     tokens: int
 
     @classmethod
-    def of(cls, shards: Sequence[Shard]) -> Totals:
-        summaries = [shard.summary for shard in shards]
+    def of(cls, shards: Shards) -> Totals:
+        total = shards.total
         return cls(
-            shards=len(shards),
-            samples=sum(summary.records for summary in summaries),
-            documents=sum(summary.documents + summary.breaks for summary in summaries),
-            empty=sum(summary.empty for summary in summaries),
-            bad=sum(summary.bad for summary in summaries),
-            filtered=sum(summary.filtered for summary in summaries),
-            tokens=sum(summary.tokens for summary in summaries),
+            shards=len(shards.files),
+            samples=total.records,
+            documents=total.documents + total.breaks,
+            empty=total.empty,
+            bad=total.bad,
+            filtered=total.filtered,
+            tokens=total.tokens,
         )
 
     def in_words(self) -> str:
@@ -74,14 +73,6 @@ class IndexedSource:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArrayTask:
-    """This process's place among the tasks of a Slurm array, counted from 0."""
-
-    number: int
-    count: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class Pruned:
     """The files that `--prune` has removed, or would remove."""
 
@@ -92,7 +83,7 @@ class Pruned:
 
 @dataclass(frozen=True, kw_only=True)
 class IndexReport:
-    """What `mmdata index` prints. One task of an array has a `part` and no `sources`."""
+    """What `mmdata index` prints. A task of an array has a `part`, and `sources` only if it was the last to end."""
 
     part: ArrayTask | None
     align: int
@@ -105,6 +96,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_json(parser)
     parser.add_argument("others", nargs="*", metavar="RECIPE", help="more recipes")
     add_align(parser)
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="index on a Ray cluster, by default the one that is running",
+    )
     parser.add_argument(
         "--prune", action="store_true", help="then remove from their index folders all that none of them uses"
     )
@@ -127,46 +125,52 @@ def _index(options: Namespace) -> IndexReport:
     from ..runtime import process
 
     recipes = [Recipe.load(path) for path in (options.recipe, *options.others)]
-    task = _array_task()
-    if options.dry_run and not options.prune:
-        raise RecipeError("`--dry-run` lists what `--prune` would remove. Give both.")
-    if options.prune and task:
-        raise RecipeError("`--prune` needs the whole index. Run it once, outside the Slurm array.")
+    array_task = find_array_task()
+    _check_options(options, array_task)
     aligns = [settled_align(recipe, options.align) for recipe in recipes]
-
-    if task:
-        for recipe in recipes:
-            catalog = Catalog(recipe.index_spec())
-            for source in sources_on_disk(recipe, catalog):
-                shards = catalog.find(source, None)
-                shards.need(range(task.number, len(shards), task.count))
-        return IndexReport(part=task, align=aligns[0], sources=[])
 
     sources = []
     in_use: list[Shards] = []
-    for recipe, align in zip(recipes, aligns, strict=True):
-        catalog = Catalog(recipe.index_spec())
-        opened = catalog.open(sources_on_disk(recipe, catalog))
-        sources += [_describe(shards, align) for shards in opened.values()]
-        if process.rank() == 0:  # no other rank would save its counts of rows
-            streams = open_streams(recipe, align)
-            plan_first_epochs(streams)
-            in_use += opened.values()
-            for stream in streams.values():
-                in_use += stream.shards.values()
+    with building(options.ray) as build:
+        for recipe, align in zip(recipes, aligns, strict=True):
+            catalog = Catalog(recipe.index_spec())
+            found = [catalog.find(source, None) for source in sources_on_disk(recipe, catalog)]
+            if not do_own_share(found, array_task):
+                continue
+            catalog.complete(found, build)
+            sources += [_describe(shards, align) for shards in found]
+            if process.rank() == 0:  # no other rank would save its counts of rows
+                streams = open_streams(recipe, align)
+                plan_first_epochs(streams)
+                in_use += found
+                for stream in streams.values():
+                    in_use += stream.shards.values()
     pruned = _prune(in_use, options.dry_run) if options.prune else None
-    return IndexReport(part=None, align=aligns[0], sources=sources, pruned=pruned)
+    return IndexReport(part=array_task, align=aligns[0], sources=sources, pruned=pruned)
+
+
+def _check_options(options: Namespace, array_task: ArrayTask | None) -> None:
+    if options.dry_run and not options.prune:
+        raise RecipeError("`--dry-run` lists what `--prune` would remove. Give both.")
+    if options.prune and array_task:
+        raise RecipeError("`--prune` needs the whole index. Run it once, outside the Slurm array.")
 
 
 def _describe(shards: Shards, align: int) -> IndexedSource:
-    files = [shard.index for shard in shards.examples() if shard.index]
     return IndexedSource(
         name=shards.source.name,
         totals=Totals.of(shards),
-        index_dirs=sorted({str(file.parent) for file in files}),
+        index_dirs=_places_of(shards),
         index_bytes=shards.index_bytes,
         align=align,
     )
+
+
+def _places_of(shards: Shards) -> list[str]:
+    """Returns the URL or the folders in which a source's index lies."""
+    if shards.is_remote:
+        return list(shards.store.places) if shards.index_bytes else []
+    return sorted({str(shard.index.parent) for shard in shards.examples() if shard.index})
 
 
 def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
@@ -179,25 +183,6 @@ def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
         for store, file in unused:
             store.delete(file)
     return pruned
-
-
-def _array_task() -> ArrayTask | None:
-    """Returns this task's place in a Slurm array, or None outside an array of several tasks."""
-    names = ("ID", "COUNT", "MIN", "MAX", "STEP")
-    given = {name: os.environ[SLURM_PREFIX + name] for name in names if SLURM_PREFIX + name in os.environ}
-    if "ID" not in given or given.get("COUNT") == "1":
-        return None
-    if "COUNT" in given and all(value.isdecimal() for value in given.values()):
-        numbers = {name: int(value) for name, value in given.items()}
-        first = numbers.get("MIN", 0)
-        step = max(1, numbers.get("STEP", 1))
-        ids = range(first, first + numbers["COUNT"] * step, step)
-        if numbers["ID"] in ids and numbers.get("MAX", ids[-1]) == ids[-1]:
-            return ArrayTask(number=ids.index(numbers["ID"]), count=len(ids))
-    settings = ", ".join(f"{SLURM_PREFIX}{name}={value}" for name, value in given.items())
-    raise RecipeError(
-        f"The Slurm array's tasks are not evenly spaced ({settings}). Use a range, such as `--array 0-63`."
-    )
 
 
 def sources_on_disk(recipe: Recipe, catalog: Catalog) -> list[Source]:
@@ -228,7 +213,7 @@ def plan_first_epochs(streams: dict[str, Stream]) -> None:
         for subset in stream.plan.subsets:
             if subset.source in stream.shards and not subset.plan.is_empty():
                 plans.append(subset.plan)
-                sizes.append(sum(shard.summary.documents for shard in stream.shards[subset.source]))
+                sizes.append(stream.shards[subset.source].total.documents)
 
     with Progress("planning", sum(sizes), " documents") as progress:
         for plan, documents in zip(plans, sizes, strict=True):
@@ -249,7 +234,8 @@ def plan_first_epochs(streams: dict[str, Stream]) -> None:
 def _lines(report: IndexReport) -> Iterator[Line]:
     if report.part:
         yield f"Part {report.part.number + 1} of {report.part.count} is done."
-        yield "When all are, run `mmdata index` once outside the array, to check the whole and plan the first epoch."
+    if not report.sources:
+        yield "The last part to end completes the index. If one has failed, run `mmdata index` once outside the array."
         return
     for source in report.sources:
         filtered = f"; {source.totals.filtered:,} filtered out" if source.totals.filtered else ""

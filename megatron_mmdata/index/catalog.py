@@ -13,11 +13,12 @@ from ..runtime import process
 from ..sources.files import Contents
 from ..storage import hub_data
 from ..tokenize.load import load_tokenizer
-from .build import build_missing
 from .checks import check_shards, report_contents
+from .crew import build_missing
 from .locate import Listing, list_files, store_of
 from .manifest import SourceFile
 from .prune import sweep
+from .room import check_room_to_index
 from .shards import FileShards, Shards
 from .synthetic import is_synthetic, synthetic_shard
 from .task import Task
@@ -34,6 +35,7 @@ def _build_here(tasks: list[Task]) -> None:
 
 
 def _index_all(sources: Sequence[Shards], build: Build) -> None:
+    check_room_to_index([(shards, range(len(shards))) for shards in sources])
     tasks_by_source = [shards.tasks(range(len(shards))) for shards in sources]
     if any(tasks_by_source):
         build([task for tasks in tasks_by_source for task in tasks.values()])
@@ -101,12 +103,9 @@ class Catalog:
         """Checks the units that are known now, and from now on each that is indexed."""
         source = shards.source
         # The splits of a source share its files, and a job should hear of those once.
-        reports_files = split in (None, "train") or bool(source.split)
-        if reports_files:
-            report_contents(source.name, self.contents(source), shards.known())
-        check = functools.partial(
-            check_shards, tokenizer=self.tokenizer, max_bad=self.spec.max_bad, reports_files=reports_files
-        )
+        if split in (None, "train") or source.split:
+            report_contents(source.name, self.contents(source))
+        check = functools.partial(check_shards, max_bad=self.spec.max_bad)
         check(shards, [])
         shards.checks.append(check)
 

@@ -44,7 +44,6 @@ VERSION = 3
 MAGIC = b"MMDATAIX"
 TRAILER = struct.Struct("<QI8s")
 MAX_FOOTER_BYTES = 1 << 20
-MAX_UNUSED_KINDS = 64
 CHECKED_PIECE_BYTES = 1 << 18
 
 MEDIA = np.dtype(
@@ -97,8 +96,6 @@ class Summary(NamedTuple):
     """This is the length of the longest document, or pair."""
     media: int = 0
     text_tokens: int = 0
-    unknown_tokens: int = 0
-    unknown_sample: str = ""
     has_cls_sep: bool = True
     all_trained: bool = True
     """This says whether the unit is text in which every token is trained on."""
@@ -119,8 +116,6 @@ class Summary(NamedTuple):
     weighted: bool = False
     kept: Sequence[str] = ()
     """These are the names of the `keep` fields."""
-    unused: Mapping[str, int] = {}
-    """This says what the records hold that is not used, and in how many."""
     guessed: str = ""
     """This names the field with the text, if nothing but its content says so."""
     library_major: int = 0
@@ -135,14 +130,10 @@ class Summary(NamedTuple):
 
     def followed_by(self, later: "Summary") -> "Summary":
         """Returns the summary of these records and the later ones together, with no digests."""
-        unused = dict(self.unused)
-        for what, count in later.unused.items():
-            if what in unused or len(unused) < MAX_UNUSED_KINDS:
-                unused[what] = unused.get(what, 0) + count
         values = {name: getattr(self, name) or getattr(later, name) for name in Summary._fields}
         values.update({name: getattr(self, name) + getattr(later, name) for name in SUMMED_FIELDS})
         values.update({name: getattr(self, name) and getattr(later, name) for name in UNANIMOUS_FIELDS})
-        values.update(longest=max(self.longest, later.longest), unused=unused, digest="", draws_digest="")
+        values.update(longest=max(self.longest, later.longest), digest="", draws_digest="")
         return Summary(**values)
 
 

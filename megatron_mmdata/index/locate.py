@@ -15,12 +15,11 @@ from ..encode.encoder import Encoder
 from ..errors import DataError, Unreachable
 from ..formats.records import ShardFile
 from ..keys import digest_of
-from ..recipe.media import KINDS
 from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..runtime import process
 from ..runtime.threads import ThreadPool, sleep_or_cancel
-from ..sources.discover import NoFiles, find_shards, places_of
+from ..sources.discover import NoFiles, find_shards, holds_out_the_same, listing_key, places_of
 from ..sources.files import Contents
 from ..storage.atomic import claim, sealed, unsealed
 from ..storage.cache import cache_folder
@@ -191,8 +190,7 @@ def _list_for_job(spec: IndexSpec, source: Source) -> Listing:
 
 
 def listing_name(spec: IndexSpec, source: Source) -> str:
-    reads_media = [bool(spec.processor or getattr(spec, kind)) for kind in KINDS]
-    return f"{digest_of(_place_prefix(spec, source), _reader_keys(spec, source), reads_media)}.listing"
+    return f"{digest_of(listing_key(spec, source), repr(spec.exclude))}.listing"
 
 
 class _Look(NamedTuple):
@@ -275,9 +273,8 @@ def _reader_keys(spec: IndexSpec, source: Source) -> list[str | None]:
 def _find_stand_in(spec: IndexSpec, source: Source, encoder: Callable[[], Encoder] | None) -> Manifest | None:
     """Returns the manifest that can stand in for a source's files, if it has none left."""
     store = store_of(spec, source)
-    names = _manifests_of(spec, source, store)
     found = []
-    for name in names:
+    for name in _manifests_of(spec, source, store):
         manifest = parse_manifest(store.read(name))
         if manifest and (encoder is None or _is_of_encoding(name, manifest, source, encoder())):
             found.append(manifest)
@@ -290,7 +287,7 @@ def _find_stand_in(spec: IndexSpec, source: Source, encoder: Callable[[], Encode
     manifest = found[0]
     if manifest.entries.total().reads_files or not all(map(_is_unchanged_or_gone, manifest.listed_files())):
         return None
-    return manifest
+    return manifest if holds_out_the_same(spec, source, manifest.contents) else None
 
 
 def _manifests_of(spec: IndexSpec, source: Source, store: Store) -> list[str]:
@@ -299,17 +296,36 @@ def _manifests_of(spec: IndexSpec, source: Source, store: Store) -> list[str]:
     A recipe that has moved with its index finds those of its former place, if there was only one. That does not hold in
     a store that the recipe has not chosen, where `data/` may be that of any project.
     """
-    try:
-        files = [file for file in store.files(_written_prefix(source)) if file.name.endswith(".manifest")]
-    except DataError:  # Listing takes a right of its own.
-        return []
-    files.sort(key=lambda file: -file.modified)
-    of_this_place = [file.name for file in files if file.name.startswith(_place_prefix(spec, source))]
+    names = _list_manifests(source, store)
+    if not names:  # A web server lists nothing, and in a bucket that takes a right of its own.
+        names = json.loads(unsealed(store.read(directory_name(source)) or b"") or b"[]")
+    of_this_place = [name for name in names if name.startswith(_place_prefix(spec, source))]
     if of_this_place:
         return of_this_place
-    moved = [file.name for file in files if spec.index_dir or file.place == _folder_beside(spec, source)]
-    former_places = {name.split("-")[1] for name in moved}
-    return moved if len(former_places) == 1 else []
+    if not spec.index_dir:
+        names = _list_manifests(source, Store([_folder_beside(spec, source)])) if len(store.places) > 1 else []
+    former_places = {name.split("-")[1] for name in names}
+    return names if len(former_places) == 1 else []
+
+
+def _list_manifests(source: Source, store: Store) -> list[str]:
+    try:
+        files = store.files(_written_prefix(source))
+    except DataError:
+        return []
+    return [file.name for file in sorted(files, key=lambda file: -file.modified) if file.name.endswith(".manifest")]
+
+
+def directory_name(source: Source) -> str:
+    """Returns the name of the file that lists the manifests of a source's paths, for those who cannot list a store."""
+    return f"{_written_prefix(source)}all.names"
+
+
+def write_directory(source: Source, store: Store, name: str, permissions: Permissions) -> None:
+    """Lists the manifests of a source's paths in a file, with the one of this name first."""
+    data = sealed(json.dumps(list(dict.fromkeys([name, *_list_manifests(source, store)]))).encode())
+    if store.read(directory_name(source)) != data:
+        store.write(directory_name(source), data, permissions)
 
 
 def _is_of_encoding(name: str, manifest: Manifest, source: Source, encoder: Encoder) -> bool:

@@ -31,7 +31,7 @@ COUNT_FIELDS = (*SUMMED_FIELDS, "longest")
 DIGEST_FIELDS = ("digest", "draws_digest")
 TRAIT_FIELDS = tuple(name for name in Summary._fields if name not in COUNT_FIELDS + DIGEST_FIELDS)
 """Most units of a source agree in these fields, so a table holds each distinct set of their values once."""
-WIDE_COUNTS = ("tokens", "text_tokens", "unknown_tokens", "longest", "lines")
+WIDE_COUNTS = ("tokens", "text_tokens", "longest", "lines")
 
 ROW = np.dtype(
     [
@@ -139,7 +139,7 @@ class EntryTable:
 
     def put(self, number: int, entry: Entry) -> None:
         summary = entry.summary
-        traits = {name: getattr(summary, name) for name in TRAIT_FIELDS}
+        traits = _traits_of(summary)
         key = key_of(digest_of(traits)) | 1
         self._traits.setdefault(key, Summary(**traits))
         self.rows[number] = (
@@ -172,12 +172,8 @@ class EntryTable:
     def total(self) -> Summary:
         """Returns the summary of all known units together."""
         total = Summary()
-        keys, counts = np.unique(self.rows["traits"], return_counts=True)
-        for key, count in zip(keys.tolist(), counts.tolist(), strict=True):
-            if key:
-                traits = self._traits[key]
-                unused = {what: count * times for what, times in traits.unused.items()}
-                total = total.followed_by(traits._replace(unused=unused))
+        for key in self._keys_in_use():
+            total = total.followed_by(self._traits[key])
         sums = {name: int(self.rows[name].sum()) for name in SUMMED_FIELDS}
         return total._replace(longest=int(self.rows["longest"].max(initial=0)), **sums)  # type: ignore[arg-type]
 
@@ -186,13 +182,7 @@ class EntryTable:
         known = np.flatnonzero(self.is_known())
         if not len(known):
             return []
-        keys, key_numbers = np.unique(self.rows["traits"][known], return_inverse=True)
-        kind_numbers: dict[str, int] = {}
-        kind_of_key = []
-        for key in keys.tolist():
-            kind = self._traits[key]._replace(unknown_sample="", unused={})
-            kind_of_key.append(kind_numbers.setdefault(repr(kind), len(kind_numbers)))
-        kinds = np.array(kind_of_key)[key_numbers]
+        _, kinds = np.unique(self.rows["traits"][known], return_inverse=True)
         greatest = []
         for name in COUNT_FIELDS:
             counts = self.rows[name][known]
@@ -202,8 +192,14 @@ class EntryTable:
         return sorted(set(known[[*firsts, *greatest]].tolist()))
 
     def stored_traits(self) -> dict[str, dict[str, object]]:
-        keys = [key for key in np.unique(self.rows["traits"]).tolist() if key]
-        return {str(key): {name: getattr(self._traits[key], name) for name in TRAIT_FIELDS} for key in keys}
+        return {str(key): _traits_of(self._traits[key]) for key in self._keys_in_use()}
+
+    def _keys_in_use(self) -> list[int]:
+        return [key for key in np.unique(self.rows["traits"]).tolist() if key]
+
+
+def _traits_of(summary: Summary) -> dict[str, Any]:
+    return {name: getattr(summary, name) for name in TRAIT_FIELDS}
 
 
 class UnitList:

@@ -17,7 +17,7 @@ from .units import Units
 
 EARLIER_SUFFIXES = "receipt|files|shards|parts/[-\\d]+\\.part"
 OUR_FILE_NAME = re.compile(
-    rf"[0-9a-f]{{32}}[-.\w]*\.(index|filter|ids|entry|manifest|listing|hub|rows|lock|partial|{EARLIER_SUFFIXES})"
+    rf"[0-9a-f]{{32}}[-.\w]*\.(index|filter|ids|entry|manifest|names|listing|hub|rows|lock|partial|{EARLIER_SUFFIXES})"
 )
 """Only such files are ever pruned, since `index_dir` may hold other things too."""
 UNFINISHED_SUFFIXES = (".lock", ".partial", ".part")
@@ -30,24 +30,29 @@ class _Used:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
+        self.manifests: set[str] = set()
         self.prefixes: set[str] = set()
         """The side files of a unit, and the row counts of a source, start with one of these and a dash."""
 
     def add_source(self, units: Units) -> None:
-        self.names.update(units.entries.index_names(), units.stored_names())
+        self.manifests.update(units.stored_names())
+        self.names.update(units.entries.index_names())
         if units.encoder.source.where or units.id_fields:
             self.names.update(name for number in range(len(units.list)) for name in units.side_files(number))
 
     def add_manifest(self, name: str, manifest: Manifest) -> None:
-        self.names.update([name], manifest.entries.index_names())
+        self.manifests.add(name)
+        self.names.update(manifest.entries.index_names())
         self.prefixes.update(manifest.units.unit_keys())
 
     def has(self, file: StoredFile) -> bool:
         if file.name.endswith(UNFINISHED_SUFFIXES):  # Another job may be at work on it.
             return time.time() - file.modified < ABANDONED_SECONDS
+        if file.name.endswith(".names"):
+            return any(name.startswith(file.name.partition("-")[0]) for name in self.manifests)
         if file.name.endswith(".entry"):  # The manifests hold them all.
             return False
-        return file.name in self.names or file.name.partition("-")[0] in self.prefixes
+        return file.name in self.names or file.name in self.manifests or file.name.partition("-")[0] in self.prefixes
 
 
 def unused_files(sources: Iterable[Shards]) -> list[tuple[Store, StoredFile]]:

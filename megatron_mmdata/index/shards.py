@@ -22,7 +22,7 @@ from ..storage.file_cache import LocalFile
 from ..storage.files import Status
 from ..storage.permissions import PUBLIC, Permissions
 from ..storage.store import Store
-from .build import build_missing
+from .crew import build_missing
 from .format import Summary
 from .manifest import Entry, EntryTable, SourceFile, UnitList
 from .shard import IndexedShard, Shard

@@ -82,19 +82,20 @@ def fetch_checked(store: Store, name: str) -> CheckedIndex | None:
         if local is None:
             return None
         index = open_index(local.path)
-        if index and index.footer.name == name and _is_intact(index):
+        if index and index.footer.name == name and _is_intact(index, store.is_remote):
             return CheckedIndex(index, local)
         del local
         store.forget(name)  # It may be only the node's copy that is damaged.
     return None
 
 
-def _is_intact(index: IndexFile) -> bool:
+def _is_intact(index: IndexFile, is_cached: bool) -> bool:
     try:
         status = index.path.stat()
     except OSError:
         return False
-    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    changed = 0 if is_cached else status.st_ctime_ns  # In the node's cache, each rank's link to the file sets it.
+    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
     if identity not in _checked_files:
         if not index.is_intact():
             return False
@@ -186,7 +187,7 @@ class Task:
         before = as_it_is(self.file.file)
         self._check_unchanged(before)
         try:
-            with remembering_reads():
+            with remembering_reads(self.part().end):
                 entry = self._make_entry(worker, before)
                 for id_field in self.encoder.spec.id_fields:
                     self.make_ids(id_field)

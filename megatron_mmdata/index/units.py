@@ -20,7 +20,16 @@ from ..storage.atomic import unsealed
 from ..storage.permissions import PUBLIC
 from ..storage.urls import is_url
 from .format import Filter, parse_filter
-from .locate import MANY_FILES, Listing, look_up_each, made_by_one_rank, manifest_names, store_of, unit_bytes_of
+from .locate import (
+    MANY_FILES,
+    Listing,
+    look_up_each,
+    made_by_one_rank,
+    manifest_names,
+    store_of,
+    unit_bytes_of,
+    write_directory,
+)
 from .manifest import Entry, EntryTable, Manifest, SourceFile, UnitList, parse_manifest
 from .task import CheckedIndex, LoneWorker, Task, fetch_checked, narrow_permissions
 from .values import Hashes
@@ -328,6 +337,7 @@ class Units:
                     self._save_manifest(listing, excluded, stands_alone)
 
     def _save_manifest(self, listing: Listing, excluded: list[SourceFile], stands_alone: bool) -> None:
+        is_asked_to_stand_alone = stands_alone
         stored = self._read_manifest(listing)
         parts = {file.stamp: file.parts for file in self.list.files}
         listed = [file._replace(parts=parts.get(file.stamp, file.parts)) for file in listing.files]
@@ -336,7 +346,7 @@ class Units:
         numbers, own_numbers = units.shared_with(self.list)
         entries.fill(numbers, self.entries, own_numbers)
         if stored and stored.stands_alone and not self._has_stale_manifest:
-            stands_alone |= [file.stamp for file in stored.listed_files()] == [file.stamp for file in listed]
+            stands_alone |= {file.stamp for file in listed} <= {file.stamp for file in stored.listed_files()}
         outlines = {} if stands_alone or entries.is_known().all() else self.outlines
         manifest = Manifest(
             contents=listing.contents,
@@ -354,6 +364,8 @@ class Units:
             self.store.write(name, data, self.permissions)
             if stored and name != names.full:
                 self.store.remove(names.full)
+        if is_asked_to_stand_alone:
+            write_directory(listing.source, self.store, name, self.permissions)
 
     def _read_manifest(self, listing: Listing) -> Manifest | None:
         for name in manifest_names(listing.source, self.encoder, self.unit_bytes):

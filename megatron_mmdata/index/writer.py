@@ -9,18 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
 from ..encode.documents import Documents, MediaTable
-from ..encode.where import matches
+from ..encode.where import field_values, matches
 from ..errors import DataError
 from ..examples.extras import Payload
-from ..examples.fields import MISSING, look_up
-from ..formats.arrow import has_json
-from ..formats.records import Bad, Blob, Part, Records, ShardFile
-from ..formats.table import read_records
+from ..formats.records import Blob, Part, Records, ShardFile
 from ..keys import digest_of
 from ..recipe.sections import Source
 from ..runtime.threads import sleep_or_cancel
@@ -105,7 +101,7 @@ class Writer:
             self._token_start = in_place.start
             self._reads_files = True
         lengths, records, media = documents.split_at_breaks()
-        batch = _summary_of(documents, lengths)
+        batch = summary_of(documents, lengths)
         self._add_lengths(lengths)
         if documents.in_place is not None:
             self._token_type = documents.tokens.dtype
@@ -283,7 +279,7 @@ class Writer:
         self._checksum.update(data)
 
 
-def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summary:
+def summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summary:
     """Returns the summary of a batch of records, whose documents have these lengths once split at their breaks."""
     statistics = documents.statistics
     breaks = len(split_lengths) - len(documents.lengths)
@@ -302,8 +298,6 @@ def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summa
         longest=int(row_lengths.max(initial=0)),
         media=len(documents.media),
         text_tokens=statistics.text_tokens,
-        unknown_tokens=statistics.unknown_tokens,
-        unknown_sample=statistics.unknown_sample,
         has_cls_sep=documents.has_cls_sep,
         all_trained=documents.all_trained,
         is_splittable=documents.is_splittable,
@@ -315,7 +309,6 @@ def _summary_of(documents: Documents, split_lengths: NDArray[np.int64]) -> Summa
         has_split_field=statistics.has_split_field,
         weighted=documents.weights is not None,
         kept=list(documents.kept),
-        unused=statistics.unused,
         guessed=statistics.guessed,
     )
 
@@ -384,26 +377,9 @@ def _match_records(
 
 def hash_field(shard: ShardFile, part: Part, field: str) -> Hashes:
     """Reads a unit's records again, and returns the hash of each one's value of a field, or nothing if none has it."""
-
-    def choose_columns(schema: pa.Schema) -> list[str]:
-        # One column is needed to count the records.
-        return [name for name in schema.names if f"{field}.".startswith(f"{name}.")] or schema.names[:1]
-
     batches = [np.empty(0, np.uint64)]
-    for records in read_records(shard, choose_columns, part):
+    for columns in field_values(shard, [field], part):
         sleep_or_cancel()
-        table = records.table()
-        if table is not None and field in table.schema.names and not has_json(table.schema.field(field)):
-            batches.append(hash_values(table[field]))
-        else:
-            batches.append(hash_values([_value_of(row, field) for row in records.rows()]))
+        batches.append(hash_values(columns[field]))
     hashes = np.concatenate(batches)
     return hashes if hashes.any() else hashes[:0]
-
-
-def _value_of(row: object, field: str) -> object:
-    try:
-        value = look_up(row, field) if isinstance(row, Mapping) else None
-    except Bad:
-        return None
-    return None if value is MISSING else value

@@ -102,7 +102,7 @@ def test_pruning_keeps_what_any_of_the_recipes_uses(original, encoded, capsys, m
     assert prune() == listed | {"dry_run": False} and listed["bytes"] > sum(map(len, TEXTS))
     assert {str(path) for path in before - set(folder.iterdir())} == set(listed["files"])
     assert sorted(path.suffix for path in folder.iterdir()) == sorted(
-        [*[".index"] * 4, *[".manifest", ".rows"] * 2, ".index", ".partial"]
+        [*[".index"] * 4, *[".manifest", ".rows"] * 2, ".names", ".index", ".partial"]
     )
     encoded.clear(), packed_windows.clear()
     for name in recipes:

@@ -67,7 +67,7 @@ def test_zeros_that_are_data(tmp_path):
     for name in ("a.bin", "a.parquet"):
         assert mm.Stream(recipe_for(tmp_path / name, VOCABULARY)).shards[name][0].summary.documents == 3
     texts = ["a" + "\0" * 5000 + "b", *[""] * 2000, "c"]
-    assert len(texts_of(recipe_for(write_parquet(tmp_path / "b.parquet", texts), seq_length=8192))) == 2
+    assert len(texts_of(recipe_for(write_parquet(tmp_path / "b.parquet", texts), seq_length=8192, max_bad=1))) == 2
     parts = [write_tar(tmp_path / "part.tar", [(f"{name}.txt", name)]).read_bytes() for name in "abc"]
     with tarfile.open(tmp_path / "part.tar") as archive:
         end = archive.next().offset_data + 3 * 512
