@@ -17,8 +17,8 @@ from ..plan.cost import Cost, RowCost
 from ..recipe.recipe import Recipe
 from ..recipe.topology import Topology, current_topology
 from ..runtime import process
-from ..stream.defaults import as_resumed
 from ..stream.fingerprint import saved_fingerprint
+from ..stream.resume import Resume
 from ..stream.stream import Stream, stats_of
 from .batcher import Batcher, Prefetcher
 
@@ -43,6 +43,7 @@ class Loader:
             must pass one.
         consumed: The rows that all ranks have taken so far.
         state: What `state_dict` returned. It gives `consumed`, and checks that the stream has not changed.
+        allow_changed_stream: Goes on from `state` even if it has, so that data may repeat or be lost.
         workers: The threads that read ahead, by default as many as suit this rank's cores. With 0 the caller's
             thread does the work. Remote media is fetched ahead by threads of its own.
         whole_rows: Leaves cp slicing to the model.
@@ -64,6 +65,7 @@ class Loader:
         topology: Topology | None = None,
         consumed: int = 0,
         state: State | None = None,
+        allow_changed_stream: bool = False,
         once: bool = False,
         workers: int | None = None,
         device: torch.device | str = "cpu",
@@ -87,7 +89,8 @@ class Loader:
         if global_batch_size is None and (cost is not None or whole_micro_batches):
             raise RecipeError("`cost` and `whole_micro_batches` are for dealing steps. Pass `global_batch_size` too.")
 
-        self.stream = _open_stream(recipe, split, once, source, self.topology, state)
+        resume = None if state is None else _resume_of(state, allow_changed_stream)
+        self.stream = _open_stream(recipe, split, once, source, self.topology, resume)
         sampler = _make_sampler(self.stream, self.topology, self.micro_batch_size, consumed, state)
         if global_batch_size is not None:
             has_ended = self.stream.once and sampler.start >= len(self.stream)
@@ -96,6 +99,7 @@ class Loader:
             sampler = sampler._replace(balancer=self.stream.balancer(dealing))
         if self.stream.split != "train":
             self.stream.plan.prepare()
+        self.stream.reach(sampler.start)
         self._sampler = sampler
         self._length = sampler.micro_batches(len(self.stream)) if self.stream.once else None
         self._taken = self._tokens = self._slots = 0
@@ -115,7 +119,12 @@ class Loader:
         sampler, fetch_ahead = self._sampler, self._fetch_ahead
         read = self._batcher.read if self._channel else self._batcher.prepare
 
+        plan = self.stream.plan
+        shares_rows = sampler.dp_size > 1 and not self.stream.once
+
         def make(number: int) -> Batch | Compact:
+            if shares_rows:  # a state describes the other ranks' rows too, and saving it must not wait for their index
+                plan.reach(sampler.consumed(number + 1))
             return read(sampler.rows(number), partial(fetch_ahead.fetch, number))
 
         if self.stream.modalities:
@@ -140,7 +149,7 @@ class Loader:
     def state_at(self, consumed: int) -> dict[str, Any]:
         """Returns what `state_dict` gave when `consumed` had this value."""
         rest = self._sampler.rest_of_step(consumed)
-        state = {"consumed": consumed, "fingerprint": self.stream.fingerprint_at(consumed + len(rest))}
+        state = {"consumed": consumed, "fingerprint": self.stream.fingerprint_at(min([consumed, *rest]))}
         if rest:
             state[REST] = rest
         self.stream.plan.save()
@@ -208,7 +217,7 @@ class Loader:
         self.close()
 
 
-def end_of_step(state: State) -> int:
+def _end_of_step(state: State) -> int:
     """Returns the first row from which nothing has been trained on. Within a dealt step, that is the step's end."""
     consumed = check_count("state['consumed']", state["consumed"], 0)
     rest = state.get(REST, [])
@@ -228,30 +237,25 @@ def _pad_of(recipe: Recipe | Stream) -> str:
 
 
 def _open_stream(
-    recipe: Recipe | Stream, split: str, once: bool, source: str | None, topology: Topology, state: State | None
+    recipe: Recipe | Stream, split: str, once: bool, source: str | None, topology: Topology, resume: Resume | None
 ) -> Stream:
-    """Returns the stream, after checking that it suits the topology and has not changed since `state` was saved."""
-    saved = None if state is None else saved_fingerprint(state)
+    """Returns the stream, after checking that it suits the topology and has not changed since it was saved."""
     if isinstance(recipe, Stream):
-        stream = recipe
-        if source not in (None, stream.source):
+        if source not in (None, recipe.source):
             raise RecipeError(f"`source` is {shown(source)}, but the Stream is open already. Give it to the Stream.")
-        topology.settle_align(stream.recipe, stream.align)
-        if saved:
-            stream = stream.with_defaults(saved["defaults"])
-    else:
-        if saved and isinstance(recipe, Recipe):
-            recipe = as_resumed(recipe, saved["defaults"])
-        saved_align = saved["settings"]["align"] if saved else None
-        align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
-        stream = Stream(recipe, split, align=align, once=once, source=source)
-    if state and saved:
-        if state.get(REST):
-            remedy = "Undo the change, or resume from a state that was saved between two steps."
-        else:
-            remedy = "Undo the change or, to go on all the same, pass `consumed=state['consumed']` in place of `state`."
-        stream.check_resume(saved, end_of_step(state), remedy)
-    return stream
+        topology.settle_align(recipe.recipe, recipe.align)
+        return recipe.resumed(resume) if resume else recipe
+    saved_align = resume.fingerprint["settings"]["align"] if resume else None
+    align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
+    return Stream(recipe, split, align=align, once=once, source=source, resume=resume)
+
+
+def _resume_of(state: State, allows_changes: bool) -> Resume:
+    remedy = (
+        "Undo the change, or pass `allow_changed_stream=True` to go on all the same. If you pass `consumed=` in place "
+        "of `state`, unset keys get today's defaults and not the run's."
+    )
+    return Resume(saved_fingerprint(state), _end_of_step(state), None if allows_changes else remedy)
 
 
 def _make_sampler(

@@ -19,13 +19,14 @@ from ..plan.balance import BalanceSpec, Steps
 from ..plan.cost import Cost
 from ..storage.atomic import publish
 from ..storage.urls import is_url
+from ..stream.earlier_stage import RECORD_FILE, TRACKER_FILE
 from ..stream.fingerprint import Fingerprint, merge_fingerprints, saved_fingerprint
 from ..stream.migrations import migrate_record
 from .job import Job
 
-FILE = "mmdata_stream.json"
+FILE = RECORD_FILE
 STEPS_FILE_OF_VERSION_1 = "mmdata_steps.json"
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = TRACKER_FILE
 LOCAL_RECORDS = "mmdata_local"
 """A local checkpoint is spread over the nodes' own disks, so its record lies in this folder of `--save`."""
 MAX_LOCAL_RECORDS = 3

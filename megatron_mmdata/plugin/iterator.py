@@ -7,8 +7,7 @@ from typing import Any
 
 from ..batch.batch import Batch
 from ..errors import RecipeError
-from ..loader.loader import REST, Loader, State, end_of_step
-from ..stream.fingerprint import saved_fingerprint
+from ..loader.loader import Loader, State
 from ..stream.stream import Stream
 from .rows import Convert
 from .steps import next_length_change
@@ -89,11 +88,7 @@ class BatchIterator:
         return self.loader.state_at(self.consumed())
 
     def restore_state(self, state: State) -> None:
-        saved = saved_fingerprint(state)
-        stream = self.stream.with_defaults(saved["defaults"])
-        stream.check_resume(saved, end_of_step(state), "Undo the change, or restore no state.")
-        has_moved = state["consumed"] != self.consumed() or state.get(REST) != self.save_state().get(REST)
-        if has_moved or stream is not self.stream:
+        if state != self.save_state():
             self._restart(state)
 
     def consumed(self) -> int:

@@ -17,6 +17,7 @@ from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
 from ..runtime import process
 from ..sources.discover import NoFiles
+from ..storage import hub_data
 from ..stream.defaults import as_resumed
 from ..stream.fingerprint import Fingerprint
 from ..stream.splits import sources_in
@@ -29,7 +30,7 @@ from .flags import recipe_of
 from .iterator import BatchIterator, PassIterator, SharedLoader
 from .job import Job
 from .loss import check_loss
-from .resume import Tracker, check_that_ranks_agree
+from .resume import Tracker, check_that_ranks_agree, resume_of
 from .rows import Convert, ScriptRows
 from .schedulers import ScheduledRows, settle_align
 from .steps import check_length, dealing_of, describe_dealing, next_length_change, rows_of_run
@@ -93,7 +94,9 @@ class JobData:
         if run_rows and not job.skip_train:
             self.dealing = dealing_of(job, model or vars(args), self.topology, first_row, progress.iteration, run_rows)
 
-        self._streams = self._open_streams(self._settle_align(saved))
+        self._resume = resume_of(job, resumed, progress.iteration, first_row) if run_rows != 0 else None
+        with hub_data.pinned(saved.get("commits", {}) if saved else {}):
+            self._streams = self._open_streams(self._settle_align(saved))
         self._loaders: dict[Stream, SharedLoader] = {}
         self.tracker = None
         """This follows the training stream, unless the job does not train."""
@@ -162,7 +165,11 @@ class JobData:
         return streams
 
     def _open_split(self, split: str, align: int, once: bool) -> list[Stream]:
-        recipe = self.recipe if split == "train" else self.recipe.with_seq_length(self._seq_length())
+        if split == "train":
+            return [Stream(self.recipe, align=align, once=once, resume=self._resume)]
+        recipe = self.recipe.with_seq_length(self._seq_length())
+        if self._resume:  # the checkpoint has the defaults of the earlier stage, whose folder may be gone
+            recipe = replace(recipe, start_after=None)
         open_stream = functools.partial(Stream, recipe, split, align=align, once=once)
         if split == "valid" and self.job.has_validation_sets:
             return _open_validation_sets(self.job, recipe, lambda name: open_stream(source=name))
@@ -181,7 +188,7 @@ class JobData:
         [train] = self._streams["train"]
         first_row = self._consumed["train"]
         if train.modalities:
-            check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.known()))
+            check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.examples()))
         check_loss(job, train, may_keep_mean=resumed is not None and not resumed.per_token_loss)
         tracker = Tracker(job, train, resumed, iteration, first_row, self.dealing)
         _check_end(train, self._counts["train"])

@@ -13,6 +13,7 @@ from ..keys import digest_of
 from ..plan.balance import BalanceSpec
 from ..runtime import process
 from ..stream.fingerprint import Fingerprint
+from ..stream.resume import Resume
 from ..stream.stream import Stream
 from . import checkpoint
 from .checkpoint import JobStart, Record
@@ -31,13 +32,11 @@ class Tracker:
         consumed: int,
         dealing: BalanceSpec | None,
     ) -> None:
-        """Raises unless `stream` goes on from the `resumed` record at row `consumed`."""
+        """`stream` has been opened with what `resume_of` gives for the `resumed` record."""
         if job.save:
             checkpoint.as_path(job.save)  # every rank refuses a URL that the first could not write to
-        if consumed and job.load and not job.mmdata_allow_changed_stream:
-            _check_resume(job, stream, resumed, iteration, consumed)
         stream.check_start(consumed)
-        stream.fingerprint_at(consumed)  # any indexing up to that row comes now, while no rank is in a collective
+        stream.reach(consumed)  # any indexing up to that row comes now, while no rank is in a collective
 
         self.job = job
         self._stream = stream
@@ -96,9 +95,12 @@ class Tracker:
             )
 
 
-def _check_resume(job: Job, stream: Stream, resumed: Record | None, iteration: int, consumed: int) -> None:
+def resume_of(job: Job, resumed: Record | None, iteration: int, consumed: int) -> Resume | None:
+    """Returns how the training stream goes on from a checkpoint's record, or raises if that record cannot be used."""
     switch = f"{job.wording.verb.lower()} {job.flag('mmdata_allow_changed_stream')}"
     saved = resumed.stream_at(consumed - 1) if resumed else None
+    if not (consumed and job.load) or job.mmdata_allow_changed_stream or job.skip_train:
+        return Resume(saved, consumed) if saved else None
     if not resumed or not saved:
         raise RecipeError(
             f"The checkpoint of iteration {iteration} in {job.load} has no record of its stream ({checkpoint.FILE}), "
@@ -110,7 +112,7 @@ def _check_resume(job: Job, stream: Stream, resumed: Record | None, iteration: i
             f"The checkpoint of iteration {iteration} in {job.load} was saved at row {resumed.consumed:,}, but the "
             f"trainer resumes at row {consumed:,}. Restore the checkpoint's own {checkpoint.FILE}, or {switch}."
         )
-    stream.check_resume(saved, consumed, f"Undo the change, or {switch} to go on.")
+    return Resume(saved, consumed, f"Undo the change, or {switch} to go on.")
 
 
 def _write_run_record(job: Job, record: Record, first_row: int, fingerprint: Fingerprint) -> None:
@@ -127,14 +129,12 @@ def check_that_ranks_agree(stream: Stream, consumed: int) -> None:
     store = dist.distributed_c10d._get_default_store()
     start = store.add(f"mmdata/starts/{dist.get_rank()}", 1)
     views: dict[str, object] = {
-        "reached": stream.fingerprint_at(consumed, stream.shards),
+        "reached": stream.fingerprint_at(consumed),
         "on disk": sorted(stream.shards),
     }
-    # Ranks may have come to the index at different times. Until it is whole, shards are compared by their sizes.
-    if any(shards.missing for shards in stream.shards.values()):
-        views["sizes"] = [shards.sizes for shards in stream.shards.values()]
-    else:
-        views["whole"] = stream.fingerprint
+    # Ranks may have come to the index at different times. Until it is whole, the other shards go by their sizes.
+    if not any(shards.missing for shards in stream.shards.values()):
+        views["whole"] = stream.fingerprint["sources"]
     for name, view in views.items():
         digest = digest_of(view)
         if store.compare_set(f"mmdata/{name}/{start}", "", digest).decode() != digest:

@@ -51,6 +51,8 @@ def defaults_of(recipe: Recipe, catalog: Catalog, opened: Mapping[str, Shards]) 
             sources[source.name] = {"overlong": source.overlong or recipe.overlong}
             written = {key: getattr(source, key) for key in PLAIN_KEYS_OF_SOURCE}
             sources[source.name].update((key, value) for key, value in written.items() if value is not None)
+            if source.name in opened and opened[source.name].unit_bytes:
+                sources[source.name]["unit_bytes"] = opened[source.name].unit_bytes
             if source.fim:
                 sources[source.name]["fim.cut"] = cut_of(source, catalog.tokenizer)
     return Defaults(recipe=values, sources=sources, held_out={})

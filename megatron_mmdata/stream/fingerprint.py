@@ -1,14 +1,15 @@
 """Describes what a stream is made of, item by item, so that a resume can tell what has changed.
 
 A fingerprint is plain JSON. It holds no folder names or file times, and describes a shard by its documents, not by its
-bytes. A shard that has not been indexed yet has its name, and null in place of its digest.
+bytes. It has an entry for each file and none for a unit. What it says after some row depends only on the stream, and
+not on how far a rank has indexed.
 """
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from ..errors import RecipeError
 from ..index.catalog import Catalog
@@ -16,15 +17,21 @@ from ..index.shards import Shards
 from ..keys import digest_of
 from ..plan.blend import Blend, Blends, stated_shares
 from ..plan.plan import Plan
+from ..plan.position import Position, units_in_use
 from ..plan.source import RetiredSource
 from ..recipe.recipe import Recipe
 from ..recipe.specs import PlanSpec
+from ..runtime.user_code import import_function
+from ..storage.urls import file_name
 from .defaults import Defaults, defaults_of
+from .digests import Digest, FileDigests
+from .exclude_lists import ExcludeList
 from .fim import cut_of, fim_rule
 from .migrations import migrate_fingerprint
 
-VERSION = 1
-MAX_CHANGES_SHOWN = 12
+VERSION = 2
+MAX_STORED_NAMES = 1000
+"""An `exclude` with more names than this is stored as a digest, as a file of names is."""
 
 Settings = dict[str, Any]
 """Settings are the JSON values of the recipe's keys that shape the rows, by dotted key, with `auto` resolved."""
@@ -35,6 +42,16 @@ class _OptionalOfSource(TypedDict, total=False):
     max_epochs: float
     reverse_complement: float
     transform: str
+    transform_code: str
+    sizes: list[int]
+    """The size by which the plan knows each shard."""
+    units: list[int]
+    """The number of each shard's units, if any has several."""
+    joins: dict[str, int]
+    leaves: dict[str, int]
+    """These two have the rows at which shards are added and excluded."""
+    block: str
+    """The digest of the units of the block that is being read."""
     tokenizers_major: int
     """The version that indexed the source. It only explains a change: most text has the same ids under any."""
 
@@ -45,7 +62,7 @@ class SourceFingerprint(_OptionalOfSource):
     split: str | None
     overlong: str
     shards: list[list[str | None]]
-    """The [name, digest] of each shard, in order."""
+    """The [name, digest] of each shard, in order. The digest is null until the run has reached the shard."""
 
 
 class _OptionalOfPhase(TypedDict, total=False):
@@ -61,7 +78,31 @@ class PhaseFingerprint(_OptionalOfPhase):
     """Each source's share of the whole. It is null if it goes by size, or if there is no other source."""
 
 
+class StoredList(TypedDict):
+    """A StoredList stands for a file of `exclude`, or for many names in the recipe."""
+
+    file: str | None
+    field: str | None
+    from_row: int
+    count: int
+    digest: str
+
+
+class After(TypedDict):
+    """An After is what a run keeps of the stage that its `start_after` names."""
+
+    position: Position
+    files: dict[str, int]
+    """So many of each source's first files were in that stage."""
+
+
 class _OptionalOfStream(TypedDict, total=False):
+    position: Position
+    """Where the plan stands, which lets a resume do without the blocks that have been read."""
+    after: After
+    commits: dict[str, str]
+    """The commit at which each dataset of the Hub is read. It is not compared."""
+    exclude_lists: list[StoredList]
     seq_lengths: list[list[int]]
     """The [first row, length] of each `seq_length` after the first."""
     retired: dict[str, RetiredSource]
@@ -77,14 +118,7 @@ class Fingerprint(_OptionalOfStream):
     sources: dict[str, SourceFingerprint]
     phases: list[PhaseFingerprint]
     exclude: dict[str, int]
-    """The row from which each document is excluded, by the document's full name."""
-
-
-class Recalled(NamedTuple):
-    """Recalled is what saved states have said of the sources whose files are gone."""
-
-    sources: dict[str, SourceFingerprint]
-    retired: dict[str, RetiredSource]
+    """The row from which each document is excluded, by the name that the recipe has for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,40 +129,85 @@ class Describer:
     spec: PlanSpec
     once: bool
     catalog: Catalog
-    shards: Mapping[str, Shards]
+    digests: Mapping[str, FileDigests]
+    """These are of the sources whose files are there."""
     blends: Blends
-    excluded: Mapping[str, int]
-    plan: Plan
-    recalled: Recalled
+    lists: Sequence[ExcludeList]
+    after: After | None
+    commits: dict[str, str]
+    gone: dict[str, SourceFingerprint] = field(default_factory=dict)
+    """What a saved state has said of the other sources."""
+    _code: dict[tuple[str, str], str] = field(default_factory=dict)
 
-    def as_far_as_known(self) -> Fingerprint:
-        """Returns the fingerprint with every shard that has been indexed, and every retirement that is planned."""
-        latest_change = self.plan.latest_change
-        return self.after(latest_change + 1 if latest_change else 0, reached={})
-
-    def after(self, rows: int, reached: Mapping[str, Collection[int]]) -> Fingerprint:
-        """Returns the fingerprint after so many rows. A source in `reached` has digests only for those shards."""
+    def outline(self) -> Fingerprint:
+        """Returns all that the recipe and the lists of files tell."""
+        opened = {name: digests.shards for name, digests in self.digests.items()}
         sources = {
-            source.name: self._source(self.shards[source.name], reached.get(source.name))
-            for source in self.recipe.sources
-            if source.name in self.shards
+            source.name: self._source(opened[source.name]) for source in self.recipe.sources if source.name in opened
         }
-        sources.update(self.recalled.sources)
         fingerprint = Fingerprint(
             version=VERSION,
             settings=self._settings(),
-            defaults=defaults_of(self.recipe, self.catalog, self.shards),
-            sources=sources,
+            defaults=defaults_of(self.recipe, self.catalog, opened),
+            sources={**sources, **self.gone},
             phases=[_phase(row, blend) for row, blend in self.blends],
-            exclude=dict(self.excluded),
+            exclude={},
         )
+        for each in reversed(self.lists):  # a name's earliest row wins
+            if each.file is None and len(each.names) <= MAX_STORED_NAMES:
+                fingerprint["exclude"].update(dict.fromkeys(each.names, each.from_row))
+            else:
+                fingerprint.setdefault("exclude_lists", []).insert(0, _stored_list(each))
         later_lengths = [[row, length] for row, length in self.spec.seq_lengths.items()][1:]
         if later_lengths:
             fingerprint["seq_lengths"] = later_lengths
-        retired = {name: record for name, record in self.plan.retired(rows).items() if record}
-        if retired:
-            fingerprint["retired"] = retired
+        if self.commits:
+            fingerprint["commits"] = self.commits
+        if self.after:
+            fingerprint["after"] = self.after
         return fingerprint
+
+    def as_far_as_known(self, plan: Plan) -> Fingerprint:
+        """Returns the fingerprint with every shard that has been indexed, and every retirement that is planned."""
+        fingerprint = self.outline()
+        for name, digests in self.digests.items():
+            _add_digests(fingerprint["sources"][name], digests.shards, digests.of_whole_files())
+        _add_retired(fingerprint, plan, plan.latest_change + 1 if plan.latest_change else 0)
+        return fingerprint
+
+    def reached(self, plan: Plan, rows: int) -> dict[str, set[int]]:
+        """Returns each source's units in the blocks that the first rows lie in. It waits until the plan is there."""
+        min_rows_each = 1 if self.spec.split == "train" else 0  # every start indexes the first blocks of this split
+        return plan.shards_in(rows, self.digests, min_rows_each)
+
+    def after_rows(self, plan: Plan, rows: int) -> Fingerprint:
+        """Returns the fingerprint after so many rows. It waits for nothing if the plan has reached them."""
+        if self.once:  # all is indexed then
+            return self.as_far_as_known(plan)
+        fingerprint = self.outline()
+        reached = self.reached(plan, rows)
+        position = plan.position(rows)
+        in_use = units_in_use(position) if position else {}
+        for name, digests in self.digests.items():
+            source = fingerprint["sources"][name]
+            files = digests.shards.files
+            # The index of a shard that has left may be gone, on some nodes and not on others.
+            left = {number for number, file in enumerate(files) if file.leaves is not None and file.leaves <= rows}
+            of_files = digests.of_reached(reached[name])
+            _add_digests(source, digests.shards, {number: of_files[number] for number in of_files.keys() - left})
+            block = in_use.get(name, [])
+            if block and not any(digests.shards.file_numbers[unit] in left for unit in block):
+                source["block"] = f"{digests.sum_of(block) or 0:016x}"
+        _add_retired(fingerprint, plan, rows)
+        if position:
+            fingerprint["position"] = position
+        return fingerprint
+
+    def _code_of(self, key: str, function: str) -> str:
+        """Returns a digest of the user's function, as it was when the stream first described it."""
+        if (key, function) not in self._code:
+            self._code[key, function] = import_function(key, function, self.catalog.spec.folder).digest[:16]
+        return self._code[key, function]
 
     def _settings(self) -> Settings:
         recipe = self.recipe
@@ -161,20 +240,29 @@ class Describer:
         for modality in self.catalog.modalities:
             for key, value in {**modality.index_settings, **modality.decode_settings}.items():
                 settings[f"{modality.name}.{key}"] = value
+        for kind, section in (("image", recipe.image), ("video", recipe.video)):
+            if section and section.augment and self.spec.split == "train":
+                settings[f"{kind}.augment_code"] = self._code_of(f"{kind}.augment", section.augment)
         settings["image.bucket_run"] = recipe.bucket_run
         # Tuples become lists here, so that the settings are equal to those that are read back from a file.
         as_stored: Settings = json.loads(json.dumps(settings))
         return as_stored
 
-    def _source(self, shards: Shards, reached: Collection[int] | None) -> SourceFingerprint:
+    def _source(self, shards: Shards) -> SourceFingerprint:
         source = shards.source
-        known = shards.known()
-        digests = {shard.number: shard.summary.digest for shard in known if reached is None or shard.number in reached}
+        files = shards.files
         described = SourceFingerprint(
             split=source.split,
             overlong=source.overlong or self.recipe.overlong,
-            shards=[[name, digests.get(number)] for number, name in enumerate(shards.names)],
+            shards=[[file.name, None] for file in files],
+            sizes=[file.size for file in files],
         )
+        if len(shards) > len(files):
+            described["units"] = [file.parts for file in files]
+        if joins := {file.name: file.joins for file in files if file.joins}:
+            described["joins"] = joins
+        if leaves := {file.name: file.leaves for file in files if file.leaves is not None}:
+            described["leaves"] = leaves
         fim = fim_rule(source, self.catalog)
         if fim:
             described["fim"] = list(fim if cut_of(source, self.catalog.tokenizer) == "characters" else fim[:7])
@@ -185,10 +273,26 @@ class Describer:
                 described["reverse_complement"] = source.reverse_complement
             if source.transform:
                 described["transform"] = source.transform
-        major = max(shard.summary.library_major for shard in known)
-        if major:
-            described["tokenizers_major"] = major
+                described["transform_code"] = self._code_of("transform", source.transform)
         return described
+
+
+def _add_digests(source: SourceFingerprint, shards: Shards, digests: Mapping[int, Digest]) -> None:
+    for number, digest in digests.items():
+        source["shards"][number][1] = str(digest)
+    if digests and shards.total.library_major:
+        source["tokenizers_major"] = shards.total.library_major
+
+
+def _add_retired(fingerprint: Fingerprint, plan: Plan, rows: int) -> None:
+    retired = {name: record for name, record in plan.retired(rows).items() if record}
+    if retired:
+        fingerprint["retired"] = retired
+
+
+def _stored_list(each: ExcludeList) -> StoredList:
+    file = each.file and file_name(each.file)
+    return StoredList(file=file, field=each.field, from_row=each.from_row, count=len(each.in_order), digest=each.digest)
 
 
 def _phase(row: int, blend: Blend) -> PhaseFingerprint:
@@ -222,204 +326,38 @@ def saved_fingerprint(state: object) -> Fingerprint:
     saved = None
     if isinstance(state, Mapping) and "consumed" in state:
         saved = state.get("fingerprint")
-    if isinstance(saved, Mapping) and saved.get("version", VERSION) != VERSION:
+    if isinstance(saved, Mapping) and saved.get("version", VERSION) not in range(VERSION + 1):
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
     if not isinstance(saved, Mapping) or not saved.keys() >= {"settings", "sources", "phases", "exclude"}:
         raise RecipeError("The saved state is not a loader's. Pass what `Loader.state_dict()` returned.")
     return in_current_form(saved)
 
 
-def merge_fingerprints(one: Fingerprint, other: Fingerprint) -> Fingerprint | None:
-    """Returns a fingerprint with all that two know of one stream, or None if they describe different streams.
-
-    Two fingerprints of one stream differ only in which shards have digests, and which sources are known as retired.
-    """
-    merged = _filled_in(one, other)
-    return merged if merged == _filled_in(other, one) else None
-
-
-def _filled_in(own: Fingerprint, other: Fingerprint) -> Fingerprint:
-    """Returns a copy of `own`, with the digests and retirement records that only `other` has."""
-    filled = own.copy()
-    filled["sources"] = {}
-    for name, source in own["sources"].items():
-        other_digests = digests_of(other["sources"][name]) if name in other["sources"] else {}
-        filled["sources"][name] = source.copy()
-        filled["sources"][name]["shards"] = [
-            [shard, digest or other_digests.get(shard)] for shard, digest in digests_of(source).items()
-        ]
-    retired = {**other.get("retired", {}), **own.get("retired", {})}
+def merge_fingerprints(earlier: Fingerprint, later: Fingerprint) -> Fingerprint | None:
+    """Returns the later fingerprint with all else that the earlier knows, or None if it is of another stream."""
+    if _without_progress(earlier) != _without_progress(later):
+        return None
+    merged = later.copy()
+    merged["sources"] = {}
+    for name, source in later["sources"].items():
+        shards = []
+        for (shard, old), (_, new) in zip(earlier["sources"][name]["shards"], source["shards"], strict=True):
+            if old and new and old != new and Digest.parse(old).units == Digest.parse(new).units:
+                return None
+            shards.append([shard, new or old])
+        merged["sources"][name] = source.copy()
+        merged["sources"][name]["shards"] = shards
+    retired = {**earlier.get("retired", {}), **later.get("retired", {})}
     if retired:
-        filled["retired"] = retired
-    return filled
+        merged["retired"] = retired
+    return merged
 
 
-@dataclass(frozen=True)
-class Change:
-    """A Change is one difference between two fingerprints that makes rows differ which have been consumed."""
-
-    key: str
-    """The recipe's key that has changed, or "shards"."""
-    description: str
-    source: str | None = None
-    """The source whose key or shards have changed, if the change is within one source."""
-
-    @classmethod
-    def of_value(cls, key: str, before: object, after: object, source: str | None = None, more: str = "") -> "Change":
-        """Returns the change of a key from one value to another. `more` ends the description."""
-        return cls(key, f"`{key}` was {before}, and is {after}{more}", source)
-
-    def __str__(self) -> str:
-        return self.description if self.source is None else f"source {self.source!r}: {self.description}"
-
-
-def list_changes(changes: Sequence[Change]) -> str:
-    """Returns the first few changes for a message, each after a line break."""
-    lines = [str(change) for change in changes[:MAX_CHANGES_SHOWN]]
-    if len(changes) > MAX_CHANGES_SHOWN:
-        lines.append(f"and {len(changes) - MAX_CHANGES_SHOWN} more")
-    return "".join(f"\n  {line}" for line in lines)
-
-
-FindInRows = Callable[[list[str], int, int], str | None]
-"""A FindInRows takes documents' names and two rows, and returns a name that is in the stream between those rows."""
-
-
-def changes_between(
-    saved: Fingerprint, now: Fingerprint, consumed: int, plan: Plan, find_in_rows: FindInRows
-) -> list[Change]:
-    """Returns what makes the first `consumed` rows of two streams differ. `plan` is that of the stream as it is now."""
-    consumed = max(1, consumed)
-    changes = [
-        *_setting_changes(saved["settings"], now["settings"]),
-        *_length_changes(saved, now, consumed),
-        *_blend_changes(saved, now, consumed),
-    ]
-    # The other two comparisons ask the plan about the consumed rows, which tells nothing if those have moved.
-    if not changes:
-        changes = list(_limit_changes(saved, now, consumed, plan))
-    if not changes:
-        changes = list(_exclusion_changes(saved["exclude"], now["exclude"], consumed, find_in_rows))
-    return changes
-
-
-def _setting_changes(saved: Settings, now: Settings) -> Iterator[Change]:
-    for key, value in now.items():
-        if key not in saved or saved[key] == value:
-            continue
-        if key == "tokenizer":  # its value is a digest, which tells a reader nothing
-            yield Change(key, "`tokenizer` has another vocabulary")
-        else:
-            yield Change.of_value(key, saved[key], value)
-
-
-def _length_changes(saved: Fingerprint, now: Fingerprint, consumed: int) -> Iterator[Change]:
-    before = {row: length for row, length in saved.get("seq_lengths", []) if row < consumed}
-    after = {row: length for row, length in now.get("seq_lengths", []) if row < consumed}
-    for row in sorted(before.keys() | after.keys()):
-        old = before.get(row, "unchanged")
-        new = after.get(row, "unchanged")
-        if old != new:
-            yield Change("seq_length", f"`seq_length` from row {row} was {old}, and is {new}")
-
-
-def _blend_changes(saved: Fingerprint, now: Fingerprint, consumed: int) -> Iterator[Change]:
-    """Yields the changes in the phases that have begun, and in the sources that those draw from."""
-    before = {phase["from_row"]: phase["weights"] for phase in saved["phases"] if phase["from_row"] < consumed}
-    after = {phase["from_row"]: phase["weights"] for phase in now["phases"] if phase["from_row"] < consumed}
-    used_before = {name for weights in before.values() for name in weights}
-    used_now = {name for weights in after.values() for name in weights}
-    for name in sorted(used_before - used_now):
-        yield Change("sources", f"source {name!r} is gone (if its path was renamed, give it `name: {name}`)")
-    for name in sorted(used_now - used_before):
-        yield Change("sources", f"source {name!r} is new")
-    for name in sorted(used_before & used_now):
-        if name in saved["sources"] and name in now["sources"]:  # a source whose files are gone may have no entry
-            yield from _source_changes(name, saved["sources"][name], now["sources"][name])
-    if used_before != used_now:
-        return  # the shares of the others differ too then, which would only be noise
-
-    for row in sorted(before.keys() | after.keys()):
-        if row not in after:
-            yield Change("phases", f"the phase from row {row} is gone")
-        elif row not in before:
-            yield Change("phases", f"the phase from row {row} is new")
-        else:
-            for name in sorted(used_now):
-                old = before[row].get(name, 0)
-                new = after[row].get(name, 0)
-                if old != new:
-                    yield Change.of_value("weight", old, new, name, f", from row {row}" if row else "")
-
-
-def _source_changes(name: str, saved: SourceFingerprint, now: SourceFingerprint) -> Iterator[Change]:
-    for key in ("split", "overlong", "reverse_complement", "transform"):
-        if saved.get(key) != now.get(key):
-            yield Change.of_value(key, saved.get(key), now.get(key), name)
-    if saved.get("fim") != now.get("fim"):
-        yield Change("fim", "`fim` has changed", name)
-
-    before = digests_of(saved)
-    after = digests_of(now)
-    for shard in before:
-        if shard not in after:
-            yield Change("shards", f"shard {shard} is gone", name)
-    for shard, digest in after.items():
-        if shard not in before:
-            yield Change("shards", f"shard {shard} is new", name)
-        elif digest and before[shard] and digest != before[shard]:
-            yield Change("shards", f"shard {shard} gives other documents ({_likely_cause(saved, now)})", name)
-    if before.keys() == after.keys() and list(before) != list(after):
-        yield Change("shards", "its shards are in another order", name)
-
-
-def _likely_cause(saved: SourceFingerprint, now: SourceFingerprint) -> str:
-    """Returns what can make a shard of this source give other documents."""
-    cause = (
-        "the file, `text`, `map`, `where`, `bos`, `eos` or `tokenizer` changed, "
-        "or an upgrade that CHANGELOG.md lists has corrected them"
-    )
-    old_major = saved.get("tokenizers_major", 0)
-    new_major = now.get("tokenizers_major", 0)
-    if old_major == new_major:
-        return cause
-    return (
-        f"it was indexed with tokenizers {old_major}.x and now with {new_major}.x, which differ on a few rare "
-        f"characters: use the earlier index, or make it again after `pip install 'tokenizers=={old_major}.*'`; "
-        f"or else {cause}"
-    )
-
-
-def _limit_changes(saved: Fingerprint, now: Fingerprint, consumed: int, plan: Plan) -> Iterator[Change]:
-    """Yields the changes of `max_epochs` and of groups that have moved a consumed row."""
-    has_reached_limit = False
-    for name in sorted(saved["sources"].keys() & now["sources"].keys()):
-        old = saved["sources"][name].get("max_epochs")
-        new = now["sources"][name].get("max_epochs")
-        if (old or new) and plan.is_limited(name, consumed, old):
-            has_reached_limit = True
-            if old != new:
-                yield Change.of_value("max_epochs", old, new, name, ", which changes a row already taken")
-    # The sources' shares are the same here. Groups then matter only to shares by size, or once a source is exhausted.
-    for before, after in zip(saved["phases"], now["phases"], strict=False):
-        has_begun = max(before["from_row"], after["from_row"]) < consumed
-        goes_by_size = len(after["weights"]) > 1 and None in after["weights"].values()
-        if has_begun and (goes_by_size or has_reached_limit) and before.get("groups") != after.get("groups"):
-            yield Change("sources", f"the groups or their weights have changed, from row {after['from_row']}")
-
-
-def _exclusion_changes(
-    saved: Mapping[str, int], now: Mapping[str, int], consumed: int, find_in_rows: FindInRows
-) -> Iterator[Change]:
-    """Yields the changes of `exclude`. To exclude a document, or to stop doing so, changes only the rows with it."""
-    names_by_starts: dict[tuple[int, int], list[str]] = {}
-    for name in sorted(saved.keys() | now.keys()):
-        old_start = min(consumed, saved.get(name, consumed))
-        new_start = min(consumed, now.get(name, consumed))
-        if old_start != new_start:
-            names_by_starts.setdefault((old_start, new_start), []).append(name)
-    for (old_start, new_start), names in names_by_starts.items():
-        found = find_in_rows(names, min(old_start, new_start), max(old_start, new_start))
-        if found:
-            verb = "masks" if new_start < old_start else "no longer masks"
-            yield Change("exclude", f"`exclude` {verb} {found!r} in a row already taken")
+def _without_progress(fingerprint: Fingerprint) -> dict[str, object]:
+    """Returns what stays the same in all the fingerprints of one stream."""
+    kept = {key: value for key, value in fingerprint.items() if key not in ("position", "retired")}
+    kept["sources"] = {
+        name: {**source, "shards": list(digests_of(source)), "block": None, "tokenizers_major": None}
+        for name, source in fingerprint["sources"].items()
+    }
+    return kept

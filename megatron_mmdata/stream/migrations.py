@@ -25,6 +25,7 @@ SOURCE_DEFAULTS_BEFORE_RECORDED = {"fim.cut": "tokens", "special_strings": "text
 def migrate_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a copy of a stored fingerprint in today's form. One that has that form already stays as it is."""
     migrated = dict(fingerprint)
+    migrated["version"] = 2  # it has only gained keys, and digests of parts of files
     migrated.pop("revision", None)  # it numbered the corrections, which the shards' digests show anyway
     migrated["settings"] = {**SETTINGS_BEFORE_RECORDED, **fingerprint["settings"]}
     if "defaults" not in migrated:

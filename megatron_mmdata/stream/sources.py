@@ -1,23 +1,22 @@
-"""Finds the sources that a stream reads, their blend, and the documents of theirs that the recipe excludes."""
+"""Finds the sources that a stream reads, and their blend."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
-from ..index.lookup import document_id, find_documents
 from ..index.shards import Shards
 from ..plan.blend import Blends, blends_of
-from ..plan.plan import Exclusions
-from ..plan.source import GoneSubset, document_number
+from ..plan.source import GoneSubset
 from ..recipe.recipe import Recipe
 from ..recipe.schema import suggestion
 from ..recipe.sections import Source
 from ..runtime import process
 from ..sources.discover import NoFiles
+from .exclude_lists import ExcludeList, exclude_lists
+from .files import Past, open_files
 from .splits import sources_in
 
 log = logging.getLogger("megatron_mmdata")
@@ -31,11 +30,22 @@ class Sources(NamedTuple):
     blends: Blends
     gone: list[GoneSubset]
     """A stand-in for each retired source of the training stream whose files are not."""
+    left_out: set[str]
+    absent: dict[str, int]
+    """These two are the entries of `exclude` that name whole shards, as `Opened` has them."""
 
 
-def open_sources(recipe: Recipe, split: str, catalog: Catalog, once: bool, only: str | None) -> Sources:
+def open_sources(
+    recipe: Recipe,
+    split: str,
+    catalog: Catalog,
+    once: bool,
+    only: str | None,
+    lists: Sequence[ExcludeList],
+    pasts: Mapping[str, Past],
+) -> Sources:
     """Finds the sources of a stream, or `only` one source or group of them. It indexes nothing."""
-    sources = sources_in(recipe, split, catalog.contents)
+    sources = sources_in(recipe, split, catalog)
     if only is not None:
         if split == "train" and not once:
             raise RecipeError(
@@ -66,8 +76,22 @@ def open_sources(recipe: Recipe, split: str, catalog: Catalog, once: bool, only:
         stand_ins = [GoneSubset(name, as_written[name].max_epochs, str(error)) for name, error in gone.items()]
     elif gone:
         phases = recipe.blends(split, present)
-    shards = {source.name: catalog.find(as_written[source.name], split) for source in present}
-    return Sources(shards, blends_of(phases, _parents_of(sources)), stand_ins)
+    found = Sources({}, blends_of(phases, _parents_of(sources)), stand_ins, set(), {})
+    for source in present:
+        past = pasts.get(source.name, Past())
+        opened = open_files(recipe, catalog, as_written[source.name], split, lists, past, once=once)
+        found.shards[source.name] = opened.shards
+        found.left_out.update(opened.left_out)
+        found.absent.update(opened.absent)
+    return found
+
+
+def find_whole(recipe: Recipe, catalog: Catalog) -> list[Shards]:
+    """Returns all the units that any split or phase reads, for each source that is on disk. It indexes nothing."""
+    gone = gone_sources(recipe, catalog, recipe.sources)
+    lists = exclude_lists(recipe, "train")
+    present = [source for source in recipe.sources if source.name not in gone]
+    return [open_files(recipe, catalog, source, None, lists, Past()).shards for source in present]
 
 
 def gone_sources(recipe: Recipe, catalog: Catalog, sources: Sequence[Source]) -> dict[str, DataError]:
@@ -126,45 +150,3 @@ def _report_gone(names: Collection[str], split: str) -> None:
     fate = "It must be retired before the first row that is read" if split == "train" else f"The {split} split lacks it"
     for name in names:
         log.warning("Source %r is no longer on disk. %s.", name, fate)
-
-
-class Excluded(NamedTuple):
-    """Excluded are the documents that a recipe's `exclude` lists name, in the two forms that a stream needs."""
-
-    exclusions: Exclusions
-    starts: dict[str, int]
-    """The row from which each document is excluded, by its full name."""
-
-
-def excluded_names(recipe: Recipe, split: str, sources: Collection[str]) -> dict[str, int]:
-    """Returns the row from which each name is excluded. Names in sources other than these are left out."""
-    starts = {}
-    if split == "train":
-        for phase in reversed(recipe.phases):  # a name's earliest row wins
-            starts.update(dict.fromkeys(phase.exclude, phase.from_row))
-    starts.update(dict.fromkeys(recipe.exclude, 0))
-    other_sources = tuple(f"{source.name}/" for source in recipe.sources if source.name not in sources)
-    return {name: start for name, start in starts.items() if not name.startswith(other_sources)}
-
-
-def find_exclusions(recipe: Recipe, split: str, sources: Mapping[str, Shards]) -> Excluded:
-    """Looks up the documents that the recipe excludes. For training, it raises if a name matches none."""
-    starts = excluded_names(recipe, split, sources)
-    by_full_name: dict[str, int] = {}
-    by_source: dict[str, dict[int, int]] = defaultdict(dict)
-    unmatched = set(starts)
-    # Several names may match one document, and then the earliest row wins.
-    matches = sorted(find_documents(sources, starts), key=lambda match: starts[match[0]])
-    for name, source, shard, document in matches:
-        full_name = document_id(source, shard, shard.key(shard.held_arrays(), document))
-        by_full_name.setdefault(full_name, starts[name])
-        by_source[source].setdefault(document_number(shard.number, document), starts[name])
-        unmatched.discard(name)
-
-    if split == "train" and unmatched:
-        more = f", and {len(unmatched) - 1} more such" if len(unmatched) > 1 else ""
-        raise RecipeError(
-            f"`exclude` has {shown(min(unmatched))}, which names no sample that is trained on{more}. "
-            "Write SOURCE/SHARD:KEY, as `mmdata show` prints it."
-        )
-    return Excluded(Exclusions(by_source), by_full_name)

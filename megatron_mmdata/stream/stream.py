@@ -4,9 +4,8 @@ import functools
 import itertools
 import logging
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple, TypedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypedDict
 
 import torch
 
@@ -14,23 +13,36 @@ from ..batch.batch import Batch, Namer
 from ..batch.builder import Builder
 from ..errors import DataError, RecipeError, check_count, shown
 from ..index.catalog import Catalog
-from ..index.lookup import find_documents
 from ..plan.balance import Balancer, BalanceSpec
-from ..plan.blend import Blends, Schedule, StatedShares, stated_by_row
+from ..plan.blend import Schedule, StatedShares, stated_by_row
 from ..plan.plan import Plan, SourceProgress
-from ..plan.source import document_number
+from ..plan.position import Position, units_in_use
 from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
-from ..recipe.specs import PlanSpec
 from ..recipe.topology import Topology
 from ..runtime import process, timeouts
-from .defaults import Defaults, as_resumed, defaults_of
-from .fim import fim_rule
-from .fingerprint import Change, Describer, Fingerprint, Recalled, changes_between, in_current_form, list_changes
+from ..storage import hub_data
+from .changes import Change
+from .digests import file_digests
+from .exclude_checks import check_exclusions
+from .exclude_lists import exclude_lists
+from .exclusions import Exclusions
+from .files import report_absent
+from .fingerprint import Describer, Fingerprint, in_current_form
 from .reader import Reader
-from .sources import excluded_names, find_exclusions, open_sources
+from .resume import (
+    Origin,
+    Resume,
+    changes_in_outline,
+    changes_in_rows,
+    check_stage_documents,
+    check_stage_outline,
+    origin_of,
+    usable_position,
+)
+from .sources import open_sources
 from .splits import report_splits
-from .start import index_for_resume, index_for_start
+from .start import index_for_start
 from .subsets import open_subsets
 
 log = logging.getLogger("megatron_mmdata")
@@ -38,13 +50,6 @@ log = logging.getLogger("megatron_mmdata")
 INDEXING = ("ahead", "on_demand", "all")
 
 Watcher = Callable[[Fingerprint], None]
-
-
-class _Pickled(NamedTuple):
-    """A _Pickled is what a copy of a Stream needs besides the arguments that open it."""
-
-    watchers: list[Watcher]
-    recalled: Recalled
 
 
 class Stream:
@@ -56,6 +61,8 @@ class Stream:
 
     Opening it indexes the first block of each source. `indexing` says when the others are indexed: `ahead` of the rows
     that are read, in the background; `on_demand`, when a row needs them; or `all` at once.
+
+    A Loader and the provider pass `resume`, to go on with a saved run.
 
     The `catalog` gives the shards, the `plan` says which documents a row holds, and the `reader` reads them.
     """
@@ -70,74 +77,133 @@ class Stream:
         once: bool = False,
         indexing: str = "ahead",
         source: str | None = None,
+        resume: Resume | None = None,
     ) -> None:
         _check_arguments(recipe, split, align, indexing)
-        self.recipe = recipe
         self.split = split
         self.once = once
         self.source = source
         self._indexing = indexing
+        self._resume = resume
+        self._watchers: list[Watcher] = []
+        self.changes: list[Change] = []
+        """What has changed in the rows that a resumed run has consumed, if `resume` allows that."""
+        with hub_data.pinned(resume.fingerprint.get("commits", {}) if resume else {}):
+            self._open(origin_of(recipe, resume, goes_on=split == "train" and not once), align)
+        if any(shards.missing or shards.is_remote for shards in self.shards.values()):
+            timeouts.expect_waits()
+
+    def _open(self, origin: Origin, align: int | None) -> None:
+        """Lists the files, indexes what the first row needs and plans it, and compares each result with the origin."""
+        self.recipe = recipe = origin.recipe
         self.align = Topology().settle_align(recipe, align)
         self.catalog = Catalog(recipe.index_spec())
         self.tokenizer = self.catalog.tokenizer
         self.modalities = self.catalog.modalities
+        lists = exclude_lists(recipe, self.split)
+        self._sources = open_sources(recipe, self.split, self.catalog, self.once, self.source, lists, origin.pasts)
+        self.shards = self._sources.shards
+        self.exclusions = Exclusions(lists, self.shards)
+        self._describer = self._make_describer(origin)
 
-        sources = open_sources(recipe, split, self.catalog, once, source)
-        self.shards = sources.shards
-        self._gone = sources.gone
-        spec = recipe.plan_spec(split, self.align, once)
-        shares = None if once else stated_by_row(sources.blends)
-        self._index_and_check(spec, shares)
-        self._partly_indexed = [name for name, shards in self.shards.items() if shards.missing]
-        self.plan = self._make_plan(spec, sources.blends, shares)
+        resume = self._resume
+        position = None
+        if origin.earlier:
+            check_stage_outline(origin.earlier, self._describer.outline())
+        if resume:
+            self.changes = changes_in_outline(resume.fingerprint, resume.consumed, self._describer)
+            resume.refuse(self.changes)
+            position = None if self.changes else usable_position(resume.fingerprint, resume.consumed)
 
-        excluded = find_exclusions(recipe, split, self.shards)
-        exclusions = excluded.exclusions if excluded.starts else None
-        self.reader = Reader(self.catalog, self.shards, self.plan, exclusions, recipe, is_training=split == "train")
+        self._index_and_check(position)
+        if origin.earlier:
+            check_stage_documents(origin.earlier, self._describer.digests)
+        self.plan = self._make_plan(position)
+        if resume and not self.changes:
+            self.changes = self._changes_in_rows(resume.fingerprint, resume.consumed)
+            resume.refuse(self.changes)
+            if self.changes and position:  # it is that of other rows
+                self.plan = self._make_plan(None)
+
+        is_training = self.split == "train"
+        if is_training:
+            self._check_exclusions()
+        self.reader = Reader(self.catalog, self.shards, self.plan, self.exclusions, recipe, is_training=is_training)
         self._builder = self.builder(Topology())
-        self._describer = Describer(
+
+    def _make_describer(self, origin: Origin) -> Describer:
+        recipe = self.recipe
+        spec = recipe.plan_spec(self.split, self.align, self.once)
+        saved = self._resume.fingerprint if self._resume else None
+        gone = {}
+        for subset in self._sources.gone:
+            if saved and subset.source in saved["sources"]:
+                gone[subset.source] = saved["sources"][subset.source]
+                subset.recall(saved.get("retired", {}).get(subset.source, {}))
+        paths = [path for source in recipe.sources for path in source.path]
+        paths += [path for phase in recipe.phases for _, added in phase.add for path in added]
+        return Describer(
             recipe=recipe,
             spec=spec,
-            once=once,
+            once=self.once,
             catalog=self.catalog,
-            shards=self.shards,
-            blends=sources.blends,
-            excluded=excluded.starts,
-            plan=self.plan,
-            recalled=Recalled(sources={}, retired={}),
+            digests={name: file_digests(spec, self.catalog, shards) for name, shards in self.shards.items()},
+            blends=self._sources.blends,
+            lists=self.exclusions.lists,
+            after=origin.after,
+            commits=hub_data.commits_of(paths) or (saved.get("commits", {}) if saved else {}),
+            gone=gone,
         )
-        self._watchers: list[Watcher] = []
-        if any(shards.missing for shards in self.shards.values()):
-            timeouts.expect_waits()
 
-    def _index_and_check(self, spec: PlanSpec, shares: StatedShares | None) -> None:
+    @property
+    def _shares(self) -> StatedShares | None:
+        return None if self.once else stated_by_row(self._sources.blends)
+
+    def _index_and_check(self, position: Position | None) -> None:
         """Indexes what the first row needs, raises if that cannot be used, and warns of what may surprise the user."""
-        recipe = self.recipe
-        for shards in self.shards.values():
-            fim_rule(shards.source, self.catalog)  # a fault in it is reported before the wait for the index
-        excluded = excluded_names(recipe, self.split, self.shards)
-        index_for_start(spec, self.shards, shares, excluded, self._indexing == "all")
-
-        should_warn = self.split == "train" and process.rank() == 0
-        has_exclusions = bool(recipe.exclude) or any(phase.exclude for phase in recipe.phases)
+        after = self._describer.after
+        in_use = units_in_use(after["position"]) if after else {}
+        in_use.update(units_in_use(position) if position else {})
+        index_for_start(
+            self._describer.spec,
+            self.shards,
+            self._shares,
+            in_use,
+            is_resumed=bool(position and position["row"]),
+            everything=self._indexing == "all",
+        )
         for shards in self.shards.values():
             self.catalog.check(shards, self.split)
-            if should_warn:
-                report_splits(recipe.split, self.catalog, shards, has_exclusions)
+            if self.split == "train" and process.rank() == 0:
+                report_splits(self.recipe.split, self.catalog, shards, bool(self.exclusions))
 
-    def _make_plan(self, spec: PlanSpec, blends: Blends, shares: StatedShares | None) -> Plan:
+    def _make_plan(self, position: Position | None) -> Plan:
+        spec = self._describer.spec
+        after = self._describer.after
         indexes_ahead = _is_first_reader if self._indexing == "ahead" else _never
-        subsets = [*open_subsets(spec, self.catalog, self.shards, shares, indexes_ahead), *self._gone]
+        subsets = open_subsets(
+            spec, self.catalog, self.shards, self._shares, indexes_ahead, position, after["position"] if after else None
+        )
+        subsets += self._sources.gone
         subsets.sort(key=lambda subset: subset.source)  # so that the sources' order in the recipe does not matter
         schedule = None
         if not self.once:
-            schedule = Schedule(blends, spec.seq_lengths, spec.weights_in == "tokens", spec.bucket_run)
+            schedule = Schedule(self._sources.blends, spec.seq_lengths, spec.weights_in == "tokens", spec.bucket_run)
         plan = Plan(subsets, schedule, self.recipe.bucket_run)
-        # A blend by size counts the rows of whole epochs. That should happen now and not at the first batch, unless it
-        # has to wait for what a saved state says of a source that is gone.
-        if not self._gone:
-            plan.retired(1)
+        if position:
+            plan.resume(position)
+        elif not self._sources.gone:
+            plan.retired(1)  # a blend by size counts the rows of whole epochs now, and not at the first batch
         return plan
+
+    def _check_exclusions(self) -> None:
+        accepted = set(self._sources.left_out)
+        if self._resume and self._resume.consumed:
+            accepted.update(self._resume.fingerprint["exclude"])
+        else:
+            accepted.update(self._sources.absent)
+            report_absent(self._sources.absent)
+        check_exclusions(self.exclusions, self.recipe, accepted)
 
     def __getitem__(self, row: int) -> Batch:
         row = operator.index(row)
@@ -158,22 +224,29 @@ class Stream:
         return True  # Python would otherwise ask for the length
 
     def __reduce__(self) -> tuple[object, ...]:
-        reopen = functools.partial(
-            Stream, align=self.align, once=self.once, indexing=self._indexing, source=self.source
-        )
-        return reopen, (self.recipe, self.split), _Pickled(self._watchers, self._describer.recalled)
+        resume = self._resume
+        if resume is None and self._describer.after:  # the earlier stage's folder may have moved on by now
+            resume = Resume(self.fingerprint_at(0), 0)
+        return functools.partial(self._opener(), resume=resume), (), self._watchers
 
-    def __setstate__(self, state: _Pickled) -> None:
-        self._recall(state.recalled)
-        for watcher in state.watchers:
+    def __setstate__(self, watchers: list[Watcher]) -> None:
+        for watcher in watchers:
             self.watch(watcher)
 
-    def with_defaults(self, defaults: Defaults) -> "Stream":
-        """Returns this stream or, if a saved run has had other values for its unset keys, the stream with those."""
-        recipe = as_resumed(self.recipe, defaults)
-        if recipe == as_resumed(self.recipe, defaults_of(self.recipe, self.catalog, self.shards)):
-            return self
-        return Stream(recipe, self.split, align=self.align, once=self.once, indexing=self._indexing, source=self.source)
+    def resumed(self, resume: Resume) -> "Stream":
+        """Opens this stream again, as that of a saved run."""
+        return self._opener()(resume=resume)
+
+    def _opener(self) -> Callable[..., "Stream"]:
+        return functools.partial(
+            Stream,
+            self.recipe,
+            self.split,
+            align=self.align,
+            once=self.once,
+            indexing=self._indexing,
+            source=self.source,
+        )
 
     def builder(self, topology: Topology, *, whole_rows: bool = False) -> Builder:
         """Returns a Builder that turns this stream's rows into the batches of one rank."""
@@ -193,86 +266,50 @@ class Stream:
     @property
     def fingerprint(self) -> Fingerprint:
         """Returns the stream's description. It grows as shards are indexed."""
-        return self._describer.as_far_as_known()
+        return self._describer.as_far_as_known(self.plan)
 
-    def fingerprint_at(self, consumed: int, sources: Collection[str] | None = None) -> Fingerprint:
-        """Returns the description after so many rows, which is the same however far this rank has indexed.
+    def fingerprint_at(self, consumed: int) -> Fingerprint:
+        """Returns the description after so many rows, which is the same however far this rank has indexed."""
+        return self._describer.after_rows(self.plan, consumed)
 
-        The `sources` have digests only for the shards that those rows have reached. By default they are the sources
-        that were not wholly indexed at the start.
-        """
-        if sources is None:
-            sources = self._partly_indexed
-        min_rows_each = 1 if self.split == "train" else 0  # every start indexes the first blocks of this split
-        reached = self.plan.shards_in(consumed, sources, min_rows_each) if sources else {}
-        return self._describer.after(consumed, reached)
+    def reach(self, rows: int) -> None:
+        """Indexes and plans all that `fingerprint_at` needs for so many rows, so that it will not have to wait."""
+        if not self.once:
+            self._describer.reached(self.plan, rows)
 
     def watch(self, watcher: Watcher) -> None:
         """Has `watcher` called with the fingerprint whenever that grows, in whichever process reads the rows.
 
         The watcher is pickled with the stream.
         """
-        describer = self._describer  # the reader must not refer back to the stream, or its files would stay open
+        # The reader must not refer back to the stream, or its files would stay open.
+        describer, plan = self._describer, self.plan
         self._watchers.append(watcher)
-        self.reader.on_growth.append(lambda: watcher(describer.as_far_as_known()))
+        self.reader.on_growth.append(lambda: watcher(describer.as_far_as_known(plan)))
 
     def changes_since(self, saved: Mapping[str, object], consumed: int) -> list[Change]:
-        """Returns why the first `consumed` rows are not those of the stream whose fingerprint is `saved`.
-
-        What needs no more of the index is compared first, so that a plain mistake is reported without a wait.
-        """
+        """Returns why the first `consumed` rows are not those of the stream whose fingerprint is `saved`."""
         before = in_current_form(saved)
-        self._recall(Recalled(before["sources"], before.get("retired", {})))
-        for _ in index_for_resume(before, self.shards, functools.partial(self.fingerprint_at, consumed)):
-            changes = changes_between(before, self.fingerprint, consumed, self.plan, self._find_in_rows)
-            if changes:
-                return changes
-        return []
+        changes = changes_in_outline(before, consumed, self._describer)
+        return changes or self._changes_in_rows(before, consumed)
 
-    def check_resume(self, saved: Mapping[str, object], consumed: int, remedy: str) -> None:
-        """Raises, with the caller's `remedy`, if the first `consumed` rows have changed since `saved` was made."""
-        changes = self.changes_since(saved, consumed)
-        if changes:
-            raise RecipeError(
-                f"The stream has changed since it was saved, so data would repeat or be lost:{list_changes(changes)}\n"
-                f"{remedy} Weights, sources, `seq_length` and `exclude` may change under `phases`, "
-                f"from row {max(1, consumed)} on."
-            )
+    def _changes_in_rows(self, saved: Fingerprint, consumed: int) -> list[Change]:
+        return changes_in_rows(saved, consumed, self._describer, self.plan, self.exclusions)
 
     def check_start(self, consumed: int) -> None:
-        """Raises if any row from `consumed` on would come from a source whose files are gone."""
-        if not self._gone:
-            return
-        retired = self.plan.retired(consumed)
-        for subset in self._gone:
+        """Raises if the rows from `consumed` on depend on files that are gone."""
+        for name, row in self._sources.absent.items():
+            if row and consumed and not self._resume:
+                raise DataError(
+                    f"{name} is gone, and a phase excludes it only from row {row:,}. The later rows depend on where it "
+                    "lay in the shuffle, which only a saved state tells. Resume from one, or restore the file."
+                )
+        retired = self.plan.retired(consumed) if self._sources.gone else {}
+        for subset in self._sources.gone:
             if subset.source not in retired:
                 raise DataError(f"{subset.cause} It still has rows to give after row {consumed:,}.")
             if retired[subset.source] is None and process.rank() == 0:
                 log.warning("The statistics lack the tokens of source %r, as no state has counted them.", subset.source)
-
-    def _recall(self, saved: Recalled) -> None:
-        """Keeps what a saved state says of the sources that are gone."""
-        recalled = self._describer.recalled
-        for subset in self._gone:
-            name = subset.source
-            if name in saved.sources:
-                recalled.sources[name] = saved.sources[name]
-            if name in saved.retired:
-                recalled.retired[name] = saved.retired[name]
-                subset.recall(saved.retired[name])
-
-    def _find_in_rows(self, names: list[str], first: int, end: int) -> str | None:
-        """Returns the name of one of these documents that is in the rows from `first` to `end`, if any is."""
-        gone_prefixes = tuple(f"{subset.source}/" for subset in self._gone)
-        present = [name for name in names if not name.startswith(gone_prefixes)]
-        name_of: dict[str, dict[int, str]] = defaultdict(dict)
-        for name, source, shard, document in find_documents(self.shards, present):
-            name_of[source][document_number(shard.number, document)] = name
-        found = self.plan.first_among(name_of, first, end)
-        if found is None:
-            return None
-        source, number = found
-        return name_of[source][number]
 
 
 def _check_arguments(recipe: Recipe, split: str, align: int | None, indexing: str) -> None:
@@ -331,11 +368,12 @@ def stats_of(stream: Stream, consumed: int, found_bad: Mapping[str, int]) -> Sta
     """
     sources = {}
     for name, progress in progress_of(stream, consumed).items():
-        known = stream.shards[name].known() if name in stream.shards else []  # a retired source may be gone
-        bad = sum(shard.summary.bad for shard in known) + found_bad.get(name, 0)
-        sources[name] = SourceStats(**progress, bad=bad)
-        if any(shard.filter for shard in known):
-            sources[name]["filtered"] = sum(shard.summary.filtered for shard in known)
+        shards = stream.shards.get(name)  # a retired source may be gone
+        sources[name] = SourceStats(**progress, bad=found_bad.get(name, 0))
+        if shards is not None:
+            sources[name]["bad"] += shards.total.bad
+            if shards.source.where:
+                sources[name]["filtered"] = shards.total.filtered
     return {
         "consumed": consumed,
         "tokens": sum(source["tokens"] for source in sources.values()),

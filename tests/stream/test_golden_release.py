@@ -83,7 +83,7 @@ class Pinned:
             stop = r"(?s)source 'chats.jsonl'.*gives other documents.*pass `consumed="
             with pytest.raises(mm.RecipeError, match=stop):
                 self.case.open(recipe, state=self.state)
-            loader = self.case.open(self.spelled_out(recipe.index_dir), consumed=self.state["consumed"])
+            loader = self.case.open(recipe, state=self.state, allow_changed_stream=True)
         else:
             loader = self.case.open(recipe, state=self.state)
             saved_again = json.loads(json.dumps(loader.state_dict()))
@@ -99,7 +99,7 @@ def assert_kept(stored, now, where="state"):
     """A state may gain keys. One that lost a key would resume without checking it."""
     if isinstance(stored, dict):
         for key, value in stored.items():
-            if key == "revision":  # it counted corrections, which the shards' digests show as well
+            if key in ("version", "revision"):  # the second counted corrections, which the digests show as well
                 continue
             assert key in now, f"{where} has lost {key!r}"
             if key != "tokenizers_major":  # a new index is made by whichever version is installed

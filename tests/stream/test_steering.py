@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from media_support import IMAGE, captioned, flat, image_recipe, levels_in, write_tar
-from support import X, assert_same, ids_settings, numbered, random_lengths, segments, take, write_parquet
+from support import PAD, X, assert_same, ids_settings, numbered, random_lengths, segments, take, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.plan import windows
@@ -92,18 +92,23 @@ def test_wrong_phases(make, weights, phases, message):
 @pytest.mark.parametrize(
     "keys", [{}, {"packing": "concat"}, {"objective": "mlm", "mlm": {"probability": 1, "mask": 0, "random": 0}}]
 )
-def test_exclude_masks_documents_and_moves_nothing(make, keys):
+@pytest.mark.parametrize("keeps_inputs", [None, True])
+def test_exclude_blanks_documents_and_moves_nothing(make, keys, keeps_inputs):
+    keys = keys | {"exclude_keeps_inputs": keeps_inputs}
     always, later = DOCUMENTS["a"][::3], DOCUMENTS["b"][::2]
     phases = [{"from_row": 205, "exclude": list(map(id_of, later))}]
     [plain] = take(make(**keys), 1, micro_batch_size=700)
     [batch] = take(make(exclude=list(map(id_of, always)), phases=phases, **keys), 1, micro_batch_size=700)
-    assert batch.input_ids.equal(plain.input_ids) and batch.cu_seqlens.equal(plain.cu_seqlens)
+    assert batch.cu_seqlens.equal(plain.cu_seqlens)
     masked = [{token for document in each for token in document} for each in (always, later)]
-    expected = [
-        X if token in masked[0] or (token in masked[1] and slot >= 205 * 16) else label
-        for slot, (token, label) in enumerate(zip(plain.input_ids[0].tolist(), plain.labels[0].tolist(), strict=True))
-    ]
-    assert batch.labels[0].tolist() == expected and batch.loss_mask.bool().equal(batch.labels != X)
+    tokens = enumerate(plain.input_ids[0].tolist())
+    is_excluded = torch.tensor(
+        [token in masked[0] or (token in masked[1] and slot >= 205 * 16) for slot, token in tokens]
+    )
+    assert batch.input_ids.equal(plain.input_ids if keeps_inputs else plain.input_ids.masked_fill(is_excluded, PAD))
+    assert batch.labels.equal(plain.labels.masked_fill(is_excluded, X)) and batch.loss_mask.bool().equal(
+        batch.labels != X
+    )
 
 
 @pytest.mark.parametrize("name", ["0007", "a.tar:0007", "web/a.tar:0007"])
@@ -111,7 +116,7 @@ def test_exclude_takes_a_samples_key(tmp_path, name):
     write_tar(tmp_path / "a.tar", [(f"{key}.txt", key) for key in ("7", "0007", "1007", "00070")])
     settings = {"seq_length": 8, "tokenizer": "bytes", "packing": "none", "sources": [{"name": "web", "path": "a.tar"}]}
     rows = take(mm.Recipe.from_dict(settings | {"exclude": name}, folder=tmp_path), 4)
-    assert [bytes(row.input_ids[0, : row.tokens - 1].tolist()) for row in rows if not row.loss_mask.any()] == [b"0007"]
+    assert [list(row.documents) for row in rows if not row.loss_mask.any()] == [["web/a.tar:0007"]]
 
 
 @pytest.mark.parametrize("name", ["7", "a/a.parquet:150", "a/b.parquet:1", "a.parquet:x"])
@@ -173,7 +178,7 @@ def test_bad_samples_are_counted_also_behind_a_dataloader(tmp_path):
     cut = flat(5, (64, 64), "JPEG")[:-30]
     pictures = [flat(1), b"no picture", cut, cut, flat(2)]
     members = [member for n, data in enumerate(pictures) for member in ((f"{n}.jpg", data), (f"{n}.txt", "abc"))]
-    recipe = image_recipe(write_tar(tmp_path / "a.tar", members), packing="none")
+    recipe = image_recipe(write_tar(tmp_path / "a.tar", members), packing="none", max_bad=0.9)
     with mm.Loader(recipe, micro_batch_size=4, workers=0) as loader:
         assert loader.stats()["bad"] == 1
         next(loader)
