@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 OUTPUT = HERE.parent / "build" / "benchmarks"
 BENCHMARKS = (
     *("codon_mlm", "causal", "fim", "images", "processors", "single", "remote", "reads"),  # reading rows
-    *("first_batch", "first_epoch", "tokenizing", "chats", "start", "scale"),  # indexing and starting
+    *("first_batch", "first_epoch", "tokenizing", "chats", "start", "scale", "exclude"),  # indexing and starting
     *("waiting", "balance", "fill", "gpu"),  # what a training step sees
 )
 PACKAGES = (

@@ -50,8 +50,10 @@ def run_command(line, capsys):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     texts = [f"Page {number} says this. " * (1 + number % 40) for number in range(2000)]
-    for name in ("web/0000", "web/0001", "books", "heldout"):
-        write_parquet(folder / f"{name}.parquet", texts)
+    for name in ("web/0000", "web/0001", "books", "heldout", "crawl-2027/0"):
+        write_parquet(folder / f"{name}.parquet", text=texts, id=[f"{name}-{number}" for number in range(len(texts))])
+    (folder / "names.txt").write_text("web/0001.parquet:5\n")
+    (folder / "ids.txt").write_text("web/0000-9\n")
     write_parquet(folder / "rated.parquet", text=texts[:2], score=[2, 3], language=["en", "de"])
     write_parquet(folder / "clusters.parquet", members=[texts[:3], texts[3:5]])
     (folder / "noise.py").write_text("def drop_labels(ids, rng): return ids, rng.random(len(ids)) < 0.9")

@@ -144,6 +144,7 @@ def _show(options: Namespace) -> ShowReport:
     from ..runtime.progress import Progress
     from ..stream.defaults import as_resumed
     from ..stream.previews import pictures_of
+    from ..stream.resume import Resume
     from ..stream.stream import Stream
     from .page import Page
     from .rows import RowReader, placements_of
@@ -154,14 +155,20 @@ def _show(options: Namespace) -> ShowReport:
 
     recipe = replace(Recipe.load(options.recipe), max_bad=1.0)  # a bad sample is shown as one, and stops nothing
     saved = _saved_streams(options, record, numbers) if record else []
+    resume = None
     if saved:
-        recipe = as_resumed(recipe, saved[0]["defaults"]).with_align(saved[0]["settings"]["align"])
+        recipe = recipe.with_align(saved[0]["settings"]["align"])
+        if options.split == "train":
+            resume = Resume(saved[0], numbers.start)
+        else:
+            recipe = replace(as_resumed(recipe, saved[0]["defaults"]), start_after=None)
         align_from = "checkpoint"
     elif options.align:
         align_from = "flag"
     else:
         align_from = "assumed" if recipe.align == "auto" else "recipe"
-    stream = Stream(recipe, options.split, align=settled_align(recipe, options.align), indexing="on_demand")
+    align = settled_align(recipe, options.align)
+    stream = Stream(recipe, options.split, align=align, indexing="on_demand", resume=resume)
 
     warning = None
     longest = recipe.seq_length

@@ -46,6 +46,7 @@ from .sections import (
 from .specs import BatchSpec, IndexSpec, PlanSpec
 
 MIN_SEQ_LENGTH_FOR_FIM = 8
+DEFAULT_MAX_BAD = 0.01
 
 
 class PhaseWeights(NamedTuple):
@@ -100,7 +101,7 @@ class Recipe(Settings):
     exclude_keeps_inputs: bool | None = setting(switch, None)
     start_after: str | None = setting(text, None)
     sample_by: str | None = setting(auto_or(read_sample_by), None)
-    max_bad: float = setting(real(0, 1), 0.01)
+    max_bad: float | None = setting(real(0, 1), None)
     index_dir: str | None = setting(text, None)
     chat_template: str | None = setting(text, None)
     chat_template_kwargs: Keywords = setting(keywords, Keywords())
@@ -382,7 +383,7 @@ class Recipe(Settings):
             video=self.video,
             audio=self.audio,
             index_dir=self.index_dir,
-            max_bad=self.max_bad,
+            max_bad=DEFAULT_MAX_BAD if self.max_bad is None else self.max_bad,
             shuffle=self.settled_shuffle,
             sample_by=self.sample_by or "auto",
             held_out_sources=tuple(source for source in self.sources if source.split in ("valid", "test")),

@@ -16,7 +16,7 @@ YAML = "seq_length: 64\ntokenizer: bytes\nsources:\n  - {path: données.parquet}
 def test_defaults_are_those_documented():
     recipe = mm.Recipe.from_dict(BASE)
     assert (recipe.seed, recipe.objective, recipe.layout, recipe.pad) == (1234, "causal", "thd", "fixed")
-    assert (recipe.settled_packing, recipe.overlong, recipe.max_bad) == ("best_fit", "auto", 0.01)
+    assert (recipe.settled_packing, recipe.overlong, recipe.index_spec().max_bad) == ("best_fit", "auto", 0.01)
     assert dataclasses.astuple(recipe.mlm) == (0.15, 0.8, 0.1)
     other = mm.Recipe.from_dict(BASE | {"layout": "bshd", "objective": "mlm"})
     assert other.settled_packing == "none"
