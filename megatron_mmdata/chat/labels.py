@@ -1,9 +1,9 @@
 """Finds the spans of a rendered conversation that are trained on.
 
-A template's own {% generation %} blocks say where the answers are. Most templates have none, so the conversation is
-rendered again with a numbered tracer in each turn's words. That shows where the words went, however the template
-rewrites, merges or reorders turns. An answer then reaches from the end of the prompt that follows the words before it,
-through the first stop token after its own words.
+A template's own {% generation %} blocks say where the answers are, and get any stop token that they leave out. Most
+templates have none, so the conversation is rendered again with a numbered tracer in each turn's words. That shows where
+the words went, however the template rewrites, merges or reorders turns. An answer then reaches from the end of the
+prompt that follows the words before it, through the first stop token after its own words.
 """
 
 import bisect
@@ -32,11 +32,12 @@ def render_with_labels(
     """Returns the text of a conversation, and its trained spans in order."""
     messages = [template.message(turn) for turn in turns]
     text, blocks = template.render(messages, tools)
+    blocks = [(start, delimiters.end_with_stop(text, start, end)) for start, end in blocks]
     is_answer = [turn.role == "assistant" for turn in turns]
     is_trained = _trained_turns(turns, train_on)
     trains_all = train_on == "all"
     if template.has_blocks and not trains_all and is_trained == is_answer:
-        return text, blocks
+        return text, _in_order(blocks)
 
     # The turns of other roles are harder to find, and matter only if the data makes an exception of one.
     all_roles = any(trained != trains_all for trained, answer in zip(is_trained, is_answer, strict=True) if not answer)

@@ -252,6 +252,7 @@ def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+MAX_STOP_CHARACTERS = 64
 _TAG = r"<[^<>\s]+>"
 
 
@@ -289,6 +290,8 @@ class TurnDelimiters:
         call_stops = self._learn_call_stops(text_stops)
         self._stop_after_text = any_of(text_stops)
         self._stop_after_call = any_of(text_stops | call_stops)
+        stop_tokens = [stop for stop in text_stops | call_stops if re.search(special, stop)]
+        self._stop_token = re.compile(rf"\s*(?:{any_of(stop_tokens).pattern})")
 
     def find_prompt(self, text: str, previous_role: str, start: int, limit: int) -> Span | None:
         """Returns the span of the prompt between `start`, where the previous turn's words end, and `limit`."""
@@ -308,6 +311,16 @@ class TurnDelimiters:
         stop = self._stop_after_call if after_call else self._stop_after_text
         match = stop.search(text, start, limit)
         return match.end() if match else None
+
+    def end_with_stop(self, text: str, start: int, end: int) -> int:
+        """Returns the end of a generation block, moved past the stop token that follows it unless it has its own.
+
+        A model that is not trained on that token never learns to stop.
+        """
+        following = self._stop_token.match(text, end)
+        if following is None or self._stop_token.search(text, max(start, end - MAX_STOP_CHARACTERS), end):
+            return end
+        return following.end()
 
     def _learn_prompts(self) -> dict[str, _Prompt]:
         """Returns the prompt that follows each role, for those roles that the template lets the assistant answer."""

@@ -10,13 +10,13 @@ from typing import ClassVar, NamedTuple
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import jinja2.sandbox
 from jinja2 import nodes
 from jinja2.runtime import Context
 
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..tokenize.base import Span
+from .limits import Budget, LimitedSandbox, OverBudget, with_limits
 
 TODAY = datetime(2024, 7, 26)
 """Some templates write the date, and the stream must not depend on the clock. This is Llama 3's own default."""
@@ -46,13 +46,13 @@ class Template:
             self.has_blocks = any(node.name == "generation" for node in tree.find_all(nodes.Filter))
             self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
             """These are the names that the template reads."""
-            self._compiled = environment.from_string(tree)
+            self._compiled = environment.from_string(with_limits(tree))
         except jinja2.TemplateError as error:
             raise RecipeError(f"The chat template is not valid Jinja ({error}). Mend `chat_template`.") from None
         self._globals = dict(environment.globals)
 
     def render(self, variables: Mapping[str, object]) -> TemplateOutput:
-        """Returns what the template writes with these variables. Raises Bad if it fails."""
+        """Returns what the template writes with these variables. Raises Bad if it fails, or RecipeError if it loops."""
         output = self._run(variables, marks_edges=False)
         text = "".join(output.pieces)
         if not output.blocks:
@@ -71,11 +71,19 @@ class Template:
 
     def _run(self, variables: Mapping[str, object], marks_edges: bool) -> "_Output":
         output = _Output(marks_edges)
+        budget = Budget(variables)
         context = self._compiled.new_context({**self._globals, **variables, _OUTPUT_VARIABLE: output}, shared=True)
+        written = 0
         try:
             # The `generation` filter counts the pieces so far, so each must be added as soon as it is written.
-            for piece in self._compiled.root_render_func(context):
-                output.pieces.append(piece)
+            with budget:
+                for piece in self._compiled.root_render_func(context):
+                    output.pieces.append(piece)
+                    written += len(piece)
+                    if written > budget.max_size:
+                        budget.check_size(written)
+        except OverBudget as error:
+            raise budget.refusal(error) from None
         except MemoryError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -83,8 +91,8 @@ class Template:
         return output
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """A _Sandbox is the environment that Transformers uses, except that it remembers which attributes are safe.
+class _Sandbox(LimitedSandbox):
+    """A _Sandbox is the environment that Transformers uses, with limits. It remembers which attributes are safe.
 
     Jinja decides that from an object's type and the attribute's name alone, and deciding it anew on every access takes
     a third or more of the time of rendering a template like Qwen3's.

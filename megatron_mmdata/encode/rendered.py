@@ -21,6 +21,8 @@ MAX_BLANKS = 8
 _CLOSING_NAME = re.compile(r"(?<![a-z])(end|eo[stmd]|return\b|stop\b|sep\b)|^</s>$", re.IGNORECASE)
 _BLANKS = b" \t\r\n"
 _AFTER_A_MENTION = b" ,.:;?!)'"
+_WORDS_BEFORE_A_MENTION = re.compile(rb"[^\n:\[]*[^\n:\[.!?]:? ")
+"""This is one unfinished line with no label of a role, such as "A text ends with " before the token."""
 _STRUCK_OUT = re.compile(rb"<s>[^\n\[]*?</s>[ ,.]* ?\w")
 """In HTML, `<s>` strikes words out, and the sentence goes on after them."""
 
@@ -44,7 +46,7 @@ class RenderedText:
         stand_ins = {vocabulary.unknown_id, vocabulary.mask_id, *placeholder_ids}
         special = {key: string.encode() for key, string in tokenizer.special_tokens().items() if key not in stand_ins}
         self._special = tuple(sorted(special.values(), key=len, reverse=True))
-        self._closing = tuple(string.encode() for string in closing_tokens(tokenizer).values())
+        self._closing = tuple(sorted(map(str.encode, closing_tokens(tokenizer).values()), key=len, reverse=True))
         self._bos = None if (bos := tokenizer.added_bos()) is None else special.get(bos)
         self._may_be_first = _byte_set(string[0] for string in self._special)
         self._may_be_last = _byte_set(string[-1] for string in self._closing)
@@ -82,7 +84,9 @@ class RenderedText:
         start = start[:MAX_BLANKS].lstrip(_BLANKS) + start[MAX_BLANKS:]
         end = end[:-MAX_BLANKS] + end[-MAX_BLANKS:].rstrip(_BLANKS)
         if end.endswith(self._closing):
-            return True
+            closing = next(string for string in self._closing if end.endswith(string))
+            if not _WORDS_BEFORE_A_MENTION.fullmatch(end.removesuffix(closing)):
+                return True
         if not start or not self._may_be_first[start[0]] or not start.startswith(self._special):
             return False
         if _STRUCK_OUT.match(start):

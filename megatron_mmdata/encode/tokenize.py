@@ -51,6 +51,8 @@ class Delimiters(NamedTuple):
     tail: int | None
     are_cls_sep: bool
     """This says whether they are CLS and SEP, which a document keeps if it is cut."""
+    answer_tail: int | None
+    """This follows the answer to a prompt. By default it is the token at which the model stops generating."""
 
 
 def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
@@ -64,9 +66,11 @@ def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
             head = tokenizer.bos_id()
     elif spec.objective == "causal":
         head = _chosen_id("bos", spec.bos, tokenizer.bos_id() if spec.bos is True else None, tokenizer)
+    answer_tail = vocabulary.sep_id if has_cls else vocabulary.eod_id
     if spec.eos is not None:
-        tail = _chosen_id("eos", spec.eos, vocabulary.sep_id if has_cls else vocabulary.eod_id, tokenizer)
-    return Delimiters(head, tail, are_cls_sep=has_cls and head is not None and (head, tail) == usual)
+        tail = answer_tail = _chosen_id("eos", spec.eos, answer_tail, tokenizer)
+    are_cls_sep = has_cls and head is not None and (head, tail) == usual
+    return Delimiters(head, tail, are_cls_sep, answer_tail)
 
 
 def id_of(key: str, token: str | int, tokenizer: Tokenizer) -> int:
@@ -123,7 +127,9 @@ def _rules(spec: IndexSpec, tokenizer: Tokenizer, delimiters: Delimiters) -> dic
     filler = tokenizer.vocabulary.pad_id if head is None and tail is None else tail
     return {
         Form.DOCUMENT: _Rule(head=head, tail=tail, media_after=head, keeps_empty=False),
-        Form.COMPLETION: _Rule(head=_untrained(head), tail=tail, media_after=before_prompt, if_untrained=no_label),
+        Form.COMPLETION: _Rule(
+            head=_untrained(head), tail=delimiters.answer_tail, media_after=before_prompt, if_untrained=no_label
+        ),
         Form.CHAT: _Rule(head=_untrained(chat_head), if_untrained="it has no turn by the assistant to train on"),
         Form.VERBATIM: _Rule(media_after=before_prompt, if_untrained=no_label),
         Form.STORED: _Rule(media_after=head, keeps_empty=False),
@@ -251,9 +257,7 @@ class ExampleTokenizer:
             is_text_only=all(way == self._column_way for way in ways),
             kept=batch.extras.kept,
             weights=batch.extras.weights,
-            statistics=replace(
-                sequences.statistics, missing_media=batch.missing_media, unused=batch.unused, turns=turns
-            ),
+            statistics=replace(sequences.statistics, missing_media=batch.missing_media, turns=turns),
         )
         if sequences.media:
             patterns = [placed.attachment.pattern for placed in sequences.media]
@@ -388,14 +392,11 @@ class ExampleTokenizer:
         is_delimited = np.ones(count, bool) if rule.keeps_empty or way.is_interleaved else bodies.lengths > 0
         gets_head = is_delimited & (rule.head is not None)
         gets_tail = is_delimited & (rule.tail is not None)
-        tail = rule.tail
         # Text that spells out special tokens may have its delimiters already.
         if way.has_special_tokens:
-            closers = [] if tail is None else [tail]
-            if closers and way.form is Form.COMPLETION:
-                # The answer to a rendered prompt is a turn, so it ends with the token at which the model stops.
+            closers = [] if rule.tail is None else [rule.tail]
+            if closers and way.form is Form.COMPLETION:  # an answer may end with any of its template's stop tokens
                 closers += closing_tokens(self._tokenizer)
-                tail = self._vocabulary.eod_id if tail == self._tokenizer.document_end_id() else tail
             has_tail = self._ends_with(bodies, closers)
             gets_tail &= ~has_tail
             if rule.head is not None:
@@ -408,7 +409,7 @@ class ExampleTokenizer:
         ends = lengths.cumsum()
         tokens = np.empty(int(lengths.sum()), dtype)
         is_body = np.ones(len(tokens), bool)
-        for token, places in ((rule.head, (ends - lengths)[gets_head]), (tail, ends[gets_tail] - 1)):
+        for token, places in ((rule.head, (ends - lengths)[gets_head]), (rule.tail, ends[gets_tail] - 1)):
             if token is not None:
                 tokens[places] = token
                 is_body[places] = False
@@ -497,8 +498,6 @@ class ExampleTokenizer:
             if len(unknown):
                 owners = np.searchsorted(lengths.cumsum(), unknown, side="right")
                 bad = self._unreadable(strings, np.bincount(owners, minlength=len(lengths)) / np.maximum(lengths, 1))
-                sample = strings[int(owners[len(owners) // 2])].as_py()[:MAX_SAMPLE_CHARACTERS]
-                statistics = replace(statistics, unknown_tokens=len(unknown), unknown_sample=sample)
         if self._source.untrained:
             ids = ids.astype(np.uint32)
             ids[self._tokenizer.untrained(strings, self._source.untrained)] |= UNTRAINED
@@ -538,7 +537,6 @@ class ExampleTokenizer:
             bad.update({numbers[own]: cause for own, cause in group.bad.items()})
             media += [placed._replace(document=numbers[placed.document]) for placed in group.media]
         in_order = [sequences[number] for number in range(len(sequences))]
-        statistics = [group.statistics for _, group in groups]
         return _Tokenized(
             tokens=np.concatenate(in_order),
             lengths=np.fromiter(map(len, in_order), np.int64, len(in_order)),
@@ -546,11 +544,7 @@ class ExampleTokenizer:
             has_inner_padding=any(group.has_inner_padding for _, group in groups),
             bad=bad,
             media=sorted(media, key=lambda placed: placed.document),
-            statistics=Statistics(
-                text_tokens=sum(each.text_tokens for each in statistics),
-                unknown_tokens=sum(each.unknown_tokens for each in statistics),
-                unknown_sample=max(each.unknown_sample for each in statistics),
-            ),
+            statistics=Statistics(text_tokens=sum(group.statistics.text_tokens for _, group in groups)),
         )
 
     def _nothing(self) -> _Tokenized:

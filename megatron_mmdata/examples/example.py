@@ -10,7 +10,6 @@ These types are named tuples, since one is made for each record and a frozen dat
 """
 
 import enum
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -118,5 +117,3 @@ class ExampleBatch:
     """This has the cause of each bad record, by the record's number."""
     missing_media: int = 0
     """So many of the bad records name a file that is missing."""
-    unused: Counter[str] = field(default_factory=Counter)
-    """This has a phrase for each thing that the records hold and that is not used, with the number of records."""

@@ -13,8 +13,8 @@ from ..media.base import TIED
 from ..tokenize.base import UNTRAINED
 from .format import MEDIA, Sections, Summary, media_range
 
-MIN_SHARE_OF_LABELS = 0.5
-"""Under `auto`, a document that is cut short must keep this share of its labels."""
+MIN_SHARE_OF_CAPTION = 0.5
+"""Under `auto`, a caption that is cut short must keep this share of its tokens."""
 
 
 class Fit(NamedTuple):
@@ -111,12 +111,11 @@ def _meaningful_length(summary: Summary, sections: Sections, document: int, fit:
     cut = _before_media(fit.seq_length - sep_slots, spans)
     # The start of a caption still describes its picture, but half an answer would teach the model not to finish.
     has_prompt = np.count_nonzero(~is_label[1:]) > np.diff(spans).sum()
-    if has_prompt:
-        cut = _end_of_last_answer(is_label, cut)
+    if has_prompt and fit.is_causal:
+        return _end_of_last_answer(is_label, cut)
     kept_labels = np.count_nonzero(is_label[:cut])
-    if kept_labels == 0 or kept_labels < MIN_SHARE_OF_LABELS * np.count_nonzero(is_label):
-        return 0
-    return cut + sep_slots
+    is_enough = kept_labels > 0 and kept_labels >= MIN_SHARE_OF_CAPTION * np.count_nonzero(is_label)
+    return cut + sep_slots if is_enough else 0
 
 
 def _end_of_last_answer(is_label: NDArray[np.bool_], limit: int) -> int:

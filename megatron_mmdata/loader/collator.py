@@ -3,7 +3,6 @@
 import array
 import contextlib
 import itertools
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +22,7 @@ from ..examples.fields import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, Record, kind_
 from ..examples.shapes import Fields
 from ..formats.records import ShardFile
 from ..index.format import Summary
-from ..index.shard import Fit, MemoryShard, kept_lengths
+from ..index.overlong import Fit, kept_lengths
 from ..keys import key_of
 from ..models.inputs import Collated
 from ..recipe.recipe import Recipe
@@ -33,12 +32,10 @@ from ..recipe.specs import IndexSpec
 from ..recipe.topology import Topology, current_topology
 from ..tokenize.load import load_tokenizer
 
-log = logging.getLogger("megatron_mmdata")
-
 RECIPE_KEYS = ("align", "bos", "eos", "chat_template", "chat_template_kwargs", "train_on")
 SOURCE_KEYS = (
     *("text", "messages", "prompt", "completion", "chosen", "rejected", "prompt_format"),
-    *("mask", "loss_weight", "special_strings", "untrained"),
+    *("mask", "loss_weight", "special_strings", "untrained", "unused_fields"),
 )
 EVERY_DOCUMENT = (0, 2**32)
 """This range of a split's draws holds no document out."""
@@ -199,8 +196,7 @@ def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list
         all_trained=documents.all_trained,
         paired=documents.paired,
     )
-    shard = MemoryShard(number=number, summary=summary, sections={"tokens": documents.tokens, "offsets": offsets})
-    kept = kept_lengths(shard, shard.arrays(), fit)
+    kept = kept_lengths(summary, {"tokens": documents.tokens, "offsets": offsets}, fit)
     opened = _native.Shard(documents.tokens, offsets, number=number, has_cls_sep=documents.has_cls_sep, limits=kept)
     return opened, sequences.records.tolist()
 
@@ -217,7 +213,6 @@ class _SampleEncoder:
         self._encoder = Encoder(spec, source, self.tokenizer, ())
         self._guesses_fields = not any(getattr(source, key) for key in FIELD_KEYS)
         self._fields: dict[_Signature, Fields | None] = {}
-        self._reported: set[str] = set()
 
     def encode(self, samples: Sequence[object]) -> list[_Group]:
         """Returns the documents of each group of samples, and raises DataError for a sample that is unusable."""
@@ -261,7 +256,7 @@ class _SampleEncoder:
             ) from None
 
     def _check(self, group: _Group, may_be_empty: bool) -> None:
-        """Raises DataError for the first unusable sample, and warns once of each thing that is not used."""
+        """Raises DataError for the first unusable sample."""
         documents = group.documents
         causes = dict(documents.bad)
         if not may_be_empty:
@@ -271,9 +266,6 @@ class _SampleEncoder:
             first = min(causes)
             number = group.sample_numbers[first]
             raise DataError(f"Sample {number} of the batch is unusable: {causes[first]}. Filter it out.")
-        for unused in documents.statistics.unused.keys() - self._reported:
-            log.warning("The Collator does not use %s.", unused)
-            self._reported.add(unused)
 
 
 def _as_stored(value: object) -> object:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .. import _native
 from ..batch.builder import Compact
 from ..errors import DataError
-from ..index.checks import TOLERATED_BAD, too_many_bad
+from ..index.checks import TOLERATED_BAD, allowed_bad, too_many_bad
 from ..index.lookup import document_id
 from ..index.shard import Shard
 from ..index.shards import Shards
@@ -176,16 +176,16 @@ class BadSamples:
 
     def _describe_excess(self, shards: Shards, found: int, read: int, readers: int) -> str | None:
         """Returns how many samples are bad, for a message, if `found` among `read` shows that they are too many."""
-        known = sum(shard.summary.bad for shard in shards.known())
+        known = shards.total.bad
         samples = shards.expected_records()
         if too_many_bad(found + known, samples, self._max_bad):
             return f"{found + known} of its {samples} samples are bad"
 
         # No process sees all the bad samples, so each also judges the source by its own share.
-        allowed_in_source = max(TOLERATED_BAD, self._max_bad * samples) - known
+        allowed_in_source = allowed_bad(samples, self._max_bad) - known
         own_share = min(1.0, max(1 / readers, read / samples))
-        # If most of what it reads is bad, a process need not wait until it has found its share of a huge source.
-        allowed_among_read = max(0.5, self._max_bad) * read
+        # Rows are a fair sample, so a process need not wait until it has found its share of a huge source.
+        allowed_among_read = max(0.1, 4 * self._max_bad) * read
         allowed = min(allowed_in_source * own_share, allowed_among_read)
         if found > TOLERATED_BAD and _is_beyond_chance(found, allowed):
             return f"{found} of the {read} samples that this process has read are bad, so of all its {samples}"

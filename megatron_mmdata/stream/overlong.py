@@ -28,6 +28,8 @@ log = logging.getLogger("megatron_mmdata")
 
 SAMPLE_SHARDS = 32
 """A start counts the over-long documents of so many shards. Those of the others are counted when they are read."""
+MAX_SHARE_CUT_SHORT = 0.2
+"""Under `auto`, a start stops if more of a source's samples than this lose their ends, unless `max_bad` is larger."""
 
 
 def fit_of(spec: PlanSpec, source: Source, tokenizer: Tokenizer, seq_length: int) -> Fit:
@@ -168,14 +170,13 @@ class OverlongCheck:
 
     def _judge(self) -> None:
         losses = self._losses
-        if self._fit.overlong == "auto" and losses.left_out and self._has_too_many_bad():
-            others = f", and {self._other_bad} more are bad for other causes" if self._other_bad else ""
-            raise DataError(
-                f"Source {self._shards.source.name!r}: {losses.left_out} of {self._name_samples()} do not fit "
-                f"`seq_length` ({self._fit.seq_length}), and would lose their meaning if they were cut{others}. That "
-                f"is more than `max_bad` ({self._max_bad:g}) allows. Raise `seq_length` ({losses.longest} holds them "
-                "all), or give the source `overlong: drop` to leave them out or `overlong: truncate` to cut them."
-            )
+        if self._fit.overlong == "auto":
+            if losses.left_out and self._is_too_many(losses.left_out + self._other_bad, self._max_bad):
+                others = f", beside {self._other_bad} that are bad for other causes" if self._other_bad else ""
+                excess = f"That is more than `max_bad` ({self._max_bad:g}) allows{others}."
+                raise self._refusal(losses.left_out, f"would lose their meaning if they were cut. {excess}")
+            if self._is_too_many(losses.cut_short, max(MAX_SHARE_CUT_SHORT, self._max_bad)):
+                raise self._refusal(losses.cut_short, "would lose their ends.")
         if not self._has_reported and (losses.cut_short or losses.left_out or losses.media_left_out):
             self._has_reported = True
             counts = {
@@ -191,15 +192,22 @@ class OverlongCheck:
                 ", ".join(f"{count} {fate}" for fate, count in counts.items() if count),
             )
 
-    def _has_too_many_bad(self) -> bool:
-        bad = self._losses.left_out + self._other_bad
+    def _is_too_many(self, count: int, max_share: float) -> bool:
+        """Returns whether so many of the samples that have been counted show that the source exceeds a share."""
         samples = self._losses.samples
         if len(self._counted) == len(self._shards):
-            return too_many_bad(bad, samples, self._max_bad)
-        # A few shards may hold all that is too long, so a sample must be far over the limit to condemn the rest.
-        if 2 * len(self._counted) >= SAMPLE_SHARDS and too_many_bad(bad, samples, min(1.0, 4 * self._max_bad)):
+            return too_many_bad(count, samples, max_share)
+        # A few shards may hold all that is too long, so a sample must be well over the limit to condemn the rest.
+        if 2 * len(self._counted) >= SAMPLE_SHARDS and too_many_bad(count, samples, 2 * max_share):
             return True
-        return too_many_bad(bad, max(samples, self._shards.expected_records()), self._max_bad)
+        return too_many_bad(count, max(samples, self._shards.expected_records()), max_share)
+
+    def _refusal(self, count: int, consequence: str) -> DataError:
+        return DataError(
+            f"Source {self._shards.source.name!r}: {count} of {self._name_samples()} do not fit `seq_length` "
+            f"({self._fit.seq_length}), and {consequence} Raise `seq_length` ({self._losses.longest} holds them), or "
+            "give the source `overlong: drop` to leave them out or `overlong: truncate` to cut them."
+        )
 
     def _name_samples(self) -> str:
         if len(self._counted) == len(self._shards):

@@ -12,15 +12,16 @@ from ..encode.tokenize import delimiters_of
 from ..index.catalog import Catalog
 from ..index.checks import ShardWatch
 from ..index.shards import Shards
-from ..plan.plan import Exclusions, Located, Plan
+from ..plan.plan import Located, Plan
 from ..recipe.recipe import Recipe
 from ..recipe.sections import NO_MASK, Source
 from ..storage.files import Range
 from ..storage.prefetch import Fetch, Fetcher
 from .documents import BadSamples, Documents, Segment, Stage, segments_of
+from .exclusions import Exclusions, ExclusionStage
 from .fim import speller_for
 from .media import MediaStage, remote_ranges
-from .stages import AugmentStage, EodStage, ExclusionStage, InvalidIdsStage, LossInputsStage
+from .stages import AugmentStage, EodStage, InvalidIdsStage, LossInputsStage
 
 FILLER = -1
 """This stands in place of a row's number where a micro-batch goes past the end of a stream."""
@@ -44,7 +45,7 @@ class Reader:
         catalog: Catalog,
         shards: Mapping[str, Shards],
         plan: Plan,
-        exclusions: Exclusions | None,
+        exclusions: Exclusions,
         recipe: Recipe,
         *,
         is_training: bool,
@@ -73,9 +74,10 @@ class Reader:
         augmented = [source for source in sources if source.reverse_complement or source.transform]
         if augmented and is_training:
             stages.append(AugmentStage(catalog, augmented))
-        stages.append(InvalidIdsStage(catalog.tokenizer.vocabulary, self.bad_samples))
+        vocabulary = catalog.tokenizer.vocabulary
         if self.exclusions:
-            stages.append(ExclusionStage(self.exclusions, recipe.links_documents))
+            stages.append(ExclusionStage(self.exclusions, recipe, vocabulary.pad_id))
+        stages.append(InvalidIdsStage(vocabulary, self.bad_samples))
         if recipe.eod_id is not None:
             stages.append(EodStage(recipe.eod_id, recipe))
         loss_inputs = LossInputsStage(self._shards)
@@ -147,7 +149,7 @@ def _pad_rule(sources: Sequence[Source], catalog: Catalog) -> _native.PadRule | 
 
 def _may_have_bad_samples(shards: Shards) -> bool:
     """Returns whether a source may have what indexing does not check: tokens that are read in place, or media."""
-    return bool(shards.missing) or any(shard.summary.in_place or shard.summary.media for shard in shards.known())
+    return bool(shards.missing) or shards.total.in_place or shards.total.media > 0
 
 
 def _with_fillers(located: Sequence[Located], size: int) -> list[int]:

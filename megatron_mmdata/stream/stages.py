@@ -12,7 +12,6 @@ from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
 from ..index.shards import Shards
-from ..plan.plan import Exclusions
 from ..recipe.recipe import Recipe
 from ..recipe.sections import Source
 from ..runtime.user_code import import_function
@@ -187,7 +186,7 @@ class InvalidIdsStage:
         self._bad_samples = bad_samples
 
     def __call__(self, documents: Documents) -> None:
-        for position in documents.invalid:
+        for position in sorted(set(documents.invalid) - documents.blanked):
             segment = documents.segments[position]
             # Only tokens that are read in place, from a .bin, were not checked when they were indexed.
             if not segment.shard.summary.in_place:
@@ -196,22 +195,6 @@ class InvalidIdsStage:
             cause = f"it has an id outside the vocabulary (0 to {self._vocabulary.size - 1})"
             self._bad_samples.add(segment, f"document {segment.document}", cause, documents.readers)
             documents.table.mask_loss(position, self._vocabulary.pad_id)
-
-
-class ExclusionStage:
-    """Takes all labels from the documents that the recipe excludes."""
-
-    def __init__(self, exclusions: Exclusions, links_documents: bool) -> None:
-        self._exclusions = exclusions
-        self._links_documents = links_documents
-
-    def __call__(self, documents: Documents) -> None:
-        for position in self._exclusions.among(documents.located):
-            documents.table.mask_loss(position)
-        if self._links_documents:
-            # The first token of an excluded document would otherwise be the last label of another row.
-            for position in self._exclusions.before_excluded(documents.located):
-                documents.table.set_next(position, UNTRAINED)
 
 
 class EodStage:
@@ -241,7 +224,7 @@ class LossInputsStage:
     """
 
     def __init__(self, sources: Mapping[str, Shards]) -> None:
-        summaries = [shard.summary for shards in sources.values() for shard in shards.known()]
+        summaries = [shard.summary for shards in sources.values() for shard in shards.examples()]
         self._has_pairs = any(summary.paired for summary in summaries)
         self._has_weights = any(summary.weighted for summary in summaries)
         self._kept_names = sorted({name for summary in summaries for name in summary.kept})

@@ -231,10 +231,6 @@ class Tokenizer:
         """Returns the id that ends a document. It is not `eod_id` if that ends the turns of a chat."""
         return self.vocabulary.eod_id
 
-    def end_of_text(self) -> str | None:
-        """Returns the token for the end of a document, if `eod_id` is another token that ends the turns of a chat."""
-        return None
-
     def bytes_of(self, token_id: int) -> bytes:
         """Returns the UTF-8 that a token stands for in a text. That of a special token is empty."""
         raise TypeError(f"the tokens of {self.name} do not spell a text")

@@ -169,15 +169,13 @@ class HuggingFace(Tokenizer):
         return self._id_of_role("bos") if self._settings.get("add_bos_token") else None
 
     def document_end_id(self) -> int | None:
-        end_of_text = self.end_of_text()
-        return self.token_id(end_of_text) if end_of_text else self.vocabulary.eod_id
-
-    def end_of_text(self) -> str | None:
         special = self.special_tokens()
         own = special.get(self.vocabulary.eod_id or 0)
-        if own in DOCUMENT_ENDS or not (own in TURN_ENDS or self.chat_template()):
-            return None
-        return next((token for token in DOCUMENT_ENDS if token in special.values()), None)
+        if own not in DOCUMENT_ENDS and (own in TURN_ENDS or self.chat_template()):
+            for token in DOCUMENT_ENDS:
+                if token in special.values():
+                    return self.token_id(token)
+        return self.vocabulary.eod_id
 
     def chat_template(self) -> str | None:
         return self._templates.get("default")

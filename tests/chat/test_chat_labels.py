@@ -113,10 +113,12 @@ def test_train_on_and_what_the_data_says(train_on, changes, expected, source):
     assert shown(source, chat("q", "a", "r", "b", **changes), train_on=train_on) == expected
 
 
-def test_generation_blocks_win_over_the_rule():
+def test_generation_blocks_get_the_stop_token_that_they_leave_out():
     source = BLOCKS.replace("<eod>{% endgeneration %}", "{% endgeneration %}<eod>")
-    assert shown(source, chat("q", "a", "r", "b")) == "<user>q$<assistant>{a}$<user>r$<assistant>{b}$"
-    assert shown(source, chat("q", "a", "r", "b"), train_on="last") == "<user>q$<assistant>a$<user>r$<assistant>{b}$"
+    assert shown(source, chat("q", "a", "r", "b")) == "<user>q$<assistant>{a$}<user>r$<assistant>{b$}"
+    assert shown(source, chat("q", "a", "r", "b"), train_on="last") == "<user>q$<assistant>a$<user>r$<assistant>{b$}"
+    only_words = BLOCKS.replace("<eod>{% endgeneration %}", "{% endgeneration %}!<eod>")
+    assert shown(only_words.replace("!", " "), chat("q", "a")) == "<user>q$<assistant>{a $}"
 
 
 def test_a_block_in_a_macro():

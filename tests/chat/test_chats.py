@@ -62,13 +62,12 @@ def test_only_the_assistant_and_its_end_of_turn_are_trained_on(tmp_path):
             "q| ONE $r|last TWO$",
         ),
         (
-            "{% for m in messages %}{% generation %}{{ m.content[0].text }}{% endgeneration %};{% endfor %}",
-            "q; ONE ;R;TWO;",
+            "{% for m in messages %}{{ m.content[0].text }}{{ eos_token }}{% endfor %}",
+            "q| ONE $r|TWO$",
         ),
-        (TEMPLATE.replace("m.content", "m.content[-2:]"), "[u]q|\n[a]E $\n[u]r|\n[a]WO$\n"),
     ],
 )
-def test_templates_that_trim_rewrite_or_want_parts(tmp_path, template, expected):
+def test_templates_that_trim_or_want_parts(tmp_path, template, expected):
     path = write_lines(
         tmp_path / "a.jsonl", [chat(("user", "q"), ("assistant", " one "), ("user", "r"), ("assistant", "two"))]
     )
@@ -79,7 +78,12 @@ def test_tool_calls_are_never_lost(tmp_path):
     record = chat(("user", "q"), ("assistant", None), ("tool", "r"), tools=[{"name": "t"}])
     record["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
     path = write_lines(tmp_path / "a.jsonl", [record])
-    assert shown(rows_of(path)[0]) == '[u]q|\n[a]{"NAME": "F", "ARGUMENTS": {}}$\n[t]r|\n'
+    with pytest.raises(mm.DataError, match="tool calls, which the chat template does not render"):
+        rows_of(path)
+    assert (
+        shown(rows_of(path, source={"unused_fields": "ignore"})[0])
+        == '[u]q|\n[a]{"NAME": "F", "ARGUMENTS": {}}$\n[t]r|\n'
+    )
     aware = "{{ tools[0].function.name if tools }}" + TEMPLATE.replace(
         "m.content", "m.tool_calls[0].function.name if m.tool_calls else m.content"
     )
@@ -122,7 +126,7 @@ def test_bad_conversations_say_why(tmp_path, caplog):
         chat(("user", [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]), ("assistant", "a")),
         chat(("user", "fine"), ("assistant", "a")),
     ]
-    assert len(rows_of(write_lines(tmp_path / "a.jsonl", records))) == 1
+    assert len(rows_of(write_lines(tmp_path / "a.jsonl", records), max_bad=1)) == 1
     causes = [
         "2 <image> marks, but 1",
         "0 <image> marks, but 1",
@@ -168,9 +172,10 @@ def test_truncation_never_cuts_placeholders(tmp_path, caplog, seq_length, expect
     long = chat(
         ("user", "<image>"), ("assistant", "a"), ("user", "<image>"), ("assistant", "b"), images=["1.png", "2.png"]
     )
-    rows = rows_of(write_lines(tmp_path / "a.jsonl", [long, chat(("assistant", "z"))]), seq_length=seq_length)
+    path = write_lines(tmp_path / "a.jsonl", [long, chat(("assistant", "z"))])
+    rows = rows_of(path, seq_length=seq_length, overlong="truncate")
     assert {shown(row): levels_in(row) for row in rows} == {"[a]Z$\n": [], **({expected: levels} if expected else {})}
-    assert ("1 of them are dropped, having no token left" in caplog.text) == (expected is None)
+    assert ("1 left out" in caplog.text) == (expected is None)
 
 
 def test_real_tool_chats_tokenize_as_transformers_does(real_data):
@@ -182,8 +187,7 @@ def test_real_tool_chats_tokenize_as_transformers_does(real_data):
         messages = [{"role": roles[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
         said = "".join(message["content"] + "<|im_end|>" for message in messages if message["role"] == "assistant")
         expected.append((theirs.apply_chat_template(messages, return_dict=False), said))
-    rows = one_pass(
-        recipe_for(real_data / "tool_chats.json", SMOL, seq_length=16384, packing="none", pad="tight", max_bad=0)
-    )
+    keys = {"seq_length": 16384, "packing": "none", "pad": "tight", "max_bad": 0}
+    rows = one_pass(recipe_for(real_data / "tool_chats.json", SMOL, {"unused_fields": "ignore"}, **keys))
     found = [(segments(row, pad=-1)[0], theirs.decode(row.labels[row.labels != X])) for row in rows]
     assert sorted(found) == sorted(expected) and len(found) == 300

@@ -5,7 +5,7 @@ import json
 import pytest
 from cli_support import command
 from media_support import flat, write_tar
-from support import X, documents_of, one_pass, recipe_for, write_parquet
+from support import X, documents_of, ids_recipe, one_pass, recipe_for, write_parquet
 from tokenizer_support import GPT2, SMOL, _like_llama, transformers
 
 import megatron_mmdata as mm
@@ -98,6 +98,17 @@ def test_bos_comes_before_prompts_and_pictures_and_truncation_adds_no_end(tmp_pa
     [row] = one_pass(recipe_for(tmp_path / "c.tar", bos=True, pad="tight", image={"size": 8, "tokens": 2}))
     assert row.input_ids.tolist() == [[258, 261, 261, 97, 256]]
     assert [258, *b"Hel"] in documents_of(recipe_for(data, bos=True, seq_length=4, overlong="truncate"))
+
+
+def test_ids_get_nothing_and_a_start_stops_if_the_keys_expect_more(tmp_path):
+    documents = [[10 + n, 99] for n in range(20)]
+    assert documents_of(ids_recipe(tmp_path, documents, eos=99)) == documents
+    with pytest.raises(mm.RecipeError, match="`bos` asks for the id 7"):
+        mm.Stream(ids_recipe(tmp_path, documents, bos=7))
+    sources = [{"path": "ids", "fim": {"prefix": 5, "middle": 6, "suffix": 7}}]
+    with pytest.raises(mm.RecipeError, match=r"`fim` would move it\. Write `eos: 99`"):
+        mm.Stream(ids_recipe(tmp_path, documents, sources=sources))
+    assert {ids[-1] for ids in documents_of(ids_recipe(tmp_path, documents, sources=sources, eos=99))} == {99}
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ import megatron_mmdata as mm
 
 CHAT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
 RENDERED = [CHAT, CHAT.strip(), f"\n{CHAT}", "Be kind." + CHAT, "<|im_start|>user\nHi", "<filename>a.py\nx = 1"]
+RENDERED += ["Q: 1+1? A: 2 <|im_end|>", "It is done. <|im_end|>"]
 MENTIONS = [
     "The token <|im_start|> opens a turn, and <|im_end|> closes it.",
     "<|im_start|> opens a turn, and <|im_end|> closes it.",
     "<|endoftext|>, which GPT-2 has, ends a text.",
     f"ChatML looks like this:\n{CHAT}That is all.",
+    "GPT-2 ends each text with <|endoftext|>",
     "<html><b>No token at all</b></html>",
 ]
 

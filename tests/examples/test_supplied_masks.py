@@ -36,7 +36,7 @@ def test_masks_from_every_format(tmp_path, name):
     beside, expected = CASES[name]
     for form in FORMATS:
         documents = read(write(tmp_path / form, [{"input_ids": IDS, **beside}] * 2, form))
-        assert (decoded(documents), documents.statistics.unused) == ([expected] * 2, {}), form
+        assert decoded(documents) == [expected] * 2, form
         assert documents.all_trained == (expected.count("«") == 1 and expected[0] == "«")
 
 
@@ -71,9 +71,9 @@ def test_the_key_mask(tmp_path):
     record = {"ids": IDS, "mine": [0, 0, 0, 0, 1], "wide": [X, *IDS[1:]], "labels": [X, X, *IDS[2:]]}
     for form in ("jsonl", "parquet"):
         path = write(tmp_path, [record], form)
-        found = {mask: read(path, {"mask": mask}) for mask in ("mine", "wide", "none")}
+        found = {mask: read(path, {"mask": mask, "unused_fields": "ignore"}) for mask in ("mine", "wide", "none")}
         assert [decoded(each)[0] for each in found.values()] == ["abcd«e»", "«abcde»", "«abcde»"]
-        assert [len(each.statistics.unused) for each in found.values()] == [0, 1, 0]
+        assert "the mask `labels`, which leaves out more" in decoded(read(path, {"mask": "wide"}))[0]
     assert "lines up with ids" in decoded(read(write(tmp_path, [{"text": "ab", "m": [0, 1]}]), {"mask": "m"}))[0]
 
 

@@ -68,10 +68,11 @@ def test_a_long_pair_is_cut_fairly_or_dropped_whole(tmp_path, caplog, sizes, ali
     short, long = pair(0, 1, 1, 1), pair(1, *sizes)
     path, keys = write(tmp_path, [short, long]), {"seq_length": 16, "align": align}
     expected = [tuple(ids[:count] for ids, count in zip(joined(long), kept, strict=True))] if kept else []
-    assert pairs_in(one_pass(recipe_for(path, TOKENIZER, **keys))) == [joined(short), *expected]
+    assert pairs_in(one_pass(recipe_for(path, TOKENIZER, overlong="truncate", **keys))) == [joined(short), *expected]
     fits = expected == [joined(long)]
-    assert ("must fit in a row together" in caplog.text) != fits
-    assert len(pairs_in(one_pass(recipe_for(path, TOKENIZER, overlong="drop", **keys)))) == 1 + fits
+    assert ("longer than `seq_length`" in caplog.text) != fits
+    for overlong in ("drop", "auto"):
+        assert len(pairs_in(one_pass(recipe_for(path, TOKENIZER, overlong=overlong, **keys)))) == 1 + fits
 
 
 @pytest.mark.parametrize("keys", [{"packing": "concat"}, {"overlong": "split"}, {"layout": "bshd"}])
@@ -128,11 +129,3 @@ def test_a_packs_sequences_are_documents_that_share_its_name_and_fields(tmp_path
     found = zip(segments(batch), batch.documents, batch.fields["v"].tolist(), strict=True)
     assert sorted(each for each in found if each[2] == 1) == [(ids, "s/data.parquet:40000", 1) for ids in sequences]
     assert len(batch.documents) == 40_005 and len(set(batch.documents)) == 40_002
-
-
-def test_a_start_names_what_the_records_hold_in_vain(tmp_path, caplog):
-    records = [{"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}] * 2 + [{"prompt": "a", "completion": "b"}]
-    for _ in range(2):  # the second time, from the index
-        caplog.clear()
-        mm.Stream(recipe_for(tmp_path / "data.jsonl" if _ else write(tmp_path, records)))
-        assert "`tools`, which only a chat template can place" in caplog.text and "in 2 of its 3" in caplog.text
