@@ -9,9 +9,11 @@ is known to be in use. The process holds a lock on its folder of links, which sh
 a link sets a file's ctime, which is thus the time of its last use.
 """
 
+import atexit
 import contextlib
 import fcntl
 import os
+import random
 import shutil
 import threading
 import time
@@ -29,14 +31,17 @@ from .cache import node_cache_bytes, node_folder
 
 POLL_SECONDS = 0.01
 TIDY_SHARE = 1 / 32
-"""A process looks through the cache each time that it has taken this share of it, since looking reads every inode."""
+"""The cache is looked through at least each time that this share of it is new. Looking reads every file's status."""
+UNLINK_SHARE = 1 / 8
+"""A process looks for links that it no longer uses each time that this share of them is new."""
 ABANDONED_SECONDS = 3600
 
 Download = Callable[[], Iterable[bytes] | None]
 """A Download returns the pieces of a file, or None if there is no such file."""
 
 _lock = threading.Lock()
-"""This guards the links of this process. A fork waits for it."""
+"""This guards the links of this process."""
+_random = random.SystemRandom()  # A training script seeds `random` alike on every rank.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +69,13 @@ class _Links:
                 if self.folder.exists():
                     break
                 os.close(descriptor)
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._descriptor = descriptor
         self.keys: set[str] = set()
         self.files: weakref.WeakValueDictionary[str, LocalFile] = weakref.WeakValueDictionary()
+
+    def unlock(self) -> None:
+        """Lets others remove the folder, once each side of a fork has called this or ended."""
+        os.close(self._descriptor)
 
     def is_used(self, key: str) -> bool:
         return key in self.files or _native.is_open(os.fsencode(self.folder / key))
@@ -81,8 +90,9 @@ class FileCache:
         self._files = folder / "files"
         self._users = folder / "users"
         self._links: _Links | None = None
-        self._links_shared_by_fork: list[_Links] = []
+        self._links_set_aside: list[_Links] = []
         self._bytes_until_tidy = 0.0
+        self._links_until_unlinking = 0.0
 
     def make_folders(self) -> None:
         for folder in (self.folder, self._files, self.work_folder):
@@ -123,15 +133,19 @@ class FileCache:
     def cached_bytes(self) -> int:
         return sum(status.st_size for _, status in _statuses(self._files))
 
-    def tidy(self) -> None:
-        """Lets go of what this process no longer uses, and removes unused files until the cache is within its bound."""
+    def leave(self) -> None:
+        """Lets go of all that this process holds, and brings the cache back within its bound."""
         with _lock:
-            self._tidy()
+            self.set_links_aside()
+            if self._links_set_aside:
+                while self._links_set_aside:
+                    self._links_set_aside.pop().unlock()
+                self._tidy()
 
-    def share_with_fork(self) -> None:
-        """Sets the links so far aside, since the other side of a fork may use any of them for as long as it lives."""
+    def set_links_aside(self) -> None:
+        """Keeps the links so far until none is used, since after a fork the other process may be using any of them."""
         if self._links:
-            self._links_shared_by_fork.append(self._links)
+            self._links_set_aside.append(self._links)
         self._links = None
 
     def _download(self, key: str, download: Download, mine: Claim) -> LocalFile | None:
@@ -153,6 +167,7 @@ class FileCache:
         """Returns this process's own link to a file, or None if it has none and the file is missing."""
         if self._links is None or not self._links.folder.exists():
             self.make_folders()
+            self.set_links_aside()
             self._links = _Links(self._users)
         links = self._links
         path = links.folder / key
@@ -166,12 +181,15 @@ class FileCache:
         found = links.files.setdefault(key, LocalFile(path))
         if is_new:
             self._bytes_until_tidy -= path.stat().st_size
+            self._links_until_unlinking -= 1
+            if self._bytes_until_tidy < 0 or self._links_until_unlinking < 0:
+                self._unlink_unused()
             if self._bytes_until_tidy < 0:
                 self._tidy()
         return found
 
     def _tidy(self) -> None:
-        self._unlink_unused()
+        """Removes the longest unused files until the cache is within its bound."""
         self._remove_what_the_dead_left()
         files = _statuses(self._files)
         total = sum(status.st_size for _, status in files)
@@ -182,17 +200,19 @@ class FileCache:
             if status.st_nlink == 1:
                 path.unlink(missing_ok=True)
                 total -= status.st_size
-        self._bytes_until_tidy = TIDY_SHARE * max(limit, total)
+        # Processes that fill the cache at the same pace must not all look at the same time.
+        self._bytes_until_tidy = _random.uniform(0, TIDY_SHARE * max(limit, total))
 
     def _unlink_unused(self) -> None:
-        # Dropping a shared folder closes its lock here. It is removed once that has happened on both sides of the fork.
-        shared = self._links_shared_by_fork
-        self._links_shared_by_fork = [links for links in shared if any(map(links.is_used, links.keys))]
-        shared.clear()
+        for links in list(self._links_set_aside):
+            if not any(map(links.is_used, links.keys)):
+                self._links_set_aside.remove(links)
+                links.unlock()
         if self._links:
             for key in [key for key in self._links.keys if not self._links.is_used(key)]:
                 self._links.keys.remove(key)
                 (self._links.folder / key).unlink(missing_ok=True)
+            self._links_until_unlinking = UNLINK_SHARE * len(self._links.keys)
 
     def _remove_what_the_dead_left(self) -> None:
         for folder, _ in _statuses(self._users):
@@ -232,10 +252,23 @@ def file_cache() -> FileCache:
     return _caches.get(folder) or _caches.setdefault(folder, FileCache(folder))
 
 
-def _after_fork() -> None:
+def _share_with_fork() -> None:
+    with _lock:
+        for cache in list(_caches.values()):
+            cache.set_links_aside()
+
+
+def _reset_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _share_with_fork()
+
+
+@atexit.register
+def _leave() -> None:
     for cache in list(_caches.values()):
-        cache.share_with_fork()
-    _lock.release()
+        with contextlib.suppress(OSError):
+            cache.leave()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_after_fork, after_in_child=_after_fork)
+os.register_at_fork(after_in_parent=_share_with_fork, after_in_child=_reset_in_child)

@@ -51,8 +51,11 @@ def get(
     The login in the URL, or the bearer `token`, goes only to the URL's own scheme, host and port.
     """
     location = known_location or url
-    with _as_request_error(url):
+    try:
         own = _route(url)
+    except ValueError:  # Its message may quote the URL.
+        raise RequestError("its host or port, or that of the proxy, is not valid", url) from None
+    with _as_request_error(url):
         login = {"Authorization": f"Bearer {token}"} if token else own.login
         for _ in range(MAX_REDIRECTS + 1):
             route = _route(location)

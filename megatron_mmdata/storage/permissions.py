@@ -1,5 +1,6 @@
 """Works out who may read a file, so that what is made from it can be kept from everyone else."""
 
+import contextlib
 import functools
 import os
 import re
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .urls import is_url, is_web, real
+
+ACCESS_LIST = "system.posix_acl_access"
 
 
 class Permissions(NamedTuple):
@@ -34,6 +37,9 @@ class Permissions(NamedTuple):
                 os.fchown(descriptor, -1, self.group)
             except OSError:
                 mode &= ~stat.S_IRWXG
+        if self.group is not None:  # A list that it has from its folder would give the group's bits to others too.
+            with contextlib.suppress(OSError, AttributeError):
+                os.removexattr(descriptor, ACCESS_LIST)
         try:
             os.fchmod(descriptor, mode)
         except PermissionError:  # A mount of SMB or of a bucket gives all its files one mode.
@@ -95,7 +101,7 @@ def _granted(path: Path, group_bit: int, others_bit: int) -> Permissions:
 
 def _has_access_list(path: Path) -> bool:
     try:
-        return "system.posix_acl_access" in os.listxattr(path)
+        return ACCESS_LIST in os.listxattr(path)
     except (OSError, AttributeError):  # The file system, or macOS, has none.
         return False
 

@@ -301,7 +301,8 @@ class _Folder(_Place):
         if not os.access(existing, os.W_OK) or not existing.stat().st_mode & 0o222:
             return "it is read-only"
         try:
-            self._permissions.make_folder(self._folder)
+            if existing != self._folder or not existing.is_dir():
+                self._permissions.make_folder(self._folder)
         except OSError as error:
             return str(error.strerror)
         return None

@@ -275,10 +275,6 @@ def delete(url: str) -> None:
         _filesystem(url).rm_file(url)
 
 
-def forget_listings(url: str) -> None:
-    """Does nothing."""
-
-
 # fsspec
 
 

@@ -1,8 +1,6 @@
 """Recognises URLs, and keeps their credentials apart: the rest of the package sees a URL only without them."""
 
 import re
-import sys
-from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from ..errors import LOGIN
@@ -85,25 +83,3 @@ def object_name(url: str) -> str:
         return name
     naming = _naming_parameters(urlsplit(real(url)).query)
     return f"{name}?{digest_of(naming)}" if naming else name
-
-
-class Access(NamedTuple):
-    """Access is what another process needs to reach the URLs that this one can."""
-
-    real_by_public: dict[str, str]
-    fsspec_settings: dict[str, object]
-
-
-def access() -> Access:
-    """Returns this process's credentials, to be passed to `grant` in a helper process."""
-    fsspec = sys.modules.get("fsspec")  # if nobody has imported it, nobody has configured it in code
-    return Access(dict(real_by_public), fsspec.config.conf if fsspec else {})
-
-
-def grant(given: Access) -> None:
-    """Takes over another process's credentials."""
-    real_by_public.update(given.real_by_public)
-    if given.fsspec_settings:
-        import fsspec
-
-        fsspec.config.conf.update(given.fsspec_settings)

@@ -6,8 +6,10 @@ import pickle
 import random
 import shutil
 import signal
+import sys
 
 import pytest
+from support import run
 
 import megatron_mmdata as mm
 from megatron_mmdata import _native
@@ -185,6 +187,12 @@ def test_what_a_killed_rank_held_is_freed(web):
     assert run_forked(killed) == [-signal.SIGKILL] and bytes_on_node() == 30 * FILE_BYTES
     read_all(web, [39])
     assert bytes_on_node() <= 10 * FILE_BYTES
+
+
+def test_a_process_that_ends_leaves_the_cache_within_its_bound(web, server):
+    fetch = f"Store([{server.url!r}]).fetch_all([str(number) for number in range(30)])"
+    run([sys.executable, "-c", f"from megatron_mmdata.storage.store import Store; held = {fetch}"], timeout=60)
+    assert 0 < sum(path.stat().st_size for path in file_cache().folder.rglob("*") if path.is_file()) <= 10 * FILE_BYTES
 
 
 def test_the_ranks_of_a_node_download_each_file_once(web, server, monkeypatch):
