@@ -123,6 +123,8 @@ def _is_json_lines(path: str) -> bool:
         return has_more_lines and not isinstance(parse(first_line), Bad)
     if not newline or not isinstance(parse(first_line), Bad):
         return True
+    if rest.partition("\n")[0].strip() in ("[", "{") and first_line.startswith(("//", "/*", "#", "`")):
+        raise ValueError("its first line is a comment, which JSON does not have")
     # The first line is either a bad record, or the start of an object that goes on below.
     try:
         _, end = DECODER.raw_decode(head)

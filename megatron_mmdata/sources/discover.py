@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DataError, RecipeError
+from ..formats.csv import QUOTED
 from ..formats.dolma import BOUNDS_SUFFIX
 from ..formats.records import FIELD_OPTION, ShardFile, suffix_of
 from ..formats.table import DEFAULT_FORMAT, FORMAT_BY_OPTION, SUFFIXES, format_by_name, is_named_as_prose
@@ -56,7 +57,16 @@ def listing_key(spec: IndexSpec, source: Source) -> list[object]:
 
     def keys_of(each: Source) -> list[object]:
         paths = [spec.locate(path) for path in each.path]
-        return [paths, each.split, each.config, each.sample_by, each.delimiter, each.records, each.media_root]
+        return [
+            paths,
+            each.split,
+            each.config,
+            each.sample_by,
+            each.delimiter,
+            each.quoted,
+            each.records,
+            each.media_root,
+        ]
 
     held_out = [[*keys_of(other), other.where] for other in _held_out_sources(spec, source)]
     own_filter = source.where if any(other.where for other in _held_out_sources(spec, source)) else ()
@@ -305,13 +315,20 @@ def _with_source_options(shards: list[ShardFile], source: Source) -> list[ShardF
         value = getattr(source, key)
         if value is None:
             continue
-        takers = {shard for shard in shards if (format_by_name(shard.path) or DEFAULT_FORMAT).takes_option(key)}
+        takers = {shard for shard in shards if _takes(shard, key)}
         if not takers:
             raise RecipeError(
                 f"Source {source.name!r} has `{key}`, but none of its files is {configured.name}. Remove it."
             )
         shards = [shard.with_options({key: value}) if shard in takers else shard for shard in shards]
+    if source.quoted is not None:
+        option = {QUOTED: str(source.quoted).lower()}
+        shards = [shard.with_options(option) if _takes(shard, "delimiter") else shard for shard in shards]
     return shards
+
+
+def _takes(shard: ShardFile, key: str) -> bool:
+    return (format_by_name(shard.path) or DEFAULT_FORMAT).takes_option(key)
 
 
 def _with_field_keys(shard: ShardFile, spec: IndexSpec, source: Source) -> ShardFile:

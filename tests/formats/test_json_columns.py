@@ -86,7 +86,9 @@ def test_the_index_is_the_same_bytes(tmp_path, monkeypatch, seed):
     native = index("native")
     assert sum(map(bool, found)) > 3 and None in found
 
-    def line_by_line(text, done):
+    def line_by_line(text, done, part=None):
+        if part:
+            part.lines = len(data.splitlines())
         return records.in_batches(json_records._line_rows(text), done)
 
     with open_text(str(path)) as (text, done), open_text(str(path)) as (again, _):

@@ -7,6 +7,8 @@ import io
 import json
 import lzma
 import random
+import re
+import textwrap
 
 import pyarrow as pa
 import pytest
@@ -16,6 +18,8 @@ from support import documents_of, recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
+from megatron_mmdata.formats.records import ShardFile, all_columns
+from megatron_mmdata.formats.table import read_records
 from megatron_mmdata.storage.compression import zstd
 
 TEXTS = ["plain", "a, b; c\td", 'he said "é"', "two\nlines", "007", " padded "]
@@ -64,6 +68,7 @@ TABLES = {
     "excel.csv": table(
         [[], ["", ""], ["", " Text ", ""], *([*row, ""] for row in ROWS[1:]), ["", ""]], delimiter=";"
     ).encode("utf-8-sig"),
+    "typed.csv": ("id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in TEXTS)).encode(),
     "told.csv": table(ROWS, "sep=|\r\n", delimiter="|").encode(),
     "quoted.CSV": table(ROWS, quoting=csv.QUOTE_ALL, lineterminator="\n").encode().rstrip(),
     "unicode.csv": table(ROWS, delimiter="\t").encode("utf-16"),
@@ -78,10 +83,89 @@ def test_tables(tmp_path, name):
     assert texts_of(recipe_for(tmp_path, max_bad=0)) == sorted(TEXTS)
 
 
-@pytest.mark.parametrize("first", ['"Hello," he said', '"never closed'])
-def test_a_tsv_that_quotes_nothing(tmp_path, first):
-    (tmp_path / "a.tsv").write_text(f"id\ttext\n1\t{first}\n2\tnext\n")
-    assert texts_of(recipe_for(tmp_path / "a.tsv", max_bad=0)) == [first, "next"]
+RAW_TEXTS = [
+    ['"Hello," he said', "next"],
+    ['"never closed', "next"],
+    ['"It opens here', "goes on", 'and ends here."', "next"],
+    ['"A whole quotation"', 'and one "within"'],
+    [*["x" * 1000] * 1100, '"It opens late', "goes on", 'and ends here."'],
+]
+
+
+@pytest.mark.parametrize("texts", RAW_TEXTS)
+@pytest.mark.parametrize("row", ["{number}\t{text}\n", "{text}\t{number}\r\n"])
+def test_a_tsv_that_quotes_nothing(tmp_path, texts, row):
+    rows = [row.format(number=number or "id", text=text) for number, text in enumerate(["text", *texts])]
+    (tmp_path / "a.tsv").write_bytes("".join(rows).encode())
+    assert texts_in(tmp_path / "a.tsv") == texts
+
+
+def texts_in(path, **options):
+    batches = read_records(ShardFile(str(path)).with_options(options), all_columns)
+    return [row["text"] if isinstance(row, dict) else "bad" for batch in batches for row in batch.rows()]
+
+
+def test_any_tsv_that_a_program_has_quoted(tmp_path):
+    rng = random.Random(0)
+    for _ in range(300):
+        texts = ["a" + "".join(rng.choices('ab "\n,', k=rng.randint(0, 5))) for _ in range(rng.randint(1, 4))]
+        (tmp_path / "a.tsv").write_bytes(table([["id", "text"], *enumerate(texts)], delimiter="\t").encode())
+        assert texts_in(tmp_path / "a.tsv") == texts
+
+
+def test_a_tsv_that_can_be_read_both_ways(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('text\n"One\ntwo"\n')
+    with pytest.raises(mm.RecipeError, match=r"line 2 may be text.*`quoted: false`"):
+        mm.Stream(recipe_for(path))
+    assert texts_of(recipe_for(path, source={"quoted": False})) == ['"One', 'two"']
+    assert texts_of(recipe_for(path, source={"quoted": True})) == ["One\ntwo"]
+
+
+def test_a_stray_quotation_mark_spoils_only_its_own_row(tmp_path):
+    (tmp_path / "a.csv").write_text('id,text\n1,"stray\n2,b\n3,"c, d"\n4,e\n')
+    assert texts_in(tmp_path / "a.csv") == ["bad", "b", "c, d", "e"]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "# Exported, in 2024\n\n#by;me\nid,text\n",
+        "# notes\n#id,text\n",
+        "# id,text\n",
+        "#,text\n",
+        '"# a, b",\nn,text\n',
+    ],
+)
+def test_comments_above_the_header(tmp_path, head):
+    (tmp_path / "a.csv").write_text(f"{head}1,one\n#2,two\n")
+    assert texts_in(tmp_path / "a.csv") == ["one", "two"]
+
+
+BOOK = "It was late, and the house was dark. She went down to the door, where nobody had knocked for years. " * 9
+
+
+@pytest.mark.parametrize(
+    ("text", "cut"),
+    [
+        (textwrap.fill(BOOK, 72), "file"),
+        ("CHAPTER I\n\n" + "\n\n".join([textwrap.fill(BOOK, 60)] * 3), "file"),
+        (textwrap.fill("\u6708\u5149\u7167\u5728\u6cb3\u4e0a\u3002" * 99, 38), "file"),
+        (BOOK.replace(". ", ".\n") + "\n\n", "line"),
+        ("".join(f"this is the document with the number {number} of the set\n" for number in range(200)), "line"),
+        ("".join(f"one sentence here. and then number {number} which is the last.\n" for number in range(99)), "line"),
+        ("\n\n".join([BOOK] * 3), None),
+        (textwrap.fill(" ".join(random.Random(0).choices(re.findall("[a-z]+", BOOK), k=400)), 72), None),
+    ],
+    ids=range(8),
+)
+def test_what_a_document_of_plain_text_is_by_default(tmp_path, text, cut):
+    (path := tmp_path / "a.txt").write_text(text)
+    if cut:
+        assert texts_in(path) == ([text] if cut == "file" else text.strip().splitlines())
+    else:
+        with pytest.raises(mm.RecipeError, match="`sample_by: file`"):
+            texts_in(path)
+    assert texts_in(path.rename(tmp_path / "a.md")) == [text]
 
 
 def test_lists_in_a_table(tmp_path):
@@ -94,6 +178,7 @@ def test_lists_in_a_table(tmp_path):
     [
         ("My data,\nid,text\n1,a\n", "line 1.*does not name its columns"),
         ("it was a dark and stormy night in town\nand so on\n", "does not name its columns"),
+        ("1,first\n2,second\n", "line 1 does not name its columns"),
         ("text,text\na,b\n", "two columns called 'text'"),
         ('text\na\n"cut sho', "cut short.*line 3"),
         ("id,text\n1,a,b\n", "line 2: it has 3 columns, and the first row has 2"),

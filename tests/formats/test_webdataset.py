@@ -69,7 +69,7 @@ def test_incomplete_samples_are_counted_and_never_mispaired(tmp_path, caplog):
     ]
     write_tar(tmp_path / "empty.tar", [])
     write_tar(tmp_path / "a.tar", members)
-    [batch] = one_pass(image_recipe(tmp_path))
+    [batch] = one_pass(image_recipe(tmp_path, max_bad=1))
     assert sorted(zip(levels_in(batch), captions_in(batch), strict=True)) == [(1, "1"), (1, "1"), (3, "3")]
     assert "a.tar, a: it has no field 'txt', and the members of a sample must be neighbours" in caplog.text
     assert "a: it has no image" in caplog.text and "4: it has the field 'txt' twice" in caplog.text
@@ -91,6 +91,17 @@ def test_archives_joined_with_cat_are_read_whole_and_a_spoilt_header_is_found(tm
     (tmp_path / "a.tar").write_bytes(one + b"c" + other[1:])
     with pytest.raises(mm.DataError, match="wrong checksum at byte 10240"):
         mm.Stream(recipe_for(tmp_path / "a.tar"))
+
+
+@pytest.mark.parametrize("key", ["{:05}", "part_7/sample_{}"])
+def test_zeros_in_the_place_of_whole_samples_never_pass_for_a_join(tmp_path, key):
+    members = [(f"{key.format(number)}.txt", "text") for number in range(40)]
+    whole = write_tar(path := tmp_path / "a.tar", members, format=tarfile.GNU_FORMAT).read_bytes()
+    for first in range(1, 29):
+        for lost in (1, 2, 4, 10):
+            path.write_bytes(whole[: 1024 * first] + bytes(1024 * lost) + whole[1024 * (first + lost) :])
+            with pytest.raises(mm.DataError, match=f"stretch of {1024 * lost} zero bytes"):
+                our_samples(path)
 
 
 def test_every_way_to_store_pictures_gives_the_same_rows(tmp_path):
