@@ -18,8 +18,8 @@ log = logging.getLogger("megatron_mmdata")
 
 MAX_INDEX_BYTES_PER_BYTE = 32
 """Even compressed text that has a token of four bytes for each character gives no more index than this."""
-BLOCKS_ON_NODE = 2
-"""A node holds the block that it reads, and the one that it fetches ahead."""
+BLOCKS_ON_NODE = 3
+"""A node holds the block that it reads, the one before it, and the one that it fetches ahead."""
 REMEDY = "Set `index_dir` to a folder on a larger disk, or to a bucket such as s3://bucket/corpus."
 
 

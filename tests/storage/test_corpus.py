@@ -7,8 +7,8 @@ import random
 import re
 import shutil
 import threading
-import time
 import types
+from concurrent import futures
 
 import pytest
 import yaml
@@ -19,10 +19,12 @@ import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.encode.encoder import Encoder
 from megatron_mmdata.index.room import check_room_for_run
+from megatron_mmdata.plan import blocks
+from megatron_mmdata.runtime import threads
 from megatron_mmdata.storage import store
 from megatron_mmdata.storage.file_cache import file_cache
 
-FILES = 32
+FILES = 24
 ROWS = FILES * 20
 """An epoch has so many rows, since each of a file's 20 documents fills one."""
 
@@ -30,22 +32,20 @@ ROWS = FILES * 20
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, tmp_path):
     """Blocks have 2 units, and then 4."""
-    from megatron_mmdata.plan import blocks
-
     shrink_blocks(monkeypatch)
     monkeypatch.setattr(blocks, "GROWN_BLOCK_UNITS", 4)
     monkeypatch.chdir(tmp_path)
 
 
-def project(folder, index_dir=None, *, with_data=True):
+def project(folder, index_dir=None, *, files=FILES):
     """Writes a recipe and its data, and returns the recipe's path."""
-    (folder / "web" if with_data else folder).mkdir(parents=True)
-    for number in range(FILES if with_data else 0):
+    (folder / "web" if files else folder).mkdir(parents=True)
+    for number in range(files):
         draw = random.Random(number)
-        lines = [json.dumps({"text": draw.randbytes(250).hex()}) for _ in range(20)]
+        lines = [json.dumps({"text": draw.randbytes(2).hex()}) for _ in range(20)]
         (folder / "web" / f"{number:02}.jsonl").write_text("\n".join(lines))
-    source = {"path": "web", "unit_bytes": 12_000}
-    settings = {"seq_length": 501, "tokenizer": "bytes", "packing": "none", "sources": [source]}
+    source = {"path": "web", "unit_bytes": 360}
+    settings = {"seq_length": 5, "tokenizer": "bytes", "packing": "none", "sources": [source]}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(settings | ({"index_dir": index_dir} if index_dir else {})))
     return str(folder / "recipe.yaml")
 
@@ -63,50 +63,50 @@ def move_to_new_node(monkeypatch, folder):
 @pytest.fixture
 def downloads(monkeypatch):
     """Collects the thread of each download of a unit's index."""
-    threads = []
+    found = []
     open_if_exists = store.open_if_exists
 
     def watched(url, first_bytes, **options):
         if url.endswith(".index") and first_bytes > 1:
-            threads.append(threading.current_thread())
+            found.append(threading.current_thread())
         return open_if_exists(url, first_bytes, **options)
 
     monkeypatch.setattr(store, "open_if_exists", watched)
-    return threads
+    return found
 
 
 @pytest.fixture
 def published(server, tmp_path):
     """The path of a recipe with no data, whose index was built in a folder that a web server now serves."""
     assert main(["index", project(tmp_path / "maker", str(server.folder))]) == 0
-    return project(tmp_path / "user", server.url, with_data=False)
+    return project(tmp_path / "user", server.url, files=0)
 
 
 def test_a_bucket_serves_copies_and_nodes_without_the_data(seaweed, bucket, tmp_path, monkeypatch):
-    expected = take(mm.Recipe.load(project(tmp_path / "local")), 100)
-    assert main(["index", project(tmp_path / "first", bucket)]) == 0
+    expected = take(mm.Recipe.load(project(tmp_path / "local", files=6)), 100)
+    assert main(["index", project(tmp_path / "first", bucket, files=6)]) == 0
     stored = seaweed.objects(bucket)
     indexes = {path.name: path.read_bytes() for path in (tmp_path / "local").rglob("*.index")}
-    assert indexes and indexes.items() <= stored.items() and sum(name.endswith(".index") for name in stored) == FILES
+    assert indexes and indexes.items() <= stored.items() and sum(name.endswith(".index") for name in stored) == 6
     assert not list(tmp_path.rglob("s3:")) and not list((tmp_path / "first").rglob("*.index"))
 
     monkeypatch.delattr(Encoder, "encode")
     shutil.rmtree(tmp_path / "first")
     move_to_new_node(monkeypatch, tmp_path / "second")
     seaweed.log_in(monkeypatch, "reader")
-    assert_same_rows(project(tmp_path / "second", bucket, with_data=False), expected)
+    assert_same_rows(project(tmp_path / "second", bucket, files=0), expected)
 
     move_to_new_node(monkeypatch, tmp_path / "third")
     seaweed.log_in(monkeypatch, "admin")
     monkeypatch.setenv("MMDATA_INDEX_DIR", bucket)
-    copy = project(tmp_path / "third")
+    copy = project(tmp_path / "third", files=6)
     assert_same_rows(copy, expected[:50])
     assert not list((tmp_path / "third" / "web").rglob("*.index"))
 
 
 def test_a_forked_child_goes_on_into_later_blocks(bucket, tmp_path):
-    expected = take(mm.Recipe.load(project(tmp_path / "local")), 130)
-    with mm.Loader(mm.Recipe.load(project(tmp_path / "remote", bucket)), workers=0) as loader:
+    expected = take(mm.Recipe.load(project(tmp_path / "local", files=8)), 130)
+    with mm.Loader(mm.Recipe.load(project(tmp_path / "remote", bucket, files=8)), workers=0) as loader:
 
         def go_on(batches):
             for batch in batches:
@@ -138,9 +138,8 @@ def test_a_node_holds_a_few_blocks_and_fetches_each_before_it_is_due(
         assert_same(stream[row], batch)
         late += [row] * (row > 0 and threading.current_thread() in downloads[before:])
         most_files = max(most_files, len(list((file_cache().folder / "files").iterdir())))
-        if row % 20 == 10:
-            time.sleep(0.02)
-    assert not late and most_files <= 16 and len(downloads) > FILES
+        futures.wait(threads._unfinished.copy(), 30)  # A real block lasts longer than a download.
+    assert not late and most_files <= 18 and len(downloads) > FILES
 
 
 def test_a_new_node_resumes_without_the_blocks_that_were_consumed(published, tmp_path, monkeypatch, downloads):
@@ -160,7 +159,7 @@ def set_free_bytes(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
 
 
-def test_a_start_stops_if_the_node_cannot_hold_two_blocks(published, server, tmp_path, monkeypatch):
+def test_a_start_stops_if_the_node_cannot_hold_its_blocks(published, server, tmp_path, monkeypatch):
     unit_bytes = next(server.folder.glob("*.index")).stat().st_size
     set_free_bytes(monkeypatch, 4 * unit_bytes)
     with pytest.raises(mm.DataError, match=r"Each node must hold about .* Set MMDATA_CACHE_DIR"):
@@ -171,16 +170,16 @@ def test_a_start_stops_if_the_node_cannot_hold_two_blocks(published, server, tmp
 
 def test_a_start_says_if_a_local_index_will_not_fit(tmp_path, monkeypatch, caplog, capsys):
     recipe = project(tmp_path / "a")
-    set_free_bytes(monkeypatch, 10_000)
+    set_free_bytes(monkeypatch, 1000)
     with pytest.raises(mm.DataError, match=r"The index needs about .* more, but the disk of .*\.mmdata has only"):
         mm.Stream(mm.Recipe.load(recipe))
 
-    set_free_bytes(monkeypatch, 200_000)  # This is a third of the index.
+    set_free_bytes(monkeypatch, FILES // 3 * next(tmp_path.rglob("*.index")).stat().st_size)
     assert main(["index", recipe]) != 0 and "Set `index_dir`" in capsys.readouterr().err
     assert len(list(tmp_path.rglob("*.index"))) == 1
     with caplog.at_level(logging.WARNING):
         stream = mm.Stream(mm.Recipe.load(recipe))
-    assert 0.3 < float(re.search(r"full after about (\S+) tokens", caplog.text)[1]) / (ROWS * 501) < 0.5
-    check_room_for_run(stream.shards.values(), ROWS * 501 // 4)
+    assert 0.3 < float(re.search(r"full after about (\S+) tokens", caplog.text)[1]) / (ROWS * 5) < 0.5
+    check_room_for_run(stream.shards.values(), ROWS * 5 // 4)
     with pytest.raises(mm.DataError, match="This run's index needs about"):
-        check_room_for_run(stream.shards.values(), ROWS * 501)
+        check_room_for_run(stream.shards.values(), ROWS * 5)

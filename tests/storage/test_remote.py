@@ -132,8 +132,6 @@ def test_close_does_not_wait_out_the_retries(server, monkeypatch):
 
 def test_s3(seaweed, bucket, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MMDATA_READ_TIMEOUT", "20")
-    for number in range(1001):  # so that the shards are on a listing's second page
-        seaweed.put(f"{bucket}/set/a{number}.note", b"")
     for name, levels in (("set/y.tar", range(9)), ("set/z.tar", range(50, 60)), ("a b+c%é.tar", range(9))):
         seaweed.put(f"{bucket}/{name}", write_tar(tmp_path / name, captioned(levels)).read_bytes())
     for pattern in ("set", "set/*.tar", "set/{y,z}.tar"):

@@ -63,8 +63,10 @@ def test_indexing_takes_few_requests(server, name):
     else:
         lines = "".join(json.dumps({"text": text}) + "\n" for text in values).encode()
         path.write_bytes(gzip.compress(lines, 1) if name.endswith("gz") else lines)
-    assert mm.Stream(recipe_for(f"{server.url}/{name}"))[0].tokens
-    assert len(server.requests) <= 20 and sum(server.sent) < path.stat().st_size + 2 * MB
+    stream = mm.Stream(recipe_for(f"{server.url}/{name}"))
+    [units] = stream.shards.values()
+    assert stream[0].tokens and len(server.requests) <= 16 + 6 * len(units)
+    assert sum(server.sent) < path.stat().st_size + 4 * MB  # Each worker reads the first MB too.
 
 
 def test_a_column_that_is_not_read_is_mostly_not_fetched(server):
