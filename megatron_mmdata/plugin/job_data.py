@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import DataError
+from ..index.room import check_room_for_run
 from ..loader.loader import Loader
 from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
@@ -191,7 +192,10 @@ class JobData:
             check_encoder_use(job, (shard for shards in train.shards.values() for shard in shards.examples()))
         check_loss(job, train, may_keep_mean=resumed is not None and not resumed.per_token_loss)
         tracker = Tracker(job, train, resumed, iteration, first_row, self.dealing)
-        _check_end(train, self._counts["train"])
+        run_rows = self._counts["train"]
+        _check_end(train, run_rows)
+        tokens = (run_rows - first_row) * self.recipe.seq_length_at(first_row) if run_rows else None
+        check_room_for_run(train.shards.values(), tokens)
         if under_trainer:
             check_that_ranks_agree(train, first_row)
         if job.save and process.rank() == 0:

@@ -17,6 +17,10 @@ from .fingerprint import Fingerprint, Settings, SourceFingerprint, StoredList, d
 MAX_CHANGES_SHOWN = 12
 MAX_COMPARED_UNITS = 4096
 """A resume looks for newly excluded documents in the consumed rows only if those lie in at most so many units."""
+KEYS_THAT_MOVE_NOTHING = (
+    *("exclude", "transform", "reverse_complement", "image.augment", "video.augment", "mlm."),
+    *("pad", "reset_position_ids", "eod_mask_loss", "eod_id"),
+)
 SETTINGS_OF_DOCUMENTS = ("tokenizer", "objective", "shuffle", "split.valid", "split.test", "split.by")
 """A stage can go on after another only if these are the same."""
 
@@ -35,6 +39,11 @@ class Change:
     def of_value(cls, key: str, before: object, after: object, source: str | None = None, more: str = "") -> "Change":
         """Returns the change of a key from one value to another. `more` ends the description."""
         return cls(key, f"`{key}` was {before}, and is {after}{more}", source)
+
+    @property
+    def moves_documents(self) -> bool:
+        """Returns whether the rows have other documents, and not only other tokens or labels for the same ones."""
+        return not self.key.startswith(KEYS_THAT_MOVE_NOTHING)
 
     def __str__(self) -> str:
         return self.description if self.source is None else f"source {self.source!r}: {self.description}"
@@ -160,7 +169,7 @@ def _source_changes(name: str, saved: SourceFingerprint, now: SourceFingerprint,
         yield Change("shards", "its shards are in another order", name)
     for shard, row in saved.get("leaves", {}).items():
         if row < consumed and shard in after and now.get("leaves", {}).get(shard) != row:
-            yield Change("exclude", f"`exclude` no longer has shard {shard}, which left at row {row}", name)
+            yield Change("shards", f"`exclude` no longer has shard {shard}, which left at row {row}", name)
     yield from _size_changes(name, saved, now, before)
 
 

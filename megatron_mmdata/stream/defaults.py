@@ -15,7 +15,7 @@ from ..recipe.sections import Source
 from ..tokenize.load import load_tokenizer
 from .fim import cut_of
 
-PLAIN_KEYS = ("shuffle", "sample_by", "exclude_keeps_inputs")
+PLAIN_KEYS = ("shuffle", "sample_by", "exclude_keeps_inputs", "max_bad")
 PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings", "unused_fields")
 """These keys take the saved value as it is."""
 
@@ -39,13 +39,15 @@ def defaults_of(recipe: Recipe, catalog: Catalog, opened: Mapping[str, Shards]) 
         "split.by": recipe.split.settled_by,
         "sample_by": catalog.spec.sample_by,
         "exclude_keeps_inputs": bool(recipe.exclude_keeps_inputs),
+        "max_bad": catalog.spec.max_bad,
     }
     if recipe.objective == "causal":
         delimiters = delimiters_of(catalog.spec, catalog.tokenizer)
         values["bos"] = False if delimiters.head is None else delimiters.head
-        values["eos"] = False if delimiters.tail is None else delimiters.tail
+        if delimiters.tail == delimiters.answer_tail:  # no value but `auto` gives two different ones
+            values["eos"] = False if delimiters.tail is None else delimiters.tail
 
-    sources = {}
+    sources: dict[str, Values] = {}
     for source in recipe.sources:
         if source.name in opened or _is_held_out(source):
             sources[source.name] = {"overlong": source.overlong or recipe.overlong}
@@ -61,7 +63,7 @@ def defaults_of(recipe: Recipe, catalog: Catalog, opened: Mapping[str, Shards]) 
 def as_resumed(recipe: Recipe, defaults: Defaults) -> Recipe:
     """Returns the recipe with each key that it leaves unset as a saved run has had it."""
     values = defaults["recipe"]
-    keys = {key: values[key] for key in PLAIN_KEYS if getattr(recipe, key) is None}
+    keys: Values = {key: values.get(key) for key in PLAIN_KEYS if getattr(recipe, key) is None}
     sources = []
     for source in recipe.sources:
         fallback = defaults["held_out"] if _is_held_out(source) else {}
@@ -80,7 +82,7 @@ def _is_held_out(source: Source) -> bool:
 
 
 def _resumed_source(source: Source, values: Values, recipe: Recipe) -> Source:
-    keys = {key: values.get(key) for key in PLAIN_KEYS_OF_SOURCE if getattr(source, key) is None}
+    keys: Values = {key: values.get(key) for key in PLAIN_KEYS_OF_SOURCE if getattr(source, key) is None}
     if source.overlong is None and recipe.overlong == "auto":
         keys["overlong"] = values.get("overlong")
     if source.fim and source.fim.cut is None:

@@ -51,8 +51,16 @@ def read_earlier_stage(recipe: Recipe) -> Fingerprint:
 def after_earlier_stage(recipe: Recipe, earlier: Fingerprint) -> Recipe:
     """Returns the recipe with the unset keys as the earlier stage had them, so that it has the same documents."""
     defaults = earlier["defaults"].copy()
-    defaults["recipe"] = {**defaults["recipe"], "exclude_keeps_inputs": False}
+    defaults["recipe"] = {**defaults["recipe"], "exclude_keeps_inputs": None, "max_bad": None}  # these shape none
     return as_resumed(recipe, defaults)
+
+
+def has_earlier_stage(recipe: Recipe) -> bool:
+    """Returns whether `start_after` names something that is still there."""
+    if not recipe.start_after:
+        return False
+    path = recipe.index_spec().locate(recipe.start_after)
+    return is_url(path) or os.path.exists(path)
 
 
 def settled(recipe: Recipe) -> Recipe:

@@ -75,7 +75,8 @@ def _check_file(exclusions: Exclusions, recipe: Recipe, accepted: Collection[str
     [names] = exclusions.lists
     _check_numbering(exclusions)
     own_prefixes = tuple(f"{source.name}/" for source in recipe.sources)
-    strays = [name for name in names.examples if not {head_of(name)} & exclusions.placed_heads and name not in accepted]
+    known_heads = {*exclusions.placed_heads, *accepted}
+    strays = [name for name in names.examples if head_of(name) not in known_heads]
     if not strays:
         return
     if len(strays) < len(names.examples) or any(name.startswith(own_prefixes) for name in strays):

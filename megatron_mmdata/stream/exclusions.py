@@ -12,8 +12,7 @@ import numpy as np
 from ..index.lookup import name_hashes, numbering_of
 from ..index.shards import Shards
 from ..index.values import Hashes, are_among, hash_values
-from ..plan.plan import Located
-from ..plan.rows import SHARD_SHIFT, document_number
+from ..plan.rows import SHARD_SHIFT
 from ..recipe.recipe import Recipe
 from ..tokenize.base import UNTRAINED
 from .documents import Documents
@@ -46,18 +45,6 @@ class Exclusions:
         """Returns whether the document with this `document_number` is excluded in a row."""
         unit, in_unit = divmod(document, 1 << SHARD_SHIFT)
         return self.starts(source, unit).get(in_unit, math.inf) <= row
-
-    def among(self, located: Sequence[Located]) -> list[int]:  # until the Reader takes the stage below
-        segments = [
-            (source, document_number(unit, document), row + own - first)
-            for source, row, (window, first, count) in located
-            for own in range(first, first + count)
-            for unit, document, _, _ in window.segments(own)
-        ]
-        return [position for position, segment in enumerate(segments) if self.holds(*segment)]
-
-    def before_excluded(self, _: Sequence[Located]) -> list[int]:
-        return []
 
     def name_hashes(self, source: str, unit: int) -> list[Hashes]:
         """Returns the hashes of those names of a unit's records that may be in a list."""

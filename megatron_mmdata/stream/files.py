@@ -5,13 +5,14 @@ A file that has been in the run keeps its place, even once it is excluded and de
 
 import logging
 import posixpath
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import RecipeError, shown
+from ..errors import RecipeError
 from ..index.catalog import Catalog
 from ..index.manifest import SourceFile
 from ..index.shards import Shards
@@ -34,11 +35,12 @@ class KnownFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Past:
-    """A Past is what a run has had of one source before the row at which this job starts."""
+    """A Past is what a run has had of one source so far."""
 
     files: Mapping[str, KnownFile] = field(default_factory=dict)
     """The files that had joined by then, in the plan's order."""
     row: int = 0
+    """The row up to which the run is known."""
     inherited: int = 0
     """So many of the first files are those of the stage that `start_after` names."""
     is_new_stage: bool = False
@@ -160,18 +162,31 @@ def _check_repeated_names(source: Source, newly_excluded: Collection[str], names
 
 
 def _absent_shards(source: str, names: Collection[str], lists: Sequence[ExcludeList]) -> dict[str, int]:
-    """Returns the recipe's own entries that have the form of a shard of this source, but name none of its files."""
-    absent: dict[str, int] = {}
-    suffixes = {posixpath.splitext(name)[1] for name in names} if lists else set()
-    for each in lists:
-        for entry in each.names:
-            name = entry.removeprefix(f"{source}/")
-            if name == entry or name in names or ":" in name or posixpath.splitext(name)[1] not in suffixes:
-                continue
-            if (meant := posixpath.basename(name)) in names:
-                raise RecipeError(f"`exclude` has {shown(entry)}, which is no shard's name. Write {source}/{meant}.")
-            absent.setdefault(entry, each.from_row)
-    return absent
+    """Returns the recipe's own entries that have the form of a shard of this source, but name none of its files.
+
+    It raises if one looks like a slip in the name of a file that is there.
+    """
+    entries: dict[str, int] = {}
+    for each in reversed(lists):
+        shards = (name.removeprefix(f"{source}/") for name in each.names if name.startswith(f"{source}/"))
+        entries.update((shard, each.from_row) for shard in shards if ":" not in shard and shard not in names)
+    if not entries:
+        return {}
+    by_essence = {_essence(name): name for name in names}
+    has_folders = any("/" in name for name in names)
+    for shard in entries:
+        meant = by_essence.get(_essence(shard if has_folders else posixpath.basename(shard)))
+        meant = meant or next((name for name in names if name.endswith(f"/{shard}")), None)
+        if meant:
+            raise RecipeError(f"`exclude` has {source}/{shard}, which is no shard's name. Write {source}/{meant}.")
+    suffixes = {posixpath.splitext(name)[1] for name in names}
+    return {f"{source}/{shard}": row for shard, row in entries.items() if posixpath.splitext(shard)[1] in suffixes}
+
+
+def _essence(name: str) -> str:
+    """Returns a shard's name without what is easily got wrong: case, leading zeros, separators and suffixes."""
+    stem = re.sub(r"(\.[a-z][a-z0-9]*){1,2}$", "", name.casefold())
+    return " ".join(word.lstrip("0") for word in re.findall(r"\d+|[^\W\d_]+", stem))
 
 
 def report_absent(absent: Collection[str]) -> None:

@@ -38,6 +38,8 @@ def _defaults_before_recorded(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         **DEFAULTS_BEFORE_RECORDED,
         "shuffle": fingerprint["settings"]["shuffle"],
         "split.by": fingerprint["settings"]["split.by"],
+        # More samples count as bad now, and a small source tolerates fewer. That must not stop a run that has begun.
+        "max_bad": 0.5,
         # A run that has excluded nothing has no such rows to keep.
         "exclude_keeps_inputs": bool(fingerprint["exclude"]),
     }

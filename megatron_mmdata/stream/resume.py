@@ -19,7 +19,7 @@ from .changes import (
 )
 from .defaults import as_resumed
 from .digests import FileDigests
-from .earlier_stage import after_earlier_stage, read_earlier_stage
+from .earlier_stage import after_earlier_stage, has_earlier_stage, read_earlier_stage
 from .exclusions import Exclusions
 from .files import KnownFile, Past
 from .fingerprint import After, Describer, Fingerprint, SourceFingerprint, digests_of
@@ -62,12 +62,16 @@ def origin_of(recipe: Recipe, resume: Resume | None, *, goes_on: bool) -> Origin
     if resume and saved and ("after" in saved or not recipe.start_after or not goes_on):
         after = saved.get("after")
         inherited = after["files"] if after else {}
+        # `mmdata show` asks about rows before the one at which the fingerprint was made.
+        row = max(resume.consumed, saved["position"]["row"] if "position" in saved else 0)
         pasts = {
-            name: Past(_known_files(source, resume.consumed), resume.consumed, inherited.get(name, 0))
+            name: Past(_known_files(source, row), row, inherited.get(name, 0))
             for name, source in saved["sources"].items()
         }
         return Origin(as_resumed(recipe, saved["defaults"]), pasts, after)
-    if not recipe.start_after:
+    # Any other stream takes only defaults from the earlier stage, and can do without if its split is certain.
+    has_certain_split = recipe.split.by is not None or not recipe.split.holds_out
+    if not recipe.start_after or (not goes_on and has_certain_split and not has_earlier_stage(recipe)):
         return Origin(recipe)
 
     earlier = read_earlier_stage(recipe)
@@ -139,9 +143,9 @@ def changes_in_outline(saved: Fingerprint, consumed: int, describer: Describer) 
 def changes_in_rows(
     saved: Fingerprint, consumed: int, describer: Describer, plan: Plan, exclusions: Exclusions
 ) -> list[Change]:
-    """Returns the changes that only the index and the plan show. If there are none, the stream keeps the saved digests.
+    """Returns the changes that only the index and the plan show. If no document has moved, the saved digests are kept.
 
-    The outline of the stream must be unchanged. What needs the least waiting is compared first.
+    No change of the outline may have moved one. What needs the least waiting is compared first.
     """
     position = usable_position(saved, consumed)
     consumed = max(1, consumed)
@@ -157,12 +161,12 @@ def changes_in_rows(
 
     reached_now = describer.reached(plan, consumed)  # without a position, this indexes all that was consumed
     changes = [] if position else _document_changes(saved, digests, position, reached)
-    changes = changes or list(exclusion_changes(saved, exclusions, consumed, plan, reached_now))
-    if not changes:
-        for name, each in digests.items():
-            stored = digests_of(saved["sources"][name])
-            each.recall(stored, each.covered_by(stored, reached.get(name, ())))
-    return changes
+    if changes:
+        return changes
+    for name, each in digests.items():
+        stored = digests_of(saved["sources"][name])
+        each.recall(stored, each.covered_by(stored, reached.get(name, ())))
+    return list(exclusion_changes(saved, exclusions, consumed, plan, reached_now))
 
 
 def usable_position(saved: Fingerprint, consumed: int) -> Position | None:

@@ -23,6 +23,7 @@ from ..recipe.topology import Topology
 from ..runtime import process, timeouts
 from ..storage import hub_data
 from .changes import Change
+from .delimiters import check_stored_delimiters
 from .digests import file_digests
 from .exclude_checks import check_exclusions
 from .exclude_lists import exclude_lists
@@ -113,16 +114,16 @@ class Stream:
         if resume:
             self.changes = changes_in_outline(resume.fingerprint, resume.consumed, self._describer)
             resume.refuse(self.changes)
-            position = None if self.changes else usable_position(resume.fingerprint, resume.consumed)
+            position = None if self._has_moved() else usable_position(resume.fingerprint, resume.consumed)
 
         self._index_and_check(position)
         if origin.earlier:
             check_stage_documents(origin.earlier, self._describer.digests)
         self.plan = self._make_plan(position)
-        if resume and not self.changes:
-            self.changes = self._changes_in_rows(resume.fingerprint, resume.consumed)
+        if resume and not self._has_moved():
+            self.changes += self._changes_in_rows(resume.fingerprint, resume.consumed)
             resume.refuse(self.changes)
-            if self.changes and position:  # it is that of other rows
+            if position and self._has_moved():  # it is that of other rows
                 self.plan = self._make_plan(None)
 
         is_training = self.split == "train"
@@ -130,6 +131,9 @@ class Stream:
             self._check_exclusions()
         self.reader = Reader(self.catalog, self.shards, self.plan, self.exclusions, recipe, is_training=is_training)
         self._builder = self.builder(Topology())
+
+    def _has_moved(self) -> bool:
+        return any(change.moves_documents for change in self.changes)
 
     def _make_describer(self, origin: Origin) -> Describer:
         recipe = self.recipe
@@ -176,6 +180,7 @@ class Stream:
             self.catalog.check(shards, self.split)
             if self.split == "train" and process.rank() == 0:
                 report_splits(self.recipe.split, self.catalog, shards, bool(self.exclusions))
+        check_stored_delimiters(self.catalog, self.shards)
 
     def _make_plan(self, position: Position | None) -> Plan:
         spec = self._describer.spec
@@ -199,7 +204,10 @@ class Stream:
     def _check_exclusions(self) -> None:
         accepted = set(self._sources.left_out)
         if self._resume and self._resume.consumed:
-            accepted.update(self._resume.fingerprint["exclude"])
+            saved = self._resume.fingerprint
+            accepted.update(saved["exclude"])
+            if any(stored["file"] is None for stored in saved.get("exclude_lists", ())):  # too many names to store
+                accepted.update(self._sources.absent)
         else:
             accepted.update(self._sources.absent)
             report_absent(self._sources.absent)

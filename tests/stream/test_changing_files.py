@@ -109,10 +109,11 @@ def test_mistakes_about_a_shard_stop_the_run(corpus):
     _, state = run(recipe, rows=30)
     with pytest.raises(mm.RecipeError, match=r"no longer has shard 1\.jsonl, which left at row 20"):
         run(corpus.recipe(), state, rows=1)
-    with pytest.raises(mm.RecipeError, match=r"'web/01\.jsonl', which names no sample"):
-        run(corpus.recipe(exclude=["web/1.jsonl", "web/01.jsonl"]), state, rows=1)
-    with pytest.raises(mm.RecipeError, match=r"Write web/2\.jsonl"):
-        mm.Stream(corpus.recipe(exclude=["web/web/2.jsonl"]))
+    with pytest.raises(mm.RecipeError, match=r"'web/11\.jsonl', which names no sample"):
+        run(corpus.recipe(exclude=["web/1.jsonl", "web/11.jsonl"]), state, rows=1)
+    for slip in ("web/web/2.jsonl", "web/002.jsonl", "web/2.JSONL", "web/2.jsonl.gz", "web/2"):
+        with pytest.raises(mm.RecipeError, match=r"Write web/2\.jsonl"):
+            mm.Stream(corpus.recipe(exclude=[slip]))
     with pytest.raises(mm.RecipeError, match="would move held-out documents"):
         mm.Stream(corpus.recipe(phases=recipe.phases, split={"valid": 0.1, "by": "range"}))
     (corpus.folder / FILES[1]).unlink()
