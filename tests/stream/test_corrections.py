@@ -32,7 +32,7 @@ def test_a_corrected_source_stops_a_resume(tmp_path, name):
 def test_the_switch_goes_on_with_the_same_ids_and_the_right_labels(tmp_path, name):
     saved = saved_by_the_first_release(name, tmp_path)
     recipe = recipe_of(name, tmp_path)
-    with mm.Loader(recipe, consumed=saved["state"]["consumed"]) as loader:
+    with mm.Loader(recipe, state=saved["state"], allow_changed_stream=True) as loader:
         assert next(loader).input_ids.tolist() == saved["next"]
     labels = [each for batch in one_pass(recipe) for each in segments(batch, "labels", 257)]
     assert sorted(each for each in labels if each[0] == X) == [[X, *ids[2:], X] for ids in IDS]
