@@ -1,6 +1,5 @@
 """Defines Documents, the tokenized records that an index stores, and the steps that rearrange their tokens."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -63,9 +62,6 @@ class Statistics:
 
     text_tokens: int = 0
     """This counts the tokens of the texts to which `bos` and `eos` apply."""
-    unknown_tokens: int = 0
-    unknown_sample: str = ""
-    """This is the start of a text that has unknown tokens."""
     missing_media: int = 0
     """So many of the bad records name a file that is missing, or failed in `map`. They may be good another time."""
     dropped: int = 0
@@ -74,9 +70,6 @@ class Statistics:
     marked_valid: int = 0
     marked_test: int = 0
     """These two count the documents whose records name that split for themselves."""
-    unused: Counter[str] = field(default_factory=Counter)
-    """This has a phrase for each thing that the records hold and that is not used, such as "`tools`, which the chat
-    template does not render", with the number of records. A start warns of it, and `mmdata check` fails."""
     guessed: str = ""
     """This names the field with the text, if nothing but its content says so."""
     turns: Mapping[int, Sequence[list[Turn]]] = field(default_factory=dict)

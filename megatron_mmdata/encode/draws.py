@@ -131,7 +131,10 @@ def draws_of(documents: Documents, content: Content, marks: Marks | None) -> Has
     if documents.paired or documents.siblings == "one_of":
         draws = draws[np.searchsorted(records, records)]
     draws &= ~np.uint32(MARK_BITS)
-    return draws if marks is None else draws | marks[records]
+    if marks is not None:
+        draws |= marks[records]
+    draws[sequences.lengths == 0] = 0
+    return draws
 
 
 def _text_of(example: Example) -> str:

@@ -236,7 +236,7 @@ class Encoder:
         self, shard: ShardFile, kinds: Kinds, first_records: Callable[[list[str]], Sequence[Record]]
     ) -> Fields:
         schema = Schema(
-            source=self.source,
+            source=replace(self.source, **shard.field_keys()),  # type: ignore[arg-type]
             path=shard.path,
             all_kinds=kinds,
             reads_text=self.tokenizer.reads_text,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, RecipeError, shown
+from ..errors import DataError, RecipeError, scrub, shown
 from ..examples.fields import Record, opened
 from ..examples.named_files import MissingFile
 from ..examples.split_fields import Mark, Marks, mark_of_record, split_fields_within
@@ -16,7 +16,6 @@ from ..runtime import user_files
 from ..runtime.threads import sleep_or_cancel
 from ..runtime.user_code import import_function
 from ..storage.retry import causes_of, is_transient
-from ..storage.urls import scrub
 
 log = logging.getLogger("megatron_mmdata")
 

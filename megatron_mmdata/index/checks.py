@@ -40,10 +40,6 @@ def too_many_bad(bad: int, samples: int, max_bad: float) -> bool:
     return bad > allowed_bad(samples, max_bad)
 
 
-def unused_in(shards: Iterable[Shard]) -> dict[str, int]:
-    return {}
-
-
 def passed_over(contents: Contents, shards: Iterable[Shard]) -> dict[str, str]:
     """Returns why each of a source's files that gives no record does not, by its path. `shards` are all its units."""
     has_records: dict[str, bool] = {}
@@ -52,7 +48,7 @@ def passed_over(contents: Contents, shards: Iterable[Shard]) -> dict[str, str]:
     return {**contents.passed_over, **{path: "it is empty" for path, has in has_records.items() if not has}}
 
 
-def report_contents(name: str, contents: Contents, *_: object) -> None:
+def report_contents(name: str, contents: Contents) -> None:
     """Logs the files of a source that are no data, such as notes, and those that its manifest leaves out."""
     files = contents.passed_over
     if process.rank() != 0 or not files:
@@ -116,7 +112,7 @@ def _sum_of(summaries: Sequence[Summary]) -> Summary:
     )
 
 
-def check_shards(source: Shards, new: list[Shard], *, max_bad: float, **_: object) -> None:
+def check_shards(source: Shards, new: list[Shard], *, max_bad: float) -> None:
     """Raises if the known shards and the `new` ones together are unfit to train on.
 
     Otherwise it warns of what is left out of the new shards or, if there are none, of the known ones.

@@ -55,19 +55,19 @@ def source_of(segment: Segment, arrays: Sections, number: int, section: str = "m
     path, offset, size, status = place
     if is_url(path):
         return Range(path, offset, size, status, f"{path}, {shard.key(arrays, segment.document)}")
-    if status is None and offset == 0 and section == "media":
-        _check_named_file(segment, path, size)
     return FileRange(os.fsencode(path), offset, size, status)
 
 
-def _check_named_file(segment: Segment, path: str, size: int) -> None:
+def _check_named_file(segment: Segment, source: FileRange) -> None:
     """Raises if a file that a record names has been replaced. A start checks only a sample of a large source's."""
+    is_whole_named_file = source.status is None and source.offset == 0
     try:
-        has_changed = os.stat(path).st_size != size
+        has_changed = is_whole_named_file and os.stat(source.path).st_size != source.size
     except OSError:  # The read will try again, and say what is wrong.
         return
     if has_changed:
         segment.shard.discard_index()
+        path = os.fsdecode(source.path)
         raise DataError(f"{path} has changed since it was indexed. Restore it, or start again to index it anew.")
 
 
@@ -181,7 +181,7 @@ class MediaStage:
     def _items_in(self, documents: Documents, document: int, decode: bool) -> Iterator[_Item]:
         """Yields the items of one document of the micro-batch."""
         segment = documents.segments[document]
-        if not segment.shard.summary.media:
+        if not segment.shard.summary.media or document in documents.blanked:
             return
         arrays = segment.shard.held_arrays()
         records = list(kept_records(segment, arrays))
@@ -192,6 +192,9 @@ class MediaStage:
         key = documents.table.key(documents.together(document)[0])
         first_number = media_range(arrays, segment.document).start if segment.start else records[0].number
         for record in records:
+            source = source_of(segment, arrays, record.number) if decode else None
+            if isinstance(source, FileRange):
+                _check_named_file(segment, source)
             yield _Item(
                 modality=self._modalities[record.kind],
                 measure=record.measure,
@@ -199,7 +202,7 @@ class MediaStage:
                 document=document,
                 position=record.position,
                 number=record.number,
-                source=source_of(segment, arrays, record.number) if decode else None,
+                source=source,
                 segment=segment,
                 arrays=arrays,
                 documents=documents,

@@ -41,7 +41,6 @@ def sources_in(recipe: Recipe, split: str, catalog: Catalog | None = None) -> li
     A folder's own splits overrule the recipe's shares. A source that has a held-out split by neither may have records
     that name it, so a few of its units are indexed.
     """
-    catalog = getattr(catalog, "__self__", catalog)
     by_recipe = set(recipe.sources_of(split))
     list_contents = catalog.contents if catalog else functools.partial(list_source, recipe.index_spec())
 
@@ -137,6 +136,13 @@ def open_for(selection: Selection, shard: Shard, fit: Fit | None = None, bucket:
     has_share = selection.draws not in (ALL_DRAWS, NO_DRAWS)
     by_position = has_share and (shard.summary.in_place or not selection.by_content)
     return shard.open(fit, bucket, by_position=by_position, plain_key=selection.by_content)
+
+
+def in_split(shard: Shard, selection: Selection) -> NDArray[np.bool_]:
+    """Returns which of a unit's documents the plan would take for the split, whether or not they have tokens."""
+    documents = selection.ranges[shard.number] if selection.ranges else None
+    opened = open_for(selection, shard)
+    return _native.in_split(opened, selection.draws, documents, selection.by_content, selection.mark).view(bool)
 
 
 def report_splits(asked: Split, catalog: Catalog, shards: Shards, has_exclusions: bool) -> None:

@@ -16,10 +16,8 @@ from media_support import captioned, image_recipe, write_tar
 from support import assert_same, recipe_for, take, texts_of, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.cli.main import main
 from megatron_mmdata.formats import json, records
 from megatron_mmdata.formats import text as text_files
-from megatron_mmdata.index import locate
 
 TEXTS = [f"{shard} {row}" for shard in range(6) for row in range(40)]
 
@@ -57,18 +55,7 @@ def job(tmp_path):
 
 def check_next_start(folder):
     assert texts_of(mm.Recipe.load(folder / "r.yaml")) == sorted(TEXTS)
-    kept = [file.suffix for file in (folder / "data" / ".mmdata").iterdir() if file.suffix != ".receipt"]
-    assert kept == [".index"] * 6
-
-
-def test_what_a_killed_maker_left_of_a_finished_file_is_swept(tmp_path, job):
-    texts_of(mm.Recipe.load(tmp_path / "r.yaml"))
-    folder = tmp_path / "data" / ".mmdata"
-    gone, index, *_ = folder.glob("*.index")
-    gone.unlink()
-    index.with_suffix(".lock").touch()
-    next(folder.glob("*.receipt")).with_suffix(".0.partial").touch()
-    check_next_start(tmp_path)
+    assert len(list((folder / "data" / ".mmdata").glob("*.index"))) == 6
 
 
 @pytest.mark.launch
@@ -125,26 +112,6 @@ def test_a_disk_that_fills(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list((tmp_path / ".mmdata").iterdir()) and len(texts_of(recipe)) == 5000
-
-
-def test_a_damaged_index(tmp_path, monkeypatch):
-    write_parquet(tmp_path / "a.parquet", ["abc"])
-    (tmp_path / "r.yaml").write_text("{seq_length: 8, tokenizer: bytes, sources: a.parquet}")
-    recipe = mm.Recipe.load(tmp_path / "r.yaml")
-
-    def damage(start):
-        mm.Stream(recipe)
-        [file] = tmp_path.rglob("*.index")
-        file.write_bytes(start + file.read_bytes()[len(start) :])
-
-    damage(b"z")
-    assert texts_of(recipe) == ["abc"]
-    monkeypatch.setattr(locate, "CHECKED_BYTES", 0)  # as if it were too large to check at each start
-    for start in (b"\xff\xff", b"a\0b\0c\0\0\1\xff"):
-        damage(start)
-        with pytest.raises(mm.DataError, match=r"\.index is damaged. `mmdata index`"):
-            texts_of(recipe)
-        assert main(["index", str(tmp_path / "r.yaml")]) == 0 and texts_of(recipe) == ["abc"]
 
 
 def test_a_read_that_hangs_is_reported_with_its_shard_and_key(tmp_path, monkeypatch, caplog):

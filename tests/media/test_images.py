@@ -136,7 +136,7 @@ def half_jpeg():
 
 def test_what_is_no_picture_is_left_out(tmp_path, caplog):
     members = [("html.jpg", "<html>404</html>"), ("html.txt", "a"), ("huge.jpg", huge_png()), ("huge.txt", "b")]
-    [batch] = one_pass(image_recipe(write_tar(tmp_path / "a.tar", members + captioned([5]))))
+    [batch] = one_pass(image_recipe(write_tar(tmp_path / "a.tar", members + captioned([5])), max_bad=0.7))
     assert captions_in(batch) == ["5"]
     assert (
         "html: its picture is in no known format" in caplog.text and "20000x20000, more than the limit" in caplog.text
@@ -193,12 +193,13 @@ def jitter(picture, generator):
 
 def test_augmentation_is_seeded_by_the_sample_and_the_epoch(tmp_path):
     path = write_tar(tmp_path / "a.tar", captioned([1, 2, 3, 4]))
-    sources = [{"path": str(path)}, {"path": str(path), "split": "valid"}]
+    held_out = write_tar(tmp_path / "b.tar", captioned([5, 6]))
+    sources = [{"path": str(path)}, {"path": str(held_out), "split": "valid"}]
     recipe = image_recipe("", {"augment": "test_images:jitter"}, sources=sources)
     epochs = take(recipe, 3, workers=2)
     assert len({level for batch in epochs for level in levels_in(batch)}) >= 10
     assert_same(take(recipe, 1, consumed=2)[0], epochs[2])
-    assert sorted(levels_in(take(recipe, 1, split="valid")[0])) == [1, 2, 3, 4]
+    assert sorted(levels_in(take(recipe, 1, split="valid")[0])) == [5, 6]
 
 
 def torch_threads(picture, generator):
@@ -241,7 +242,7 @@ def test_truncation_under_mlm_delivers_no_picture_without_its_slot(tmp_path, seq
         (tmp_path / f"{level}.png").write_bytes(flat(level))
     records = [{"image": names, "text": "MKV"} for names in (["10.png", "20.png", "30.png"], ["40.png"])]
     (tmp_path / "a.json").write_text(json.dumps(records))
-    keys = {"tokenizer": "protein", "objective": "mlm", "seq_length": seq_length}
+    keys = {"tokenizer": "protein", "objective": "mlm", "seq_length": seq_length, "overlong": "truncate"}
     [batch] = one_pass(image_recipe(tmp_path / "a.json", {"tokens": 1}, **keys), micro_batch_size=2)
     assert sorted(levels_in(batch)) == levels and (batch.input_ids == IMAGE_ID).sum() == len(levels)
 

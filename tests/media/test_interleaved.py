@@ -30,10 +30,10 @@ def read(path, **keys):
 
 
 def test_marks_place_a_list_of_pictures(tmp_path):
-    path = lines(tmp_path, {"text": "AB<image>CD<image><eod>", "images": ["20.png", "10.png"]})
-    assert read(path) == (["AB@@@CD@@@<eod>|"], [20, 10])
+    path = lines(tmp_path, {"text": "AB<image>CD<image>EF", "images": ["20.png", "10.png"]})
+    assert read(path) == (["AB@@@CD@@@EF|"], [20, 10])
     [batch] = one_pass(image_recipe(path))
-    assert spelt(*segments(batch, "labels", PAD)) == "B___CD___<eod>|_"
+    assert spelt(*segments(batch, "labels", PAD)) == "B___CD___EF|_"
 
 
 def test_marks_in_a_lone_pictures_caption_stay_text_and_a_page_may_have_no_picture(tmp_path):
@@ -131,10 +131,21 @@ def qwen(tmp_path):
 def test_a_picture_that_no_row_holds_is_reported(tmp_path, qwen, caplog):
     (tmp_path / "big.png").write_bytes(flat(9, (280, 280)))
     path = lines(tmp_path, {"text": "A<image>B<image>", "images": ["big.png", "10.png"]})
+    keys = {"image": {"processor": str(qwen)}, "seq_length": 16}
+    with pytest.raises(mm.MMDataError, match="`seq_length`"):
+        mm.Stream(recipe_for(path, str(qwen), **keys))
     with caplog.at_level(logging.WARNING):
-        batches = one_pass(recipe_for(path, str(qwen), image={"processor": str(qwen)}, seq_length=16))
+        batches = one_pass(recipe_for(path, str(qwen), overlong="split", **keys))
     assert sum(len(each.media["image_grid_thw"]) for each in batches) == 1
-    assert "at least 1 of its media take more tokens than `seq_length` (16)" in caplog.text
+    assert "longer than `seq_length` (16): 1 pictures" in caplog.text
+
+
+def test_the_positions_of_a_video_are_never_guessed(tmp_path, qwen):
+    pytest.importorskip("av")
+    (qwen / "config.json").unlink()
+    path = write_tar(tmp_path / "a.tar", [("a.mp4", movie(4)), ("a.txt", "Noise.")])
+    with pytest.raises(mm.RecipeError, match=r"no config\.json with `vision_config\.tokens_per_second`"):
+        mm.Stream(recipe_for(path, str(qwen), image={"processor": str(qwen)}, video={"fps": 2}))
 
 
 @pytest.mark.parametrize("kind", ["tar", "jsonl"])

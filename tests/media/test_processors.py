@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import pickle
+import shutil
 
 import numpy as np
 import PIL.Image
@@ -400,3 +401,13 @@ def test_the_style_hf_passes_on_all_that_a_processor_made(family, tmp_path):
     made |= {"labels": made["input_ids"], "unheard_of": torch.ones(1)}
     assert inputs_of(made).keys() == made.keys()
     assert inputs_of(dict(made)).keys() == made.keys() - {"unheard_of"}
+
+
+def test_without_a_config_pictures_keep_their_positions_and_video_is_refused(tmp_path, family):
+    model, _ = family("qwen2_5_vl")
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
+    records = [chat(("image", picture(0)))]
+    [expected], [found] = (one_pass(recipe_of(tmp_path, each, records)) for each in (model, bare))
+    assert torch.equal(found.media["mrope_position_ids"], expected.media["mrope_position_ids"])
+    with pytest.raises(mm.RecipeError, match=r"no config\.json, on which the positions of a video depend"):
+        mm.Stream(recipe_of(tmp_path, bare, [chat(("video", movie(8)))]))
