@@ -216,7 +216,8 @@ class Gather {
           uint32_t next = kUntrained;
           if (!copy(origin, tokens.data(), next)) continue;
           if (!std::all_of(tokens.begin(), tokens.end(), [&](uint32_t token) { return speller.knows(token); })) continue;
-          const auto [head, tail] = fixed_ends(origin, tokens.data());
+          auto [head, tail] = fixed_ends(origin, tokens.data());
+          while (head && head + tail < tokens.size() && is_special(tokens[head])) ++head;  // a BOS may be several tokens
           recut_numbers_[segment] = recuts_.size();
           recuts_.emplace_back(speller, window.block->fim(), origin.fim_key(), std::move(tokens), head, tail);
         }

@@ -10,6 +10,8 @@ from .documents import Lengths
 
 MIN_INNER_RUN = 3
 """Inside a sequence, an id that may have another use is padding only in a run of this length."""
+MIN_SHARE_PADDED = 0.25
+"""A pad id that is only a default is padding if this share of the sequences has a run of it at an end."""
 
 
 class FoundPadding(NamedTuple):
@@ -68,6 +70,9 @@ class Padding:
         is_leading = runs.is_leading & ~is_whole
         is_trailing = runs.is_trailing & ~is_whole
         is_inner = ~runs.is_leading & ~runs.is_trailing
+        padded = np.count_nonzero((is_leading | is_trailing) & (sizes > 1))
+        if not self._is_declared and padded < MIN_SHARE_PADDED * np.count_nonzero(lengths):
+            return None
 
         # Where the id has another use, the first of a run stays: as the BOS, or as the end token.
         keeps_first = np.zeros(len(sizes), bool)

@@ -4,12 +4,11 @@
 ids, which runs no Python for each record. Both add BOS and EOS with `_add_delimiters`, by the rules in `_rules`.
 """
 
-import bisect
 import contextlib
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,19 +21,18 @@ from ..chat.messages import Turn
 from ..errors import RecipeError, shown
 from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Mask, Text
 from ..examples.fields import Kind, kind_of_type
-from ..examples.media import marks_of
 from ..examples.read import outside_vocabulary, shared_start
-from ..formats.records import Bad, not_utf8, taken
+from ..formats.records import not_utf8, taken
 from ..media.base import Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
-from ..tokenize.base import UNTRAINED, SpecialToken, Tokenizer, as_array, escape_of, escape_special
-from ..tokenize.offsets import Alignment, Span, any_of
+from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
+from .interleaver import Interleaver
 from .padding import Padding
 from .rendered import RenderedText, closing_tokens
+from .tokenized import ID_BITS, Tokenized, has_placeholder_id
 
-ID_BITS = UNTRAINED - 1
 MAX_SAMPLE_CHARACTERS = 200
 MAX_BLANK_TOKENS = 3
 """So many tokens of white space may follow the end token of a text that spells it out."""
@@ -53,6 +51,12 @@ class Delimiters(NamedTuple):
     """This says whether they are CLS and SEP, which a document keeps if it is cut."""
     answer_tail: int | None
     """This follows the answer to a prompt. By default it is the token at which the model stops generating."""
+    after_head: tuple[int, ...]
+    """These follow the head, if it is only the first of the ids that the tokenizer puts before a text."""
+
+    @property
+    def head_length(self) -> int:
+        return 0 if self.head is None else 1 + len(self.after_head)
 
 
 def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
@@ -70,7 +74,8 @@ def delimiters_of(spec: IndexSpec, tokenizer: Tokenizer) -> Delimiters:
     if spec.eos is not None:
         tail = answer_tail = _chosen_id("eos", spec.eos, answer_tail, tokenizer)
     are_cls_sep = has_cls and head is not None and (head, tail) == usual
-    return Delimiters(head, tail, are_cls_sep, answer_tail)
+    after_head = tokenizer.added_prefix()[1:] if head == tokenizer.added_bos() and not has_cls else ()
+    return Delimiters(head, tail, are_cls_sep, answer_tail, after_head)
 
 
 def id_of(key: str, token: str | int, tokenizer: Tokenizer) -> int:
@@ -109,8 +114,10 @@ class _Rule:
     head: int | None = None
     tail: int | None = None
     """These two have the bit UNTRAINED if they are not trained on."""
+    after_head: tuple[int, ...] = ()
+    """These come with the head, and are trained on if it is."""
     media_after: int | None = None
-    """Media that is not interleaved goes first or, if the sequence starts with this id, right after that."""
+    """Media that is not interleaved goes first or, if the sequence starts with this id, right after the head."""
     keeps_empty: bool = True
     """If this is false, an Example that has no tokens and is not interleaved stays empty, and loses its media."""
     if_untrained: str | None = None
@@ -125,7 +132,7 @@ def _rules(spec: IndexSpec, tokenizer: Tokenizer, delimiters: Delimiters) -> dic
     before_prompt = None if tokenizer.always_adds_cls_sep else head
     chat_head = tokenizer.bos_id() if spec.processor_adds_bos else None
     filler = tokenizer.vocabulary.pad_id if head is None and tail is None else tail
-    return {
+    rules = {
         Form.DOCUMENT: _Rule(head=head, tail=tail, media_after=head, keeps_empty=False),
         Form.COMPLETION: _Rule(
             head=_untrained(head), tail=delimiters.answer_tail, media_after=before_prompt, if_untrained=no_label
@@ -136,62 +143,11 @@ def _rules(spec: IndexSpec, tokenizer: Tokenizer, delimiters: Delimiters) -> dic
         Form.MEDIA_ONLY: _Rule(head=_untrained(head), tail=_untrained(tail), media_after=head),
         Form.EXTRAS_ONLY: _Rule(head=_untrained(head), tail=_untrained(filler)),
     }
+    return {form: replace(rule, after_head=delimiters.after_head) for form, rule in rules.items()}
 
 
 def _untrained(token: int | None) -> int | None:
     return None if token is None else token | UNTRAINED
-
-
-@dataclass(frozen=True)
-class _Tokenized:
-    """_Tokenized holds some sequences, one after another, that have no placeholders yet."""
-
-    tokens: IdArray
-    lengths: Lengths
-    has_masks: bool = False
-    """If this is true, the tokens are uint32, and may have the bit UNTRAINED."""
-    bad: Mapping[int, str] = field(default_factory=dict)
-    media: Sequence[PlacedAttachment] = ()
-    statistics: Statistics = field(default_factory=Statistics)
-    has_inner_padding: bool = False
-    """This says whether the only masks are those of padding inside stored ids, which are running text all the same."""
-
-    @classmethod
-    def of_masked(cls, sequences: Sequence[NDArray[np.uint32]]) -> "_Tokenized":
-        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        return cls(np.concatenate(sequences), lengths, has_masks=True)
-
-    def split(self) -> list[IdArray]:
-        return np.split(self.tokens, self.lengths.cumsum()[:-1]) if len(self.lengths) else []
-
-    def first_ids(self) -> Lengths:
-        """Returns the first id of each sequence without the bit UNTRAINED, or -1 if the sequence is empty."""
-        is_filled = self.lengths > 0
-        first_ids = np.full(len(self.lengths), -1, np.int64)
-        first_ids[is_filled] = self.tokens[starts_of(self.lengths)[is_filled]].astype(np.int64) & ID_BITS
-        return first_ids
-
-    def last_tokens(self, skipped: Lengths) -> Lengths:
-        """Returns each sequence's last token but for `skipped` ones, as it is stored, or -1 if it has none."""
-        is_filled = self.lengths > skipped
-        last_tokens = np.full(len(self.lengths), -1, np.int64)
-        last_tokens[is_filled] = self.tokens[(self.lengths.cumsum() - skipped)[is_filled] - 1]
-        return last_tokens
-
-    def with_bad(self, causes: Mapping[int, str]) -> "_Tokenized":
-        """Returns the same with more bad sequences. One that was bad already keeps its first cause."""
-        return replace(self, bad={**causes, **self.bad}) if causes else self
-
-    def without(self, is_dropped: Mask) -> "_Tokenized":
-        """Returns the same with some sequences emptied."""
-        if not is_dropped.any():
-            return self
-        return replace(
-            self,
-            tokens=self.tokens[~is_dropped.repeat(self.lengths)],
-            lengths=np.where(is_dropped, 0, self.lengths),
-            media=[placed for placed in self.media if not is_dropped[placed.document]],
-        )
 
 
 class _Way(NamedTuple):
@@ -289,7 +245,7 @@ class ExampleTokenizer:
             is_text_only=not is_rendered.any(),
         )
 
-    def _tokenize_texts(self, way: _Way, strings: pa.LargeStringArray) -> _Tokenized:
+    def _tokenize_texts(self, way: _Way, strings: pa.LargeStringArray) -> Tokenized:
         sequences, _ = self._add_delimiters(self._tokenize_strings(way, strings), way)
         return sequences
 
@@ -310,7 +266,7 @@ class ExampleTokenizer:
                     examples[number] = examples[number]._replace(has_special_tokens=True)
         return examples
 
-    def _without_padding(self, stored: _Tokenized) -> _Tokenized:
+    def _without_padding(self, stored: Tokenized) -> Tokenized:
         """Removes the padding at the ends of stored ids, and takes the labels from any inside them."""
         if self._source.mask == NO_MASK:
             return stored
@@ -326,7 +282,7 @@ class ExampleTokenizer:
         lengths = stored.lengths - np.bincount(owners, minlength=len(stored.lengths))
         return replace(stored, tokens=stored.tokens[~padding.is_outer], lengths=lengths)
 
-    def _column_documents(self, sequences: _Tokenized) -> Documents:
+    def _column_documents(self, sequences: Tokenized) -> Documents:
         sequences = sequences.with_bad(self._with_placeholder_ids(sequences))
         is_bad = np.zeros(len(sequences.lengths), bool)
         is_bad[list(sequences.bad)] = True
@@ -340,7 +296,7 @@ class ExampleTokenizer:
             statistics=sequences.statistics,
         )
 
-    def _read_id_column(self, column: pa.Array) -> _Tokenized:
+    def _read_id_column(self, column: pa.Array) -> Tokenized:
         lengths = np.asarray(pc.list_value_length(column).fill_null(0), np.int64)
         flat = column.flatten()
         ids = flat.fill_null(0).to_numpy()
@@ -351,9 +307,9 @@ class ExampleTokenizer:
         for number, place in _first_in_each(is_wrong, lengths).items():
             is_null = not flat[place].is_valid
             bad[number] = "one of its ids is null" if is_null else outside_vocabulary(ids[place], self._vocabulary.size)
-        return _Tokenized(ids.astype(self._vocabulary.dtype), lengths, bad=bad)
+        return Tokenized(ids.astype(self._vocabulary.dtype), lengths, bad=bad)
 
-    def _tokenize_alike(self, way: _Way, examples: Sequence[Example], records: IdArray) -> _Tokenized:
+    def _tokenize_alike(self, way: _Way, examples: Sequence[Example], records: IdArray) -> Tokenized:
         """Tokenizes Examples of one Way, adds BOS and EOS, and says where their media goes."""
         rule = self._rules[way.form]
         if way.is_interleaved:
@@ -381,7 +337,7 @@ class ExampleTokenizer:
             sequences = sequences.with_bad(dict.fromkeys(_without_labels(sequences), rule.if_untrained))
         return sequences
 
-    def _add_delimiters(self, bodies: _Tokenized, way: _Way) -> tuple[_Tokenized, Mask]:
+    def _add_delimiters(self, bodies: Tokenized, way: _Way) -> tuple[Tokenized, Mask]:
         """Returns the sequences with BOS and EOS around them, and which of them got a BOS."""
         rule = self._rules[way.form]
         dtype = np.uint32 if bodies.has_masks else self._vocabulary.dtype
@@ -404,19 +360,23 @@ class ExampleTokenizer:
                 gets_head &= (bodies.first_ids() != rule.head & ID_BITS) | is_only_tail
 
         lengths = bodies.lengths.copy()
-        lengths[gets_head] += 1
+        lengths[gets_head] += 1 + len(rule.after_head)
         lengths[gets_tail] += 1
         ends = lengths.cumsum()
         tokens = np.empty(int(lengths.sum()), dtype)
         is_body = np.ones(len(tokens), bool)
-        for token, places in ((rule.head, (ends - lengths)[gets_head]), (rule.tail, ends[gets_tail] - 1)):
-            if token is not None:
-                tokens[places] = token
-                is_body[places] = False
+        added = [] if rule.tail is None else [(rule.tail, ends[gets_tail] - 1)]
+        if rule.head is not None:
+            head_places = (ends - lengths)[gets_head]
+            for offset, token in enumerate([rule.head, *rule.after_head]):
+                added.append((token | rule.head & UNTRAINED, head_places + offset))
+        for token, places in added:
+            tokens[places] = token
+            is_body[places] = False
         tokens[is_body] = bodies.tokens
         return replace(bodies, tokens=tokens, lengths=lengths), gets_head
 
-    def _ends_with(self, bodies: _Tokenized, tokens: Sequence[int]) -> Mask:
+    def _ends_with(self, bodies: Tokenized, tokens: Sequence[int]) -> Mask:
         """Returns whether each sequence ends with one of these tokens. White space may follow, except after a SEP."""
         skipped = np.zeros(len(bodies.lengths), np.int64)
         last_tokens = bodies.last_tokens(skipped)
@@ -432,7 +392,7 @@ class ExampleTokenizer:
     def _is_blank(self, token: int) -> bool:
         return self._tokenizer.spells_text and self._tokenizer.bytes_of(token).isspace()
 
-    def _tokenize_parts(self, way: _Way, examples: Sequence[Example]) -> _Tokenized:
+    def _tokenize_parts(self, way: _Way, examples: Sequence[Example]) -> Tokenized:
         """Tokenizes each Text on its own, and strings it together with the Ids."""
         parts: list[Text | Ids] = []
         owners = []
@@ -461,7 +421,7 @@ class ExampleTokenizer:
         lengths = np.bincount(np.array(owners, np.int64), pieces.lengths, len(examples)).astype(np.int64)
         return replace(pieces, lengths=lengths)
 
-    def _tokenize_completions(self, way: _Way, examples: Sequence[Example], records: IdArray) -> _Tokenized:
+    def _tokenize_completions(self, way: _Way, examples: Sequence[Example], records: IdArray) -> Tokenized:
         """Tokenizes each prompt together with its answer, since a token may reach across the joint.
 
         An answer starts where the ids first differ from those of the prompt alone. The two answers of a pair start at
@@ -474,7 +434,7 @@ class ExampleTokenizer:
             prompts.append("".join(part.text for part in texts if not part.trained))
             wholes.append("".join(part.text for part in texts))
         distinct_prompts = list(dict.fromkeys(prompts))
-        encoded = _Tokenized(*self._tokenizer_for(way).encode(as_array([*distinct_prompts, *wholes]))).split()
+        encoded = Tokenized(*self._tokenizer_for(way).encode(as_array([*distinct_prompts, *wholes]))).split()
         ids_of_prompt = dict(zip(distinct_prompts, encoded, strict=False))
         sequences = [ids.astype(np.uint32) for ids in encoded[len(distinct_prompts) :]]
 
@@ -484,12 +444,12 @@ class ExampleTokenizer:
             answer_starts[record] = min(start, answer_starts.get(record, start))
         for record, ids in zip(records.tolist(), sequences, strict=True):
             ids[: answer_starts[record]] |= UNTRAINED
-        return _Tokenized.of_masked(sequences)
+        return Tokenized.of_masked(sequences)
 
-    def _tokenize_strings(self, way: _Way, strings: pa.LargeStringArray) -> _Tokenized:
+    def _tokenize_strings(self, way: _Way, strings: pa.LargeStringArray) -> Tokenized:
         ids, lengths = self._tokenizer_for(way).encode(strings)
         if way.form is not Form.DOCUMENT:
-            return _Tokenized(ids, lengths)
+            return Tokenized(ids, lengths)
 
         statistics = Statistics(text_tokens=len(ids))
         bad = {}
@@ -501,7 +461,7 @@ class ExampleTokenizer:
         if self._source.untrained:
             ids = ids.astype(np.uint32)
             ids[self._tokenizer.untrained(strings, self._source.untrained)] |= UNTRAINED
-        return _Tokenized(ids, lengths, has_masks=bool(self._source.untrained), bad=bad, statistics=statistics)
+        return Tokenized(ids, lengths, has_masks=bool(self._source.untrained), bad=bad, statistics=statistics)
 
     def _unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> dict[int, str]:
         """Returns the cause for each string that the tokenizer cannot read."""
@@ -515,15 +475,15 @@ class ExampleTokenizer:
         """Returns whether the source's `untrained` has masked some DNA, which is running text all the same."""
         return bool(self._source.untrained) and self._column_way in ways
 
-    def _with_placeholder_ids(self, sequences: _Tokenized) -> dict[int, str]:
+    def _with_placeholder_ids(self, sequences: Tokenized) -> dict[int, str]:
         """Returns the cause for each sequence that has a placeholder's id, which the model would take for media."""
         if not self._placeholder_ids:
             return {}
         ids = sequences.tokens & np.uint32(ID_BITS) if sequences.has_masks else sequences.tokens
         places = _first_in_each(np.isin(ids, self._placeholder_ids), sequences.lengths)
-        return {number: _has_placeholder_id(ids[place]) for number, place in places.items()}
+        return {number: has_placeholder_id(ids[place]) for number, place in places.items()}
 
-    def _merged(self, groups: Sequence[tuple[Sequence[int], _Tokenized]]) -> _Tokenized:
+    def _merged(self, groups: Sequence[tuple[Sequence[int], Tokenized]]) -> Tokenized:
         """Puts the sequences of several groups in the order of their numbers."""
         if not groups:
             return self._nothing()
@@ -537,7 +497,7 @@ class ExampleTokenizer:
             bad.update({numbers[own]: cause for own, cause in group.bad.items()})
             media += [placed._replace(document=numbers[placed.document]) for placed in group.media]
         in_order = [sequences[number] for number in range(len(sequences))]
-        return _Tokenized(
+        return Tokenized(
             tokens=np.concatenate(in_order),
             lengths=np.fromiter(map(len, in_order), np.int64, len(in_order)),
             has_masks=any(group.has_masks for _, group in groups),
@@ -547,8 +507,8 @@ class ExampleTokenizer:
             statistics=Statistics(text_tokens=sum(group.statistics.text_tokens for _, group in groups)),
         )
 
-    def _nothing(self) -> _Tokenized:
-        return _Tokenized(np.empty(0, self._vocabulary.dtype), np.empty(0, np.int64))
+    def _nothing(self) -> Tokenized:
+        return Tokenized(np.empty(0, self._vocabulary.dtype), np.empty(0, np.int64))
 
     def _tokenizer_for(self, way: _Way) -> Tokenizer:
         return self._matching_tokenizer if way.has_special_tokens else self._tokenizer
@@ -563,13 +523,13 @@ class ExampleTokenizer:
         return self._tokenizer.matching_special()
 
     @cached_property
-    def _interleaver(self) -> "_Interleaver":
+    def _interleaver(self) -> Interleaver:
         if not self._tokenizer.reads_special_strings:
             raise RecipeError(
                 f"Source {self._source.name!r} has media among its text, which `tokenizer` {self._tokenizer.name!r} "
                 "cannot place. Use one for text."
             )
-        return _Interleaver(self._tokenizer, self._modalities)
+        return Interleaver(self._tokenizer, self._modalities)
 
 
 def _numbers_by_way(examples: Sequence[Example]) -> dict[_Way, list[int]]:
@@ -612,10 +572,6 @@ def _first_in_each(is_found: Mask, lengths: Lengths) -> dict[int, int]:
     return dict(zip(numbers.tolist(), places[firsts].tolist(), strict=True))
 
 
-def _has_placeholder_id(token: int) -> str:
-    return f"its text has the id {token}, which is kept for placeholders"
-
-
 def _attachments_of(examples: Sequence[Example]) -> list[tuple[int, Attachment]]:
     """Returns each attachment with the number of its Example."""
     return [
@@ -626,30 +582,32 @@ def _attachments_of(examples: Sequence[Example]) -> list[tuple[int, Attachment]]
     ]
 
 
-def _placed_first(
-    media: Sequence[tuple[int, Attachment]], sequences: _Tokenized, rule: _Rule
-) -> list[PlacedAttachment]:
+def _placed_first(media: Sequence[tuple[int, Attachment]], sequences: Tokenized, rule: _Rule) -> list[PlacedAttachment]:
     """Places media at the start of its sequence, after the BOS or CLS that the rule allows."""
     if not media:
         return []
     first_ids = sequences.first_ids().tolist()
+    head_lengths = np.minimum(1 + len(rule.after_head), sequences.lengths).tolist()
     return [
-        PlacedAttachment(number, 1 if first_ids[number] == rule.media_after else 0, attachment)
+        PlacedAttachment(number, head_lengths[number] if first_ids[number] == rule.media_after else 0, attachment)
         for number, attachment in media
         if rule.keeps_empty or sequences.lengths[number]
     ]
 
 
-def _placed_after_head(bodies: _Tokenized, got_head: Mask, rule: _Rule) -> list[PlacedAttachment]:
+def _placed_after_head(bodies: Tokenized, got_head: Mask, rule: _Rule) -> list[PlacedAttachment]:
     """Returns the places of interleaved media once a BOS has been added. Media also follows one that the text has."""
-    has_own_head = ~got_head & (bodies.first_ids() == rule.media_after)
+    head_length = 1 + len(rule.after_head)
+    own_heads = np.minimum(head_length, bodies.lengths) * (bodies.first_ids() == rule.media_after)
     return [
-        PlacedAttachment(number, position + 1 if got_head[number] else max(position, int(has_own_head[number])), media)
-        for number, position, media in bodies.media
+        placed._replace(position=placed.position + head_length)
+        if got_head[placed.document]
+        else placed._replace(position=max(placed.position, int(own_heads[placed.document])))
+        for placed in bodies.media
     ]
 
 
-def _without_labels(sequences: _Tokenized) -> list[int]:
+def _without_labels(sequences: Tokenized) -> list[int]:
     """Returns the numbers of the sequences that have no label. A first token is one only if media comes before it."""
     is_label = sequences.tokens < UNTRAINED
     is_filled = sequences.lengths > 0
@@ -660,151 +618,3 @@ def _without_labels(sequences: _Tokenized) -> list[int]:
     has_label = np.zeros(len(starts), bool)
     has_label[is_filled] = np.logical_or.reduceat(is_label, starts[is_filled])
     return np.flatnonzero(~has_label).tolist()
-
-
-class _MarkedText(NamedTuple):
-    """A _MarkedText is an interleaved Example as one string, with a mark for each attachment."""
-
-    text: str
-    trained_spans: list[Span]
-    attachments: list[Attachment]
-
-
-class _Interleaver:
-    """An _Interleaver tokenizes each Example as one text, and finds its labels by the offsets of the tokens.
-
-    Marks and a template's special tokens must become tokens, while the same strings in a user's text must not. So a
-    user's are escaped, and each stretch that has an escape is tokenized a second time, as plain text.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> None:
-        special = tokenizer.special_tokens()
-        self._marks = list(marks_of(tokenizer, modalities).values())
-        new_marks = [mark for mark in dict.fromkeys(self._marks) if mark not in special.values()]
-        self._plain = tokenizer
-        self._matching = tokenizer.matching_special(new_marks)
-        self._placeholder_of_mark = {
-            self._matching.token_id(mark): modality.token_id
-            for mark, modality in zip(self._marks, modalities, strict=True)
-        }
-
-        special_strings = {*special.values(), *self._marks}
-        self._special_string = any_of(special_strings)
-        escapes = {escape_of(string): string[0] for string in special_strings}
-        self._escape = any_of(escapes)
-        self._unescape = str.maketrans(escapes)
-        # To a tokenizer with no bytes in its vocabulary, an escape is the unknown token.
-        ids_of_escapes, _ = tokenizer.encode(as_array(list(escapes)))
-        self._unknown_ids = special.keys() & ids_of_escapes.tolist()
-        self._control_ids = special.keys() - self._unknown_ids
-
-    def tokenize(self, examples: Sequence[Example]) -> _Tokenized:
-        """Returns the tokens without the marks, and the place of each attachment among them."""
-        bad = {}
-        texts = {}
-        for number, example in enumerate(examples):
-            try:
-                texts[number] = self._as_text(example)
-            except Bad as error:
-                bad[number] = error.cause
-
-        sequences = [np.empty(0, np.uint32)] * len(examples)
-        media: list[PlacedAttachment] = []
-        alignments = self._matching.align([marked.text for marked in texts.values()])
-        for (number, marked), alignment in zip(texts.items(), alignments, strict=True):
-            if isinstance(alignment, Bad):
-                bad[number] = alignment.cause
-                continue
-            try:
-                sequences[number], positions = _without_marks(self._tokens(marked, alignment), marked.attachments)
-            except Bad as error:
-                bad[number] = error.cause
-                continue
-            media += map(PlacedAttachment, itertools.repeat(number), positions, marked.attachments)
-        return replace(_Tokenized.of_masked(sequences), bad=bad, media=media)
-
-    def _as_text(self, example: Example) -> _MarkedText:
-        pieces = []
-        spans = []
-        attachments = []
-        length = 0
-        for part in example.parts:
-            if isinstance(part, Attachment):
-                piece = self._marks[part.kind]
-                if part.pattern:
-                    piece = part.pattern.lead + piece + part.pattern.trail
-                attachments.append(part)
-            else:
-                assert isinstance(part, Text), "ids cannot be tokenized together with a text"
-                piece = part.text if example.has_special_tokens else escape_special(part.text, self._special_string)
-            if part.trained and piece:
-                spans.append((length, length + len(piece)))
-            pieces.append(piece)
-            length += len(piece)
-        text = "".join(pieces)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise not_utf8(error) from None
-        return _MarkedText(text, spans, attachments)
-
-    def _tokens(self, marked: _MarkedText, alignment: Alignment) -> NDArray[np.uint32]:
-        """Returns the tokens of a text, with one untrained placeholder for each mark."""
-        ids = alignment.ids
-        is_trained = alignment.mask(marked.trained_spans)
-        if not marked.text.isascii() and self._escape.search(marked.text):
-            ids, is_trained = self._unescaped(marked, alignment, is_trained)
-        tokens = np.where(is_trained, ids, ids | UNTRAINED).astype(np.uint32, copy=False)
-        for mark_id, placeholder in self._placeholder_of_mark.items():
-            if placeholder not in self._placeholder_of_mark and (ids == placeholder).any():
-                raise Bad(_has_placeholder_id(placeholder))
-            tokens[ids == mark_id] = placeholder | UNTRAINED
-        return tokens
-
-    def _unescaped(
-        self, marked: _MarkedText, alignment: Alignment, is_trained: Mask
-    ) -> tuple[NDArray[np.uint32], Mask]:
-        """Tokenizes again, as plain text, each stretch between two special tokens that has an escape."""
-        special = [token for token in alignment.special_tokens() if alignment.ids[token.index] not in self._unknown_ids]
-        end_of_text = SpecialToken(len(alignment.ids), len(marked.text), len(marked.text))
-        span_ends = [end for _, end in marked.trained_spans]
-        ids = []
-        masks = []
-        first_token = 0
-        start = 0
-        for token in [*special, end_of_text]:
-            end = token.start
-            plain = self._as_plain_text(marked.text, start, end)
-            if plain:
-                near = slice(bisect.bisect_right(span_ends, start), bisect.bisect_right(span_ends, end) + 1)
-                ids.append(plain.ids)
-                masks.append(plain.mask([(left - start, right - start) for left, right in marked.trained_spans[near]]))
-                first_token = token.index
-            ids.append(alignment.ids[first_token : token.index + 1])
-            masks.append(is_trained[first_token : token.index + 1])
-            first_token = token.index + 1
-            start = token.end
-        return np.concatenate(ids), np.concatenate(masks)
-
-    def _as_plain_text(self, text: str, start: int, end: int) -> Alignment | None:
-        """Returns the tokens of a stretch with its escapes undone, or None if its first tokens are to stay."""
-        if not self._escape.search(text, start, end):
-            return None
-        [plain] = self._plain.align([text[start:end].translate(self._unescape)])
-        if isinstance(plain, Bad):
-            raise plain
-        # A Unigram vocabulary can have special tokens among its pieces. Then the unknown token stays.
-        return plain if self._control_ids.isdisjoint(plain.ids.tolist()) else None
-
-
-def _without_marks(
-    tokens: NDArray[np.uint32], attachments: Sequence[Attachment]
-) -> tuple[NDArray[np.uint32], list[int]]:
-    """Returns the tokens without the placeholder of each mark, and the positions at which those were."""
-    if not attachments:
-        return tokens, []
-    wanted = [attachment.token_id | UNTRAINED for attachment in attachments]
-    places = np.flatnonzero(np.isin(tokens, wanted))
-    if tokens[places].tolist() != wanted:
-        raise Bad("its text has the token of a placeholder, beside the marks of its media")
-    return np.delete(tokens, places), (places - np.arange(len(places))).tolist()

@@ -223,9 +223,13 @@ class Tokenizer:
         """Returns the id that `bos: true` puts before a document."""
         return self.vocabulary.cls_id
 
+    def added_prefix(self) -> tuple[int, ...]:
+        """Returns the ids that the tokenizer's own library puts before every text. GLM has two."""
+        return ()
+
     def added_bos(self) -> int | None:
-        """Returns the id that the tokenizer's own library puts before every text, if it adds one."""
-        return None
+        """Returns the first id of `added_prefix`, if there is one."""
+        return next(iter(self.added_prefix()), None)
 
     def document_end_id(self) -> int | None:
         """Returns the id that ends a document. It is not `eod_id` if that ends the turns of a chat."""

@@ -6,6 +6,7 @@ This module reads those files as Transformers reads them.
 
 import copy
 import hashlib
+import itertools
 import json
 import re
 import weakref
@@ -157,16 +158,17 @@ class HuggingFace(Tokenizer):
             return token_id
         return None
 
-    def added_bos(self) -> int | None:
+    def added_prefix(self) -> tuple[int, ...]:
         post_processor = self.engine.pipeline().post_processor or {}
         for step in post_processor.get("processors", [post_processor]):
             if "cls" in step:  # BERT's and RoBERTa's processors give a token and its id.
-                return int(step["cls"][1])
-            first_item = step.get("single", [{}])[0]
-            if first_item.get("SpecialToken"):
-                name = first_item["SpecialToken"]["id"]
-                return int(step["special_tokens"][name]["ids"][0])
-        return self._id_of_role("bos") if self._settings.get("add_bos_token") else None
+                return (int(step["cls"][1]),)
+            before_text = itertools.takewhile(lambda item: "SpecialToken" in item, step.get("single", []))
+            names = [item["SpecialToken"]["id"] for item in before_text]
+            if names:
+                return tuple(token_id for name in names for token_id in step["special_tokens"][name]["ids"])
+        bos = self._id_of_role("bos") if self._settings.get("add_bos_token") else None
+        return () if bos is None else (bos,)
 
     def document_end_id(self) -> int | None:
         special = self.special_tokens()

@@ -1,6 +1,7 @@
 """`bos` and `eos`. Megatron's own tokenizer is the answer."""
 
 import json
+from pathlib import Path
 
 import pytest
 from cli_support import command
@@ -60,6 +61,22 @@ def test_a_document_ends_as_a_document_and_the_earlier_tokens_can_be_asked_for(d
     assert ends(SMOL, eos=True) == ({False}, {2})  # <|im_end|>
     assert ends(llama) == ({True}, {2}) and ends(llama, bos=False) == ({False}, {2})
     assert not caplog.text
+
+
+def test_a_bos_of_two_tokens_as_glm_has(tmp_path, data, llama):
+    file = Path(llama, "tokenizer.json")
+    definition = json.loads(file.read_text())
+    [adding] = definition["post_processor"]["processors"]
+    adding["single"].insert(1, {"SpecialToken": {"id": "<unk>", "type_id": 0}})
+    adding["special_tokens"]["<unk>"] = {"id": "<unk>", "ids": [0], "tokens": ["<unk>"]}
+    file.write_text(json.dumps(definition))
+    theirs = transformers().PreTrainedTokenizerFast.from_pretrained(llama)
+    expected = sorted([*theirs.encode(text), 2] for text in TEXTS)
+    assert documents_of(recipe_for(data, llama)) == documents_of(recipe_for(data, llama, bos=1)) == expected
+    write_tar(tmp_path / "c.tar", [("0.png", flat(9)), ("0.txt", "a")])
+    for source in ({}, {"loss_weight": 2.0, "keep": "txt"}):  # the fast path for captions, and the general one
+        recipe = recipe_for(tmp_path / "c.tar", llama, source, image={"size": 8, "tokens": 1, "token_id": 9000})
+        assert documents_of(recipe) == [[1, 0, 9000, 324, 2]]
 
 
 def test_media_follows_the_one_bos_however_the_text_comes(tmp_path, llama):

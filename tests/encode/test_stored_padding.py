@@ -49,6 +49,7 @@ def read(folder, records, tokenizer=IDS, source=None, **keys):
         ([[5, 6, E, E, E], [E, E, 7, E], [E, 8, E, E, 9]], GPT2, {}, [[5, 6, E], [7, E], [E, 8, E, E, 9]]),
         ([[5, 6, 0], [7, 0], [8, 9]], IDS, {}, [[5, 6, 0], [7, 0], [8, 9]]),
         ([[5, 6, 0, 0, 0], [0, 7, 0]], {"vocab_size": 100}, {}, [[0, 7, 0], [5, 6, 0]]),
+        ([[0], [5, 0, 0], *[[7, 8]] * 8], {"vocab_size": 100}, {}, [[0], [5, 0, 0], *[[7, 8]] * 8]),
         # The padding may be copied into the labels, or attended to.
         ([{"input_ids": [5, 6, 2, 0, 0], "labels": [X, X, 2, 0, 0]}], IDS, {}, [[5, -6, 2]]),
         ([{"input_ids": [5, 6, 0, 0], "attention_mask": [1, 1, 1, 1]}], IDS, {}, [[5, 6]]),

@@ -79,7 +79,7 @@ def write(folder, files):
 def first_row(folder, record):
     if not (path := folder.parent / "a.jsonl").exists():
         path.write_text(json.dumps(record))
-    [row] = one_pass(recipe_for(path, str(folder), pad="tight", seq_length=1024))
+    [row] = one_pass(recipe_for(path, str(folder), {"unused_fields": "ignore"}, pad="tight", seq_length=1024))
     return row
 
 
@@ -95,7 +95,7 @@ def test_ids_and_labels_are_those_of_auto_tokenizer(tmp_path, kind, tools):
 
 def test_plain_text_has_the_added_tokens_too(tmp_path):
     theirs = transformers().AutoTokenizer.from_pretrained(folder := write(tmp_path / "m", FOLDERS["added_tokens.json"]))
-    assert first_row(folder, {"text": "a <note>"}).input_ids[0].tolist() == theirs.encode("a <note><|im_end|>")
+    assert first_row(folder, {"text": "a <note>"}).input_ids[0].tolist() == theirs.encode("a <note><|endoftext|>")
 
 
 def test_a_changed_template_for_tools_is_noticed(tmp_path):
