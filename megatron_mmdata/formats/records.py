@@ -71,7 +71,7 @@ class ShardFile(NamedTuple):
 
 def suffix_of(path: str) -> str:
     """Returns a file's suffix in lower case, ignoring that of a compression: `a.JSONL.gz` gives `.jsonl`."""
-    name = file_name(path).lower()
+    name = (file_name(path) if "://" in path else path.rpartition("/")[2]).lower()
     if name.endswith(compression.SUFFIXES):
         name = name.rpartition(".")[0]
     _, dot, suffix = name.rpartition(".")

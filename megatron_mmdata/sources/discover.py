@@ -23,7 +23,7 @@ from .files import NoFiles as NoFiles
 from .held_out import HELD_OUT_BY, HeldOutFile, remove_held_out, why_held_out
 from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
 from .selection import MEDIA_KINDS, drop_copies, summarize_media
-from .split_names import names_a_split, with_named_splits
+from .split_names import has_held_out_word, with_named_splits
 from .splits import sort_into_splits
 
 FOLDER_SUFFIXES = (".parquet", ".json", ".csv", ".txt", ".mds", ".bin")
@@ -281,9 +281,9 @@ class _Lister:
 
     def _settle(self, contents: Contents, root: str, *, is_glob: bool) -> None:
         """Drops the copies among the shards of a folder or a glob, checks that none is missing, and finds splits."""
-        asks_for_split = is_glob and names_a_split(self._path[len(root) :])
+        pattern = self._path[len(root) :] if is_glob else ""
         follow_manifest_above(root, contents, is_glob=is_glob)
-        if is_glob and (asks_for_split or self._source.split):
+        if is_glob and (has_held_out_word(pattern) or self._source.split):
             contents.shards = [shard._replace(split=None) for shard in contents.shards]
         drop_copies(contents)
 
@@ -291,8 +291,7 @@ class _Lister:
             return not is_glob or bool(_matching([path], self._path))
 
         check_numbering([shard.path for shard in contents.shards], is_wanted, self._gone)
-        if not asks_for_split:
-            contents.shards = with_named_splits(root, contents.shards, self._source)
+        contents.shards = with_named_splits(root, contents.shards, self._source, pattern)
 
 
 def _why_empty(path: str, contents: Contents) -> str:

@@ -15,6 +15,7 @@ from ..formats.table import FORMATS
 from ..recipe.sections import Split
 from ..storage.files import exists, list_url
 from ..storage.urls import is_url
+from .split_names import has_held_out_word
 
 MAX_EXPANDED_NAMES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 28
@@ -154,11 +155,12 @@ def files_below(folder: str) -> list[str]:
     visited = set()
     paths = []
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        real_parent = os.path.realpath(parent)
-        if real_parent in visited:  # a link leads in a circle
+        # Links may lead to a folder twice, or in a circle. It is listed again only under a name that may hold it out.
+        visit = (os.path.realpath(parent), has_held_out_word(parent[len(folder) :]))
+        if visit in visited:
             folders.clear()
             continue
-        visited.add(real_parent)
+        visited.add(visit)
         hidden = {name for name in folders if name.startswith(".") and "=" not in name}  # `=` marks a partition
         folders[:] = sorted(set(folders) - hidden)
         paths += [f"{parent}/{name}" for name in names]

@@ -1,5 +1,6 @@
 """Takes the files that are held out from among a source's training files, however the paths to them are spelled."""
 
+import functools
 import itertools
 import math
 import operator
@@ -7,14 +8,17 @@ import os
 from collections import defaultdict
 from typing import NamedTuple
 
+import xxhash
+
 from ..errors import RecipeError
 from ..formats.base import byte_range
 from ..formats.records import ShardFile
 from ..recipe.sections import Condition, Source, Value, Where
-from ..storage.files import open_file, status_of
+from ..storage.files import exists, open_file, status_of
 from ..storage.urls import file_name, is_url, object_name
 from .files import Contents, NoFiles
 
+HEAD_BYTES = 1 << 14
 HELD_OUT_BY = "it is held out by the source "
 COMPARISONS = {
     "==": operator.eq,
@@ -36,25 +40,54 @@ class HeldOutFile(NamedTuple):
 class HeldOutFiles:
     """HeldOutFiles know a held-out file by another path to it, by a link, or by a copy."""
 
-    def __init__(self, files: list[HeldOutFile]) -> None:
-        self._files = files
-        self._by_name = defaultdict(list)
-        self._by_size = defaultdict(list)
+    def __init__(self, files: list[HeldOutFile], source: Source) -> None:
+        self._by_object: dict[str, list[HeldOutFile]] = defaultdict(list)
+        self._by_size: dict[int, list[HeldOutFile]] = defaultdict(list)
+        self._by_name: dict[str, list[HeldOutFile]] = defaultdict(list)
+        self._size_of = functools.cache(_size_of)
+        self._head_of = functools.cache(_head_of)
         for file in files:
-            self._by_name[file_name(file.shard.path)].append(file)
-            if size := _local_size(file.shard.path):
-                self._by_size[size].append(file)
+            path = file.shard.path
+            self._by_object[object_name(path)].append(file)
+            if not is_url(path):
+                self._by_size[self._size_of(path)].append(file)
+            if file.source is not source:
+                self._by_name[file_name(path)].append(file)
 
     def like(self, shard: ShardFile) -> list[HeldOutFile]:
-        """Returns the held-out files that have this shard's records. A URL is compared with those of its name."""
-        candidates = [*self._by_name.get(file_name(shard.path), ())]
-        if self._by_size:
-            candidates += self._by_size.get(_local_size(shard.path), ())
-        return [
-            file
-            for file in dict.fromkeys(candidates)
-            if file.shard.option("records") == shard.option("records") and _have_same_bytes(file.shard.path, shard.path)
+        """Returns the held-out files that have this shard's records.
+
+        Each look at a URL is a request, so a URL is compared only with the files of its name in other sources.
+        """
+        path = shard.path
+        candidates = self._by_name.get(file_name(path), [])
+        if self._by_size and not is_url(path):
+            candidates = [*candidates, *self._by_size.get(self._size_of(path), ())]
+        same = self._by_object.get(object_name(path), [])
+        copies = [
+            file for file in dict.fromkeys(candidates) if file not in same and self._is_copy(file.shard.path, path)
         ]
+        return [file for file in (*same, *copies) if file.shard.option("records") == shard.option("records")]
+
+    def _is_copy(self, one: str, other: str) -> bool:
+        size = self._size_of(one)
+        if not size or self._size_of(other) != size or self._head_of(one) != self._head_of(other):
+            return False
+        if not is_url(one) and not is_url(other) and os.path.samefile(one, other):
+            return True
+        with open_file(one) as left, open_file(other) as right:
+            return all(map(operator.eq, byte_range(left, 0, size), byte_range(right, 0, size)))
+
+
+def _size_of(path: str) -> int:
+    """Returns a file's size, or 0 if it is not there. That is reported when it is read."""
+    is_there = exists(path) if is_url(path) else os.path.exists(path)
+    return status_of(path).size if is_there else 0
+
+
+def _head_of(path: str) -> int:
+    with open_file(path) as file:
+        return xxhash.xxh3_64_intdigest(file.read(HEAD_BYTES))
 
 
 def remove_held_out(contents: Contents, source: Source, of_other_sources: list[HeldOutFile]) -> None:
@@ -62,7 +95,7 @@ def remove_held_out(contents: Contents, source: Source, of_other_sources: list[H
     own = [HeldOutFile(shard, source) for shard in contents.shards if not _is_trained(shard)]
     if source.split in ("valid", "test") or not (own or of_other_sources):
         return
-    held_out = HeldOutFiles([*own, *of_other_sources])
+    held_out = HeldOutFiles([*own, *of_other_sources], source)
     kept = []
     removed: list[HeldOutFile] = []
     for shard in contents.shards:
@@ -134,20 +167,3 @@ def _meets(value: Value, condition: Condition) -> bool:
     if isinstance(value, str) != isinstance(condition.value, str):
         return True  # a table of strings compares them as numbers, so nothing is known
     return bool(COMPARISONS[condition.operator](value, condition.value))
-
-
-def _local_size(path: str) -> int:
-    """Returns a file's size, or 0 for a URL or a file that is not there."""
-    return 0 if is_url(path) or not os.path.exists(path) else os.path.getsize(path)
-
-
-def _have_same_bytes(one: str, other: str) -> bool:
-    if object_name(one) == object_name(other):
-        return True
-    if not is_url(one) and not is_url(other) and os.path.samefile(one, other):
-        return True
-    size = status_of(one).size
-    if not size or status_of(other).size != size:
-        return False
-    with open_file(one) as left, open_file(other) as right:
-        return all(map(operator.eq, byte_range(left, 0, size), byte_range(right, 0, size)))

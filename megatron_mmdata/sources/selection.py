@@ -7,8 +7,10 @@ import contextlib
 import functools
 import itertools
 import mimetypes
+import os
 import posixpath
 import re
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, NoReturn
@@ -19,6 +21,7 @@ from ..formats.dolma import BOUNDS_SUFFIX, DolmaTokens
 from ..formats.records import Blob, Record, ShardFile, all_columns, suffix_of
 from ..formats.table import FORMAT_BY_SUFFIX, FORMATS, is_evidently_data, read_records
 from ..storage.compression import SUFFIXES as COMPRESSION_SUFFIXES
+from ..storage.files import open_file
 from ..storage.urls import file_name
 from .downloads import UNFINISHED
 from .files import Contents
@@ -30,7 +33,8 @@ MAX_JUDGED_FILES = 8
 """If a folder's most likely data is more files than this, those are no statistics or settings."""
 
 NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog)([-_]\w+)?(\.(md|txt|rst|cff))?|_success|thumbs\.db|desktop\.ini"
+    r"(readme|licen[cs]e|notice|citation|changelog)([-_]([a-z]{2,4}|apache|model|dataset)([-_][a-z]{2})?[-\d.]*)?"
+    r"(\.(md|txt|rst|cff))?|_success|thumbs\.db|desktop\.ini"
     r"|(dataset_infos?|dataset_dict|config)\.json|.*\.(crc|lock)|[0-9a-f]{32}-\w+Dataset-[-\w]+\.(txt|npy)",
     re.IGNORECASE,
 )
@@ -38,11 +42,11 @@ NOT_DATA = re.compile(
 NOTES = re.compile(
     r"(notes?|todo|about|info|description|(data|dataset|model)[-_]?(card|sheet)|contributing|authors|copying|terms"
     r"|attribution|credits|sources|urls|links|files|filelist|manifest|checksums?|(md5|sha\d*)(sums?)?|requirements"
-    r"|logs?|stats|statistics|summary|version|vocab|merges|labels|classes)\.(txt|md)",
+    r"|logs?|stats|statistics|summary|version|vocab|merges|labels|classes|meta(data)?|makefile|dockerfile)(\.\w+)?",
     re.IGNORECASE,
 )
-"""Beside data of another kind, text files of these names are notes."""
-HIDDEN = re.compile(r"(^|/)((\.|__|_temporary|_started_|_committed_)[^/=]*(/|$)|cache-[0-9a-f]+(_\w+)?\.arrow$)")
+"""Beside data of another kind, text files of these names are notes. A table of such a name is looked into."""
+HIDDEN = re.compile(r"(^|/)((\.|_temporary|_started_|_committed_)[^/=]*(/|$)|__[^/=]*/|cache-[0-9a-f]+(_\w+)?\.arrow$)")
 HIDDEN_FROM_DATASETS = re.compile(r"(^|/)(\.|__[^/]*/)")
 HIDDEN_FROM_SPARK = re.compile(r"(^|/)_[^/=]*(/|$)")
 SPARK_PART = re.compile(r"part-(r-|m-)?\d+(\.\w+)?")
@@ -52,6 +56,9 @@ UNREAD_DATA = re.compile(
     re.IGNORECASE,
 )
 """These files hold records, in a format or a compression that is not read."""
+PIECE = re.compile(r".+\.(jsonl?|csv|tsv|txt|tar|tgz|parquet)(\.(gz|zst|xz|bz2))?\.(\d+|a[a-z]|part[-_]?\w+)", re.I)
+"""`split` and others name the pieces of a file so."""
+ZIPPED_DATA_SUFFIXES = (".jsonl", ".parquet", ".csv", ".tsv", ".arrow", ".tar")
 PREPROCESSED = re.compile(r"(?P<stem>.+)_[a-z]+_(document|sentence)\.bin")
 """Megatron's `preprocess_data.py` names its output so."""
 DATA_FIELDS = {"text", "content", "sequence", "input_ids", "tokens", "messages", "conversations", "prompt", "chosen"}
@@ -146,6 +153,13 @@ class _Files:
 
     def drop_notes(self) -> None:
         """Drops the statistics, settings and notes that lie beside data of a likelier kind."""
+        named_as_notes = [path for path in self.formats if NOTES.fullmatch(file_name(path))]
+        if len(named_as_notes) < len(self.formats):
+            tables = [
+                path for path in named_as_notes if self.formats[path].rank(path) and not self.formats[path].is_prose
+            ]
+            self.drop(list(filter(self._is_description, tables)), "it only describes the data")
+
         ranks = {path: known.rank(path) for path, known in self.formats.items()}
         if len(set(ranks.values())) <= 1:
             return
@@ -171,13 +185,19 @@ class _Files:
         for path in self.formats:
             if HIDDEN_FROM_SPARK.search(path[len(self._folder) :]):
                 self._stop_at(path, "has a name that Spark hides and `datasets` does not")
-        stems = {stem_of(path) for path in self.formats}
-        for path in self._unknown_files():
+        unknown = self._unknown_files() if self.formats else []
+        stems = {stem_of(path) for path in self.formats} if unknown else set()
+        is_all_prose = all(known.is_prose for known in self.formats.values())
+        for path in unknown:
+            if not suffix_of(path) and os.path.islink(path) and not os.path.exists(path):
+                raise DataError(f"{path} is a link that leads nowhere. Mend it, or delete it.")
+            if PIECE.fullmatch(path) or (is_all_prose and not suffix_of(path) and not NOTES.fullmatch(file_name(path))):
+                self._stop_at(path, "its name does not say in what format")
             match = UNREAD_DATA.fullmatch(path)
-            if match and match["stem"] not in stems and self.formats:
+            if (match and match["stem"] not in stems) or self._is_unopened_zip(path):
                 raise DataError(
-                    f"{path} seems to be data, but {NO_FORMAT}. Convert it or, to go on without it, name the other "
-                    "files with a glob."
+                    f"{path} seems to be data, but {NO_FORMAT}. Unpack or convert it or, to go on without it, name the "
+                    "other files with a glob."
                 )
             if path.endswith(".npy") and any(isinstance(known, DolmaTokens) for known in self.formats.values()):
                 raise DataError(
@@ -190,6 +210,15 @@ class _Files:
                 raise DataError(
                     f"{output} is the output of a job that did not finish, since it has {path}. Run it again."
                 )
+
+    def _is_unopened_zip(self, path: str) -> bool:
+        """Returns whether a file is a zip with tables that are not among the folder's files."""
+        if not path.lower().endswith(".zip"):
+            return False
+        with contextlib.suppress(zipfile.BadZipFile), open_file(path) as file, zipfile.ZipFile(file) as archive:
+            tables = {file_name(name) for name in archive.namelist() if suffix_of(name) in ZIPPED_DATA_SUFFIXES}
+            return bool(tables) and tables.isdisjoint(map(file_name, self._all))
+        return False
 
     def _unknown_files(self) -> list[str]:
         unknown = (path for path, reason in self._passed_over.items() if reason == NO_FORMAT)
@@ -293,8 +322,9 @@ def _describes(value: object) -> bool:
 
 def drop_copies(contents: Contents) -> None:
     """Passes over a compressed file beside its unpacked copy, and raises for one file in two formats."""
-    stems = {stem_of(shard.path): shard.path for shard in contents.shards if not shard.companions}
-    for shard in contents.shards:
+    has_pairs = any(shard.companions for shard in contents.shards)
+    stems = {stem_of(shard.path): shard.path for shard in contents.shards if has_pairs and not shard.companions}
+    for shard in contents.shards if stems else ():
         if (preprocessed := PREPROCESSED.fullmatch(shard.path)) and preprocessed["stem"] in stems:
             raise RecipeError(
                 f"{shard.path} seems to be the tokens of {stems[preprocessed['stem']]}, which would be trained on "

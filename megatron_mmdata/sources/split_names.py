@@ -4,8 +4,11 @@ A name is plain if it has nothing but a split's word, numbers and filler, as `te
 Among other words, `test` may be a split or a topic, and then the neighbouring names decide, or else the user must.
 """
 
+import fnmatch
+import functools
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import RecipeError
@@ -23,9 +26,11 @@ TOPIC_WORDS = {"training", "dev", "testing", "evaluation"}
 FILLER_WORDS = {"data", "dataset", "set", "split", "subset", "part", "shard", "chunk", "of", "text", "document"}
 MIN_TOPICS = 3
 """Beside so many other names, even a lone `dev` or `testing` may be one more topic."""
+MAX_REMEMBERED_NAMES = 1024
 
 _MAY_HAVE_WORD = re.compile("train|val|dev|test|h[eo]ld", re.IGNORECASE)
 _NUMBERING = re.compile(r"-\d+-of-\d+.*")
+_DIGITS = re.compile(r"\d+")
 _WORD = re.compile(r"[^\W\d_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _JOINED_FILLER = re.compile(f"(?<![a-z])({'|'.join(SPLIT_BY_WORD)})(set|data)(?![a-z])")
@@ -56,9 +61,9 @@ def plain_split(name: str) -> str | None:
     return next((mark.split for mark in _marks_of(name) if mark.is_plain), None)
 
 
-def names_a_split(pattern: str) -> bool:
-    """Returns whether a glob asks for held-out files by name, as `*/test-*.parquet` does."""
-    return any(SPLIT_BY_WORD.get(word, "train") != "train" for word in _words_of(pattern))
+def has_held_out_word(path: str) -> bool:
+    """Returns whether a path or a glob has a word of a held-out split, as `*/test-*.parquet` has."""
+    return any(SPLIT_BY_WORD.get(word, "train") != "train" for word in _words_of(path))
 
 
 def has_training_split(names: list[str]) -> bool:
@@ -66,13 +71,14 @@ def has_training_split(names: list[str]) -> bool:
     return "train" in _Names(names).splits.values()
 
 
-def with_named_splits(root: str, shards: list[ShardFile], source: Source) -> list[ShardFile]:
+def with_named_splits(root: str, shards: list[ShardFile], source: Source, pattern: str = "") -> list[ShardFile]:
     """Gives the shards that have no split the one that their names below `root` stand for.
 
-    A source's own `split` overrules the names, unless they give both a training split and a held-out one.
+    A source's own `split` overrules the names, unless they give both a training split and a held-out one. A glob
+    overrules the names that its `pattern` spells out.
     """
     name_by_path = {shard.path: shard.path[len(root) + 1 :] for shard in shards if _may_be_marked(shard)}
-    names = _Names(list(name_by_path.values()))
+    names = _Names(list(name_by_path.values()), asked_for=list(filter(has_held_out_word, pattern.split("/"))))
     held_out = {name for name, split in names.splits.items() if split != "train"}
     start = f"Source {source.name!r}: {root}"
     if source.split:
@@ -111,13 +117,14 @@ def _may_be_marked(shard: ShardFile) -> bool:
 class _Names:
     """_Names are the paths of a folder's data, judged together."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], asked_for: Sequence[str] = ()) -> None:
         self.splits: dict[str, str] = {}
         self.doubtful: list[str] = []
         self._names = names
         self._folders_by_split: dict[str, set[str]] = defaultdict(set)
 
-        marks_by_name = {name: marks for name in filter(_MAY_HAVE_WORD.search, names) if (marks := _marks_of(name))}
+        candidates = filter(_MAY_HAVE_WORD.search, names)
+        marks_by_name = {name: marks for name in candidates if (marks := _marks_of(name, asked_for))}
         all_marks = {mark for marks in marks_by_name.values() for mark in marks}
         training = [mark for mark in all_marks if mark.split == "train"]
         self._trained_twins = {(mark.folder, mark.other_words) for mark in training}
@@ -169,11 +176,11 @@ class _Names:
 
 
 def _components(name: str) -> list[tuple[str, str]]:
-    """Returns each part of a path with the folder that it lies in. The last part loses its suffixes."""
+    """Returns each part of a path with the folder that it lies in. A part loses its suffixes, and its numbers are 0."""
     parts = name.split("/")
-    if suffix := suffix_of(name):
+    if suffix := suffix_of(parts[-1]):
         parts[-1] = parts[-1][: parts[-1].lower().rfind(suffix)]
-    return [("/".join(parts[:depth]), part) for depth, part in enumerate(parts)]
+    return [("/".join(parts[:depth]), _DIGITS.sub("0", _NUMBERING.sub("", part))) for depth, part in enumerate(parts)]
 
 
 def _words_of(text: str) -> list[str]:
@@ -183,23 +190,34 @@ def _words_of(text: str) -> list[str]:
     return [word for word in _WORD.findall(spaced) if word not in FILLER_WORDS]
 
 
-def _marks_of(name: str) -> list[_Mark]:
-    """Returns the splits' words in a path, the outermost first."""
-    marks = []
-    for folder, part in _components(name):
-        part = _NUMBERING.sub("", part)
-        words = _words_of(part)
-        dotted = [_words_of(piece) for piece in part.split(".")]
-        for number, word in enumerate(words):
-            if word in SPLIT_BY_WORD:
-                marks.append(_Mark(word, folder, (*words[:number], *words[number + 1 :]), [word] in dotted))
+def _marks_of(name: str, asked_for: Sequence[str] = ()) -> list[_Mark]:
+    """Returns the splits' words in a path, the outermost first, but none in a part that matches one of these globs."""
+    marks: list[_Mark] = []
+    written_parts = name.split("/")
+    for depth, (folder, part) in enumerate(_components(name)):
+        own = _marks_in(folder, part)
+        if not own or any(fnmatch.fnmatchcase(written_parts[depth], pattern) for pattern in asked_for):
+            continue
+        is_folder_of_splits = depth < len(written_parts) - 1 and len({mark.split == "train" for mark in own}) > 1
+        if not is_folder_of_splits:  # as train_test_split is
+            marks += own
     return marks
+
+
+@functools.lru_cache(MAX_REMEMBERED_NAMES)
+def _marks_in(folder: str, part: str) -> tuple[_Mark, ...]:
+    words = _words_of(part)
+    dotted = [_words_of(piece) for piece in part.split(".")]
+    return tuple(
+        _Mark(word, folder, (*words[:number], *words[number + 1 :]), [word] in dotted)
+        for number, word in enumerate(words)
+        if word in SPLIT_BY_WORD
+    )
 
 
 def _words_by_folder(names: list[str]) -> dict[str, set[tuple[str, ...]]]:
     """Returns the words of each name that each folder has."""
-    unnumbered = {(folder, re.sub(r"\d+", "0", part)) for name in names for folder, part in _components(name)}
     words = defaultdict(set)
-    for folder, part in unnumbered:
-        words[folder].add(tuple(_words_of(_NUMBERING.sub("", part))))
+    for folder, part in {component for name in names for component in _components(name)}:
+        words[folder].add(tuple(_words_of(part)))
     return words

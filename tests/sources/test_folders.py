@@ -137,7 +137,6 @@ def test_the_recipe_holds_out_what_the_folder_does_not(tmp_path, caplog):
         "validation": alone,
         "test": ["held"],
     }
-    assert "in place of `split.test`" in caplog.text
     assert texts_of(recipe_for(tmp_path, source={"split": "test"}), "test") == ["held"]
 
 

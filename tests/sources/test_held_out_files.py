@@ -43,6 +43,7 @@ def held_out_among(names, **keys):
         ("web-train", "web-dev", "valid"),
         ("train", "test-00000-of-00001-a09b74b3ef9c3b56", "test"),
         ("train", "test_hard", "test"),
+        ("train_test_split/train", "train_test_split/test", "test"),
         ("books/a wiki/train", "wiki/eval", "test"),
     ],
 )
@@ -92,6 +93,17 @@ def test_a_marked_file_is_trained_on_only_if_the_recipe_says_so(tmp_path):
     assert files_of(recipe_for(with_card(folder))) == ["data.jsonl"]
     table = write(tmp_path / "out.parquet", "split=train/0.parquet", "split=test/0.parquet")
     assert files_of(recipe_for(table)) == files_of(recipe_for(table / "*" / "*.parquet")) == ["split=train/0.parquet"]
+
+
+def test_a_glob_overrules_only_the_names_that_it_spells_out(tmp_path):
+    write(tmp_path, "a/eval/x.jsonl", "a/eval/test.jsonl")
+    assert files_of(recipe_for(tmp_path / "*" / "eval" / "*.jsonl")) == ["a/eval/x.jsonl"]
+
+
+@pytest.mark.parametrize(("real", "link"), [("test", "b"), ("b", "test"), ("test", "z")])
+def test_a_link_to_a_held_out_folder_is_held_out(tmp_path, real, link):
+    (write(tmp_path, "a/0.jsonl", f"{real}/0.jsonl") / link).symlink_to(tmp_path / real)
+    assert files_of(recipe_for(tmp_path)) == ["a/0.jsonl"]
 
 
 def test_topics_are_all_trained_on_even_beside_a_card(tmp_path):

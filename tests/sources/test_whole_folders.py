@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 
 import pytest
 from sources.test_folders import files_of, with_card, write
@@ -22,9 +23,21 @@ def test_data_of_every_format_is_read_and_notes_are_not(tmp_path):
     assert files_of(recipe_for(folder)) == names
 
 
-def test_statistics_do_not_push_books_out(tmp_path):
-    (write(tmp_path, "a.txt", "b.txt") / "stats.json").write_text('{"books": 2}')
-    assert files_of(recipe_for(tmp_path)) == ["a.txt", "b.txt"]
+@pytest.mark.parametrize("names", [["a.txt", "license_agreements.txt"], ["a.json"], ["a.csv"]])
+def test_statistics_do_not_push_the_data_out(tmp_path, names):
+    (write(tmp_path, *names, "LICENSE-MIT.txt") / "stats.json").write_text('{"books": 2}')
+    assert files_of(recipe_for(tmp_path)) == names
+
+
+def test_data_that_is_zipped_or_nameless_or_behind_a_broken_link(tmp_path):
+    with zipfile.ZipFile(write(tmp_path, "a.txt") / "more.zip", "w") as archive:
+        archive.writestr("b.jsonl", "{}")
+    (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
+    write(tmp_path, "wiki_00")
+    for name in ("more.zip", "unmounted", "wiki_00"):
+        with pytest.raises((mm.DataError, mm.RecipeError), match=name):
+            mm.Stream(recipe_for(tmp_path))
+        (tmp_path / name).unlink()
 
 
 @pytest.mark.parametrize(
@@ -36,6 +49,7 @@ def test_statistics_do_not_push_books_out(tmp_path):
         ("more.json", '[{"text": "cut sho', "may be data"),
         ("_more/b.jsonl", '{"text": "b"}', "may be data"),
         ("b.jsonl.lz4", "", "seems to be data"),
+        ("b.jsonl.gz.ab", "", "may be data"),
         ("b.orc", "", "seems to be data"),
         ("_temporary/0/b.jsonl", "", "did not finish"),
         ("b.jsonl.part", "", "did not finish"),
