@@ -76,9 +76,9 @@ inline void interleave(const uint32_t* first, const uint32_t* middle, const uint
     return std::accumulate(from, to, uint64_t(0), [&](uint64_t sum, uint32_t item) { return sum + sizes[item]; });
   };
   const uint64_t left_total = total(first, middle), right_total = total(middle, end);
-  // An item is due once its side has advanced to a random point within it, so large items are not put off.
-  constexpr uint64_t kSteps = 256;
-  const uint64_t phase = below(draw(key, 0), kSteps / 2) * 2 + 1;
+  // An item is due once its side has advanced to about its middle. The random offset decides which side goes first.
+  constexpr uint64_t kSteps = 256, kMaxOffset = 31;
+  const uint64_t phase = kSteps / 2 - kMaxOffset + 2 * below(draw(key, 0), kMaxOffset + 1);
   uint64_t left_done = 0, right_done = 0;
   const uint32_t *left = first, *right = middle;
   while (left < middle && right < end) {
@@ -102,7 +102,8 @@ inline std::vector<uint32_t> stratified(const std::vector<uint64_t>& sizes, uint
   const auto arrange = [&](const auto& self, size_t first, size_t end, uint64_t own_key) -> void {
     if (end - first < 2) return;
     const uint64_t half = before[first] + (before[end] - before[first]) / 2;
-    const size_t middle = std::lower_bound(&before[first + 1], &before[end - 1], half) - before.data();
+    size_t middle = std::lower_bound(&before[first + 1], &before[end - 1], half) - before.data();
+    if (middle > first + 1 && before[middle] + before[middle - 1] > 2 * half) --middle;  // that boundary is nearer
     self(self, first, middle, derive(own_key, 0));
     self(self, middle, end, derive(own_key, 1));
     interleave(&order[first], &order[middle], order.data() + end, sizes.data(), own_key, merged.data());

@@ -18,8 +18,8 @@ from .recent import RecentValues
 from .supply import Gate
 
 # These constants shape the stream, and must never change.
-FIRST_BLOCK_UNITS = 64
-GROWN_BLOCK_UNITS = 512
+FIRST_BLOCK_UNITS = 96
+GROWN_BLOCK_UNITS = 576
 """Under `shuffle: corpus`, blocks double from the first of these numbers of units to the second."""
 BLOCK_SHARDS = 32
 BLOCK_DOCUMENTS = 1_000_000
@@ -60,7 +60,7 @@ class Shuffle(NamedTuple):
 
     @classmethod
     def of_corpus(cls, unit_bytes: int) -> "Shuffle":
-        return cls(True, FIRST_BLOCK_UNITS, GROWN_BLOCK_UNITS, min_amount=FIRST_BLOCK_UNITS * unit_bytes // 2)
+        return cls(True, FIRST_BLOCK_UNITS, GROWN_BLOCK_UNITS, min_amount=FIRST_BLOCK_UNITS * unit_bytes // 3)
 
     @classmethod
     def of_shards(cls) -> "Shuffle":

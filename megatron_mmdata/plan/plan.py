@@ -1,6 +1,5 @@
 """Joins the blend and the sources' own rows, to say which documents are in each row of a stream."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypedDict
@@ -195,9 +194,6 @@ class Plan:
 
         return self._lock.run(collect)
 
-    def is_limited(self, source: str, rows: int, epochs: float | None) -> bool:
-        return bool(self.limited(rows, {source: epochs}))
-
     def retired(self, rows: int) -> dict[str, RetiredSource | None]:
         """Returns the sources that give no row after the first rows, each with its record if one can be made."""
 
@@ -310,40 +306,3 @@ class Plan:
 
 def _media_buckets(subsets: Sequence[Subset]) -> set[int | None]:
     return {subset.bucket for subset in subsets} - {None, NO_MEDIA_BUCKET}
-
-
-class Exclusions:
-    """Exclusions are the documents that are not trained on from some row on. They keep their slots, so no row moves."""
-
-    def __init__(self, starts: Mapping[str, Mapping[int, int]]) -> None:
-        """`starts` has, for each source and `document_number`, the row from which that document is excluded."""
-        self._starts = starts
-        self._sorted_documents = {source: np.array(sorted(found), np.uint64) for source, found in starts.items()}
-
-    def holds(self, source: str, document: int, row: int) -> bool:
-        """Returns whether a document is excluded in this row."""
-        return self._starts.get(source, {}).get(document, math.inf) <= row
-
-    def among(self, located: Sequence[Located]) -> list[int]:
-        """Returns the positions of the excluded segments among all the segments of these rows."""
-        positions = []
-        segments_before = 0
-        for source, row, (window, first, count) in located:
-            if source in self._sorted_documents:
-                for row_offset, position, document in window.find(self._sorted_documents[source], first, count):
-                    if self._starts[source][document] <= row + row_offset:
-                        positions.append(segments_before + position)
-            segments_before += window.segment_count(first, count)
-        return positions
-
-    def before_excluded(self, located: Sequence[Located]) -> list[int]:
-        """Returns the positions of the segments that end a row, and whose successor in another row is excluded."""
-        positions = []
-        segments_so_far = 0
-        for source, row, (window, first, count) in located:
-            for row_offset in range(count):
-                segments_so_far += window.segment_count(first + row_offset, 1)
-                successor = window.successor(first + row_offset)
-                if successor is not None and self.holds(source, successor, row + row_offset):
-                    positions.append(segments_so_far - 1)
-        return positions

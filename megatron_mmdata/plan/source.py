@@ -355,7 +355,51 @@ def _terms_of(standing: Standing) -> Terms:
     return Terms(standing["taken"][-1]["rules"]["seq_length"], units_marked(standing["bookmark"]))
 
 
-class GoneSubset(Subset):
+class StandIn(Subset):
+    """A StandIn is a Subset that has no files. It takes its place in the blend, and can give no row."""
+
+    def __init__(self, source: str, max_epochs: float | None) -> None:
+        super().__init__(source, None, max_epochs)
+
+    @property
+    def plan(self) -> SourcePlan:
+        raise DataError(f"Source {self.source!r} has no files to read.")
+
+    def position(self, rows: int, stream_row: int) -> SubsetPosition:
+        return SubsetPosition(rows=rows, tokens=self.progress(rows).tokens, standing=None, is_changed=False, answers={})
+
+    def resumed(self, position: SubsetPosition | None, stream_row: int, seq_length: int | None) -> Subset:
+        return self
+
+    def ranges(self, row: int, count: int) -> list[RowRange]:
+        return self.plan.ranges(row, count) if count > 0 else []
+
+    def reach(self, rows: int) -> int:
+        return rows
+
+    def size_for_blend(self, stream_row: int) -> int:
+        return self.epoch_rows(stream_row)
+
+    def units_in(self, rows: int) -> list[int]:
+        return []
+
+    def first_among(self, documents: Collection[int], first: int, end: int) -> int | None:
+        return None
+
+    def retirement_record(self, rows: int) -> RetiredSource | None:
+        return None
+
+    def start_indexing(self) -> None:
+        pass
+
+    def stop_indexing(self) -> None:
+        pass
+
+    def save(self) -> None:
+        pass
+
+
+class GoneSubset(StandIn):
     """A GoneSubset stands in for a retired source whose files have been removed.
 
     Where the other sources stand depends on how many rows this one gave. Plain weights tell that. If the blend went by
@@ -364,7 +408,7 @@ class GoneSubset(Subset):
 
     def __init__(self, source: str, max_epochs: float | None, cause: str) -> None:
         """`cause` is the sentence that says which files were not found."""
-        super().__init__(source, None, max_epochs)
+        super().__init__(source, max_epochs)
         self.cause = cause
         self._record: RetiredSource = {}
         self._phase_length = 0
@@ -382,9 +426,7 @@ class GoneSubset(Subset):
         self._phase_length = seq_length or self._phase_length
 
     def position(self, rows: int, stream_row: int) -> SubsetPosition:
-        if self._position:
-            return self._position
-        return SubsetPosition(rows=rows, tokens=self.progress(rows).tokens, standing=None, is_changed=False, answers={})
+        return self._position or super().position(rows, stream_row)
 
     def resumed(self, position: SubsetPosition | None, stream_row: int, seq_length: int | None) -> Subset:
         copy = GoneSubset(self.source, self.max_epochs, self.cause)
@@ -393,17 +435,8 @@ class GoneSubset(Subset):
         copy._position = position
         return copy
 
-    def ranges(self, row: int, count: int) -> list[RowRange]:
-        return self.plan.ranges(row, count) if count > 0 else []
-
-    def reach(self, rows: int) -> int:
-        return rows
-
     def epoch_rows(self, stream_row: int = 0) -> int:
         return int(self._recalled(_epoch_rows_key(0)))
-
-    def size_for_blend(self, stream_row: int) -> int:
-        return self.epoch_rows(stream_row)
 
     def tokens_per_row(self, rows: int, stream_row: int) -> Fraction:
         return Fraction(self._recalled(_tokens_per_row_key(rows, self._phase_length)))
@@ -416,23 +449,8 @@ class GoneSubset(Subset):
             return Amount(*self._record["progress"])
         return Amount(0.0, 0)
 
-    def units_in(self, rows: int) -> list[int]:
-        return []
-
-    def first_among(self, documents: Collection[int], first: int, end: int) -> int | None:
-        return None
-
     def retirement_record(self, rows: int) -> RetiredSource | None:
         return self._record or None
-
-    def start_indexing(self) -> None:
-        pass
-
-    def stop_indexing(self) -> None:
-        pass
-
-    def save(self) -> None:
-        pass
 
     def _recalled(self, key: str) -> int | str:
         if key not in self._record:

@@ -271,7 +271,9 @@ class PhasedOrder:
             for number in range(len(self.subsets)) if seq_length else self._changed_at.get(row, ()):
                 self.subsets[number].change(counts[number], row, seq_length)
                 self._limits.forget_after(number, counts[number])
-            if stage.goes_by_size or row == self._end_of_stage(row - 1):
+            # A stage must not begin inside the run of a bucket, where a shard may have been taken down.
+            sizes_are_new = stage.goes_by_size and row % self._schedule.bucket_run == 0
+            if sizes_are_new or row == self._end_of_stage(row - 1):
                 self._begin_stage(row, newly_exhausted=frozenset())
         self._next_event = self._event_after(row)
 

@@ -290,16 +290,3 @@ class Windows:
 def _shuffle_key(rules: SourceRules, epoch: int, units: Sequence[int]) -> int:
     """Returns the key by which a block's segments are shuffled."""
     return _native.derive(epoch_key(rules.key, _SEGMENT_ORDER, epoch), units[0])
-
-
-# These two remain until stream/start.py uses `subsets.first_blocks`.
-from .blocks import may_span_blocks as may_span_blocks  # noqa: E402
-
-
-class Blocks:
-    def __new__(cls, supply, key):
-        import sys
-        from importlib import import_module
-
-        spec = sys._getframe(1).f_locals["spec"]
-        return import_module("megatron_mmdata.stream.subsets").first_blocks(spec, supply._shards)

@@ -5,7 +5,6 @@ It settles the rules by which a source is cut into rows, and refuses documents t
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
 
 from .. import _native
 from ..errors import DataError
@@ -21,7 +20,7 @@ from ..plan.plan import NO_MEDIA_BUCKET
 from ..plan.position import Position, SubsetPosition, UnitRanges
 from ..plan.rows import SourcePlan, Terms
 from ..plan.source import OpenSubset, Subset
-from ..plan.supply import Gate, Outlook
+from ..plan.supply import Gate
 from ..plan.windows import SourceRules, Windows
 from ..recipe.sections import Source
 from ..recipe.specs import PlanSpec
@@ -206,26 +205,10 @@ class _Opener:
         return shard.name, shard.summary.digest, shard.summary.draws_digest, shard.summary.has_cls_sep
 
 
-class _InterimAhead(Ahead):
-    """Gives Ahead the two methods of a Supply that it does not have yet."""
-
-    def index(self, numbers: Sequence[int]) -> None:
-        self.need(numbers)
-
-    def is_ready(self, numbers: Sequence[int]) -> bool:
-        return not self._shards.unknown(numbers)
-
-    def prepare(self, outlook: Outlook) -> None:
-        def lacking(epoch: int, block: int, sparing: bool) -> list[int]:
-            return self._shards.unknown(outlook.coming(block - outlook.block))
-
-        self.keep_ahead(SimpleNamespace(lacking=lacking), outlook.block, outlook.share)
-
-
 def _blocks_of(
     spec: PlanSpec, shards: Shards, units: UnitRanges, bucket: int | None, indexes_ahead: Callable[[], bool]
 ) -> Blocks:
-    gate = Gate((Ahead if hasattr(Ahead, "prepare") else _InterimAhead)(shards, indexes_ahead))
+    gate = Gate(Ahead(shards, indexes_ahead))
     name = shards.source.name
     if spec.shuffle == "shards":
         return Blocks(gate, Shuffle.of_shards(), key_of_source(spec, name, bucket), units)
