@@ -132,7 +132,7 @@ def main() -> None:
     runs: dict[str, list[Result]] = {name: [] for name in ours | peers}
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder))
-        os.sync()  # or the index's fsync waits for these files
+        os.sync()  # or writing these files would slow the first run
         for name in [*runs, *[name for name in runs if name not in SLOW] * (ROUNDS - 1)]:
             work, *arguments = (ours | peers)[name]
             runs[name].append(in_new_process(work, Path(folder), *arguments))

@@ -166,7 +166,7 @@ def tokens_in(sources: Sources) -> int:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         recipe = recipe_of(sources, index_dir=scratch)
         opened = Catalog(recipe.index_spec()).open(recipe.sources).values()
-        return sum(shard.summary.tokens - shard.summary.documents for shards in opened for shard in shards)
+        return sum(shards.total.tokens - shards.total.documents for shards in opened)
 
 
 def write_corpus(folder: Path, documents: int) -> tuple[Sources, str]:

@@ -48,9 +48,7 @@ def first_batch(folder: Path) -> float:
         began = time.perf_counter()
         with Loader(recipe_of({folder: 1}, index_dir=index), micro_batch_size=ROWS, workers=2) as loader:
             assert next(loader).tokens
-            seconds = time.perf_counter() - began
-        assert len(list(Path(index).glob("*.index"))) < 40
-        return seconds
+            return time.perf_counter() - began
 
 
 def first_batches(suffix: str) -> list[list[str]]:
@@ -91,14 +89,18 @@ def steps(folder: Path) -> tuple[list[float], list[float]]:
         Loader(recipe_of({folder: 1}, index_dir=index), workers=2) as loader,
     ):
         step(1)
-        [helper] = psutil.Process().children()
+        [shards] = loader.stream.shards.values()
         operations = int(20_000 * STEP_SECONDS / min(step(20_000) for _ in range(3)))
+        while not (helpers := psutil.Process().children()):
+            step(operations)
         for is_running in itertools.cycle([False, True]):
-            if not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE:
+            if len(list(Path(index).glob("*.entry"))) == len(shards):
                 break
-            helper.send_signal(signal.SIGCONT if is_running else signal.SIGSTOP)
+            for helper in helpers:
+                helper.send_signal(signal.SIGCONT if is_running else signal.SIGSTOP)
             times[is_running].append(step(operations))
-        assert len(list(Path(index).glob("*.index"))) == 64
+        for helper in helpers:
+            helper.send_signal(signal.SIGCONT)
     return times
 
 
@@ -107,7 +109,7 @@ def main() -> None:
     rows = [row for suffix in ("parquet", "jsonl") for row in first_batches(suffix)]
     table(f"The first batch, from shards of {SHARD_DOCUMENTS:,} short texts and no index", header, rows)
     with tempfile.TemporaryDirectory() as scratch:
-        write_shards(folder := Path(scratch, "data"), "jsonl", 64, 400)
+        write_shards(folder := Path(scratch, "data"), "jsonl", 25, 400)  # These are two blocks.
         paused, running = in_new_process(steps, folder)
     means = [statistics.mean(paused), statistics.mean(running)]
     row = [str(len(running)), *(f"{mean * 1e3:.1f} ms" for mean in means), f"{means[1] / means[0] - 1:+.1%}"]

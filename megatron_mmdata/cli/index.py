@@ -123,8 +123,10 @@ def _index(options: Namespace) -> IndexReport:
     from ..index.catalog import Catalog
     from ..recipe.recipe import Recipe
     from ..runtime import process
+    from ..stream.earlier_stage import settled
+    from ..stream.sources import find_whole
 
-    recipes = [Recipe.load(path) for path in (options.recipe, *options.others)]
+    recipes = [settled(Recipe.load(path)) for path in (options.recipe, *options.others)]
     array_task = find_array_task()
     _check_options(options, array_task)
     aligns = [settled_align(recipe, options.align) for recipe in recipes]
@@ -134,7 +136,7 @@ def _index(options: Namespace) -> IndexReport:
     with building(options.ray) as build:
         for recipe, align in zip(recipes, aligns, strict=True):
             catalog = Catalog(recipe.index_spec())
-            found = [catalog.find(source, None) for source in sources_on_disk(recipe, catalog)]
+            found = find_whole(recipe, catalog)
             if not do_own_share(found, array_task):
                 continue
             catalog.complete(found, build)

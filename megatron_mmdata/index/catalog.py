@@ -43,6 +43,13 @@ def _index_all(sources: Sequence[Shards], build: Build) -> None:
         shards.learn(tasks)
 
 
+def _lacks_units(shards: Shards, listing: Listing) -> bool:
+    """Returns whether any of a listing's units that the shards have is not known."""
+    stamps = {file.stamp for file in listing.files}
+    unknown = shards.unknown(range(len(shards))) if shards.missing else []
+    return any(shards.files[shards.file_numbers[number]].stamp in stamps for number in unknown)
+
+
 def list_source(spec: IndexSpec, source: Source) -> Contents:
     """Returns the files of a source. A synthetic source has none."""
     return Contents() if is_synthetic(source) else list_files(spec, source).contents
@@ -92,10 +99,14 @@ class Catalog:
         listings = [(0, self._listing(source))]
         listings += [(row, self._listing(replace(source, path=paths))) for row, paths in added]
         shards = FileShards(Units(listings, self.encoder(source), arranged))
-        _, listing = listings[0]
-        if listing.stand_in and not listing.stand_in.stands_alone and shards.missing:
+        for _, listing in listings:
+            if listing.stand_in and _lacks_units(shards, listing):
+                raise DataError(f"{listing.why_gone} Its index is not complete, so that cannot be used in its place.")
+        if split and (deleted := shards.units.deleted):
+            more = f" and {len(deleted) - 1:,} more files" if len(deleted) > 1 else ""
             raise DataError(
-                f"{listing.why_gone} Its index is not complete, so run `mmdata index` where it can be read."
+                f"Source {source.name!r}: {deleted[0]}{more} went after `mmdata index`, but other files are there. To "
+                "train on those alone, run `mmdata index` again. To train from the whole index, delete them too."
             )
         return shards
 
@@ -112,7 +123,7 @@ class Catalog:
     def open(self, sources: Sequence[Source]) -> dict[str, Shards]:
         """Returns each source's units in all splits. It indexes and checks everything, however long that takes."""
         opened = {source.name: self.find(source, None) for source in sources}
-        self.complete(list(opened.values()))
+        self._index_and_check(list(opened.values()), _build_here)
         return opened
 
     def complete(self, sources: Sequence[Shards], build: Build = _build_here) -> None:
@@ -120,6 +131,14 @@ class Catalog:
 
         `build` has the tasks done, if that is not for this process and the other ranks of its job.
         """
+        self._index_and_check(sources, build)
+        with_files = [shards for shards in sources if isinstance(shards, FileShards)]
+        for shards in with_files:
+            shards.units.save_to_stand_alone()
+        for store in {shards.store for shards in with_files}:
+            sweep(store)
+
+    def _index_and_check(self, sources: Sequence[Shards], build: Build) -> None:
         with_files = [shards for shards in sources if isinstance(shards, FileShards)]
         _index_all(with_files, build)
         if process.rank() == 0:  # Reading the whole index once is enough.
@@ -128,10 +147,6 @@ class Catalog:
             _index_all(with_files, build)
         for each in sources:
             self.check(each, None)
-        for shards in with_files:
-            shards.units.save(stands_alone=True)
-        for store in {shards.store for shards in with_files}:
-            sweep(store)
 
     def _listing(self, source: Source) -> Listing:
         if source not in self._listings:

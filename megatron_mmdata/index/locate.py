@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import re
 import stat
@@ -47,6 +48,11 @@ MANY_FILES = 64
 """One rank looks at the files of a source that has so many, and the other ranks of its job take its word."""
 LISTING_TRUSTED_SECONDS = 600
 POLL_SECONDS = 0.25
+
+WHEN_AN_INDEX_STANDS_IN = (
+    "Its index can be used in its place only if `mmdata index` has made it with the same tokenizer and keys, and if "
+    "training reads no tokens or media from the files."
+)
 
 
 def unit_bytes_of(spec: IndexSpec, source: Source, files: Sequence[SourceFile]) -> int | None:
@@ -96,10 +102,20 @@ def look_up_each(items: Sequence[Item], look_up: Callable[[Item], Result], is_re
         results.append(look_up(item))
     if len(results) == len(items):
         return results
-    with contextlib.closing(ThreadPool(min(LOOK_UP_THREADS, len(items)), "mmdata-look-up")) as pool:
-        pending = [pool.submit(look_up, item) for item in items[len(results) :]]
+
+    def look_up_run(run: Sequence[Item]) -> list[Result]:
+        found = []
+        for item in run:
+            sleep_or_cancel()
+            found.append(look_up(item))
+        return found
+
+    rest = items[len(results) :]
+    step = math.ceil(len(rest) / (4 * LOOK_UP_THREADS))  # A future for each would cost more than a local look-up.
+    with contextlib.closing(ThreadPool(min(LOOK_UP_THREADS, len(rest)), "mmdata-look-up")) as pool:
+        pending = [pool.submit(look_up_run, rest[first : first + step]) for first in range(0, len(rest), step)]
         pool.wait(pending)
-        return results + [future.result() for future in pending]
+        return results + [result for future in pending for result in future.result()]
 
 
 def made_by_one_rank(store: Store, name: str, load: Callable[[], Result | None], make: Callable[[], Result]) -> Result:
@@ -151,6 +167,8 @@ def list_files(spec: IndexSpec, source: Source, encoder: Callable[[], Encoder] |
             files = manifest.listed_files()
             return Listing(source, manifest.contents, files, manifest.permissions, manifest, str(error))
         if isinstance(error, NoFiles):
+            if _manifests_of(spec, source, store_of(spec, source)):
+                raise NoFiles(f"{error} {WHEN_AN_INDEX_STANDS_IN}") from None
             raise
     return _list_for_job(spec, source)  # This waits for the end of an outage.
 

@@ -240,7 +240,7 @@ class Manifest:
 
     contents: Contents
     units: UnitList
-    """These are of the files of `contents`, and then of any that a run has excluded and that are gone."""
+    """These are of the files of `contents`, and then of earlier ones, which a run that excludes them may still need."""
     entries: EntryTable
     permissions: Permissions
     unit_bytes: int | None

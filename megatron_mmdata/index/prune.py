@@ -37,13 +37,22 @@ class _Used:
     def add_source(self, units: Units) -> None:
         self.manifests.update(units.stored_names())
         self.names.update(units.entries.index_names())
+        for manifest in units.manifests():  # A resume may need a shard that `exclude` names, and that is gone.
+            for number in range(len(manifest.contents.shards), len(manifest.units.files)):
+                self._add_file(manifest, number)
         if units.encoder.source.where or units.id_fields:
             self.names.update(name for number in range(len(units.list)) for name in units.side_files(number))
 
     def add_manifest(self, name: str, manifest: Manifest) -> None:
         self.manifests.add(name)
-        self.names.update(manifest.entries.index_names())
-        self.prefixes.update(manifest.units.unit_keys())
+        for number in range(len(manifest.units.files)):
+            self._add_file(manifest, number)
+
+    def _add_file(self, manifest: Manifest, file_number: int) -> None:
+        for part, number in enumerate(manifest.units.units_of(file_number)):
+            if entry := manifest.entries.get(number):
+                self.names.add(entry.index_name)
+                self.prefixes.add(manifest.units.files[file_number].unit_key(part))
 
     def has(self, file: StoredFile) -> bool:
         if file.name.endswith(UNFINISHED_SUFFIXES):  # Another job may be at work on it.

@@ -90,10 +90,6 @@ class Shard(abc.ABC):
         return None
 
     @property
-    def filter(self) -> bool:
-        return self.summary.filtered > 0
-
-    @property
     def path(self) -> str:
         return self.file.path
 

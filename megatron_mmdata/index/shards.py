@@ -92,11 +92,6 @@ class Shards(Sequence[Shard]):
         self.need(range(len(self)))
         return iter(self.known())
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        """These name the units. The first of a file has the file's name."""
-        return [f"{file.name}@{part}" if part else file.name for file in self.files for part in range(file.parts)]
-
     @property
     def total(self) -> Summary:
         """This is the summary of all known units together."""
@@ -301,7 +296,7 @@ class FileShards(Shards):
         for check in self.checks:
             check(self, [*new])
         for shard in new:
-            self.units.entries.put(shard.number, shard.entry)
+            self.units.learn(shard.number, shard.entry)
         self._count_known()
         self.units.save()
 

@@ -16,7 +16,9 @@ from ..errors import DataError
 from ..formats.records import nth_part
 from ..formats.table import count_part, count_parts, outline_of
 from ..runtime import process
+from ..sources.downloads import ExcludedShards
 from ..storage.atomic import unsealed
+from ..storage.files import exists
 from ..storage.permissions import PUBLIC
 from ..storage.urls import is_url
 from .format import Filter, parse_filter
@@ -82,19 +84,21 @@ class Units:
         self.store = store_of(encoder.spec, base.source, self.permissions)
         self.refusal = ""
         """If there is one, no unit may be tokenized, and this says why."""
+        self.deleted: list[str] = []
+        """`mmdata index` has indexed these files, and they are gone, though the others are there and unchanged."""
         self.id_fields = encoder.spec.id_fields
         self.is_thorough = False
+        self._excluded_names = ExcludedShards(encoder.spec, encoder.source)
         self._listings = [replace(each, files=self._cut(each, row)) for row, each in listings]
         self.searched: set[int] = set()
         """The tokens of these units, which are read in place, have been searched for zeros."""
         self._starts: dict[int, list[Start]] = {}
         self._compared_inputs: set[int] = set()
         self._rebuilt: dict[int, Entry] = {}
-        self._has_stale_manifest = False
+        self._stale: set[int] = set()
+        """What the manifests say of these units is wrong."""
 
         manifests = [listing.stand_in or self._read_manifest(listing) for listing in self._listings]
-        self._excluded: list[list[SourceFile]] = [[] for _ in listings]
-        """Each listing's manifest goes on to hold these files, which are gone but still have their place."""
         files = arrange([file for listing in self._listings for file in listing.files])
         self.list = UnitList([file if file.stamp else self._recall(file, manifests) for file in files])
         self.entries = self.stored_entries(self.list, manifests)
@@ -225,10 +229,13 @@ class Units:
         )
 
     def _forget_stored_entry(self, number: int) -> None:
-        """Removes a unit's entry, and the manifests. The other entries stay, and the next start gathers them again."""
-        for name in (self.task(number).entry_name, *self.stored_names()):
-            self.store.remove(name)
-        self._has_stale_manifest = True
+        """Removes a unit's entry from the store, and from the manifests.
+
+        The manifests also lose all units that name files, so that the next run looks at each before it plans with it.
+        """
+        self.store.remove(self.task(number).entry_name)
+        self._stale.update([number], self.entries.with_trait("has_inputs").tolist())
+        self.save(by_any_rank=True)
 
     def find_unsound(self) -> list[int]:
         """Returns the known units whose stored files are missing, damaged or stale, and forgets their entries.
@@ -325,47 +332,83 @@ class Units:
             return make()
         return made_by_one_rank(self.store, self.stored_names()[0], load, make)
 
-    def save(self, *, stands_alone: bool = False, by_any_rank: bool = False) -> None:
-        """Adds what this process knows to the manifests. A failure is raised only if they are to stand alone."""
-        # All ranks know the same, but nodes may share no folder.
-        rank = process.rank() if self.store.is_remote else process.local_rank()
-        if (rank and not by_any_rank) or not self.store.is_writable():
-            return
-        with contextlib.nullcontext() if stands_alone else contextlib.suppress(DataError):
-            for listing, excluded in zip(self._listings, self._excluded, strict=True):
-                if not listing.stand_in:
-                    self._save_manifest(listing, excluded, stands_alone)
+    def learn(self, number: int, entry: Entry) -> None:
+        self.entries.put(number, entry)
+        self._stale.discard(number)
 
-    def _save_manifest(self, listing: Listing, excluded: list[SourceFile], stands_alone: bool) -> None:
-        is_asked_to_stand_alone = stands_alone
-        stored = self._read_manifest(listing)
+    def save(self, *, by_any_rank: bool = False) -> None:
+        """Adds what this process knows to the manifests. That only saves later work, so a failure is ignored."""
+        if not (by_any_rank or self._is_writer()) or not self.store.is_writable():
+            return
+        for listing in self._listings:
+            with contextlib.suppress(DataError):
+                stored = self._read_manifest(listing)
+                if not listing.stand_in:
+                    self._write_manifest(listing, self._updated(listing, stored), stored)
+
+    def save_to_stand_alone(self) -> None:
+        """Writes manifests that have the files as they now are, and that may stand in for them."""
+        if not self._is_writer() or not self.store.is_writable():
+            return
+        for listing in self._listings:
+            if listing.stand_in:
+                continue
+            stored = self._read_manifest(listing)
+            excluded = [file for file in _no_longer_listed(listing, stored) if self._is_excluded(file)]
+            manifest = self._manifest_of(listing, excluded, stored)
+            name = self._write_manifest(listing, replace(manifest, stands_alone=True, outlines={}), stored)
+            write_directory(listing.source, self.store, name, self.permissions)
+
+    def manifests(self) -> list[Manifest]:
+        """Returns the manifests as they are stored now."""
+        return [each for listing in self._listings if (each := listing.stand_in or self._read_manifest(listing))]
+
+    def _is_writer(self) -> bool:
+        # All ranks know the same, but nodes may share no folder.
+        return (process.rank() if self.store.is_remote else process.local_rank()) == 0
+
+    def _is_excluded(self, file: SourceFile) -> bool:
+        return file.plain_name() in self._excluded_names
+
+    def _updated(self, listing: Listing, stored: Manifest | None) -> Manifest:
+        """Returns a stored manifest with what this process knows. It no longer stands alone if a file has changed."""
+        if stored and stored.stands_alone and _has_all_files(stored, listing):
+            return replace(stored, entries=self._entries_for(stored.units, stored), permissions=self.permissions)
+        # A run that has excluded a file still needs its index until the block in progress ends.
+        return self._manifest_of(listing, _no_longer_listed(listing, stored), stored)
+
+    def _manifest_of(self, listing: Listing, unlisted: list[SourceFile], stored: Manifest | None) -> Manifest:
         parts = {file.stamp: file.parts for file in self.list.files}
         listed = [file._replace(parts=parts.get(file.stamp, file.parts)) for file in listing.files]
-        units = UnitList([*listed, *excluded])
-        entries = self.stored_entries(units, [None if self._has_stale_manifest else stored])
-        numbers, own_numbers = units.shared_with(self.list)
-        entries.fill(numbers, self.entries, own_numbers)
-        if stored and stored.stands_alone and not self._has_stale_manifest:
-            stands_alone |= {file.stamp for file in listed} <= {file.stamp for file in stored.listed_files()}
-        outlines = {} if stands_alone or entries.is_known().all() else self.outlines
-        manifest = Manifest(
+        units = UnitList([*listed, *unlisted])
+        entries = self._entries_for(units, stored)
+        outlines = {} if entries.is_known().all() else self.outlines
+        return Manifest(
             contents=listing.contents,
             units=units,
             entries=entries,
             permissions=self.permissions,
             unit_bytes=self.unit_bytes,
-            stands_alone=stands_alone,
             outlines={file.stamp: outlines[file.stamp] for file in listed if file.stamp in outlines},
         )
-        data = manifest.to_bytes()
+
+    def _entries_for(self, units: UnitList, stored: Manifest | None) -> EntryTable:
+        entries = self.stored_entries(units, [stored])
+        numbers, own_numbers = units.shared_with(self.list)
+        entries.fill(numbers, self.entries, own_numbers)
+        entries.forget(numbers[np.isin(own_numbers, list(self._stale))])
+        return entries
+
+    def _write_manifest(self, listing: Listing, manifest: Manifest, stored: Manifest | None) -> str:
+        """Writes a manifest unless it is the stored one, and returns its name."""
         names = manifest_names(listing.source, self.encoder, self.unit_bytes)
-        name = names.text_only if entries.total().is_text_only else names.full
+        name = names.text_only if manifest.entries.total().is_text_only else names.full
+        data = manifest.to_bytes()
         if stored is None or data != stored.to_bytes():
             self.store.write(name, data, self.permissions)
             if stored and name != names.full:
                 self.store.remove(names.full)
-        if is_asked_to_stand_alone:
-            write_directory(listing.source, self.store, name, self.permissions)
+        return name
 
     def _read_manifest(self, listing: Listing) -> Manifest | None:
         for name in manifest_names(listing.source, self.encoder, self.unit_bytes):
@@ -386,7 +429,7 @@ class Units:
 
     def _recall(self, gone: SourceFile, manifests: Sequence[Manifest | None]) -> SourceFile:
         """Returns a file that is gone as a manifest has it, so that its index can be found."""
-        for listing, manifest, excluded in zip(self._listings, manifests, self._excluded, strict=True):
+        for listing, manifest in zip(self._listings, manifests, strict=True):
             present = {file.file.path for file in listing.files}
             matching = [
                 file
@@ -397,7 +440,6 @@ class Units:
             if len(matching) > 1:
                 matching = [file for file in matching if file.size == gone.size]
             if len(matching) == 1:
-                excluded += matching
                 return gone._replace(file=matching[0].file, status=matching[0].status, stamp=matching[0].stamp)
         return gone
 
@@ -419,8 +461,9 @@ class Units:
             self._compared_inputs.add(number)
 
     def _forget(self, numbers: np.ndarray) -> None:
-        self.entries.forget([number for number in numbers.tolist() if self._has_file(number)])
-        self._has_stale_manifest = True
+        with_files = list(filter(self._has_file, numbers.tolist()))
+        self.entries.forget(with_files)
+        self._stale.update(with_files)
 
     def _has_file(self, number: int) -> bool:
         return not self.file_of(number).is_gone
@@ -439,9 +482,26 @@ class Units:
             for file in self.store.files():
                 if file.name in index_names or file.name.partition("-")[0] in unit_keys:
                     narrow_permissions(Path(file.place, file.name), self.permissions)
-        stamps = [file.stamp for file in listing.files]
-        if has_other_rights or stamps != [file.stamp for file in manifest.listed_files()]:
+        if manifest.stands_alone and _has_all_files(manifest, listing):
+            has_changed = False
+            listed = {file.stamp for file in listing.files}
+            unlisted = [file for file in manifest.listed_files() if file.stamp not in listed]
+            paths = [file.file.path for file in unlisted if not self._is_excluded(file)]
+            self.deleted += [path for path in paths if not exists(path)]
+        else:
+            has_changed = [file.stamp for file in listing.files] != [file.stamp for file in manifest.listed_files()]
+        if has_changed or has_other_rights:
             self.save()
+
+
+def _has_all_files(manifest: Manifest, listing: Listing) -> bool:
+    return {file.stamp for file in listing.files} <= {file.stamp for file in manifest.listed_files()}
+
+
+def _no_longer_listed(listing: Listing, manifest: Manifest | None) -> list[SourceFile]:
+    """Returns the files that a manifest has, at paths that the listing lacks."""
+    paths = {file.file.path for file in listing.files}
+    return [file for file in manifest.units.files if file.file.path not in paths] if manifest else []
 
 
 def _spread(numbers: np.ndarray, count: int) -> list[int]:

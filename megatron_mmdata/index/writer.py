@@ -112,8 +112,9 @@ class Writer:
             self._add_media(media)
         self._add_records(records, has_breaks=batch.breaks > 0)
         if documents.draws is not None:
-            self._append("draws", documents.draws)
-            self._draws_hash.update(documents.draws.tobytes())
+            draws = np.where(lengths > 0, documents.draws, np.uint32(0))  # That of an empty document means nothing.
+            self._append("draws", draws)
+            self._draws_hash.update(draws.tobytes())
         if documents.inputs:
             self._append("inputs", np.frombuffer(documents.inputs, np.uint8))
         if documents.weights is not None:

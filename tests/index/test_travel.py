@@ -116,12 +116,34 @@ def test_text_trains_and_resumes_without_its_files_also_after_a_move(tmp_path, s
 def test_files_that_are_there_decide(tmp_path):
     path = indexed(tmp_path)
     (tmp_path / "data" / "a.parquet").unlink()
-    assert texts(path) == TEXTS[100:]
+    with pytest.raises(mm.DataError, match=r"a\.parquet went after `mmdata index`, but other files are there"):
+        texts(path)
+    assert main(["index", str(path)]) == 0 and texts(path) == TEXTS[100:]
     write_lines(tmp_path / "data" / "b.jsonl", TEXTS[:300])
     assert texts(path) == TEXTS[:300]
     remove_text(tmp_path)  # What `mmdata index` saw is now out of date.
     with pytest.raises(mm.DataError, match="holds no data"):
         texts(path)
+
+
+def test_files_that_go_one_by_one_lose_nothing(tmp_path):
+    path = indexed(tmp_path)
+    (tmp_path / "data" / "a.parquet").unlink()
+    assert main(["check", str(path)]) == 1
+    remove_text(tmp_path)
+    assert texts(path) == TEXTS
+
+
+def test_a_shard_that_is_excluded_and_deleted_keeps_its_index_for_a_resume(tmp_path):
+    write_parquet(tmp_path / "data" / "c.parquet", ["more"])
+    path = indexed(tmp_path, split={"valid": 0.1})
+    state = mm.Loader(mm.Recipe.load(path), workers=0, consumed=7).state_dict()
+    saved(tmp_path, split={"valid": 0.1}, phases=[{"from_row": 7, "exclude": ["data/a.parquet"]}])
+    expected = take(mm.Recipe.load(path), 9, state=state)
+    (tmp_path / "data" / "a.parquet").unlink()
+    assert texts(path, "valid") and main(["index", "--prune", str(path)]) == 0
+    for batch, other in zip(take(mm.Recipe.load(path), 9, state=state), expected, strict=True):
+        assert_same(batch, other)
 
 
 def test_no_index_stands_in_while_one_named_file_is_there(tmp_path):
