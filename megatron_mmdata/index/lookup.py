@@ -1,9 +1,11 @@
 """This module names documents, and gives the hashes by which a list of names finds them.
 
-A document's id is SOURCE/SHARD:KEY. A recipe may also write SHARD:KEY or, if the record has a key of its own, a bare
+A document's id is SOURCE/SHARD:KEY. A recipe may also write SHARD:KEY or, unless that is only a number, a bare
 KEY. A key is a record's, and so names all of that record's documents. A record with no key of its own is numbered in
 its file, as "17" or as "line 18".
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -32,18 +34,11 @@ def numbering_of(shard: Shard) -> str | None:
     return None
 
 
-def name_hashes(source: str, shard: Shard, is_named: bool) -> list[Hashes]:
-    """Returns the hashes of a unit's records' names, with one array for each way to write those.
-
-    Unless the unit's file `is_named` in a list, only bare keys can match. That spares counting the records before it.
-    """
-    numbering = numbering_of(shard)
-    if numbering and not is_named:
+def name_hashes(shard: Shard, prefixes: Sequence[str]) -> list[Hashes]:
+    """Returns the hashes of the keys of a unit's records, with one array for each prefix that a name may give them."""
+    if not prefixes:  # this spares counting the records before the unit
         return []
-    keys = _keys_in_file(shard, numbering)
-    prefixes = [f"{source}/{shard.name}:", f"{shard.name}:"] if is_named else []
-    if not numbering:
-        prefixes.append("")
+    keys = _keys_in_file(shard, numbering_of(shard))
     return [hash_strings(_with_prefix(prefix, keys)) for prefix in prefixes]
 
 

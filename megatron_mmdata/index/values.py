@@ -49,8 +49,11 @@ def are_among(hashes: Hashes, sorted_hashes: Hashes) -> NDArray[np.bool_]:
     """Returns whether each hash is one of the sorted ones."""
     if not len(sorted_hashes):
         return np.zeros(len(hashes), bool)
-    places = np.minimum(np.searchsorted(sorted_hashes, hashes), len(sorted_hashes) - 1)
-    found: NDArray[np.bool_] = sorted_hashes[places] == hashes
+    order = np.argsort(hashes)  # a search in order stays in the cache, and is several times as fast
+    in_order = hashes[order]
+    places = np.minimum(np.searchsorted(sorted_hashes, in_order), len(sorted_hashes) - 1)
+    found = np.empty(len(hashes), bool)
+    found[order] = sorted_hashes[places] == in_order
     return found
 
 

@@ -1,6 +1,5 @@
 """The Loader, which yields the micro-batches of one rank, and works out where a new or resumed one starts."""
 
-import logging
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -22,8 +21,6 @@ from ..stream.fingerprint import saved_fingerprint
 from ..stream.resume import Resume
 from ..stream.stream import Stream, stats_of
 from .batcher import Batcher, Prefetcher
-
-log = logging.getLogger("megatron_mmdata")
 
 TASK_SLOTS = 1 << 19
 """A prefetching task makes micro-batches of about so many slots in all, since waking a thread costs as much as one."""
@@ -250,16 +247,7 @@ def _open_stream(
         return recipe.resumed(resume) if resume else recipe
     saved_align = resume.fingerprint["settings"]["align"] if resume else None
     align = topology.settle_align(recipe, saved_align) if isinstance(recipe, Recipe) else None
-    stream = Stream(recipe, split, align=align, once=once, source=source, resume=resume)
-    by = stream.recipe.split.settled_by
-    if resume and recipe.split.holds_out and by != recipe.split.settled_by and process.rank() == 0:
-        log.warning(
-            "This run holds out its documents by %s. Write `split: {by: %s}` in the recipe, or give the Loaders of the "
-            "held-out splits this one's `stream.recipe`. Otherwise they read documents that it trains on.",
-            by,
-            by,
-        )
-    return stream
+    return Stream(recipe, split, align=align, once=once, source=source, resume=resume)
 
 
 def _resume_of(state: State, allows_changes: bool) -> Resume:

@@ -6,6 +6,10 @@ documents are in the split, and `subsets.py` gives them to the plan.
 To read rows, `reader.py` gathers their tokens and takes them, as the Documents of `documents.py`, through the stages of
 `stages.py` and `media.py`.
 
-`fingerprint.py` describes a stream for a saved state and compares two descriptions. `migrations.py` turns what an
-earlier release has saved into today's form.
+`files.py` says which files a source has from which row. `exclude_lists.py` reads the recipe's `exclude`,
+`exclusions.py` finds and blanks the documents that it names, and `exclude_checks.py` refuses what matches nothing.
+
+`fingerprint.py` describes a stream for a saved state, with the help of `defaults.py` and `digests.py`, and `changes.py`
+compares two descriptions. `resume.py` opens a stream as a saved run or an `earlier_stage.py` has left it, and
+`held_out.py` has its held-out splits follow. `migrations.py` turns what an earlier release has saved into today's form.
 """

@@ -15,7 +15,7 @@ from ..index.values import Hashes, are_among, hash_values
 from ..recipe.recipe import Recipe
 from ..runtime import process
 from .exclude_lists import ExcludeList, head_of
-from .exclusions import Exclusions, has_own_keys
+from .exclusions import Exclusions
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -80,7 +80,7 @@ def _check_file(exclusions: Exclusions, recipe: Recipe, accepted: Collection[str
     if not strays:
         return
     if len(strays) < len(names.examples) or any(name.startswith(own_prefixes) for name in strays):
-        if process.rank() == 0 and not any(map(has_own_keys, exclusions.sources.values())):
+        if process.rank() == 0 and not any(map(exclusions.may_match_bare_keys, exclusions.sources)):
             log.warning("%s has names such as %s, whose shards are not in this stream.", names.label, shown(strays[0]))
         return
     survey = _survey(exclusions)
@@ -141,5 +141,5 @@ def _survey(exclusions: Exclusions) -> _Survey:
             units_left -= len(units)
             for unit in units:
                 names += exclusions.name_hashes(source, unit)
-        may_have_unseen_keys |= has_unseen_files and has_own_keys(shards)
+        may_have_unseen_keys |= has_unseen_files and exclusions.may_match_bare_keys(source)
     return _Survey(np.sort(np.concatenate(names)), unseen_heads, may_have_unseen_keys)

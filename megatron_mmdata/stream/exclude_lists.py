@@ -1,12 +1,12 @@
 """Reads a recipe's `exclude` entries into lists that can hold millions of names or ids, and looks at no data."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..errors import DataError, RecipeError
@@ -43,7 +43,7 @@ class ExcludeList:
     @classmethod
     def of_names(cls, names: Sequence[str], from_row: int) -> "ExcludeList":
         """Returns the list of names that a recipe or a state has itself."""
-        return replace(_list_of(names, has_names=True), from_row=from_row, names=tuple(names))
+        return replace(_list_of(_as_strings(names), has_names=True), from_row=from_row, names=tuple(names))
 
     @property
     def label(self) -> str:
@@ -63,11 +63,7 @@ class ExcludeList:
         """Returns whether the list has each of these names."""
         if self.field:
             return np.zeros(len(names), bool)
-        return are_among(_hashes_of(names), self.hashes)
-
-    def mentions(self, shards: Sequence[str]) -> NDArray[np.bool_]:
-        """Returns whether the list may have a name that begins with each of these shards' names."""
-        return are_among(_hashes_of([head_of(shard) for shard in shards]), self.heads)
+        return are_among(hash_values(names), self.hashes)
 
 
 def head_of(name: str) -> str:
@@ -108,29 +104,34 @@ def _read_list(path: str, _status: Status, *, has_names: bool) -> ExcludeList:
             f"`exclude`'s file {path} is larger than the limit of {MAX_LIST_CHARACTERS >> 30} GiB. Exclude whole "
             "shards, or leave the records out with `where`."
         )
-    return _list_of(list(filter(None, map(str.strip, text.split("\n")))), has_names)
+    lines = pc.split_pattern(_as_strings([text]), "\n").values
+    trimmed = pc.ascii_trim_whitespace(lines)
+    return _list_of(trimmed.filter(pc.greater(pc.binary_length(trimmed), 0)), has_names)
 
 
-def _list_of(entries: Sequence[str], has_names: bool) -> ExcludeList:
-    in_order = _hashes_of(entries)
-    by_head = {head_of(name): name for name in entries} if has_names else {}
+def _list_of(entries: pa.Array, has_names: bool) -> ExcludeList:
+    in_order = hash_strings(entries)
+    names = entries if has_names else entries[:0]
+    heads = pc.list_element(pc.split_pattern(names, ":", max_splits=1), 0).dictionary_encode()
+    # The heads are numbered in the order in which they first come.
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(heads.indices.to_numpy()), prepend=-1))
+    examples = names.take(firsts[:MAX_EXAMPLES]).view(pa.large_binary()).to_pylist()
     return ExcludeList(
         in_order=in_order,
         hashes=_distinct(in_order),
-        heads=_distinct(_hashes_of(list(by_head))),
-        examples=tuple(itertools.islice(by_head.values(), MAX_EXAMPLES)),
+        heads=_distinct(hash_strings(heads.dictionary)),
+        examples=tuple(example.decode(errors="surrogateescape") for example in examples),
     )
 
 
-def _hashes_of(entries: Sequence[str]) -> Hashes:
-    try:
-        return hash_strings(pa.array(entries, pa.large_string()))
-    except UnicodeEncodeError:  # a file's name need not be UTF-8
-        return hash_values(entries)
+def _as_strings(texts: Sequence[str]) -> pa.Array:
+    """Returns the texts as an Arrow array, even if they are not UTF-8, as the name of a file need not be."""
+    encoded = [text.encode(errors="surrogateescape") for text in texts]
+    return pa.array(encoded, pa.large_binary()).view(pa.large_string())
 
 
 def _distinct(hashes: Hashes) -> Hashes:
-    """Returns the distinct hashes, sorted. It is ten times as fast as `np.unique`, which uses a hash table."""
+    """Returns the distinct hashes, sorted. `np.unique` takes far longer."""
     ordered = np.sort(hashes)
     distinct: Hashes = ordered[np.diff(ordered, prepend=~ordered[:1]) != 0]
     return distinct

@@ -5,11 +5,13 @@ An excluded document keeps its slots, so no other document moves. `files.py` tak
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..index.lookup import name_hashes, numbering_of
+from ..index.lookup import LINE, name_hashes, numbering_of
+from ..index.shard import Shard
 from ..index.shards import Shards
 from ..index.values import Hashes, are_among, hash_values
 from ..plan.rows import SHARD_SHIFT
@@ -29,7 +31,8 @@ class Exclusions:
         self.lists = sorted(lists, key=lambda each: each.from_row)
         self.sources = sources
         self._starts: dict[tuple[str, int], Starts] = {}
-        self._named_files = {name: _named_files(name, shards, lists) for name, shards in sources.items()}
+        self._prefixes = {name: _prefixes_by_file(name, shards, lists) for name, shards in sources.items()}
+        self._has_bare_lines = any(name.startswith(LINE) for each in lists for name in each.names or each.examples)
 
     def __bool__(self) -> bool:
         return bool(self.lists)
@@ -49,16 +52,26 @@ class Exclusions:
     def name_hashes(self, source: str, unit: int) -> list[Hashes]:
         """Returns the hashes of those names of a unit's records that may be in a list."""
         shards = self.sources[source]
+        prefixes = self._prefixes[source].get(shards.file_numbers[unit], [])
         if not shards[unit].summary.records:
             return []
-        return name_hashes(source, shards[unit], shards.file_numbers[unit] in self._named_files[source])
+        return name_hashes(shards[unit], [*prefixes, ""] if self._takes_bare_keys(shards[unit]) else prefixes)
 
     def files_concerned(self, source: str) -> Sequence[int]:
         """Returns the numbers of a source's files in which the lists may match a document. It opens few units."""
-        shards = self.sources[source]
-        if any(each.field for each in self.lists) or (self.has_bare_keys and has_own_keys(shards)):
-            return range(len(shards.files))
-        return sorted(self._named_files[source])
+        if any(each.field for each in self.lists) or self.may_match_bare_keys(source):
+            return range(len(self.sources[source].files))
+        return sorted(self._prefixes[source])
+
+    def may_match_bare_keys(self, source: str) -> bool:
+        """Returns whether the lists have names with no shard, and the source has keys of the kind that those may be."""
+        return any(shard.summary.records and self._takes_bare_keys(shard) for shard in self.sources[source].examples())
+
+    def _takes_bare_keys(self, shard: Shard) -> bool:
+        if not self._has_bare_keys:
+            return False
+        numbering = numbering_of(shard)
+        return numbering is None or (numbering == LINE and self._has_bare_lines)
 
     def heads_of_file(self, source: str, number: int) -> tuple[str, str]:
         """Returns the two heads that the names of a file's documents can have."""
@@ -68,11 +81,11 @@ class Exclusions:
     @functools.cached_property
     def placed_heads(self) -> set[str]:
         """The heads of the files that the lists name."""
-        named = ((source, number) for source, numbers in self._named_files.items() for number in numbers)
+        named = ((source, number) for source, numbers in self._prefixes.items() for number in numbers)
         return {head for source, number in named for head in self.heads_of_file(source, number)}
 
     @functools.cached_property
-    def has_bare_keys(self) -> bool:
+    def _has_bare_keys(self) -> bool:
         """Whether any name begins with no shard's name."""
         placed = np.sort(hash_values(list(self.placed_heads)))
         return not all(are_among(each.heads, placed).all() for each in self.lists)
@@ -93,20 +106,16 @@ class Exclusions:
         return starts
 
 
-def _named_files(source: str, shards: Shards, lists: Sequence[ExcludeList]) -> set[int]:
-    """Returns the numbers of the files with whose names a name in the lists may begin."""
-    named: set[int] = set()
-    if lists:
-        names = [file.name for file in shards.files]
-        for spellings in (names, [f"{source}/{name}" for name in names]):
-            for each in lists:
-                named.update(np.flatnonzero(each.mentions(spellings)).tolist())
-    return named
-
-
-def has_own_keys(shards: Shards) -> bool:
-    """Returns whether records of a source are known to have keys, as the samples of a tar do, and not numbers."""
-    return any(shard.summary.records and numbering_of(shard) is None for shard in shards.examples())
+def _prefixes_by_file(source: str, shards: Shards, lists: Sequence[ExcludeList]) -> dict[int, list[str]]:
+    """Returns the ways in which the lists' names may begin for each file that they name, by the file's number."""
+    prefixes = defaultdict(list)
+    for qualifier in (f"{source}/", "") if lists else ():
+        spellings = [qualifier + file.name for file in shards.files]
+        heads = hash_values([head_of(spelling) for spelling in spellings])
+        is_named = np.any([are_among(heads, each.heads) for each in lists], axis=0)
+        for number in np.flatnonzero(is_named).tolist():
+            prefixes[number].append(f"{spellings[number]}:")
+    return dict(prefixes)
 
 
 class ExclusionStage:

@@ -179,8 +179,7 @@ def _absent_shards(source: str, names: Collection[str], lists: Sequence[ExcludeL
         meant = meant or next((name for name in names if name.endswith(f"/{shard}")), None)
         if meant:
             raise RecipeError(f"`exclude` has {source}/{shard}, which is no shard's name. Write {source}/{meant}.")
-    suffixes = {posixpath.splitext(name)[1] for name in names}
-    return {f"{source}/{shard}": row for shard, row in entries.items() if posixpath.splitext(shard)[1] in suffixes}
+    return {f"{source}/{shard}": row for shard, row in entries.items() if posixpath.splitext(shard)[1]}
 
 
 def _essence(name: str) -> str:

@@ -23,6 +23,7 @@ from .earlier_stage import after_earlier_stage, has_earlier_stage, read_earlier_
 from .exclusions import Exclusions
 from .files import KnownFile, Past
 from .fingerprint import After, Describer, Fingerprint, SourceFingerprint, digests_of
+from .held_out import resumed_defaults
 from .start import index_suspects
 
 
@@ -69,6 +70,8 @@ def origin_of(recipe: Recipe, resume: Resume | None, *, goes_on: bool) -> Origin
             for name, source in saved["sources"].items()
         }
         return Origin(as_resumed(recipe, saved["defaults"]), pasts, after)
+    if not goes_on and (defaults := resumed_defaults(recipe)):
+        return Origin(as_resumed(recipe, defaults))
     # Any other stream takes only defaults from the earlier stage, and can do without if its split is certain.
     has_certain_split = recipe.split.by is not None or not recipe.split.holds_out
     if not recipe.start_after or (not goes_on and has_certain_split and not has_earlier_stage(recipe)):

@@ -7,6 +7,7 @@ one before.
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ..index.room import check_room_for_run, check_room_on_node, check_room_to_index
 from ..index.shards import Shards, index_now
 from ..plan.blend import StatedShares
 from ..plan.blocks import Blocks, may_span_blocks
@@ -32,13 +33,14 @@ def index_for_start(
     in_use: Mapping[str, Sequence[int]],
     *,
     is_resumed: bool,
-    everything: bool,
+    indexing: str,
 ) -> None:
-    """Indexes what the first row depends on, or `everything`. If `blends` is None, the stream is one pass.
+    """Indexes what the first row depends on, or all if `indexing` says so. If `blends` is None, the stream is one pass.
 
     `in_use` has the block of each source that goes on from a saved position. If the stream `is_resumed` from one, that
     also tells the sizes by which its sources are blended.
     """
+    everything = indexing == "all"
     required: dict[str, Collection[int]] = {}
     blocks = {}
     for name, shards in sources.items():
@@ -62,8 +64,12 @@ def index_for_start(
         ]
         if not any(numbers for _, numbers in wanted):
             break
+        check_room_to_index(wanted)
         index_now(wanted, budgeted=True)
 
+    if spec.split == "train" and indexing != "on_demand":
+        check_room_for_run(sources.values(), None)
+        check_room_on_node(sources.values(), lambda shards: first_blocks(spec, shards).largest_bytes())
     for name, shards in sources.items():
         if spec.split == "train" and shards.missing and not shards.is_portable:
             _warn(

@@ -30,6 +30,7 @@ from .exclude_lists import exclude_lists
 from .exclusions import Exclusions
 from .files import report_absent
 from .fingerprint import Describer, Fingerprint, in_current_form
+from .held_out import note_held_out, note_training
 from .reader import Reader
 from .resume import (
     Origin,
@@ -89,8 +90,13 @@ class Stream:
         self._watchers: list[Watcher] = []
         self.changes: list[Change] = []
         """What has changed in the rows that a resumed run has consumed, if `resume` allows that."""
+        is_for_training = split == "train" and not once
         with hub_data.pinned(resume.fingerprint.get("commits", {}) if resume else {}):
-            self._open(origin_of(recipe, resume, goes_on=split == "train" and not once), align)
+            self._open(origin_of(recipe, resume, goes_on=is_for_training), align)
+        if is_for_training:
+            note_training(recipe, resume.fingerprint["defaults"] if resume else None)
+        elif split != "train":
+            note_held_out(self, recipe, self.recipe.split.settled_by)
         if any(shards.missing or shards.is_remote for shards in self.shards.values()):
             timeouts.expect_waits()
 
@@ -174,7 +180,7 @@ class Stream:
             self._shares,
             in_use,
             is_resumed=bool(position and position["row"]),
-            everything=self._indexing == "all",
+            indexing=self._indexing,
         )
         for shards in self.shards.values():
             self.catalog.check(shards, self.split)

@@ -54,6 +54,13 @@ def test_a_list_may_be_saved_in_any_way(corpus, encoding):
     assert joined(map(tokens_of, one_pass(recipe))) == [12, 13]
 
 
+def test_a_bare_line_is_excluded_in_every_file(corpus):
+    paths = ["web/0.jsonl", "web/1.jsonl"]
+    everything = set(joined(corpus.write(*paths)))
+    left = set(joined(map(tokens_of, one_pass(corpus.recipe(exclude=["line 90"])))))
+    assert sorted(everything - left) == joined(records_of(corpus, path)[89]["input_ids"] for path in paths)
+
+
 def test_under_mlm_an_excluded_document_is_padding(corpus):
     [ids] = corpus.write("web/0.jsonl", documents=1)
     corpus.write("web/1.jsonl", documents=1)

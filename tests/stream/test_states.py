@@ -6,6 +6,7 @@ import threading
 import pytest
 from changing_support import Corpus, run, tokens_of
 from plan_support import shrink_blocks
+from support import assert_same, take
 
 import megatron_mmdata as mm
 from megatron_mmdata.index import shards as shards_module
@@ -141,11 +142,25 @@ def test_a_resume_notices_other_transform_code_and_can_go_on_from_its_position(c
         assert loader.stream.shards["web"].missing
 
 
-def test_a_resume_keeps_the_values_that_its_run_had(corpus, caplog):
+def test_a_resume_keeps_the_values_that_its_run_had(corpus):
     written = corpus.recipe(shuffle="shards", split={"valid": 0.2, "by": "position"}, overlong="truncate", seq_length=8)
     _, state = run(written, rows=10)
     unset = corpus.recipe(split={"valid": 0.2}, seq_length=8)
     assert run(unset, state, rows=20) == run(written, state, rows=20)
-    assert "Write `split: {by: position}`" in caplog.text
     with pytest.raises(mm.RecipeError, match="`shuffle` was shards, and is corpus"):
         run(corpus.recipe(split={"valid": 0.2}, seq_length=8, shuffle="corpus"), state, rows=1)
+
+
+def test_the_held_out_splits_of_a_resumed_run_are_those_that_it_has_not_trained_on(corpus):
+    written, unset = (corpus.recipe(split={"valid": 0.2, "by": by}) for by in ("position", None))
+    _, state = run(written, rows=10)
+    early = mm.Stream(unset, "valid")
+    with pytest.raises(mm.RecipeError, match=r"Write `split: \{by: position\}`"):
+        run(unset, state, rows=1)
+    by_content = early[0]
+    del early
+
+    run(unset, state, rows=1)
+    assert_same(*(take(recipe, 1, split="valid", micro_batch_size=9)[0] for recipe in (written, unset)))
+    run(unset, rows=1)
+    assert_same(mm.Stream(unset, "valid")[0], by_content)
