@@ -29,8 +29,11 @@ NO_RETRIES = urllib3.Retry(False)  # ours have the back-off and the reports
 RANGE_NOT_SATISFIABLE = 416
 """This status says that the object ends before the range."""
 
+Origin = tuple[str, str | None, int]
+"""An Origin is a scheme, a host and a port."""
+
 _thread_state = threading.local()
-_quota_resets: dict[tuple[str, bool], float] = {}
+_quota_resets: dict[tuple[Origin, bool], float] = {}
 """This says when each rate limit that is used up allows requests again."""
 
 
@@ -148,7 +151,7 @@ def _is_not_our_request(_: logging.LogRecord) -> bool:
 class _Route(NamedTuple):
     """A _Route is all that is worked out from a URL before a request can be sent."""
 
-    origin: tuple[str, str | None, int]
+    origin: Origin
     pool: urllib3.HTTPConnectionPool
     target: str
     login: dict[str, str]

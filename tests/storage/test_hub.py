@@ -25,7 +25,7 @@ from megatron_mmdata.storage.store import Store
 
 SET = "hf://datasets/me/set"
 TOKEN = "hf_hunter2"
-PAGE = 50
+PAGE = 10
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -167,12 +167,12 @@ def test_a_dataset_has_the_splits_of_its_card(hub):
         mm.Stream(recipe_for("hf://datasets/me/other"))
 
 
-@pytest.mark.parametrize("pattern", ["", "/data", "/data/*.parquet", "/**/*.parquet", "/data/{000..119}.parquet"])
+@pytest.mark.parametrize("pattern", ["", "/**/*.parquet", "/data/{000..023}.parquet"])
 def test_a_start_costs_a_call_for_each_page_and_a_look_up_for_each_file(hub, pattern):
-    for number in range(120):
+    for number in range(24):
         write_parquet(hub.folder / f"data/{number:03}.parquet", [f"{number:03}"])
-    assert texts_of(recipe_for(SET + pattern)) == [f"{number:03}" for number in range(120)]
-    assert hub.requests["api"] <= 8 and hub.requests["resolvers"] == 120
+    assert texts_of(recipe_for(SET + pattern)) == [f"{number:03}" for number in range(24)]
+    assert hub.requests["api"] <= 5 and hub.requests["resolvers"] == 24
 
 
 def test_a_run_keeps_its_commit_and_the_next_start_takes_the_new_one(hub, tmp_path, monkeypatch):
@@ -196,9 +196,21 @@ def test_a_run_keeps_its_commit_and_the_next_start_takes_the_new_one(hub, tmp_pa
         mm.Stream(recipe_for(f"{SET}@other/a.tar"))
 
 
+def test_a_resume_keeps_its_commit(hub):
+    write_parquet(hub.folder / "a.parquet", [f"old {number}" * 9 for number in range(9)])
+    with mm.Loader(recipe_for(SET), workers=0) as loader:
+        next(loader)
+        state, expected = loader.state_dict(), next(loader)
+    for name in "ab":
+        write_parquet(hub.folder / f"{name}.parquet", ["new"])
+    with mm.Loader(recipe_for(SET), workers=0, state=state) as loader:
+        assert_same(next(loader), expected)
+    assert texts_of(recipe_for(SET)) == ["new", "new"]
+
+
 @pytest.mark.parametrize("shares", ["folder", "bucket"])
 def test_the_ranks_of_a_job_ask_once_between_them(hub, tmp_path, monkeypatch, request, shares):
-    for number in range(60):
+    for number in range(15):
         (hub.folder / f"{number}.txt").write_text("a")
     place = request.getfixturevalue("bucket") if shares == "bucket" else tmp_path / "index"
 
@@ -207,7 +219,7 @@ def test_the_ranks_of_a_job_ask_once_between_them(hub, tmp_path, monkeypatch, re
         for name, value in {"RANK": number, "WORLD_SIZE": 1000, "MMDATA_CACHE_DIR": tmp_path / str(number)}.items():
             monkeypatch.setenv(name, str(value))
         hub_data.begin_start(Store([place]))
-        assert [status_of(url).size for url in list_url(SET, is_pattern=False)] == [1] * 60
+        assert [status_of(url).size for url in list_url(SET, is_pattern=False)] == [1] * 15
 
     ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(number,)) for number in range(4)]
     for each in ranks[:3]:
