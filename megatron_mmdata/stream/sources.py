@@ -86,11 +86,12 @@ def open_sources(
     return found
 
 
-def find_whole(recipe: Recipe, catalog: Catalog) -> list[Shards]:
-    """Returns all the units that any split or phase reads, for each source that is on disk. It indexes nothing."""
-    gone = gone_sources(recipe, catalog, recipe.sources)
+def find_whole(recipe: Recipe, catalog: Catalog, sources: Sequence[Source] | None = None) -> list[Shards]:
+    """Returns the units that any split or phase reads, of those `sources` that are on disk. It indexes nothing."""
+    sources = recipe.sources if sources is None else sources
+    gone = gone_sources(recipe, catalog, sources)
     lists = exclude_lists(recipe, "train")
-    present = [source for source in recipe.sources if source.name not in gone]
+    present = [source for source in sources if source.name not in gone]
     return [open_files(recipe, catalog, source, None, lists, Past()).shards for source in present]
 
 

@@ -35,6 +35,24 @@ def test_a_checkpoint_that_is_copied_alone_resumes_and_is_checked(tmp_path):
 @needs_trainer
 @pytest.mark.launch
 @pytest.mark.megatron
+def test_a_finetuned_stage_goes_on_in_the_data_and_resumes_without_the_earlier_one(tmp_path):
+    """With a learning rate of 0, a step's loss tells its rows."""
+    first, second = tmp_path / "first", tmp_path / "second"
+    flags = [*FLAGS, "--lr", "0", "--no-save-optim", "--no-load-optim", "--override-opt-param-scheduler"]
+    straight = losses_in(train(1, SCRIPT, *flags, *write_recipe(tmp_path), "--save", first, "--save-interval", "2"))
+    assert len({straight[step] for step in range(1, 7)}) == 6
+
+    (first / "latest_checkpointed_iteration.txt").write_text("2")
+    flags += [*write_recipe(tmp_path, "stage", start_after="first"), "--save", second, "--save-interval", "2"]
+    stage = losses_in(train(1, SCRIPT, *flags, "--load", first, "--finetune", "--train-iters", "2"))
+    shutil.rmtree(first)
+    stage |= losses_in(train(1, SCRIPT, *flags, "--load", second, "--train-iters", "4", "--dataloader-type", "single"))
+    assert [stage[step] for step in range(1, 5)] == pytest.approx([straight[step] for step in range(3, 7)], abs=1e-5)
+
+
+@needs_trainer
+@pytest.mark.launch
+@pytest.mark.megatron
 def test_a_branch_that_never_saved_leaves_the_checkpoints_as_they_were(tmp_path):
     """The run has Megatron's mean, and keeps it when the flag is left out."""
     saved = tmp_path / "saved"
