@@ -4,7 +4,6 @@ import re
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from ..errors import LOGIN
-from ..errors import scrub as scrub
 from ..keys import digest_of
 
 SIGNING_PARAMETER = re.compile(
