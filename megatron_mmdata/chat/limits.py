@@ -112,6 +112,7 @@ class LimitedSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 _LOOP_FILTER = "charge_loop"
 _VALUE_FILTER = "check_value"
+_SEQUENCES = (list, str, tuple, range)
 
 
 def with_limits(tree: nodes.Template) -> nodes.Template:
@@ -142,13 +143,13 @@ def _filtered(value: Any, name: str) -> nodes.Filter:
 
 @jinja2.pass_context
 def _charge_loop(_: Context, items: Iterable[T]) -> Iterable[T]:
-    listed = items if isinstance(items, Sized) else list(items)
+    listed = items if isinstance(items, _SEQUENCES) else list(items)
     _BUDGET.get().spend(len(listed))
     return listed
 
 
 @jinja2.pass_context
 def _check_value(_: Context, value: T) -> T:
-    if isinstance(value, str | list | tuple):
+    if isinstance(value, _SEQUENCES):
         _BUDGET.get().check_size(len(value))
     return value

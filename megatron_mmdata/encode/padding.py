@@ -100,4 +100,4 @@ class Padding:
         It is asked only where nothing says which id ends a document. Padding would come in runs of many lengths.
         """
         is_usual = 2 * len(run_sizes) > np.count_nonzero(lengths)
-        return self._goes_by_data and is_usual and bool((run_sizes == 1).all())
+        return bool(self._goes_by_data and is_usual and (run_sizes == 1).all())

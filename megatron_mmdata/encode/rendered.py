@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..examples.example import Example, Mask, Text
 from ..tokenize.base import Tokenizer, string_buffers
@@ -56,21 +57,26 @@ class RenderedText:
         """Returns whether each string is rendered. Python runs only for those whose first or last byte allows it."""
         text, offsets = string_buffers(strings)
         is_rendered = np.zeros(len(strings), bool)
-        numbers = np.flatnonzero(np.diff(offsets))
-        starts = offsets[numbers]
-        lasts = offsets[numbers + 1] - 1
-        for _ in range(MAX_BLANKS):
-            skips_first = self._is_blank[text[starts]] & (starts < lasts)
-            starts += skips_first
-            skips_last = self._is_blank[text[lasts]] & (starts < lasts)
-            lasts -= skips_last
-            if not skips_first.any() and not skips_last.any():
-                break
-        is_suspect = self._may_be_first[text[starts]] | self._may_be_last[text[lasts]]
-        for number in numbers[is_suspect].tolist():
+        if not len(text):
+            return is_rendered
+        may_open = self._has_at_edge(self._may_be_first, text, offsets[:-1], step=1)
+        may_close = self._has_at_edge(self._may_be_last, text, offsets[1:] - 1, step=-1)
+        for number in np.flatnonzero(may_open | may_close).tolist():
             own = text[offsets[number] : offsets[number + 1]]
             is_rendered[number] = self._matches(own[:EDGE_BYTES].tobytes(), own[-EDGE_BYTES:].tobytes())
         return is_rendered
+
+    def _has_at_edge(self, is_wanted: Mask, text: NDArray[np.uint8], edges: NDArray[np.int64], step: int) -> Mask:
+        """Returns whether a wanted byte is the first that is not blank, going on from each edge.
+
+        An empty or blank string gets the answer of its neighbour, which only costs a closer look.
+        """
+        found = text.take(edges, mode="clip")
+        blank = np.flatnonzero(self._is_blank.take(found))
+        for distance in range(1, MAX_BLANKS + 1):
+            found[blank] = text.take(edges[blank] + step * distance, mode="clip")
+            blank = blank[self._is_blank.take(found[blank])]
+        return is_wanted.take(found)
 
     def is_text_of(self, example: Example) -> bool:
         """Returns whether the texts of an Example, taken together, are rendered."""

@@ -21,7 +21,8 @@ def check_stored_delimiters(catalog: Catalog, sources: Mapping[str, Shards]) -> 
     """Raises if `bos` or `eos` asks in vain for a token, or if `fim` would move one that they do not name."""
     spec = catalog.spec
     tokenizer = catalog.tokenizer
-    if spec.objective != "causal":
+    # The keys may be meant for training text that a stream of held-out sources does not see.
+    if spec.objective != "causal" or all(shards.source.split in ("valid", "test") for shards in sources.values()):
         return
     examples = {
         name: [each for each in shards.examples() if each.summary.documents] for name, shards in sources.items()

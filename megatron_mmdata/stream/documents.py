@@ -98,7 +98,7 @@ class Documents:
 
     @cached_property
     def _remote_bytes(self) -> Mapping[Range, bytes]:
-        return self.fetch(self.segments)
+        return self.fetch([each for position, each in enumerate(self.segments) if position not in self.blanked])
 
     def fetched(self, wanted: Range) -> bytes:
         """Returns some bytes from object storage. The first call fetches those of the whole micro-batch together."""

@@ -105,7 +105,7 @@ def test_each_of_a_pictures_captions_gets_the_picture(tmp_path):
 
 def test_a_bad_member_is_reported_with_its_record(tmp_path):
     (path := tmp_path / "c.jsonl").write_text('{"m": ["a", 5]}\n{"m": "lone"}\n{"m": 7}\n{"m": []}\n')
-    recipe = recipe_for(path, source={"one_of": "m"})
+    recipe = recipe_for(path, source={"one_of": "m"}, max_bad=1)
     assert documents_of(recipe) == [[*b"lone", 256]]
     [shard] = mm.Stream(recipe).shards["c.jsonl"]
     assert [key for key, _ in shard.bad_samples()] == ["line 1", "line 3"]
@@ -172,7 +172,7 @@ def test_what_is_no_base_is_not_turned_around(tmp_path):
 def test_chunks_let_a_chromosome_be_held_out_in_parts(tmp_path):
     path, keys = fasta(tmp_path, sequence := bases(20_000)), {"split": {"valid": 0.1}, "seq_length": 128}
     with pytest.raises(mm.DataError, match="give the source a `chunk_length`"):
-        take(recipe_for(path, "dna", **keys), 1, split="valid")
+        take(recipe_for(path, "dna", split={"valid": 1e-6}, seq_length=128), 1, split="valid")
     recipe = recipe_for(path, "dna", source={"chunk_length": 100}, **keys)
     train, valid = documents_of(recipe), documents_of(recipe, "valid")
     whole = [*sequence.encode(), 0]
@@ -209,11 +209,11 @@ def test_held_out_documents_are_not_transformed(tmp_path):
     assert documents_of(recipe, "valid") == numbered([5])
 
 
-def test_an_excluded_document_stays_masked_and_a_bin_is_transformed(tmp_path):
+def test_an_excluded_document_stays_blank_and_a_bin_is_transformed(tmp_path):
     write_bin(tmp_path / "tokens", numbered([8, 8]), np.uint16)
     recipe = transformed(tmp_path, "ids + 1", source={"path": "tokens.bin", "name": "t"}, exclude=["t/tokens.bin:0"])
     [batch] = take(recipe, 1)
-    assert sorted(segments(batch, "labels")) == [[X] * 8, [*range(20, 27), X]]
+    assert segments(batch) == [list(range(19, 27))] and segments(batch, "labels") == [[*range(20, 27), X]]
 
 
 @pytest.mark.parametrize(
