@@ -70,7 +70,7 @@ class CaptionEncoder:
         members = members[numbers]
         rows = np.empty(len(numbers), MEDIA_ROW)
         rows["document"] = numbers
-        rows["position"] = 0 if self._tokenizer.delimiters.head is None else 1
+        rows["position"] = self._tokenizer.delimiters.head_length
         rows["kind"] = self._modalities.index(images)
         for name, column in zip(Measure._fields, measures[numbers].T, strict=True):
             rows[name] = column

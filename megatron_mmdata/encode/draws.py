@@ -19,7 +19,7 @@ from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, 
 from ..examples.extras import Payload
 from ..examples.fields import Kind, kind_of_type
 from ..examples.split_fields import Marks
-from ..formats.records import Samples
+from ..formats.records import Blob, Samples
 from ..tokenize.base import string_buffers
 from .documents import Documents
 
@@ -88,7 +88,7 @@ def content_of_examples(batch: ExampleBatch) -> Content:
     has_ids = np.zeros(batch.record_count, bool)
     hashes = np.zeros(batch.record_count, np.uint32)
     owners = []
-    blobs = []
+    blobs: list[Blob] = []
     previous = -1
     for record, example in zip(batch.records, batch.examples, strict=True):
         if record == previous:

@@ -205,7 +205,8 @@ class Encoder:
             tokenizer.content(),
             tokenizer.vocabulary.stored(),
             self._example_tokenizer.delimiters,
-            {key: getattr(source, key) for key in DOCUMENT_KEYS},
+            # Keys that are not set are left out, so that adding one orphans no stored index.
+            {key: value for key in DOCUMENT_KEYS if (value := getattr(source, key)) not in (None, ())},
             self._map.digest if self._map else None,
             dict(source.map_args),
         )

@@ -105,13 +105,18 @@ def mark_of_record(record: Record, fields: Iterable[str]) -> Mark | None:
     return max((mark for mark in marks if mark is not None), default=None)
 
 
-def split_fields_within(record: Record) -> list[str]:
+def split_fields_within(record: Record) -> tuple[str, ...]:
     """Returns the split fields of a record, with those one level down, such as `meta.split`."""
-    found = split_fields(record)
+    found = _split_fields_among(tuple(record))
     for name, value in record.items():
-        if isinstance(value, dict):
-            found += [f"{name}.{inner}" for inner in split_fields(value)]
+        if type(value) is dict:
+            found += tuple(f"{name}.{inner}" for inner in _split_fields_among(tuple(value)))
     return found
+
+
+@functools.lru_cache(maxsize=256)
+def _split_fields_among(names: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(split_fields(names))
 
 
 def marks_of_rows(rows: Sequence[object], known_fields: Iterable[str]) -> Marks | None:

@@ -352,8 +352,8 @@ def test_pictures_whose_tokens_depend_on_each_other_are_never_parted(family, tmp
     [whole] = alone(recipe_of(tmp_path, model, [record]))
     last = int(whole.media["image_mask"][0].nonzero()[-1])
     with caplog.at_level(logging.WARNING):
-        [batch] = alone(recipe_of(tmp_path, model, [record, chat()], seq_length=last))
-    assert not batch.media["image_mask"].any() and "1 of them are dropped" in caplog.text
+        [batch] = alone(recipe_of(tmp_path, model, [record, chat()], seq_length=last, max_bad=0.5))
+    assert not batch.media["image_mask"].any() and "1 left out" in caplog.text
 
 
 def test_a_processor_that_cannot_be_used_is_refused_unless_the_recipe_names_the_placeholder(tmp_path):
