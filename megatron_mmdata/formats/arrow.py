@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import PastLimit
+from ..storage.compression import FREE_EXPANSION_BYTES
 from ..storage.files import Status, open_file, status_of
 from . import zeros
 from .arrow_messages import Message, has_end_marker, is_feather, read_messages
@@ -36,6 +37,7 @@ MAX_DECODED_ROWS = 256
 """So many rows are decoded at once at most, since their size is not known beforehand."""
 MAX_EXPANSION = 64
 """What is decompressed in one piece may be larger than a record only if it has grown at most so many times."""
+MAX_REPETITION = 4096
 MAX_REMEMBERED_FILES = 16
 
 
@@ -47,12 +49,13 @@ class Arrow(Format):
     signature = rb"ARROW1|\xff{4}"
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        messages = _messages_of(shard.path, status_of(shard.path))
+        status = status_of(shard.path)
+        messages = _messages_of(shard.path, status)
         numbers = _batches_in(messages, part)
         rows = sum(messages[number].rows for number in numbers)
         done_rows = 0
         with open_file(shard.path) as file:
-            for batch in regrouped(_chosen_columns(_read_batches(file, messages, numbers), choose)):
+            for batch in regrouped(_chosen_columns(_read_batches(file, messages, numbers), choose), status.size):
                 done_rows += batch.num_rows
                 yield ArrowRecords(batch, done_rows / rows)
 
@@ -290,8 +293,9 @@ def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         count = rows_to_decode(piece.num_rows, piece.nbytes)
 
 
-def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yields the same rows in batches of about BATCH_BYTES."""
+def regrouped(batches: Iterable[pa.RecordBatch], file_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Yields the same rows in batches of about BATCH_BYTES, and refuses rows that are far larger than their file."""
+    bytes_left = max(FREE_EXPANSION_BYTES, MAX_REPETITION * file_bytes)
     group: list[pa.RecordBatch] = []
     group_bytes = 0
     group_rows = 0
@@ -301,6 +305,12 @@ def regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             batch_bytes = batch.nbytes  # this is exact for a slice too, but slow
         if batch_bytes > MAX_RECORD_BYTES:
             _check_string_lengths(batch)
+        bytes_left -= batch_bytes
+        if bytes_left < 0:
+            raise PastLimit(
+                f"its rows are more than the limit of {MAX_REPETITION} times its size, so they repeat a long value",
+                "Check that it is data. If so, write it with no dictionary and no compression.",
+            )
         step = max(1, BATCH_BYTES * batch.num_rows // max(1, batch_bytes))
         for first in range(0, batch.num_rows, step):
             piece = batch if step >= batch.num_rows else batch.slice(first, step)

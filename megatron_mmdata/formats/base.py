@@ -40,8 +40,6 @@ class Format(abc.ABC):
     """What messages call the format. It completes "This file is not ..."."""
     suffixes: tuple[str, ...]
     """The suffixes of its files, in lower case and with the dot. That of a compression may follow."""
-    companion_suffixes: tuple[str, ...] = ()
-    """The suffixes of files that go with a shard, and are no shards themselves."""
     companion_suffix: str | None = None
     """A shard needs a second file, whose name has this in the place of the shard's own suffix."""
     signature: bytes | None = None

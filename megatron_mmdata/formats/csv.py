@@ -230,8 +230,13 @@ def _numbered_cells(
     lines: Iterable[str], delimiter: str, is_quoted: bool, first_line: int = 1, is_spaced: bool = False
 ) -> Iterator[tuple[int, Cells]]:
     source = _Lines(lines)
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(source, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(
+        source,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=is_spaced,
+        strict=True,
+    )
     while True:
         first_line += len(source.of_row)
         source.of_row.clear()

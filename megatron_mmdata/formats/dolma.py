@@ -5,12 +5,15 @@ begins with the positions of its first token and of the one after its last.
 """
 
 import functools
+from typing import IO
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..storage.compression import unpacked
 from ..storage.files import Status, open_file, status_of
+from .base import check_record_count
 from .records import ShardFile
 from .token_files import SAMPLE_BYTES, Bounds, TokenFile
 
@@ -73,29 +76,39 @@ class _Offsets:
 @functools.lru_cache(MAX_REMEMBERED_FILES)
 def _read_offsets(path: str, status: Status) -> tuple[NDArray[np.int64], bool]:
     """Returns the positions at which the documents start and end, and whether the rows have nothing else."""
-    import pyarrow as pa
-    from pyarrow import csv
-
     with open_file(path) as file:
         if not (first_row := unpacked(file).readline(SAMPLE_BYTES)):
             return np.zeros(1, np.int64), False
         file.seek(0)
-        types = {"f0": pa.int64(), "f1": pa.int64()}
         try:
-            table = csv.read_csv(
-                unpacked(file),
-                csv.ReadOptions(use_threads=False, autogenerate_column_names=True),
-                csv.ParseOptions(newlines_in_values=True),
-                csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
-            )
+            starts, ends = _read_two_columns(file, status.size)
         except (pa.ArrowInvalid, KeyError):
             raise ValueError(f"the rows of its {BOUNDS_SUFFIX} do not all begin with two numbers") from None
-    starts, ends = (column.to_numpy() for column in table.columns)
     offsets = np.concatenate([[0], ends])
     lengths = np.diff(offsets)
     if (starts != offsets[:-1]).any() or lengths.min() < 0 or lengths.max() >= 2**31:
         raise ValueError(f"the documents in its {BOUNDS_SUFFIX} do not follow one another")
     return offsets, first_row.count(b",") == 1
+
+
+def _read_two_columns(file: IO[bytes], file_bytes: int) -> NDArray[np.int64]:
+    from pyarrow import csv
+
+    types = {"f0": pa.int64(), "f1": pa.int64()}
+    reader = csv.open_csv(
+        unpacked(file),
+        csv.ReadOptions(use_threads=False, autogenerate_column_names=True),
+        csv.ParseOptions(newlines_in_values=True),
+        csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
+    )
+    batches = []
+    rows = 0
+    with reader:
+        for batch in reader:
+            batches.append(np.stack([column.to_numpy() for column in batch.columns]))
+            rows += batch.num_rows
+            check_record_count(rows, file_bytes)
+    return np.concatenate(batches, axis=1)
 
 
 def _has_wide_ids(head: bytes) -> bool:

@@ -30,7 +30,6 @@ class MegatronBin(TokenFile):
 
     name = "a Megatron .bin/.idx pair"
     suffixes = (".bin",)
-    companion_suffixes = (".idx",)
     companion_suffix = ".idx"
 
     def bounds_of(self, shard: ShardFile, file_bytes: int) -> Bounds:

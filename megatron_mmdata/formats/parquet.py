@@ -49,7 +49,7 @@ class Parquet(Format):
             columns = layout.chosen(shard, choose)
             batches = (batch for rows in slices for batch in _read_slice(file, layout, rows, list(columns)))
             done_rows = 0
-            for batch in regrouped(batches):
+            for batch in regrouped(batches, layout.file_bytes):
                 done_rows += batch.num_rows
                 if shard.option(NAMES_BY_ID):
                     fields = [field.with_name(columns[field.name]) for field in batch.schema]
@@ -112,16 +112,16 @@ class _Layout:
         self.footer: pq.FileMetaData = parquet.metadata
         self.schema: pa.Schema = parquet.schema_arrow
         self._columns_of_leaves: list[str] = [path[0] for path in parquet.reader.column_paths]
-        self._file_bytes = file.seek(0, io.SEEK_END)
+        self.file_bytes = file.seek(0, io.SEEK_END)
         self._pages: dict[tuple[int, int], Pages] = {}
 
         groups = [self.footer.row_group(group) for group in range(self.footer.num_row_groups)]
         self._first_rows = [0, *itertools.accumulate(group.num_rows for group in groups)]
         if self._first_rows[-1] != self.footer.num_rows:
             raise ValueError(f"its footer counts {self.footer.num_rows} rows, but it holds {self._first_rows[-1]}")
-        check_record_count(self.footer.num_rows, self._file_bytes)
+        check_record_count(self.footer.num_rows, self.file_bytes)
         sizes_before = [0, *itertools.accumulate(max(1, group.total_byte_size) for group in groups)]
-        self._starts = [self._file_bytes * before // max(1, sizes_before[-1]) for before in sizes_before]
+        self._starts = [self.file_bytes * before // max(1, sizes_before[-1]) for before in sizes_before]
 
     def chosen(self, shard: ShardFile, choose: ChooseColumns) -> dict[str, str]:
         """Returns the names that the columns to read have in the file, each with the name that it has now."""
@@ -164,7 +164,7 @@ class _Layout:
         return [rows for rows in slices if rows.first < rows.end]
 
     def rows_before(self, file: IO[bytes], offset: int) -> int:
-        if offset >= self._file_bytes or not self.footer.num_rows:
+        if offset >= self.file_bytes or not self.footer.num_rows:
             return self.footer.num_rows
         group = bisect.bisect_left(self._starts, offset) - 1  # the last one that starts before the offset
         if group < 0:

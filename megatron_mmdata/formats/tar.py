@@ -161,7 +161,7 @@ def _content_of(batches: Iterator[Samples], whole_pictures: bool) -> Iterator[Co
         places.update(np.column_stack([samples.offsets, samples.sizes, samples.first_offsets()]).tobytes())
         kept, starts = samples.heads()
         if (np.diff(starts) <= HEAD_BYTES).all():
-            heads.update(kept)
+            heads.update(kept.data)
         else:  # a remote archive's members are kept whole
             for member in range(len(member_fields)):
                 heads.update(samples.blob(member).head(HEAD_BYTES))

@@ -10,7 +10,7 @@ from typing import IO, TextIO
 
 from ..errors import PastLimit, RecipeError
 from ..storage.compression import MAGIC_BYTES, codec_of, unpacked
-from ..storage.files import open_file, pieces, status_of
+from ..storage.files import open_file, status_of
 from . import prose, zeros
 from .base import Content, Format, check_record_count
 from .records import BATCH_BYTES, MAX_RECORD_BYTES, ChooseColumns, Part, Records, ShardFile, in_batches, suffix_of
@@ -125,13 +125,13 @@ def _whole_file(text: TextIO) -> Iterator[tuple[str, str]]:
 
 
 def _read_all(text: TextIO) -> str:
-    read = []
+    pieces = []
     length = 0
     while piece := text.read(BATCH_BYTES):
-        read.append(piece)
+        pieces.append(piece)
         length += len(piece)
         check_length(length, "the file", "Cut it up with `sample_by: paragraph`.")
-    return "".join(read)
+    return "".join(pieces)
 
 
 # Opening any file of text
@@ -148,9 +148,7 @@ def open_text(
     """
     extent = part or Part(0, status_of(path).size)
     with open_file(path) as file:
-        content = _RecordsOfPart(file, part, record_start) if part else unpacked(file)
-        if not part and content is not file:
-            content = _LimitedLines(content, file)
+        content = _RecordsOfPart(file, part, record_start) if part else _whole_content(file)
         stream = io.BufferedReader(zeros.CheckedText(content, extent.start), READ_BYTES)
         encoding = "utf-8" if extent.start else json.detect_encoding(stream.peek(4))
         text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
@@ -172,7 +170,14 @@ def is_plain_utf8(path: str) -> bool:
 def bytes_of_records(path: str, part: Part | None, record_start: re.Pattern[bytes] = LINE_START) -> Iterator[bytes]:
     """Yields the bytes of the records that start within a part, or those of the whole file."""
     with open_file(path) as file:
-        yield from pieces(_RecordsOfPart(file, part, record_start) if part else file, BATCH_BYTES)
+        content = _RecordsOfPart(file, part, record_start) if part else file
+        while piece := content.read(BATCH_BYTES):
+            yield piece
+
+
+def _whole_content(file: IO[bytes]) -> IO[bytes] | io.RawIOBase:
+    content = unpacked(file)
+    return file if content is file else _LimitedLines(content, file)
 
 
 class _RecordsOfPart(io.RawIOBase):

@@ -22,7 +22,7 @@ UNFINISHED = re.compile(
     re.IGNORECASE,
 )
 """Browsers and the clients of stores add these to the name of a file until it is whole."""
-NUMBERED = re.compile(r"(?P<start>.*?)(?P<number>\d+)(?P<total>[-_]of[-_](?P<count>\d+))(?P<end>.*)")
+NUMBERED = re.compile(r"(?P<start>.*?)(?P<number>\d+)(?P<of_total>[-_]of[-_](?P<total>\d+))(?P<end>.*)")
 MAX_NUMBERED_FILES = 1 << 20
 MAX_REMEMBERED_LISTS = 8
 
@@ -99,7 +99,7 @@ class _Series(NamedTuple):
 
     folder: str
     start: str
-    count: int
+    total: int
 
 
 def check_numbering(paths: Collection[str], is_wanted: Callable[[str], bool], gone: Collection[str]) -> None:
@@ -110,40 +110,41 @@ def check_numbering(paths: Collection[str], is_wanted: Callable[[str], bool], go
     files_by_series: dict[_Series, dict[int, re.Match[str]]] = defaultdict(dict)
     for path in paths:
         if match := _numbered(path):
-            series = _Series(path.rpartition("/")[0], match["start"], int(match["count"]))
+            series = _Series(path.rpartition("/")[0], match["start"], int(match["total"]))
             files_by_series[series][int(match["number"])] = match
 
-    counts: dict[tuple[str, str], int] = {}
-    numbers_anywhere = defaultdict(list)
+    totals: dict[tuple[str, str], int] = {}
+    numbers_anywhere: dict[tuple[str, int], list[int]] = defaultdict(list)
     for series, files in files_by_series.items():
-        other_count = counts.setdefault((series.folder, series.start), series.count)
-        if other_count != series.count:
+        other_total = totals.setdefault((series.folder, series.start), series.total)
+        if other_total != series.total:
             raise DataError(
-                f"{series.folder}/{series.start}* are from two saves, of {min(other_count, series.count)} and of "
-                f"{max(other_count, series.count)} files. Delete the older, or narrow `path`."
+                f"{series.folder}/{series.start}* are from two saves, of {min(other_total, series.total)} and of "
+                f"{max(other_total, series.total)} files. Delete the older, or narrow `path`."
             )
-        numbers_anywhere[series.start, series.count] += files
+        numbers_anywhere[series.start, series.total] += files
 
     for series, files in sorted(files_by_series.items()):
-        everywhere = numbers_anywhere[series.start, series.count]
-        is_spread_over_folders = len(set(everywhere)) == len(everywhere) >= series.count
-        if len(files) >= series.count or is_spread_over_folders:
+        everywhere = numbers_anywhere[series.start, series.total]
+        is_spread_over_folders = len(set(everywhere)) == len(everywhere) >= series.total
+        if len(files) >= series.total or is_spread_over_folders:
             continue
         excused = {(match["start"], int(match["number"])) for match in map(_numbered, gone) if match}
         example = files[min(files)]
-        counts_from_one = series.count in files or (series.start, series.count) in excused
-        for number in range(counts_from_one, series.count + counts_from_one):
+        counts_from_one = series.total in files or (series.start, series.total) in excused
+        for number in range(counts_from_one, series.total + counts_from_one):
             if number in files or (series.start, number) in excused:
                 continue
-            name = f"{series.start}{number:0{len(example['number'])}}{example['total']}{example['end']}"
+            name = f"{series.start}{number:0{len(example['number'])}}{example['of_total']}{example['end']}"
             if is_wanted(f"{series.folder}/{name}"):
+                pattern = f"{series.folder}/{series.start}*{example['of_total']}"
+                span = f"{{{example['number']}..{files[max(files)]['number']}}}"
                 raise DataError(
-                    f"Only {len(files)} of the {series.count} files {series.folder}/{series.start}*{example['total']} "
-                    f"are there, and {name} is not. Fetch the rest or, to train on these alone, name them with a range "
-                    f"such as {{{example['number']}..{files[max(files)]['number']}}} in `path`."
+                    f"Only {len(files)} of the {series.total} files {pattern} are there, and {name} is not. Fetch the "
+                    f"rest or, to train on these alone, name them with a range such as {span} in `path`."
                 )
 
 
 def _numbered(path: str) -> re.Match[str] | None:
     match = NUMBERED.fullmatch(file_name(path)) if "of" in path else None
-    return match if match and int(match["number"]) <= int(match["count"]) <= MAX_NUMBERED_FILES else None
+    return match if match and int(match["number"]) <= int(match["total"]) <= MAX_NUMBERED_FILES else None

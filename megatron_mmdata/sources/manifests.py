@@ -26,6 +26,7 @@ from .selection import select_by_name
 from .splits import split_called
 
 MAX_TABLE_LOG_BYTES = 1 << 30
+MAX_ENERGON_NAMES = 1 << 22
 KNOWN_DELTA_FEATURES = {"timestampNtz", "vacuumProtocolCheck", "deletionVectors", "columnMapping", "variantType"}
 """These features either change nothing for us, or are refused where a table really uses them."""
 MANIFESTS_BY_SHARD_SUFFIX = {
@@ -336,7 +337,12 @@ def _energon_fields(folder: str) -> dict[str, str]:
 
 
 def _expand_all(patterns: list[str] | None) -> list[str]:
-    return [name for pattern in patterns or [] for name in expand_braces(pattern)]
+    names: list[str] = []
+    for pattern in patterns or []:
+        names += expand_braces(pattern)
+        if len(names) > MAX_ENERGON_NAMES:
+            raise ValueError(f"it has more than the limit of {MAX_ENERGON_NAMES:,} names in one list")
+    return names
 
 
 def _cosmos(folder: str, files: list[str]) -> list[ShardFile]:

@@ -64,7 +64,7 @@ PREPROCESSED = re.compile(r"(?P<stem>.+)_[a-z]+_(document|sentence)\.bin")
 DATA_FIELDS = {"text", "content", "sequence", "input_ids", "tokens", "messages", "conversations", "prompt", "chosen"}
 DESCRIBING_VALUE = re.compile(r"[\W\d_]*|\S*[/\\]\S*|\S+\.[a-z]\w{1,7}|[0-9a-f-]{8,}|\d[\d:.TZ+ -]*|true|false", re.I)
 """This matches a number, a path, a file's name, a hash or a time, which is all that statistics and lists have."""
-FORMAT_BY_COMPANION_SUFFIX = {suffix: known for known in FORMATS for suffix in known.companion_suffixes}
+FORMAT_BY_COMPANION_SUFFIX = {known.companion_suffix: known for known in FORMATS if known.companion_suffix}
 NO_FORMAT = "it is in no format that can be read"
 
 

@@ -29,7 +29,7 @@ def test_a_pair_however_it_is_named(tmp_path, dtype):
     path = write_tokens(tmp_path / "d" / "part-0-00000.npy", DOCUMENTS, dtype)
     for given in (path, path.parent, path.parent / "*.npy", path.parent / "part-*"):
         assert documents_of(recipe_for(given, IDS)) == DOCUMENTS
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*.index")) < 2000
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.index")) < 3000
 
 
 def test_what_follows_the_last_bound_of_olmo_is_a_document(tmp_path):

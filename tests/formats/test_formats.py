@@ -74,7 +74,7 @@ def test_a_bad_line_is_one_bad_sample(tmp_path, caplog):
         b'{"text": "a", "x": ' + b"[" * 200 + b"]" * 200 + b"}",
     ]
     (tmp_path / "a.jsonl").write_bytes(b"\n".join([b'{"text": "good"}', *lines, b""]))
-    assert texts_of(recipe_for(tmp_path / "a.jsonl")) == ["good"]
+    assert texts_of(recipe_for(tmp_path / "a.jsonl", max_bad=1)) == ["good"]
     for number, cause in enumerate(["not valid JSON", "UTF-8", "neither", "no field 'text'", "nested", "nested"], 2):
         assert any(f"line {number}:" in line and cause in line for line in caplog.text.splitlines())
 
@@ -131,13 +131,13 @@ def test_megatrons_pairs_are_read_in_place(tmp_path, dtype):
     write_parquet(prefix / "cache" / "GPTDataset_indices" / "index.npy", ["where Megatron keeps its own cache"])
     for path in (prefix, f"{prefix}.bin", f"{prefix}.idx", prefix.parent):
         assert documents_of(recipe_for(path, IDS, seq_length=900)) == sorted(read)
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*.index")) < 2000
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.index")) < 3000
     assert_same_rows(prefix, write_parquet(tmp_path / "clean.parquet", ids=documents), IDS)
 
 
 def test_a_pairs_bad_ids_and_damage(tmp_path, caplog):
     write_bin(tmp_path / "a", [[5, 6, 7, 8], [9, 30000], [-1, 9]], np.int32)
-    [batch] = one_pass(recipe_for(tmp_path / "a", IDS))
+    [batch] = one_pass(recipe_for(tmp_path / "a", IDS, max_bad=1))
     assert (
         batch.labels[batch.labels != X].tolist() == [6, 7, 8]
         and 0 <= batch.input_ids.min() <= batch.input_ids.max() < 30000

@@ -22,7 +22,8 @@ def small_limits(monkeypatch):
     for module in (arrow, parquet):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", LIMIT)
     monkeypatch.setattr(base, "FREE_RECORDS", 1000)
-    monkeypatch.setattr(compression, "FREE_EXPANSION_BYTES", 4 * LIMIT)
+    for module in (arrow, compression):
+        monkeypatch.setattr(module, "FREE_EXPANSION_BYTES", 4 * LIMIT)
 
 
 def count(path):
@@ -52,6 +53,9 @@ def test_a_long_value_in_any_table_and_many_short_ones(tmp_path):
         pyarrow.feather.write_feather(pa.table({"text": ["a", LONG]}), tmp_path / "a.feather", compression_name)
         with pytest.raises(mm.DataError, match=cause):
             count(tmp_path / "a.feather")
+    pq.write_table(pa.table({"text": [LONG[:99_000]] * 99}), tmp_path / "a.parquet", compression="zstd")
+    with pytest.raises(mm.DataError, match="they repeat a long value"):
+        count(tmp_path / "a.parquet")
     texts = [f"{number} {hash((number, 1))} " * 20 for number in range(9000)]
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", compression="zstd")
     assert count(tmp_path / "a.parquet") == 9000

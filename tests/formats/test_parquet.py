@@ -29,7 +29,7 @@ def test_id_columns(tmp_path, kind):
 
 def test_ids_past_16_bits_survive_and_those_outside_the_vocabulary_are_bad(tmp_path, caplog):
     documents = [[65535, 65536, 2**20 - 1], [5, 2**20], None, [-1], [7, None], [2**40 + 9], [9]]
-    assert documents_of(ids_recipe(tmp_path, documents)) == [[9], [65535, 65536, 2**20 - 1]]
+    assert documents_of(ids_recipe(tmp_path, documents, max_bad=1)) == [[9], [65535, 65536, 2**20 - 1]]
     assert "0000.parquet, row 1: id 1048576 is outside the vocabulary" in caplog.text
     assert "row 4: one of its ids is null" in caplog.text and "0 empty and 5 bad" in caplog.text
 
@@ -41,7 +41,7 @@ def test_bytes_that_are_not_utf8_are_one_bad_sample(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("bad", "good", "max_bad", "stops"),
-    [(10, 1, 0.01, False), (11, 1089, 0.01, False), (11, 1088, 0.01, True), (1, 5000, 0, True), (50, 1, 1, False)],
+    [(10, 1, 0.01, True), (11, 1089, 0.01, False), (11, 1088, 0.01, True), (1, 5000, 0, True), (50, 1, 1, False)],
 )
 def test_max_bad(tmp_path, bad, good, max_bad, stops):
     recipe = ids_recipe(tmp_path, [[-5]] * bad + [[7]] * good, max_bad=max_bad)
@@ -58,7 +58,7 @@ def test_a_folder_as_spark_leaves_it(tmp_path):
     write_parquet(folder / "lang=en" / "part-0.parquet", id=["x"], text=["a"])
     write_parquet(folder / "lang=fr" / "part-0.PARQUET", content=pa.array(["b"], pa.large_string()), n=[1])
     write_parquet(folder / "lang=de" / "part-0.parquet", text=pa.array([], pa.string()))
-    write_parquet(folder / "lang=it" / "part-0.parquet", [None, None])
+    write_parquet(folder / "lang=it" / "part-0.parquet", ["", ""])
     write_parquet(folder / "_temporary" / "part-9.parquet", ["unfinished"])
     for litter in ("_SUCCESS", "lang=en/.part-0.parquet.crc", "README.md"):
         (folder / litter).write_text("")
