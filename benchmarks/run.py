@@ -19,8 +19,9 @@ HERE = Path(__file__).parent
 OUTPUT = HERE.parent / "build" / "benchmarks"
 BENCHMARKS = (
     *("codon_mlm", "causal", "fim", "images", "processors", "single", "remote", "reads"),  # reading rows
-    *("first_batch", "first_epoch", "tokenizing", "chats", "start", "scale", "exclude"),  # indexing and starting
-    *("waiting", "balance", "fill", "gpu"),  # what a training step sees
+    *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats"),  # indexing
+    *("start", "scale", "exclude"),  # starting
+    *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees
 )
 PACKAGES = (
     *("torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow"),

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..errors import MMDataError, RecipeError, scrub
+from ..errors import DataError, MMDataError, RecipeError, scrub
 from .base import (
     FAILED,
     Line,
@@ -25,7 +25,7 @@ from .base import (
     stdout_to_stderr,
     whole_number,
 )
-from .index import open_streams, sources_on_disk
+from .index import open_streams
 
 if TYPE_CHECKING:
     from ..encode.review import Stretch
@@ -100,19 +100,28 @@ def _check(options: Namespace) -> CheckReport:
     from ..recipe.recipe import Recipe
     from ..runtime import process
     from ..runtime.threads import ThreadPool
+    from ..stream.earlier_stage import settled
+    from ..stream.sources import find_whole
     from .checker import SourceChecker
 
     recipe = Recipe.load(options.recipe)
     job = _check_job(recipe, options)
-    catalog = Catalog(recipe.index_spec())
+    recipe_of_run = settled(recipe)
+    catalog = Catalog(recipe_of_run.index_spec())
     decoders = None if options.no_decode else ThreadPool(options.workers or process.cores(), "mmdata-check")
     sources = []
     errors: list[str] = []
     try:
-        for source in sources_on_disk(recipe, catalog):
-            checker = SourceChecker(catalog, source, decoders)
-            sources.append(checker.check())
-            errors += checker.errors
+        for source in recipe_of_run.sources:
+            try:
+                found = find_whole(recipe_of_run, catalog, [source])  # a retired source may be gone
+            except DataError as error:
+                errors.append(str(error))
+                continue
+            for shards in found:
+                checker = SourceChecker(catalog, shards, decoders)
+                sources.append(checker.check())
+                errors += checker.errors
     finally:
         if decoders:
             decoders.close()

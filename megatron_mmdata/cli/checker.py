@@ -108,9 +108,10 @@ class _MediaItem:
 class SourceChecker:
     """Checks one source. With no `decoders`, it decodes no media and reads only the first records again."""
 
-    def __init__(self, catalog: Catalog, source: Source, decoders: ThreadPool | None) -> None:
+    def __init__(self, catalog: Catalog, shards: Shards, decoders: ThreadPool | None) -> None:
         self._catalog = catalog
-        self._source = source
+        self._shards = shards
+        self._source = shards.source
         self._decoders = decoders
         self._samples = 0
         self._decoded = 0
@@ -122,15 +123,15 @@ class SourceChecker:
         name = self._source.name
         reviewer = _Reviewer(self._catalog, self._source, self._encoder, reads_all_chats=self._decoders is not None)
         try:
-            shards = self._catalog.open([self._source])[name]
+            self._catalog.complete([self._shards])
         except DataError as refusal:  # it names only the first faults, so look for the others
-            files = self._listed_files()
+            files = [file.file for file in self._shards.files if not file.is_gone]
             self._check_without_index(files)
             if not self.errors and not self._has_too_many_bad():
                 self.errors.append(str(refusal).partition("\n")[0])
         else:
-            self._check_with_index(shards)
-            files = _files_to_review(shards)
+            self._check_with_index(self._shards)
+            files = _files_to_review(self._shards)
         if self._has_too_many_bad():
             self.errors.append(
                 f"Source {name!r}: {len(self._bad):,} of its {self._samples:,} samples are bad, more than `max_bad` "
@@ -157,6 +158,8 @@ class SourceChecker:
     def _check_with_index(self, shards: Shards) -> None:
         with Progress("checking", shards.total.records, " samples") as progress:
             for number, file in enumerate(shards.files):
+                if file.is_gone and shards.unknown(shards.units_of(number)):  # it was excluded, and never indexed
+                    continue
                 units = [shards[unit] for unit in shards.units_of(number)]
                 end = progress.n + sum(unit.summary.records for unit in units)
                 lists_all_bad = all(len(unit.bad_samples()) == unit.summary.bad for unit in units)
@@ -175,12 +178,6 @@ class SourceChecker:
         if self._decoders and shard.summary.in_place:
             self._check_vocabulary(shard)
             self._check_zeros(shard)
-
-    def _listed_files(self) -> list[ShardFile]:
-        try:
-            return self._catalog.contents(self._source).shards
-        except DataError:  # opening the source has failed for the same cause, which is reported
-            return []
 
     def _check_without_index(self, files: Sequence[ShardFile]) -> None:
         with Progress("checking", len(files), " shards") as progress:

@@ -1,17 +1,14 @@
-"""`mmdata info` counts what a recipe's sources hold, exactly and in bounded memory."""
+"""`mmdata info` counts what a recipe's sources hold or, if they are large, estimates it from a sample."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ..errors import RecipeError
+from ..errors import MMDataError, RecipeError
 from .base import (
     INLINE,
     MAX_ROWS,
@@ -28,76 +25,32 @@ from .base import (
     table,
     whole_number,
 )
-from .index import Totals, open_streams, plan_first_epochs, sources_on_disk
+from .documents import documents_in_split
+from .index import Totals, open_streams, plan_first_epochs
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from ..index.format import Sections
-    from ..index.shard import Fit, Shard
-    from ..plan.windows import Selection
+    from ..index.catalog import Catalog
+    from ..index.overlong import Fit
+    from ..index.shard import Shard
+    from ..index.shards import Shards
+    from ..plan.plan import SourceProgress
+    from ..recipe.recipe import Recipe
     from ..recipe.sections import Source
     from ..stream.stream import Stream
+    from .tally import BadCause, BucketCount, LengthSpread, OverlongCounts, Tally
 
 SUMMARY = "count each source's documents, tokens, rows and epochs"
 EXAMPLES = """
     mmdata info recipe.yaml
     mmdata info recipe.yaml --train-iters 10000 --global-batch-size 512
 """
-CHUNK = 1 << 20
-"""An array of the index is read so many entries at a time."""
-MAX_CAUSES = 20
-PARTICULARS = re.compile(r"\d+|b?'.*'|b?\".*\"|\(.*\)")
-"""This matches what differs between the messages of two bad samples that have one cause."""
+MAX_EXACT_BYTES = 1 << 26
+MAX_EXACT_DOCUMENTS = 20_000_000
+"""With more bytes that lack an index, or more documents, the figures are estimates unless `--exact` is passed."""
+USUAL_STEP_ROWS = 512
+SAMPLE_TOKENS = 4_000_000
+"""The samples of all sources together have about so many."""
 OVERLONG_IN_WORDS = {"split": "split", "truncate": "truncated", "crop": "cropped", "drop": "dropped"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class LengthBin:
-    """The number of documents whose length is in a range that includes both ends."""
-
-    from_: int
-    to: int
-    documents: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class LengthSpread:
-    """How the lengths of a source's documents are distributed."""
-
-    min: int
-    median: int
-    p95: int
-    max: int
-    histogram: list[LengthBin]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OverlongCounts:
-    """What becomes of the documents that are longer than a row."""
-
-    action: str
-    documents: int
-    dropped: int
-    tokens_lost: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class BucketCount:
-    """The number of documents in a bucket, whose size is [height, width] or [frames, height, width]."""
-
-    size: list[int]
-    documents: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class BadCause:
-    """The number of samples that are bad for one cause, with the first of them."""
-
-    samples: int
-    file: str
-    key: str
-    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +87,8 @@ class SourceInfo:
     bad_causes: list[BadCause]
     splits: dict[str, EpochCounts]
     passed_over: list[PassedOverFile]
+    fairness: dict[str, float] | None = None
+    """This has the fields of a `plan.estimates.Fairness`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +124,10 @@ class LaterLength:
 class InfoReport:
     """What `mmdata info` prints."""
 
+    estimated: bool
+    """The counts are worked out from a sample."""
+    step_rows: int
+    """The sources' fairness is that of steps of so many rows."""
     seq_length: int
     later_lengths: list[LaterLength]
     objective: str
@@ -185,6 +144,9 @@ class InfoReport:
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     add_json(parser)
+    parser.add_argument(
+        "--exact", action="store_true", help="index and count all of a large corpus, and estimate nothing"
+    )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--train-samples", type=whole_number(1, MAX_ROWS), metavar="N", help="a run's length in rows")
     add_count(length, "--train-iters", "a run's length in steps")
@@ -202,120 +164,254 @@ def run(options: Namespace) -> int:
 
 
 def _count(options: Namespace) -> InfoReport:
+    from ..index.catalog import Catalog
     from ..recipe.recipe import Recipe
+    from ..stream.earlier_stage import settled
+    from ..stream.sources import find_whole
 
     recipe = Recipe.load(options.recipe)
     align = settled_align(recipe, options.align)
     run_rows = options.train_iters * options.global_batch_size if options.train_iters else options.train_samples
-    streams = open_streams(recipe, align)
-    if run_rows and "train" not in streams:
+    if run_rows and not recipe.sources_of("train"):
         raise RecipeError(f"Recipe {options.recipe} has no train split, so it makes no run. Add a source for training.")
-    plan_first_epochs(streams)
+    catalog = Catalog(settled(recipe).index_spec())
+    on_disk = find_whole(settled(recipe), catalog)
 
-    first = next(iter(streams.values()))
-    sources = _count_sources(streams)
-    on_disk = {source.name for source in sources_on_disk(recipe, first.catalog)}
+    is_estimated = not options.exact and _is_large(on_disk)
+    counter = _Estimator(recipe, catalog, align, on_disk) if is_estimated else _ExactCounter(recipe, align)
+    step_rows = options.global_batch_size or USUAL_STEP_ROWS
+    sources = _with_fairness(settled(recipe), catalog, counter.sources(), align, step_rows)
     return InfoReport(
+        estimated=is_estimated,
+        step_rows=step_rows,
         seq_length=recipe.seq_length,
         later_lengths=[LaterLength(from_row=row, seq_length=n) for row, n in recipe.seq_lengths.items() if row > 0],
         objective=recipe.objective,
         layout=recipe.layout,
         packing=recipe.settled_packing,
         align=align,
-        tokenizer=first.tokenizer.name,
-        vocab_size=first.tokenizer.vocabulary.size,
+        tokenizer=catalog.tokenizer.name,
+        vocab_size=catalog.tokenizer.vocabulary.size,
         sources=sources,
-        unused_sources=sorted(on_disk - {source.name for source in sources}),
-        run=_count_run(streams["train"], run_rows) if run_rows else None,
+        unused_sources=sorted({shards.source.name for shards in on_disk} - {source.name for source in sources}),
+        run=_describe_run(recipe, run_rows, counter.progress(run_rows)) if run_rows else None,
     )
 
 
-def _count_sources(streams: dict[str, Stream]) -> list[SourceInfo]:
-    """Counts each source that is in one of the streams. A shard that is in several splits is counted once."""
-    from ..index.checks import passed_over
-    from ..index.shard import Fit
-    from ..runtime.progress import Progress
-    from ..stream.subsets import overlong_of
+def _is_large(sources: Sequence[Shards]) -> bool:
+    """Returns whether indexing and planning these sources would take more than some seconds."""
+    unindexed_bytes = sum(sum(shards.sizes) - shards.known_bytes() for shards in sources)
+    return unindexed_bytes > MAX_EXACT_BYTES or sum(shards.total.documents for shards in sources) > MAX_EXACT_DOCUMENTS
 
-    shards_by_path: dict[str, dict[str, Shard]] = {}
-    for stream in streams.values():
-        for name, own in stream.shards.items():
-            shards_by_path.setdefault(name, {}).update((shard.path, shard) for shard in own)
 
-    first = next(iter(streams.values()))
-    recipe = first.recipe
-    infos = []
-    with Progress("counting", sum(map(len, shards_by_path.values())), " shards") as progress:
-        for source in recipe.sources:
-            if source.name not in shards_by_path:
-                continue
-            shards = list(shards_by_path[source.name].values())
-            overlong = overlong_of(recipe.plan_spec("train", first.align), shards)
-            tally = _Tally(first, Fit(recipe.seq_length, first.align, overlong))
-            for shard in shards:
-                tally.add(shard)
+def _estimate_run(recipe: Recipe, sources: Sequence[SourceInfo], rows: int) -> dict[str, SourceProgress]:
+    """Returns about what each source gives to the first rows, from the sizes of their epochs alone."""
+    from ..plan.blend import Schedule, blends_of
+    from ..plan.estimates import SourceSize, estimate_run
+    from ..recipe.sections import parents_of
+
+    max_epochs = {source.name: source.max_epochs for source in recipe.sources}
+    epochs = {source.name: source.splits["train"] for source in sources if "train" in source.splits}
+    sizes = {
+        name: SourceSize(max(1, each.rows), max(1, each.tokens), max_epochs[name]) for name, each in epochs.items()
+    }
+    trained = [source for source in recipe.sources if source.name in sizes]
+    blends = blends_of(recipe.blends("train", trained), parents_of(trained))
+    return estimate_run(Schedule(blends, recipe.seq_lengths, recipe.weights_in == "tokens", 1), sizes, rows)
+
+
+def _with_fairness(
+    recipe: Recipe, catalog: Catalog, sources: list[SourceInfo], align: int, step_rows: int
+) -> list[SourceInfo]:
+    """Adds how fair its steps are to each source that is trained on."""
+    from ..plan.estimates import fairness_of
+    from ..stream.subsets import first_blocks
+
+    trained = [source for source in sources if "train" in source.splits and source.splits["train"].rows]
+    if not trained:
+        return sources
+    try:
+        in_step = _estimate_run(recipe, trained, step_rows)
+    except MMDataError:  # `max_epochs` ends the stream within one step
+        return sources
+    as_written = {source.name: source for source in recipe.sources}
+    fairness = {}
+    for source in trained:
+        epoch = source.splits["train"]
+        rows = in_step[source.name]["rows"] or step_rows / len(trained)
+        documents = rows * epoch.documents / epoch.rows * source.lengths.evenness()
+        blocks = first_blocks(recipe.plan_spec("train", align), catalog.find(as_written[source.name], "train"))
+        fairness[source.name] = fairness_of(blocks, max(1.0, documents))._asdict()
+    return [replace(source, fairness=fairness.get(source.name)) for source in sources]
+
+
+def _describe_source(
+    source: Source, tally: Tally, totals: Totals, splits: dict[str, EpochCounts], unread: dict[str, str]
+) -> SourceInfo:
+    return SourceInfo(
+        name=source.name,
+        weight=source.weight,
+        groups=[group.name for group in source.groups],
+        totals=totals,
+        untrained_tokens=tally.untrained_tokens(),
+        lengths=tally.lengths(),
+        overlong=tally.overlong(),
+        media=tally.media(),
+        buckets=tally.buckets(),
+        bad_causes=tally.bad_causes(),
+        splits=splits,
+        passed_over=[PassedOverFile(file=path, cause=cause) for path, cause in unread.items()],
+    )
+
+
+def _totals_of(units: Sequence[Shard], files: int, tally: Tally) -> Totals:
+    """Returns the totals of a source of so many files, of which the tally has had these units."""
+    summaries = [unit.summary for unit in units]
+    return Totals(
+        shards=files,
+        samples=tally.scaled(sum(each.records for each in summaries)),
+        documents=tally.scaled(sum(each.documents + each.breaks for each in summaries)),
+        empty=tally.scaled(sum(each.empty for each in summaries)),
+        bad=tally.scaled(sum(each.bad for each in summaries)),
+        filtered=tally.scaled(sum(each.filtered for each in summaries)),
+        tokens=tally.scaled(sum(each.tokens for each in summaries)),
+    )
+
+
+def _fit_of(recipe: Recipe, source: Source, catalog: Catalog, align: int) -> Fit:
+    from ..stream.overlong import fit_of
+
+    return fit_of(recipe.plan_spec("train", align), source, catalog.tokenizer, recipe.seq_length)
+
+
+class _ExactCounter:
+    """An _ExactCounter indexes everything, and plans the first epoch of each split."""
+
+    def __init__(self, recipe: Recipe, align: int) -> None:
+        self._recipe = recipe
+        self._streams = open_streams(recipe, align)
+        plan_first_epochs(self._streams)
+
+    def sources(self) -> list[SourceInfo]:
+        """Counts each source that is in one of the streams."""
+        return [self._source(source) for source in self._recipe.sources if self._streams_with(source)]
+
+    def progress(self, rows: int) -> dict[str, SourceProgress]:
+        """Returns what each source gives to a run of so many rows."""
+        from ..runtime.progress import Progress
+        from ..stream.stream import progress_of
+
+        stream = self._streams["train"]
+        with Progress("planning the run", rows, " rows") as progress:
+            for percent in range(1, 101):  # each call plans on from where the last one stopped
+                reached = rows * percent // 100
+                used = progress_of(stream, reached)
+                progress.update(reached - progress.n)
+        stream.plan.save()
+        return used
+
+    def _streams_with(self, source: Source) -> list[Stream]:
+        return [stream for stream in self._streams.values() if source.name in stream.shards]
+
+    def _source(self, source: Source) -> SourceInfo:
+        from ..index.checks import passed_over
+        from ..runtime.progress import Progress
+        from .tally import Tally
+
+        streams = self._streams_with(source)
+        units_by_file = {}  # a file that is in several splits is counted once
+        for stream in streams:
+            own = stream.shards[source.name]
+            for number, file in enumerate(own.files):
+                if file.leaves != 0:
+                    units_by_file[file.file.path] = [own[unit] for unit in own.units_of(number)]
+        units = [unit for of_file in units_by_file.values() for unit in of_file]
+
+        catalog = streams[0].catalog
+        tally = Tally(self._recipe, catalog.modalities, _fit_of(self._recipe, source, catalog, streams[0].align))
+        with Progress(f"counting {source.name}", len(units), " units") as progress:
+            for unit in units:
+                tally.add(unit)
                 progress.update()
+        totals = _totals_of(units, len(units_by_file), tally)
+        splits = {stream.split: self._epoch(stream, source) for stream in streams}
+        return _describe_source(source, tally, totals, splits, passed_over(catalog.contents(source), units))
 
-            splits = {
-                split: _count_epoch(stream, source) for split, stream in streams.items() if source.name in stream.shards
-            }
-            unread = passed_over(first.catalog.contents(source), shards)
-            info = SourceInfo(
-                name=source.name,
-                weight=source.weight,
-                groups=[group.name for group in source.groups],
-                totals=Totals.of(shards),
-                untrained_tokens=tally.untrained_tokens,
-                lengths=tally.lengths(),
-                overlong=tally.overlong(),
-                media=tally.media(),
-                buckets=tally.buckets(),
-                bad_causes=tally.bad_causes(),
-                splits=splits,
-                passed_over=[PassedOverFile(file=path, cause=cause) for path, cause in unread.items()],
+    def _epoch(self, stream: Stream, source: Source) -> EpochCounts:
+        plans = [subset.plan for subset in stream.plan.subsets if subset.source == source.name]
+        rows = sum(plan.epoch_rows() for plan in plans)
+        tokens = sum(plan.progress(plan.epoch_rows())[1] for plan in plans)
+        documents = sum(int(is_in.sum()) for _, is_in in documents_in_split(stream, source.name))
+        fill = tokens / (rows * stream.recipe.seq_length) if rows else None
+        return EpochCounts(documents=documents, rows=rows, tokens=tokens, fill=fill)
+
+
+class _Estimator:
+    """An _Estimator reads a sample of each source, and takes the rest to be like it."""
+
+    def __init__(self, recipe: Recipe, catalog: Catalog, align: int, sources: Sequence[Shards]) -> None:
+        self._recipe = recipe
+        self._catalog = catalog
+        self._align = align
+        trained = {name for blend in recipe.blends("train") for name in blend.weights}
+        used = [each for each in sources if each.source.name in trained or each.source.split in ("valid", "test")]
+        self._sources = [self._source(shards, SAMPLE_TOKENS // len(used)) for shards in used]
+
+    def sources(self) -> list[SourceInfo]:
+        return self._sources
+
+    def progress(self, rows: int) -> dict[str, SourceProgress]:
+        """Returns about what each source gives to a run of so many rows."""
+        return _estimate_run(self._recipe, self._sources, rows)
+
+    def _source(self, shards: Shards, sample_tokens: int) -> SourceInfo:
+        from .sample import estimate_packing, sample_of
+        from .tally import Tally
+
+        source = shards.source
+        sample = sample_of(shards, self._catalog.encoder(source), sample_tokens)
+        fit = _fit_of(self._recipe, source, self._catalog, self._align)
+        tally = Tally(self._recipe, self._catalog.modalities, fit, sample.scale)
+        for shard in sample.shards:
+            tally.add(shard)
+        totals = _totals_of(sample.shards, len(shards.files), tally)
+
+        packed = estimate_packing(sample, self._recipe, fit)
+        fill = packed.tokens / (packed.rows * fit.seq_length) if packed.rows else None
+        splits = {
+            split: EpochCounts(
+                documents=round(share * totals.documents),
+                rows=round(share * packed.rows),
+                tokens=round(share * packed.tokens),
+                fill=fill,
             )
-            infos.append(info)
-    return infos
+            for split, share in self._shares_of_splits(shards, sample.shards).items()
+            if share
+        }
+        return _describe_source(source, tally, totals, splits, self._catalog.contents(source).passed_over)
+
+    def _shares_of_splits(self, shards: Shards, sample: Sequence[Shard]) -> dict[str, float]:
+        """Returns the share of a source in each split, by the sizes of its files, its records' marks and the recipe."""
+        if shards.source.split:
+            return {shards.source.split: 1.0}
+        sizes: Counter[str] = Counter()
+        for file in shards.files:
+            sizes[file.file.split or "train"] += file.size
+        shares = {split: sizes[split] / max(1, sizes.total()) for split in ("train", "valid", "test")}
+
+        records = max(1, sum(shard.summary.records for shard in sample))
+        marked_valid = sum(shard.summary.marked_valid for shard in sample) / records
+        marked_test = sum(shard.summary.marked_test for shard in sample) / records
+        drawn = self._catalog.contents(shards.source).shares(self._recipe.split)
+        unmarked = 1 - marked_valid - marked_test
+        shares["valid"] += shares["train"] * (marked_valid + unmarked * drawn.valid)
+        shares["test"] += shares["train"] * (marked_test + unmarked * drawn.test)
+        shares["train"] *= unmarked * drawn.train_share
+        return shares
 
 
-def _count_epoch(stream: Stream, source: Source) -> EpochCounts:
-    from ..plan.windows import Selection
-    from ..stream.splits import selection_of
-
-    shards = stream.shards[source.name]
-    plans = [subset.plan for subset in stream.plan.subsets if subset.source == source.name]
-    rows = sum(plan.epoch_rows() for plan in plans)
-    tokens = sum(plan.progress(plan.epoch_rows())[1] for plan in plans)
-    selection = selection_of(stream.recipe.plan_spec(stream.split, stream.align), stream.catalog, shards)
-    if selection == Selection():
-        documents = Totals.of(shards).documents
-    else:
-        documents = sum(_count_selected(shard, selection) for shard in shards)
-    fill = tokens / (rows * stream.recipe.seq_length) if rows else None
-    return EpochCounts(documents=documents, rows=rows, tokens=tokens, fill=fill)
-
-
-def _count_selected(shard: Shard, selection: Selection) -> int:
-    """Returns how many of a shard's documents fall in a split."""
-    from .. import _native
-
-    ranges = selection.ranges_of((shard.number,))
-    # Once it is truncated, each document or pair is one segment.
-    block = _native.Block([shard.open()], selection.draws, 1, _native.Overlong.truncate, False, documents=ranges)
-    return 2 * len(block) if shard.summary.paired else len(block)
-
-
-def _count_run(stream: Stream, rows: int) -> RunInfo:
+def _describe_run(recipe: Recipe, rows: int, used: dict[str, SourceProgress]) -> RunInfo:
     """Returns what each source and each group gives to a run of so many rows."""
-    from ..runtime.progress import Progress
-    from ..stream.stream import progress_of
-
-    with Progress("planning the run", rows, " rows") as progress:
-        for percent in range(1, 101):  # each call plans on from where the last one stopped
-            reached = rows * percent // 100
-            used = progress_of(stream, reached)
-            progress.update(reached - progress.n)
-    stream.plan.save()
     total = sum(own["tokens"] for own in used.values())
 
     def share(name: str, rows: int, tokens: int, epochs: float | None = None) -> RunShare:
@@ -323,7 +419,7 @@ def _count_run(stream: Stream, rows: int) -> RunInfo:
 
     group_rows: Counter[str] = Counter()
     group_tokens: Counter[str] = Counter()
-    for source in stream.recipe.sources:
+    for source in recipe.sources:
         if source.name in used:
             for group in source.groups:
                 group_rows[group.name] += used[source.name]["rows"]
@@ -336,155 +432,9 @@ def _count_run(stream: Stream, rows: int) -> RunInfo:
     )
 
 
-class _Tally:
-    """The running counts of one source, to which its shards are added one at a time."""
-
-    def __init__(self, stream: Stream, fit: Fit) -> None:
-        self._stream = stream
-        self._fit = fit
-        self.untrained_tokens = 0
-        self._lengths: Counter[int] = Counter()  # it stays small: n tokens have fewer than sqrt(2 n) different lengths
-        self._media_kinds: Counter[int] = Counter()
-        self._buckets: Counter[int] = Counter()
-        self._causes: Counter[str] = Counter()
-        self._first_with_cause: dict[str, tuple[str, str, str]] = {}
-        self._overlong_documents = 0
-        self._dropped_documents = 0
-        self._tokens_lost = 0
-
-    def add(self, shard: Shard) -> None:
-        from ..index.shard import may_be_too_long
-
-        arrays = shard.arrays()
-        matches = shard.matching(arrays)  # which documents meet the source's `where`, if it has one
-        self._add_lengths(arrays, matches)
-        if may_be_too_long(shard, self._fit):
-            self._add_overlong(shard, arrays)
-        if not shard.summary.all_trained:
-            self._add_untrained(arrays, matches)
-        if shard.summary.media:
-            self._add_media(arrays, matches)
-        self._add_bad_samples(shard)
-
-    def _add_lengths(self, arrays: Sections, matches: np.ndarray | None) -> None:
-        offsets = arrays["offsets"]
-        for start in range(0, len(offsets) - 1, CHUNK):
-            chunk = offsets[start : start + CHUNK + 1]
-            lengths = chunk[1:] - chunk[:-1]
-            if matches is not None:
-                lengths = lengths[matches[start : start + CHUNK]]
-            _count_values(self._lengths, lengths[lengths > 0])
-
-    def _add_overlong(self, shard: Shard, arrays: Sections) -> None:
-        import numpy as np
-
-        from ..index.shard import kept_lengths, too_long
-
-        documents = np.flatnonzero(too_long(shard, arrays, self._fit))
-        lengths = arrays["offsets"][documents + 1] - arrays["offsets"][documents]
-        own_limits = kept_lengths(shard, arrays, self._fit)
-        if own_limits is not None:
-            kept = own_limits[documents]
-        elif self._fit.overlong == "split":
-            kept = lengths
-        elif self._fit.overlong in ("truncate", "crop"):  # a crop keeps so much in one epoch
-            kept = np.full(len(documents), self._fit.seq_length)
-        else:
-            kept = np.zeros_like(lengths)
-        self._overlong_documents += len(documents)
-        self._dropped_documents += int(np.count_nonzero(kept == 0))
-        self._tokens_lost += int((lengths - kept).sum())
-
-    def _add_untrained(self, arrays: Sections, matches: np.ndarray | None) -> None:
-        import numpy as np
-
-        from ..tokenize.base import UNTRAINED
-
-        tokens = arrays["tokens"]
-        for start in range(0, len(tokens), CHUNK):
-            positions = start + np.flatnonzero(tokens[start : start + CHUNK] >= np.uint32(UNTRAINED))
-            if matches is not None:
-                documents = np.searchsorted(arrays["offsets"], positions, "right") - 1
-                positions = positions[matches[documents]]
-            self.untrained_tokens += len(positions)
-
-    def _add_media(self, arrays: Sections, matches: np.ndarray | None) -> None:
-        import numpy as np
-
-        media = arrays["media"]
-        if matches is not None:
-            media = media[matches[media["document"]]]
-        last_document = -1
-        for start in range(0, len(media), CHUNK):
-            chunk = media[start : start + CHUNK]
-            _count_values(self._media_kinds, chunk["kind"])
-            # A document is in the bucket of its first media item.
-            is_first = np.diff(chunk["document"].astype(np.int64), prepend=last_document) > 0
-            _count_values(self._buckets, chunk["bucket"][is_first])
-            last_document = int(chunk["document"][-1])
-
-    def _add_bad_samples(self, shard: Shard) -> None:
-        for key, cause in shard.bad_samples():
-            general = PARTICULARS.sub("", cause)
-            if general in self._causes or len(self._causes) < MAX_CAUSES:
-                self._causes[general] += 1
-                self._first_with_cause.setdefault(general, (shard.path, key, cause))
-
-    def lengths(self) -> LengthSpread:
-        lengths = sorted(self._lengths)
-        at_most = list(itertools.accumulate(self._lengths[length] for length in lengths))
-
-        def percentile(percent: int) -> int:
-            rank = (at_most[-1] * percent + 99) // 100
-            return lengths[bisect.bisect_left(at_most, rank)]
-
-        bins: Counter[int] = Counter()
-        for length, documents in self._lengths.items():
-            bins[(length - 1).bit_length()] += documents  # a bin ends at a power of two, as `seq_length` tends to be
-        histogram = [
-            LengthBin(from_=2**power // 2 + 1, to=2**power, documents=bins[power])
-            for power in range(min(bins), max(bins) + 1)
-        ]
-        return LengthSpread(
-            min=lengths[0], median=percentile(50), p95=percentile(95), max=lengths[-1], histogram=histogram
-        )
-
-    def overlong(self) -> OverlongCounts:
-        return OverlongCounts(
-            action=self._fit.overlong,
-            documents=self._overlong_documents,
-            dropped=self._dropped_documents,
-            tokens_lost=self._tokens_lost,
-        )
-
-    def media(self) -> dict[str, int]:
-        return {self._stream.modalities[kind].name: count for kind, count in sorted(self._media_kinds.items())}
-
-    def buckets(self) -> list[BucketCount]:
-        if not self._buckets:
-            return []
-        counts = []
-        for number, bucket in enumerate(self._stream.recipe.buckets):
-            size = [bucket.frames, *bucket.size] if bucket.frames else list(bucket.size)
-            counts.append(BucketCount(size=size, documents=self._buckets[number]))
-        return counts
-
-    def bad_causes(self) -> list[BadCause]:
-        causes = []
-        for general, samples in self._causes.most_common():
-            file, key, cause = self._first_with_cause[general]
-            causes.append(BadCause(samples=samples, file=file, key=key, cause=cause))
-        return causes
-
-
-def _count_values(counter: Counter[int], values: np.ndarray) -> None:
-    import numpy as np
-
-    distinct, counts = np.unique(values, return_counts=True)
-    counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
-
-
 def _lines(report: InfoReport) -> Iterator[Line]:
+    if report.estimated:
+        yield [("These counts are estimates, from a sample of each source. `--exact` counts everything.", "yellow")]
     yield (
         f"Rows of {report.seq_length:,} slots: {report.objective}, {report.layout}, packing {report.packing}, "
         f"align {report.align}."
@@ -497,7 +447,7 @@ def _lines(report: InfoReport) -> Iterator[Line]:
         weight = "" if source.weight is None else f", weight {source.weight:g}"
         groups = "".join(f" in {group}" for group in reversed(source.groups))
         yield ""
-        yield [(source.name, "bold"), (weight + groups, "")]
+        yield [(source.name, "bold"), (weight + groups, ""), (" (estimated)" if report.estimated else "", "yellow")]
         yield from _content_lines(source)
         yield from _overlong_lines(source, report.seq_length)
         yield from _left_out_lines(source)
@@ -505,6 +455,8 @@ def _lines(report: InfoReport) -> Iterator[Line]:
         yield from _length_lines(source.lengths)
         yield ""
         yield from _epoch_table(source)
+        if source.fairness:
+            yield from _fairness_lines(source.fairness, report.step_rows)
     if report.unused_sources:
         yield ""
         yield f"Not read, having no weight: {', '.join(report.unused_sources)}"
@@ -532,7 +484,7 @@ def _overlong_lines(source: SourceInfo, seq_length: int) -> Iterator[Line]:
     action = OVERLONG_IN_WORDS[overlong.action]
     line = f"  longer than {seq_length:,}, and {action}: {counted(overlong.documents, 'document')}"
     if overlong.action == "truncate" and overlong.dropped:
-        line += f", of which {overlong.dropped:,} dropped with no label left"
+        line += f", of which {overlong.dropped:,} left out"
     if not overlong.tokens_lost:
         yield line
         return
@@ -560,7 +512,7 @@ def _length_lines(lengths: LengthSpread) -> Iterator[Line]:
         f"  lengths: shortest {lengths.min:,}, median {lengths.median:,}, 95th percentile {lengths.p95:,}, "
         f"longest {lengths.max:,}"
     )
-    fullest = max(each.documents for each in lengths.histogram)
+    fullest = max((each.documents for each in lengths.histogram), default=0)
     yield from table(
         [("", each.from_, "to", each.to, each.documents, bar(each.documents / fullest)) for each in lengths.histogram]
     )
@@ -572,6 +524,22 @@ def _epoch_table(source: SourceInfo) -> Iterator[Line]:
         fill = "-" if epoch.fill is None else f"{epoch.fill:.2%}"
         rows.append((split, epoch.documents, epoch.rows, epoch.tokens, fill))
     return table(rows)
+
+
+def _fairness_lines(fairness: dict[str, float], step_rows: int) -> Iterator[Line]:
+    yield ""
+    if fairness["blocks"] == 1:
+        yield "  fairness: all its documents are shuffled together"
+        return
+    yield (
+        f"  fairness: {fairness['units']:,} units, shuffled in {fairness['blocks']:,} blocks of "
+        f"{fairness['first_block_units']:,} to {fairness['largest_block_units']:,}"
+    )
+    yield (
+        f"  if topics lie in runs of files, a step of {step_rows:,} rows is {fairness['first_step']:.3f} from their "
+        f"true mix at first, and {fairness['once_grown']:.3f} later; a global shuffle gives "
+        f"{fairness['global_shuffle']:.3f}"
+    )
 
 
 def _run_lines(run: RunInfo) -> Iterator[Line]:

@@ -10,10 +10,19 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from ..errors import MMDataError
-from . import bench, check, demo, index, info, init, show
+from . import bench, check, demo, export, index, info, init, show
 from .base import FAILED, printable
 
-COMMANDS = {"init": init, "index": index, "info": info, "check": check, "show": show, "bench": bench, "demo": demo}
+COMMANDS = {
+    "init": init,
+    "index": index,
+    "info": info,
+    "check": check,
+    "show": show,
+    "export": export,
+    "bench": bench,
+    "demo": demo,
+}
 DISTRIBUTION = "megatron-mmdata"
 DESCRIPTION = "See and prepare what Megatron-Core trains on. `mmdata COMMAND --help` says more."
 EXAMPLES = """

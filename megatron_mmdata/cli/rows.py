@@ -16,9 +16,9 @@ from ..index.lookup import document_id
 from ..plan.source import document_number
 from ..plugin.checkpoint import JobStart
 from ..stream.documents import Segment
+from ..stream.fim import fim_rule
 from ..stream.media import kept_records
 from ..stream.stream import Stream
-from ..stream.subsets import fim_rule
 from .base import INLINE, counted
 
 FIM_SENTINELS = 3

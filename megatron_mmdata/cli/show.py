@@ -271,7 +271,7 @@ def _saved_streams(options: Namespace, record: Record, rows: range) -> list[Fing
 
 def _warn_of_changes(stream: Stream, saved: Sequence[Fingerprint], rows: range) -> str | None:
     """Logs and returns a warning if the recipe or the data differ from those that the run had for these rows."""
-    from ..stream.fingerprint import list_changes
+    from ..stream.changes import list_changes
 
     for fingerprint in saved:
         changes = stream.changes_since(fingerprint, rows.stop)

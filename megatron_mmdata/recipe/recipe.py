@@ -39,6 +39,7 @@ from .sections import (
     Phase,
     Source,
     Split,
+    parents_of,
     read_exclusions,
     read_sample_by,
     read_sources,
@@ -119,7 +120,10 @@ class Recipe(Settings):
         """Reads a YAML or JSON file. Paths in it are relative to it."""
         file = Path(path).expanduser().absolute()
         try:
-            return read_fields(cls, load_yaml(file), "", folder=file.parent)
+            values = load_yaml(file)
+            if not isinstance(values, Mapping):  # it may be any file, so none of it is quoted
+                raise RecipeError("It is no mapping of keys, such as `seq_length: 4096`. Check the path.")
+            return read_fields(cls, values, "", folder=file.parent)
         except RecipeError as error:
             raise RecipeError(f"Recipe {path}: {error}") from None
 
@@ -220,13 +224,7 @@ class Recipe(Settings):
 
     def _check_weights(self) -> None:
         """Checks that in each phase something is trained on, and all members of a group have a weight or none has."""
-        parents: dict[str, str | None] = {}
-        for source in self.sources:
-            parent = None
-            for entry in source.lineage():
-                parents[entry.name] = parent
-                parent = entry.name
-
+        parents = parents_of(self.sources)
         for row, weights in self.blends("train"):
             weighted_parents = {parents[name] for name, weight in weights.items() if weight is not None}
             for name, weight in weights.items():

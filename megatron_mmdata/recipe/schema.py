@@ -304,8 +304,9 @@ def parse_yaml(raw: bytes) -> Any:
         raise RecipeError(f"Byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:  # its own message would quote the line, and any credential in it
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = re.sub(r" '.{5,}'", "", str(error.problem))  # a word of the file, such as an unknown alias
         raise RecipeError(
-            f"It is not valid YAML{line}: {error.problem}. Indent with spaces, and quote paths with * or {{."
+            f"It is not valid YAML{line}: {problem}. Indent with spaces, and quote paths with * or {{."
         ) from None
     except yaml.YAMLError as error:
         raise RecipeError(f"It is not valid YAML: {error}. Remove that character.") from None

@@ -9,7 +9,7 @@ import numbers
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from decimal import Decimal
 from typing import NamedTuple, TypeVar
@@ -216,6 +216,14 @@ def _share_of_documents(value: object, key: str) -> float:
     return real(0, 1)(value or 0, key)
 
 
+def _coordinates(value: object, key: str) -> int | str:
+    if normalise(value) in ("pixels", "fraction"):
+        return normalise(value)
+    if not normalise(value).isdecimal():
+        raise refuse(key, value, "Use pixels, fraction, or the number that stands for a whole side, such as 1000.")
+    return integer(2)(value, key)
+
+
 def _epochs(value: object, key: str) -> float:
     epochs = real(0)(value, key)
     if epochs == 0:
@@ -349,6 +357,8 @@ class Source(Settings):
     completion: str | None = setting(_name, None)
     chosen: str | None = setting(_name, None)
     rejected: str | None = setting(_name, None)
+    coordinates: int | str | None = setting(_coordinates, None)
+    processor_kwargs: Keywords = setting(keywords, Keywords())
     caption_prompt: str | None = setting(_name, None)
     prompt_format: str | None = setting(choice("text", "chat"), None)
     mask: str | None = setting(_mask, None)
@@ -406,6 +416,17 @@ class Source(Settings):
             if part not in ("", ".", "..", "~") and not re.search(r"[*?{}]", part):
                 return part
         return "data"
+
+
+def parents_of(sources: Iterable[Source]) -> dict[str, str | None]:
+    """Returns the group that each source and group is in, or None for those at the top level."""
+    parents: dict[str, str | None] = {}
+    for source in sources:
+        parent = None
+        for entry in source.lineage():
+            parents[entry.name] = parent
+            parent = entry.name
+    return parents
 
 
 def _by_name(read_value: Reader[T], remedy: str) -> Reader[tuple[tuple[str, T], ...]]:

@@ -20,7 +20,7 @@ HALF_A_PICTURE = saved(noise(32, 32))[:200]
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("megatron_mmdata.cli.info.CHUNK", 7)
+    monkeypatch.setattr("megatron_mmdata.cli.tally.CHUNK", 7)
     monkeypatch.setattr("megatron_mmdata.cli.checker.CHUNK", 7)
 
 
@@ -37,7 +37,7 @@ def test_real_proteins_against_their_own_lengths(mmdata, real_data):
     assert sum(each["documents"] for each in bins) == 10_000
     lost = (lengths - 512).clip(0)
     assert source["overlong"] == {
-        "action": "truncate",
+        "action": "crop",
         "documents": (lost > 0).sum(),
         "dropped": 0,
         "tokens_lost": lost.sum(),
@@ -96,7 +96,7 @@ def test_chats_that_lose_every_label(mmdata, tmp_path):
     turns = [("q", "a"), ("q", "a" * 100), ("q" * 100, "a")]
     chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in turns]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, chats)))
-    [source] = mmdata.json("info", mmdata.recipe("a.jsonl", chat_template=TEMPLATE))["sources"]
+    [source] = mmdata.json("info", mmdata.recipe("a.jsonl", chat_template=TEMPLATE, overlong="truncate"))["sources"]
     # The template adds ten tokens to a chat.
     assert source["overlong"] == {"action": "truncate", "documents": 2, "dropped": 1, "tokens_lost": 111 - 64 + 111}
 
@@ -106,13 +106,13 @@ def keys_of(report):
 
 
 def test_check_finds_the_one_cut_picture_among_real_ones(mmdata, tmp_path, real_data):
-    report = mmdata.json("check", mmdata.recipe(real_data / "cc12m.tar", image=IMAGE))
+    report = mmdata.json("check", mmdata.recipe(real_data / "cc12m.tar", image=IMAGE, seq_length=1024))
     assert report["ok"] and report["sources"][0]["decoded"] == 32
     with tarfile.open(real_data / "cc12m.tar") as archive:
         members = {member.name: archive.extractfile(member).read() for member in archive}
     name = [name for name in members if name.endswith(".jpg")][5]
     members[name] = members[name][: len(members[name]) // 2]
-    recipe = mmdata.recipe(write_tar(tmp_path / "cut.tar", members.items()), image=IMAGE)
+    recipe = mmdata.recipe(write_tar(tmp_path / "cut.tar", members.items()), image=IMAGE, seq_length=1024)
     text = mmdata("check", recipe, status=1)
     assert f"cut.tar, {name.removesuffix('.jpg')}: " in text and "1 bad" in text and "would go on" in text
     assert mmdata.json("check", recipe, "--no-decode")["ok"]
@@ -185,3 +185,43 @@ def test_check_compares_a_bin_with_the_vocabulary(mmdata, tmp_path, dtype, wrong
 def test_check_tries_the_job(mmdata, tmp_path, keys, flags, status, message):
     recipe = mmdata.recipe(write_tar(tmp_path / "a.tar", captioned([1])), **keys)
     assert message in mmdata("check", recipe, *flags.split(), status=status)
+
+
+@pytest.mark.parametrize("keys", [{}, {"packing": "none"}, {"overlong": "truncate", "align": 8}])
+def test_estimates_are_marked_near_the_counts_and_index_nothing(mmdata, tmp_path, monkeypatch, keys):
+    monkeypatch.setattr("megatron_mmdata.cli.info.MAX_EXACT_BYTES", 1000)
+    monkeypatch.setattr("megatron_mmdata.cli.info.SAMPLE_TOKENS", 1)
+    monkeypatch.setattr("megatron_mmdata.cli.tally.CHUNK", 1 << 20)
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        texts = [f"{number} {each} " + "x" * int(length) for each, length in enumerate(rng.lognormal(4, 1, 2000))]
+        write_parquet(tmp_path / "web" / f"{number}.parquet", text=texts, score=rng.integers(0, 4, 2000))
+    write_parquet(tmp_path / "small.parquet", [f"book {number}" for number in range(900)])
+    sources = [{"path": "web", "weight": 3, "where": [["score", ">", 0]]}, {"path": "small.parquet", "weight": 1}]
+    command = ("info", mmdata.recipe(*sources, seq_length=256, split={"valid": 0.2}, **keys), "--train-samples", 4000)
+
+    assert "These counts are estimates" in mmdata(*command)
+    estimated = mmdata.json(*command)
+    assert estimated["estimated"] and not list(tmp_path.rglob("*.index"))
+    exact = mmdata.json(*command, "--exact")
+    assert not exact["estimated"] and not mmdata.json(*command)["estimated"]
+    for guess, truth in zip(estimated["sources"], exact["sources"], strict=True):
+        assert guess["shards"] == truth["shards"]
+        for name in ("samples", "documents", "filtered", "tokens"):
+            assert guess[name] == pytest.approx(truth[name], rel=0.06)
+        assert guess["splits"]["train"] == pytest.approx(truth["splits"]["train"], rel=0.06)
+    for guess, truth in zip(estimated["run"]["sources"], exact["run"]["sources"], strict=True):
+        assert guess.pop("name") == truth.pop("name") and guess == pytest.approx(truth, rel=0.06)
+
+
+def test_info_shows_that_a_shuffle_of_shards_is_less_fair(mmdata, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_mmdata.cli.info.MAX_EXACT_BYTES", 1000)
+    for number in range(1100):
+        (tmp_path / f"{number:04}.jsonl").write_text('{"text": "a"}\n' * 20)
+    recipe = mmdata.recipe("*.jsonl")
+    [source] = mmdata.json("info", recipe)["sources"]
+    assert "a global shuffle gives" in mmdata("info", recipe)
+    [by_shards] = mmdata.json("info", mmdata.recipe("*.jsonl", shuffle="shards"))["sources"]
+    assert (
+        source["fairness"]["global_shuffle"] <= source["fairness"]["first_step"] < by_shards["fairness"]["first_step"]
+    )

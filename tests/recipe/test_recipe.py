@@ -128,7 +128,7 @@ def test_however_it_was_saved(tmp_path, saved):
     [
         (YAML + "seq_length: 8\n", "twice .line 6"),
         ("a: [", "not valid YAML"),
-        ("", "Use a mapping"),
+        ("", "no mapping"),
         (None, "cannot be read"),
     ],
 )
@@ -165,3 +165,11 @@ def test_the_repr_of_a_recipe_shows_no_credentials():
         assert "hunter2" not in f"{copy!r} {copy} {copy.sources[0].path} {copy.index_spec()}"
         assert "127.0.0.1/a.jsonl" in repr(copy)
         assert copy.sources[0].path == (source["path"],)
+
+
+@pytest.mark.parametrize("content", ["hunter2", "- hunter2", "password: hunter2", "a: b: hunter2", "a: *hunter2"])
+def test_a_file_that_is_no_recipe_is_not_quoted(tmp_path, content):
+    (tmp_path / "secrets").write_text(content)
+    with pytest.raises(mm.RecipeError) as refusal:
+        mm.Recipe.load(tmp_path / "secrets")
+    assert "hunter2" not in str(refusal.value)
