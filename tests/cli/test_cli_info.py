@@ -210,8 +210,11 @@ def test_estimates_are_marked_near_the_counts_and_index_nothing(mmdata, tmp_path
         for name in ("samples", "documents", "filtered", "tokens"):
             assert guess[name] == pytest.approx(truth[name], rel=0.06)
         assert guess["splits"]["train"] == pytest.approx(truth["splits"]["train"], rel=0.06)
-    for guess, truth in zip(estimated["run"]["sources"], exact["run"]["sources"], strict=True):
-        assert guess.pop("name") == truth.pop("name") and guess == pytest.approx(truth, rel=0.06)
+    shares = {share.pop("name"): share for share in exact["run"]["sources"]}
+    for guess in estimated["run"]["sources"]:
+        truth = shares.pop(guess.pop("name"))
+        assert guess == pytest.approx(truth, rel=0.06)
+    assert not shares
 
 
 def test_info_shows_that_a_shuffle_of_shards_is_less_fair(mmdata, tmp_path, monkeypatch):
