@@ -36,7 +36,7 @@ LINKS = 200
 
 SOURCES = 30
 SHARD_BYTES = 2 * 10**9
-FIRST_BLOCK_UNITS = 64
+FIRST_BLOCK_UNITS = 96
 NODE_CORES = 112
 
 
@@ -99,7 +99,7 @@ def extrapolated(shards_in_source: int, cpu_seconds_per_byte: float, seconds_per
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=40, help="the size of a small shard")
+    parser.add_argument("--megabytes", type=float, default=50, help="the size of a small shard")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 

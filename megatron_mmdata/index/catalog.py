@@ -17,11 +17,10 @@ from .checks import check_shards, report_contents
 from .crew import build_missing
 from .locate import Listing, list_files, store_of
 from .manifest import SourceFile
-from .prune import sweep
 from .room import check_room_to_index
 from .shards import FileShards, Shards
 from .synthetic import is_synthetic, synthetic_shard
-from .task import Task
+from .task import Task, sweep
 from .units import Arrange, Units, with_names
 
 Added = Sequence[tuple[int, tuple[str, ...]]]

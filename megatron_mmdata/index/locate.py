@@ -36,8 +36,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MIN_UNIT_BYTES = 1 << 21
-UNIT_DOUBLINGS = (1 << 33, 1 << 37)
-"""The unit size doubles for a source past each of these sizes. It grows slowly, since a start waits for 64 units."""
+UNIT_DOUBLINGS = (1 << 36, 1 << 40)
+"""The unit size doubles for a source past each of these sizes. It grows slowly, since a start waits for 96 units."""
 MAX_UNITS = 1 << 18
 """The unit size also doubles whenever a source would have more units than this."""
 

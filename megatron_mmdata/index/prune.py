@@ -1,7 +1,5 @@
 """This module finds the files in some stores that none of the given sources uses."""
 
-import contextlib
-import os
 import re
 import time
 from collections.abc import Iterable
@@ -21,7 +19,6 @@ OUR_FILE_NAME = re.compile(
 )
 """Only such files are ever pruned, since `index_dir` may hold other things too."""
 UNFINISHED_SUFFIXES = (".lock", ".partial", ".part")
-SWEPT_SUFFIXES = (".lock", ".partial", ".listing")
 ABANDONED_SECONDS = 3600
 
 
@@ -104,16 +101,3 @@ def _has_lost_its_files(manifest: Manifest) -> bool:
             return not any(map(exists, paths))
     except Unreachable:
         return True
-
-
-def sweep(store: Store) -> None:
-    """Removes the locks and drafts that killed workers have left of files that now exist, and the jobs' listings."""
-    if store.is_remote or not store.is_writable():
-        return
-    folder = store.work_folder()
-    names = set(os.listdir(folder))
-    for name in filter(OUR_FILE_NAME.fullmatch, [name for name in names if name.endswith(SWEPT_SUFFIXES)]):
-        finished = [stem + suffix for stem in name.split(".")[:2] for suffix in (".index", ".entry", ".manifest")]
-        if name.endswith(".listing") or not names.isdisjoint(finished):
-            with contextlib.suppress(OSError):
-                (folder / name).unlink()

@@ -26,7 +26,7 @@ from .crew import build_missing
 from .format import Summary
 from .manifest import Entry, EntryTable, SourceFile, UnitList
 from .shard import IndexedShard, Shard
-from .task import PATH_MARK, LoneWorker, Task, fetch_checked, unfinished
+from .task import PATH_MARK, LoneWorker, Task, fetch_checked, sweep, unfinished
 from .units import Units
 
 WHY_ONE_MAJOR = "The two give different ids for a few rare characters, so a source must not mix them."
@@ -110,9 +110,9 @@ class Shards(Sequence[Shard]):
     def units_of(self, file_number: int) -> range:
         return self._list.units_of(file_number)
 
-    def digest(self, number: int) -> str | None:
-        """Returns the digest of a unit's documents, or None if the unit is not known."""
-        return self[number].summary.digest
+    def summary(self, number: int) -> Summary:
+        """Returns a known unit's summary, and makes no Shard for it."""
+        return self[number].summary
 
     def known(self) -> list[Shard]:
         return [self[number] for number, documents in enumerate(self.documents) if documents is not None]
@@ -241,8 +241,9 @@ class FileShards(Shards):
     def is_portable(self) -> bool:
         return self._encoder.is_portable
 
-    def digest(self, number: int) -> str | None:
-        return None if self.documents[number] is None else f"{self.units.entries.rows['digest'].item(number):016x}"
+    def summary(self, number: int) -> Summary:
+        entry = self.units.entries.get(number)
+        return entry.summary if entry else self[number].summary
 
     def examples(self) -> list[Shard]:
         if self._examples is None:
@@ -299,6 +300,8 @@ class FileShards(Shards):
             self.units.learn(shard.number, shard.entry)
         self._count_known()
         self.units.save()
+        if not self.missing and process.local_rank() == 0:
+            sweep(self.store)
 
     def mend(self) -> None:
         """Checks every known unit, and forgets those that have to be indexed again."""

@@ -167,7 +167,7 @@ class Task:
 
     def make_ids(self, field: str) -> Hashes:
         """Returns the hashes of a field, and stores them if the store can be written."""
-        before = as_it_is(self.file.file)
+        before = self._check_unchanged()
         hashes = hash_field(self.file.file, self.part(), field)
         self._check_unchanged(before)
         if self.store.is_writable():
@@ -184,8 +184,7 @@ class Task:
 
     def run(self, worker: Worker) -> None:
         """Finds or makes the unit's index and its filter, and writes its entry."""
-        before = as_it_is(self.file.file)
-        self._check_unchanged(before)
+        before = self._check_unchanged()
         try:
             with remembering_reads(self.part().end):
                 entry = self._make_entry(worker, before)
@@ -365,14 +364,15 @@ class Task:
                 f"({error.strerror or error}). Free some space there, or set `index_dir` to another folder."
             ) from error
 
-    def _check_unchanged(self, before: SourceFile) -> None:
-        """Raises if the file has changed. Its stamp is compared only with this machine's own earlier look at it."""
+    def _check_unchanged(self, before: SourceFile | None = None) -> SourceFile:
+        """Returns the file as it is, and raises if it has changed. Only stamps from one machine can be compared."""
         now = as_it_is(self.file.file)
-        if now.stamp != before.stamp or now.status != self.file.status:
+        if now.status != self.file.status or (before and now.stamp != before.stamp):
             raise DataError(
                 f"{self.path} changed while it was being indexed, or since the job began. "
                 "Start again once it is complete."
             )
+        return now
 
 
 def narrow_permissions(path: Path, permissions: Permissions) -> None:
@@ -393,3 +393,17 @@ def unfinished(tasks: Sequence[Task]) -> list[Task]:
             candidates = [task for task in candidates if task.entry_name in stored]
     look_up_each(candidates, Task.is_done, any(task.store.is_remote for task in candidates))
     return [task for task in tasks if task.entry is None]
+
+
+def sweep(store: Store) -> None:
+    """Removes the locks and drafts that killed workers have left of files that now exist."""
+    if store.is_remote or not store.is_writable():
+        return
+    folder = store.work_folder()
+    names = set(os.listdir(folder))
+    for name in names:
+        if name.endswith((".lock", ".partial")):
+            finished = [stem + suffix for stem in name.split(".")[:2] for suffix in (".index", ".entry", ".manifest")]
+            if not names.isdisjoint(finished):
+                with contextlib.suppress(OSError):
+                    (folder / name).unlink()

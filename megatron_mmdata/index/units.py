@@ -25,6 +25,7 @@ from .format import Filter, parse_filter
 from .locate import (
     MANY_FILES,
     Listing,
+    listing_name,
     look_up_each,
     made_by_one_rank,
     manifest_names,
@@ -358,6 +359,8 @@ class Units:
             manifest = self._manifest_of(listing, excluded, stored)
             name = self._write_manifest(listing, replace(manifest, stands_alone=True, outlines={}), stored)
             write_directory(listing.source, self.store, name, self.permissions)
+            if process.world_size() > 1:  # The store is to have the same files however the work was shared.
+                self.store.remove(listing_name(self.encoder.spec, listing.source))
 
     def manifests(self) -> list[Manifest]:
         """Returns the manifests as they are stored now."""

@@ -18,6 +18,7 @@ from megatron_mmdata.cli.main import main
 from megatron_mmdata.encode.encoder import Encoder
 from megatron_mmdata.formats import token_files
 from megatron_mmdata.index import units
+from megatron_mmdata.storage import stores
 
 TEXTS = [f"{number:04} " + "x" * 40 for number in range(400)]
 
@@ -187,6 +188,19 @@ def test_pruning_keeps_the_only_copy_of_a_corpus_that_it_was_not_told_of(tmp_pat
     write_lines(tmp_path / "two" / "data" / "c.jsonl", ["other"])
     assert main(["index", "--prune", str(saved(tmp_path / "two", index_dir=index_dir))]) == 0
     assert texts(only_copy) == TEXTS[7:]
+
+
+def test_a_second_bucket_is_not_tokenized_and_a_new_node_needs_neither(tmp_path, seaweed, bucket, encoded, monkeypatch):
+    write_lines(tmp_path / "a.jsonl", TEXTS)
+    first, second = (f"{seaweed.new_folder()}/{name}.jsonl" for name in "ab")
+    for url in (first, second):
+        seaweed.put(url, (tmp_path / "a.jsonl").read_bytes())
+        encoded.clear()
+        path = saved(tmp_path, {"path": url}, index_dir=bucket)
+        assert main(["index", str(path)]) == 0 and bool(encoded) == (url == first)
+        stores.delete(url)
+    monkeypatch.setenv("MMDATA_CACHE_DIR", str(tmp_path / "new-node"))
+    assert texts(path) == TEXTS and not encoded
 
 
 # Damage
