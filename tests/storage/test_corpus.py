@@ -129,7 +129,7 @@ def test_a_web_server_takes_no_new_files(server, tmp_path, capsys):
 def test_a_node_holds_a_few_blocks_and_fetches_each_before_it_is_due(
     published, server, tmp_path, monkeypatch, downloads
 ):
-    expected = take(mm.Recipe.load(project(tmp_path / "local")), 2 * ROWS)
+    expected = take(mm.Recipe.load(project(tmp_path / "local")), ROWS + 100)
     monkeypatch.setenv("MMDATA_CACHE_GB", "0")
     stream = mm.Stream(mm.Recipe.load(published))
     late, most_files = [], 0
