@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from ..errors import PastLimit
 from ..storage.compression import FREE_EXPANSION_BYTES
-from ..storage.files import Status, open_file, status_of
+from ..storage.files import open_file
 from . import zeros
 from .arrow_messages import Message, has_end_marker, is_feather, read_messages
-from .base import Content, Counts, Format, byte_range, check_record_count
+from .base import Content, Counts, FileVersion, Format, byte_range, check_record_count
 from .json import parse
 from .records import (
     BATCH_BYTES,
@@ -49,13 +49,13 @@ class Arrow(Format):
     signature = rb"ARROW1|\xff{4}"
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        status = status_of(shard.path)
-        messages = _messages_of(shard.path, status)
+        version = FileVersion.of(shard.path)
+        messages = _messages_of(version)
         numbers = _batches_in(messages, part)
         rows = sum(messages[number].rows for number in numbers)
         done_rows = 0
         with open_file(shard.path) as file:
-            for batch in regrouped(_chosen_columns(_read_batches(file, messages, numbers), choose), status.size):
+            for batch in regrouped(_chosen_columns(_read_batches(file, messages, numbers), choose), version.size):
                 done_rows += batch.num_rows
                 yield ArrowRecords(batch, done_rows / rows)
 
@@ -64,7 +64,7 @@ class Arrow(Format):
 
     def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
         """Yields the schema, and the dictionaries and batches as they are stored."""
-        messages = _messages_of(shard.path, status_of(shard.path))
+        messages = _messages_of(FileVersion.of(shard.path))
         numbers = _batches_in(messages, part)
         if not numbers:
             return
@@ -75,7 +75,7 @@ class Arrow(Format):
                     yield from byte_range(file, message.start, message.end)
 
     def count(self, shard: ShardFile, part: Part | None = None) -> Counts:
-        messages = _messages_of(shard.path, status_of(shard.path))
+        messages = _messages_of(FileVersion.of(shard.path))
         return Counts(sum(messages[number].rows for number in _batches_in(messages, part)))
 
     def probe(self, shard: ShardFile) -> str | None:
@@ -113,10 +113,10 @@ class ArrowRecords(Records):
 
 
 @functools.lru_cache(MAX_REMEMBERED_FILES)
-def _messages_of(path: str, status: Status) -> list[Message]:
-    with open_file(path) as file:
+def _messages_of(version: FileVersion) -> list[Message]:
+    with open_file(version.path) as file:
         messages = read_messages(file)
-    check_record_count(sum(message.rows for message in messages if message.is_batch), status.size)
+    check_record_count(sum(message.rows for message in messages if message.is_batch), version.size)
     return messages
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
@@ -10,8 +11,9 @@ import pyarrow as pa
 
 from ..errors import DataError, MMDataError, PastLimit, scrub
 from ..storage.compression import MAGIC_BYTES, codec_of
-from ..storage.files import open_file, pieces
+from ..storage.files import open_file, pieces, status_of
 from ..storage.retry import is_transient
+from ..storage.urls import is_url
 from .records import BATCH_BYTES, ChooseColumns, Part, Records, ShardFile, all_columns
 
 FREE_RECORDS = 1 << 22
@@ -137,6 +139,20 @@ def check_record_count(records: int, file_bytes: int) -> None:
             "blank or all alike",
             "Check that it is data. If so, write it with no compression.",
         )
+
+
+class FileVersion(NamedTuple):
+    """A FileVersion names a file as it is now, for a reader that remembers what it has found out about one."""
+
+    path: str
+    size: int
+    stamp: object
+
+    @classmethod
+    def of(cls, path: str) -> "FileVersion":
+        status = status_of(path)
+        # Unlike the time of the last write, the time of the last change cannot be set back.
+        return cls(path, status.size, status.version if is_url(path) else os.stat(path).st_ctime_ns)
 
 
 def is_compressed(path: str) -> bool:

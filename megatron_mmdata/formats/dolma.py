@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..storage.compression import unpacked
-from ..storage.files import Status, open_file, status_of
-from .base import check_record_count
+from ..storage.files import open_file
+from .base import FileVersion, check_record_count
 from .records import ShardFile
 from .token_files import SAMPLE_BYTES, Bounds, TokenFile
 
@@ -22,7 +22,7 @@ NUMPY_MAGIC = b"\x93NUMPY"
 TOKEN_BYTES = (8, 4, 2)
 MAX_HIGH_HALF = 15
 """The upper 16 bits of an id are at most this, in any vocabulary of up to a million."""
-MAX_REMEMBERED_FILES = 16
+MAX_REMEMBERED_FILES = 8
 
 
 class DolmaTokens(TokenFile):
@@ -36,7 +36,7 @@ class DolmaTokens(TokenFile):
         if not shard.companions:
             raise ValueError(f"it has no {BOUNDS_SUFFIX} beside it, with the bounds of its documents")
         _, path = shard.companions[0]
-        offsets, has_only_bounds = _read_offsets(path, status_of(path))
+        offsets, has_only_bounds = _read_offsets(FileVersion.of(path))
         tokens = offsets.item(-1)
         if not tokens:  # Dolma leaves a file that it never wrote to at its full size
             return _Offsets(offsets, token_bytes=2)
@@ -74,14 +74,14 @@ class _Offsets:
 
 
 @functools.lru_cache(MAX_REMEMBERED_FILES)
-def _read_offsets(path: str, status: Status) -> tuple[NDArray[np.int64], bool]:
+def _read_offsets(version: FileVersion) -> tuple[NDArray[np.int64], bool]:
     """Returns the positions at which the documents start and end, and whether the rows have nothing else."""
-    with open_file(path) as file:
+    with open_file(version.path) as file:
         if not (first_row := unpacked(file).readline(SAMPLE_BYTES)):
             return np.zeros(1, np.int64), False
         file.seek(0)
         try:
-            starts, ends = _read_two_columns(file, status.size)
+            starts, ends = _read_two_columns(file, version.size)
         except (pa.ArrowInvalid, KeyError):
             raise ValueError(f"the rows of its {BOUNDS_SUFFIX} do not all begin with two numbers") from None
     offsets = np.concatenate([[0], ends])

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..storage.files import Status, read_file, read_range, status_of
+from ..storage.files import read_file, read_range, status_of
 from ..storage.urls import is_url
 from . import zeros
-from .base import faults_of
+from .base import FileVersion, faults_of
 from .records import ShardFile
 from .token_files import Bounds, TokenFile
 
@@ -36,7 +36,7 @@ class MegatronBin(TokenFile):
         if not shard.companions:
             raise ValueError("it has no .idx beside it")
         path = _idx_path(shard)
-        content = _remote_idx(path, status_of(path)) if is_url(path) else _native.map_file(os.fsencode(path))
+        content = _remote_idx(FileVersion.of(path)) if is_url(path) else _native.map_file(os.fsencode(path))
         return _native.MegatronIndex(content, file_bytes)
 
     def probe(self, shard: ShardFile) -> str | None:
@@ -59,8 +59,8 @@ def _idx_path(shard: ShardFile) -> str:
 
 
 @functools.lru_cache(MAX_REMEMBERED_REMOTE_IDX)
-def _remote_idx(url: str, status: Status) -> NDArray[np.uint8]:
-    return np.frombuffer(read_file(url, MAX_REMOTE_IDX_BYTES), np.uint8)
+def _remote_idx(version: FileVersion) -> NDArray[np.uint8]:
+    return np.frombuffer(read_file(version.path, MAX_REMOTE_IDX_BYTES), np.uint8)
 
 
 def check_stored_tokens(path: str, ids: NDArray[np.integer], offsets: NDArray[np.integer], first: int) -> None:

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import PastLimit
-from ..storage.files import Status, open_file, status_of
+from ..storage.files import open_file
 from . import zeros
 from .arrow import ArrowRecords, check_expansion, decoded, regrouped, rows_to_decode, string_bytes
-from .base import Content, Counts, Format, byte_range, check_record_count
+from .base import Content, Counts, FileVersion, Format, byte_range, check_record_count
 from .parquet_pages import Page, Pages, WithoutPages, chunk_range, stored_schema
 from .records import BATCH_BYTES, MAX_RECORD_BYTES, ChooseColumns, Part, Records, ShardFile
 
@@ -26,7 +26,7 @@ SAMPLED_PAGES = 3
 LIST_ITEM_BYTES = 4
 """Each item of a list takes at least so much once it is decoded, however few bits the file has for it."""
 TEXT_TYPES = ("STRING", "JSON")
-MAX_REMEMBERED_FOOTERS = 16
+MAX_REMEMBERED_FOOTERS = 4
 NAMES_BY_ID = "names_by_id"
 """This option is a JSON object with the names that a table has given its columns since the file was written."""
 
@@ -40,7 +40,7 @@ class Parquet(Format):
     datasets_priority = 3
 
     def read(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Records]:
-        layout = _layout_of(shard.path, status_of(shard.path))
+        layout = _layout_of(FileVersion.of(shard.path))
         with open_file(shard.path) as file:
             slices = layout.slices_in(file, part)
             expected_rows = sum(rows.end - rows.first for rows in slices)
@@ -63,7 +63,7 @@ class Parquet(Format):
 
     def content(self, shard: ShardFile, choose: ChooseColumns, part: Part | None = None) -> Iterator[Content]:
         """Yields the schema and the chosen columns' pages, as they are stored."""
-        layout = _layout_of(shard.path, status_of(shard.path))
+        layout = _layout_of(FileVersion.of(shard.path))
         with open_file(shard.path) as file:
             slices = layout.slices_in(file, part)
             if not slices:
@@ -82,7 +82,7 @@ class Parquet(Format):
                     yield from byte_range(file, start, end)
 
     def count(self, shard: ShardFile, part: Part | None = None) -> Counts:
-        layout = _layout_of(shard.path, status_of(shard.path))
+        layout = _layout_of(FileVersion.of(shard.path))
         with open_file(shard.path) as file:
             return Counts(sum(rows.end - rows.first for rows in layout.slices_in(file, part)))
 
@@ -190,8 +190,8 @@ class _Layout:
 
 
 @functools.lru_cache(MAX_REMEMBERED_FOOTERS)
-def _layout_of(path: str, status: Status) -> _Layout:
-    with open_file(path) as file:
+def _layout_of(version: FileVersion) -> _Layout:
+    with open_file(version.path) as file:
         return _Layout(file)
 
 

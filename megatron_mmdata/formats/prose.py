@@ -18,12 +18,12 @@ def evident_cut(head: str) -> str | None:
     if len(filled) <= 1:
         return "line"
     neighbours = [(line, below) for line, below in itertools.pairwise(lines) if line and below]
-    if _is_wrapped_prose(filled, neighbours):
-        return "file"
     gaps = len(filled) - 1 - len(neighbours)
-    if gaps > MAX_STRAY_BLANK_SHARE * len(filled) or _may_be_wrapped(filled, neighbours):
-        return None
-    return "line"
+    has_paragraphs = gaps > MAX_STRAY_BLANK_SHARE * len(filled)
+    breaks_as_if_wrapped = _breaks_as_if_wrapped(filled, neighbours)
+    if _is_wrapped_prose(filled, neighbours) or (has_paragraphs and breaks_as_if_wrapped):
+        return "file"
+    return None if has_paragraphs or breaks_as_if_wrapped else "line"
 
 
 def _is_wrapped_prose(lines: list[str], neighbours: list[tuple[str, str]]) -> bool:
@@ -37,7 +37,7 @@ def _is_wrapped_prose(lines: list[str], neighbours: list[tuple[str, str]]) -> bo
     return ends_within > max(ends_with, len(neighbours) / 10)
 
 
-def _may_be_wrapped(lines: list[str], neighbours: list[tuple[str, str]]) -> bool:
+def _breaks_as_if_wrapped(lines: list[str], neighbours: list[tuple[str, str]]) -> bool:
     """Returns whether the lines break just where a program would wrap them, though no sentences show it."""
     width = max(map(len, lines))
     running_on = [below for line, below in neighbours if _is_full(line, below, width) and " " in line]

@@ -13,9 +13,9 @@ import xxhash
 from .. import _native
 from ..errors import PastLimit
 from ..storage.compression import ARCHIVE_SUFFIXES, tail_of, unpacked
-from ..storage.files import Status, open_file, status_of
+from ..storage.files import open_file, status_of
 from ..storage.urls import is_url
-from .base import Content, Format, is_compressed
+from .base import Content, FileVersion, Format, is_compressed
 from .parquet import Parquet
 from .records import (
     BATCH_BYTES,
@@ -186,7 +186,7 @@ def _batches(path: str, file: IO[bytes], batch_rows: int, part: Part | None = No
     stream = unpacked(file)
     is_local = stream is file and not is_url(path)
     scanner = _native.SampleScanner(HEAD_BYTES if is_local else MAX_MEDIA_BYTES + 1, BATCH_BYTES, batch_rows)
-    places = _known_places(path, status_of(path)) if part else _Places()
+    places = _known_places(FileVersion.of(path)) if part else _Places()
     if part:
         scanner.select(part.start, part.end, places.last_before(part.start))
     for batches in _scan_headers(file, scanner) if is_local else _scan_in_order(stream, scanner):
@@ -219,7 +219,7 @@ class _Places:
 
 
 @functools.lru_cache(MAX_REMEMBERED_ARCHIVES)
-def _known_places(path: str, status: Status) -> _Places:
+def _known_places(version: FileVersion) -> _Places:
     return _Places()
 
 

@@ -208,7 +208,8 @@ class _Lister:
         suffix = suffix_of(path)
         has_data_suffix = suffix in SUFFIXES
 
-        if self._source.config and not os.path.isdir(path) and (has_data_suffix or not is_plain_url):
+        names_files = has_data_suffix or _is_glob(path) or os.path.isfile(path)
+        if self._source.config and names_files and not os.path.isdir(path):
             raise RecipeError(
                 f"Source {self._source.name!r} has `config`, but {path} is no folder. Name the dataset's folder."
             )

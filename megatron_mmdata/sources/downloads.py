@@ -16,9 +16,9 @@ from ..recipe.specs import IndexSpec
 from ..storage.files import Status, status_of
 from ..storage.urls import file_name, is_url
 
+RANDOM_TAG = r"(?=\d*[a-f])[0-9a-f]{8}"  # eight digits are more likely a date
 UNFINISHED = re.compile(
-    r"(?P<target>.+?)(\.[0-9a-f]{8})?(\.(incomplete|part|partial|filepart|crdownload|download|aria2|tmp)|_\.gstmp)"
-    r"|(?P<aws_target>.+)\.[0-9a-f]{8}",
+    rf"(\.[0-9a-f]{{8}})?\.(incomplete|part|partial|filepart|crdownload|download|aria2|tmp|gstmp|{RANDOM_TAG})$",
     re.IGNORECASE,
 )
 """Browsers and the clients of stores add these to the name of a file until it is whole."""
@@ -67,10 +67,10 @@ def _shards_listed_in(path: str, status: Status) -> frozenset[str]:
 def check_finished(other_files: Iterable[str]) -> None:
     """Raises if one of these files is a shard that is still being fetched, or never was to its end."""
     for path in other_files:
-        match = UNFINISHED.fullmatch(path)
+        match = UNFINISHED.search(path)
         if match is None:
             continue
-        target = match["target"] or match["aws_target"]
+        target = path[: match.start()].removesuffix("_")  # gsutil adds that too
         is_data = suffix_of(target) in FORMAT_BY_SUFFIX or file_name(target).startswith("Unconfirmed ")
         if is_data and (path.endswith(".aria2") or not _has_content(target)):  # aria2 writes to the final name
             raise _unfinished(path)

@@ -141,8 +141,7 @@ class _Files:
         """Adds files such as `shard_0001` or `a.jsonl.1`, which only their first bytes show to be data."""
         by_suffix = defaultdict(list)
         for path in self._unknown_files():
-            is_media = suffix_of(path) == ".npy" or _media_kind(suffix_of(path)) in MEDIA_KINDS
-            if not is_media and not BACKUP.fullmatch(path) and not UNFINISHED.fullmatch(path):
+            if suffix_of(path) != ".npy" and not BACKUP.fullmatch(path) and not UNFINISHED.search(path):
                 by_suffix[re.sub(r"\d+", "0", suffix_of(path))].append(path)
         for paths in by_suffix.values():
             tried = paths if len(paths) <= MAX_JUDGED_FILES else paths[:: len(paths) // MAX_JUDGED_FILES]
@@ -221,8 +220,10 @@ class _Files:
         return False
 
     def _unknown_files(self) -> list[str]:
+        """Returns the files in no format that are neither media nor hidden."""
         unknown = (path for path, reason in self._passed_over.items() if reason == NO_FORMAT)
-        return sorted(path for path in unknown if not HIDDEN.search(path[len(self._folder) :]))
+        not_media = (path for path in unknown if _media_kind(suffix_of(path)) not in MEDIA_KINDS)
+        return sorted(path for path in not_media if not HIDDEN.search(path[len(self._folder) :]))
 
     def _is_description(self, path: str, usual_fields: Collection[str] = ()) -> bool:
         if self.formats[path].is_prose:
@@ -398,5 +399,7 @@ def _media_kind(suffix: str) -> str:
     """Returns the first word of a suffix's MIME type."""
     if suffix == ".webp":  # older versions of Python do not know it
         return "image"
+    if suffix == ".orc":  # some systems take it for a score of Csound
+        return "application"
     mime_type, _ = mimetypes.guess_type(f"a{suffix}")
     return (mime_type or "").partition("/")[0]

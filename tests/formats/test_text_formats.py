@@ -142,6 +142,7 @@ def test_comments_above_the_header(tmp_path, head):
 
 
 BOOK = "It was late, and the house was dark. She went down to the door, where nobody had knocked for years. " * 9
+WORDS = textwrap.fill(" ".join(random.Random(0).choices(re.findall("[a-z]+", BOOK), k=200)), 72)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +155,10 @@ BOOK = "It was late, and the house was dark. She went down to the door, where no
         ("".join(f"this is the document with the number {number} of the set\n" for number in range(200)), "line"),
         ("".join(f"one sentence here. and then number {number} which is the last.\n" for number in range(99)), "line"),
         ("\n\n".join([BOOK] * 3), None),
-        (textwrap.fill(" ".join(random.Random(0).choices(re.findall("[a-z]+", BOOK), k=400)), 72), None),
+        (WORDS, None),
+        (f"{WORDS}\n\n{WORDS}", "file"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_a_document_of_plain_text_is_by_default(tmp_path, text, cut):
     (path := tmp_path / "a.txt").write_text(text)

@@ -5,8 +5,8 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from media_support import write_tar
-from support import recipe_for, texts_of
+from media_support import flat, image_recipe, levels_in, write_tar
+from support import one_pass, recipe_for, texts_of
 
 import megatron_mmdata as mm
 
@@ -71,14 +71,17 @@ def test_an_iceberg_tables_columns_have_their_present_names(tmp_path):
         assert texts_of(recipe_for(tmp_path)) == ["clean"]
 
 
-def test_energons_field_map_chooses_the_text(tmp_path):
+def test_energons_field_map_chooses_the_fields(tmp_path):
     turns = [{"value": "Why?"}, {"value": "So."}]
-    write_tar(tmp_path / "0.tar", [("a.txt", "alt text"), ("a.json", json.dumps({"better": "new", "turns": turns}))])
+    members = [("a.txt", "alt text"), ("a.json", json.dumps({"better": "new", "turns": turns}))]
+    write_tar(tmp_path / "0.tar", [*members, ("a.mask.png", flat(1)), ("a.png", flat(9))])
     write_json(tmp_path / ".nv-meta" / "split.yaml", {"split_parts": {"train": ["0.tar"]}})
     description = tmp_path / ".nv-meta" / "dataset.yaml"
-    write_json(description, {"field_map": {"image": "jpg", "caption": "json[better]"}})
+    write_json(description, {"field_map": {"image": "jpg,png", "caption": "json[better]"}})
     assert texts_of(recipe_for(tmp_path)) == ["new"]
+    assert levels_in(one_pass(image_recipe(tmp_path))[0]) == [9]
     assert texts_of(recipe_for(tmp_path, source={"text": "txt"})) == ["alt text"]
+    write_tar(tmp_path / "0.tar", members)
     write_json(description, {"field_map": {"context": "json[turns][0][value]", "answers": "json[turns][1][value]"}})
     assert texts_of(recipe_for(tmp_path)) == ["Why?So."]
     for unknown in ({"sample_loader": "sample_loader.py:sample_loader"}, {"field_map": {"sequence": "json"}}):
