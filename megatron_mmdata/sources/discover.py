@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+import weakref
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from ..storage.urls import file_name, is_url, is_web, public
 from .downloads import ExcludedShards, check_finished, check_hub_download, check_numbering
 from .files import Contents, expand_braces, files_below, matches_of, shards_of
 from .files import NoFiles as NoFiles
-from .held_out import HELD_OUT_BY, HeldOutFile, remove_held_out, why_held_out
+from .held_out import HELD_OUT_BY, HeldOutFile, HeldOutFiles, remove_held_out, why_held_out
 from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
 from .selection import MEDIA_KINDS, drop_copies, summarize_media
 from .split_names import has_held_out_word, with_named_splits
@@ -31,6 +32,8 @@ FOLDER_SUFFIXES = (".parquet", ".json", ".csv", ".txt", ".mds", ".bin")
 WILDCARD = re.compile(r"[*?\[{]")
 TEXT_KEYS = ("text", "one_of", "messages", "prompt", "completion", "chosen", "rejected", "caption_prompt", "map")
 """A source that has one of these keys chooses the fields to train on by itself, whatever a manifest says."""
+
+_held_out_by_spec: dict[int, HeldOutFiles] = {}
 
 
 class Place(NamedTuple):
@@ -45,7 +48,8 @@ class Place(NamedTuple):
 def find_shards(spec: IndexSpec, source: Source) -> Contents:
     """Returns what a source's paths hold. The shards are sorted within each path, and each comes once."""
     found = _list_source(spec, source)
-    remove_held_out(found, source, _held_out_files(spec, source))
+    if source.split not in ("valid", "test"):
+        remove_held_out(found, source, _held_out_files(spec))
     used = {path for shard in found.shards for path in shard.all_paths()}
     found.passed_over = {path: reason for path, reason in sorted(found.passed_over.items()) if path not in used}
     summarize_media(found, _media_kinds(spec))
@@ -110,7 +114,8 @@ def _list_source(spec: IndexSpec, source: Source, may_be_empty: bool = False) ->
     gone = ExcludedShards(spec, source)
     media_root = spec.locate(source.media_root).rstrip("/") if source.media_root else None
     found = Contents()
-    for place in places_of(spec, source):
+    places = places_of(spec, source)
+    for place in places:
         lister = _Lister(place, source, media_root, gone)
         if lister.is_deleted_file():
             continue
@@ -121,7 +126,13 @@ def _list_source(spec: IndexSpec, source: Source, may_be_empty: bool = False) ->
             contents.shards = [shard._replace(name=_name_below(place.root, shard.path)) for shard in contents.shards]
         found.add(contents)
 
-    distinct = list({(shard.path, shard.split): shard for shard in found.shards}.values())
+    if not found.shards and not may_be_empty:
+        raise NoFiles(f"Source {source.name!r}: all its files are excluded and gone. Remove the source.")
+
+    # A file that `path` names by itself is read as the source says, whatever its folder makes of it.
+    named = {place.path for place in places}
+    shards = [shard for shard in found.shards if shard.path not in named or shard.split in (None, "train")]
+    distinct = list({(shard.path, shard.split): shard for shard in shards}.values())
     shards = _with_source_options(distinct, source) if distinct else []
     found.shards = [_with_field_keys(_with_default_cut(shard, spec.sample_by), spec, source) for shard in shards]
     return found
@@ -131,14 +142,21 @@ def _held_out_sources(spec: IndexSpec, source: Source) -> tuple[Source, ...]:
     return () if source.split in ("valid", "test") else spec.held_out_sources
 
 
-def _held_out_files(spec: IndexSpec, source: Source) -> list[HeldOutFile]:
-    """Returns the files of the held-out sources. One that has none is reported when its own split is opened."""
-    return [
-        HeldOutFile(shard, other)
-        for other in _held_out_sources(spec, source)
-        for shard in _list_source(spec, other, may_be_empty=True).shards
-        if shard.split in (None, other.split)
-    ]
+def _held_out_files(spec: IndexSpec) -> HeldOutFiles:
+    """Returns the files of the held-out sources. One that has none is reported when its own split is opened.
+
+    They are listed once for each spec, which a start uses for all its sources, so that the work is not quadratic.
+    """
+    if id(spec) not in _held_out_by_spec:
+        files = [
+            HeldOutFile(shard, source)
+            for source in spec.held_out_sources
+            for shard in _list_source(spec, source, may_be_empty=True).shards
+            if shard.split in (None, source.split)
+        ]
+        _held_out_by_spec[id(spec)] = HeldOutFiles(files)
+        weakref.finalize(spec, _held_out_by_spec.pop, id(spec), None)
+    return _held_out_by_spec[id(spec)]
 
 
 def _media_kinds(spec: IndexSpec) -> list[str]:
@@ -284,7 +302,8 @@ class _Lister:
         """Drops the copies among the shards of a folder or a glob, checks that none is missing, and finds splits."""
         pattern = self._path[len(root) :] if is_glob else ""
         follow_manifest_above(root, contents, is_glob=is_glob)
-        if is_glob and (has_held_out_word(pattern) or self._source.split):
+        has_wanted_split = any(shard.split == (self._source.split or "train") for shard in contents.shards)
+        if is_glob and not has_wanted_split and (has_held_out_word(pattern) or self._source.split):
             contents.shards = [shard._replace(split=None) for shard in contents.shards]
         drop_copies(contents)
 

@@ -40,7 +40,8 @@ class HeldOutFile(NamedTuple):
 class HeldOutFiles:
     """HeldOutFiles know a held-out file by another path to it, by a link, or by a copy."""
 
-    def __init__(self, files: list[HeldOutFile], source: Source) -> None:
+    def __init__(self, files: list[HeldOutFile], *, compares_urls: bool = True) -> None:
+        """Each look at a URL is a request. With `compares_urls`, one is compared with the files of its own name."""
         self._by_object: dict[str, list[HeldOutFile]] = defaultdict(list)
         self._by_size: dict[int, list[HeldOutFile]] = defaultdict(list)
         self._by_name: dict[str, list[HeldOutFile]] = defaultdict(list)
@@ -51,14 +52,13 @@ class HeldOutFiles:
             self._by_object[object_name(path)].append(file)
             if not is_url(path):
                 self._by_size[self._size_of(path)].append(file)
-            if file.source is not source:
+            if compares_urls:
                 self._by_name[file_name(path)].append(file)
 
     def like(self, shard: ShardFile) -> list[HeldOutFile]:
-        """Returns the held-out files that have this shard's records.
-
-        Each look at a URL is a request, so a URL is compared only with the files of its name in other sources.
-        """
+        """Returns the held-out files that have this shard's records."""
+        if not self._by_object:
+            return []
         path = shard.path
         candidates = self._by_name.get(file_name(path), [])
         if self._by_size and not is_url(path):
@@ -90,16 +90,14 @@ def _head_of(path: str) -> int:
         return xxhash.xxh3_64_intdigest(file.read(HEAD_BYTES))
 
 
-def remove_held_out(contents: Contents, source: Source, of_other_sources: list[HeldOutFile]) -> None:
+def remove_held_out(contents: Contents, source: Source, of_other_sources: HeldOutFiles) -> None:
     """Passes over the training files that another source, or the source's own folder, holds out."""
-    own = [HeldOutFile(shard, source) for shard in contents.shards if not _is_trained(shard)]
-    if source.split in ("valid", "test") or not (own or of_other_sources):
-        return
-    held_out = HeldOutFiles([*own, *of_other_sources], source)
+    own_files = [HeldOutFile(shard, source) for shard in contents.shards if not _is_trained(shard)]
+    own = HeldOutFiles(own_files, compares_urls=False)
     kept = []
     removed: list[HeldOutFile] = []
     for shard in contents.shards:
-        same = held_out.like(shard) if _is_trained(shard) else []
+        same = [*own.like(shard), *of_other_sources.like(shard)] if _is_trained(shard) else []
         leaks = [file for file in same if _takes_whole_file(file, source, shard)]
         if leaks:
             removed.append(leaks[0])

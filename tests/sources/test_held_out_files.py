@@ -12,6 +12,8 @@ from support import recipe_for, texts_of
 import megatron_mmdata as mm
 from megatron_mmdata.formats.records import ShardFile
 from megatron_mmdata.recipe.sections import Source
+from megatron_mmdata.sources import discover
+from megatron_mmdata.sources.discover import places_of
 from megatron_mmdata.sources.split_names import with_named_splits
 
 TOPICS = ["biology", "cooking", "dog-training", "history", "law", "web-dev"]
@@ -87,8 +89,8 @@ def test_a_marked_file_is_trained_on_only_if_the_recipe_says_so(tmp_path):
     folder = write(tmp_path / "d", "data.jsonl", "test.jsonl")
     for path in (folder, folder / "*.jsonl", folder / "*", tmp_path / "**" / "*.jsonl"):
         assert (files_of(recipe_for(path)), files_of(recipe_for(path), "test")) == (["data.jsonl"], ["test.jsonl"])
-    for recipe in (recipe_for(folder, source={"split": "train"}), recipe_for(folder / "{data,test}.jsonl")):
-        assert files_of(recipe) == ["data.jsonl", "test.jsonl"]
+    for source in ({"path": "d", "split": "train"}, "d/{data,test}.jsonl", {"path": ["d", "d/test.jsonl"]}):
+        assert files_of(recipe_in(tmp_path, source)) == ["data.jsonl", "test.jsonl"]
     assert files_of(recipe_for(folder / "test*")) == ["test.jsonl"]
     assert files_of(recipe_for(with_card(folder))) == ["data.jsonl"]
     table = write(tmp_path / "out.parquet", "split=train/0.parquet", "split=test/0.parquet")
@@ -127,6 +129,17 @@ def test_a_held_out_sources_file_leaves_training_however_it_is_spelled(tmp_path,
         assert (files_of(recipe), files_of(recipe, "valid")) == (["a.jsonl"], ["b.jsonl"])
 
 
+def test_the_held_out_sources_are_listed_once_for_all_the_others(tmp_path, monkeypatch):
+    write(tmp_path, *(f"{letter}{number}.jsonl" for letter in "ab" for number in range(5)))
+    held_out = [{"path": f"b{number}.jsonl", "split": "valid"} for number in range(5)]
+    recipe = recipe_in(tmp_path, *(f"?{number}.jsonl" for number in range(5)), *held_out)
+    listed = []
+    monkeypatch.setattr(discover, "places_of", lambda spec, source: listed.append(source) or places_of(spec, source))
+    spec = recipe.index_spec()
+    assert [len(discover.find_shards(spec, source).shards) for source in recipe.sources[:5]] == [1] * 5
+    assert len(listed) == 10
+
+
 def test_a_source_whose_files_are_all_held_out_is_refused(tmp_path):
     write(tmp_path, "a.jsonl")
     with pytest.raises(mm.DataError, match="nothing left to train on"):
@@ -158,3 +171,4 @@ def test_energons_validation_tars_stay_out_of_a_glob(tmp_path):
     (tmp_path / ".nv-meta").mkdir()
     (tmp_path / ".nv-meta" / "split.yaml").write_text("split_parts: {train: [0.tar], val: [1.tar]}")
     assert texts_of(recipe_for(tmp_path / "*.tar")) == ["0", "2"]
+    assert texts_of(recipe_for(tmp_path / "[01].tar", source={"split": "train"})) == ["0"]

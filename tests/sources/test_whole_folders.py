@@ -96,14 +96,12 @@ def test_numbered_files_from_one_or_in_several_folders_or_from_two_saves(tmp_pat
 
 
 def test_an_excluded_shard_may_be_gone_from_a_series_a_range_or_a_list(tmp_path):
-    from megatron_mmdata.sources.discover import find_shards
-
     folder = write(tmp_path / "d", *NUMBERED[:3])
     (tmp_path / "names.txt").write_text(f"web/{NUMBERED[0]}:line 1\nweb/{NUMBERED[3]}\n")
     for path in (folder, folder / "part-{00000..00003}-of-00004.jsonl"):
         for entry in (f"web/{NUMBERED[3]}", {"file": str(tmp_path / "names.txt")}):
             recipe = recipe_for(path, source={"name": "web"}, exclude=[entry])
-            assert len(find_shards(recipe.index_spec(), recipe.sources[0]).shards) == 3
+            assert files_of(recipe) == NUMBERED[:3]
 
 
 def test_a_card_that_lists_what_is_not_there(tmp_path):
