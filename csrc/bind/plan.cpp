@@ -70,7 +70,7 @@ void make_shard(Shard* self, Tokens tokens, In<int64_t> offsets, uint32_t number
 
 void make_fim(Fim* self, uint64_t rate, uint64_t spm, uint32_t prefix, uint32_t middle, uint32_t suffix, int64_t bos,
               int64_t eos, bool cuts_characters, uint32_t spare, uint64_t key) {
-  require(spare <= (Segment::kFim >> Segment::kFimShift) - Fim::kSentinels, "a segment's flags cannot hold so many slots");
+  require(spare <= (Segment::kFim >> Segment::kFimShift) - Fim::kSentinels, "there are too many spare slots");
   new (self) Fim{rate, spm, prefix, middle, suffix, bos, eos, key, cuts_characters, spare};
 }
 
@@ -119,7 +119,8 @@ Rest rest_in(const Block& block, const Rest* earlier, const std::vector<Gap>& ga
              uint64_t end, nb::bytes bits, std::map<uint32_t, int32_t> cuts) {
   const uint8_t* bytes = static_cast<const uint8_t*>(bits.data());
   const Taken taken{{bytes, bytes + bits.size()}, std::move(cuts)};
-  return without_gil([&] { return rest_of(block, earlier ? *earlier : Rest{}, gaps, derive(key, 0), first, end, taken); });
+  nb::gil_scoped_release released;
+  return rest_of(block, earlier ? *earlier : Rest{}, gaps, derive(key, 0), first, end, taken);
 }
 
 // Returns the shard's number, the document, the start and the length of each segment of a row.

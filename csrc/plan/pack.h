@@ -123,7 +123,7 @@ inline Placement best_fit_decreasing(std::vector<Segment> sorted, RowShape shape
 // rows, so that one row could hold as many documents as the rest of its training step.
 inline Placement best_fit_mixed(const std::vector<Segment>& segments, RowShape shape) {
   constexpr int kMaxMisses = 8;
-  // Lengths are counted in multiples of `align` here. A segment is stacked under the room that it leaves in an empty row.
+  // Lengths count in multiples of `align` here. A segment is stacked by the room that it leaves in an empty row.
   const uint32_t capacity = shape.seq_length / shape.align, count = uint32_t(segments.size());
   std::vector<uint32_t> needs(count);
   Stacks waiting(capacity, count);
@@ -235,15 +235,21 @@ inline std::vector<uint32_t> spread_evenly(const Placement& packed, uint64_t key
   for (uint32_t row = 0; row < row_count; ++row)
     strata[row] = uint8_t(uint64_t(next_rank[held[row]]++) * kStrata / row_count);
 
-  // With their bits reversed, neighbouring strata lie far apart, so that a part of a round is even too. Each round
-  // flips other bits, or else a data-parallel rank would always get the same stratum.
+  // With their bits reversed, neighbouring strata lie far apart, so that a part of a round is even too. Random
+  // swaps between the halves of a round, then between its quarters and so on keep that. Without them, a data-parallel
+  // rank would get the same strata all the time.
   uint32_t reversed[kStrata] = {}, rounds[kStrata] = {};
   for (uint32_t stratum = 1; stratum < kStrata; ++stratum)
     reversed[stratum] = reversed[stratum / 2] / 2 | (stratum % 2) << (kStrataBits - 1);
   std::vector<uint32_t> places(round_up(row_count, kStrata), kEmpty);
+  std::vector<uint64_t> swaps(places.size() / kStrata * kStrataBits);  // a bit for each pair of places
+  for (size_t i = 0; i < swaps.size(); ++i) swaps[i] = derive(derive(key, 0), i);
   for (const uint32_t row : shuffled(row_count, key)) {
     const uint32_t round = rounds[strata[row]]++;
-    places[round * kStrata + (reversed[strata[row]] ^ below(draw(key, round), kStrata))] = row;
+    uint32_t place = reversed[strata[row]];
+    for (uint32_t bit = kStrataBits; bit-- > 0;)
+      place ^= (swaps[round * kStrataBits + bit] >> (place & ~(1u << bit)) & 1) << bit;
+    places[round * kStrata + place] = row;
   }
   std::vector<uint32_t> positions(row_count);
   uint32_t position = 0;
@@ -266,7 +272,8 @@ inline Rows arrange_rows(const Placement& packed, const std::vector<uint32_t>& p
 
 // Packs segments into rows. `key` decides the order of the rows. With `mixes_lengths`, each row and each run of rows
 // has the mix of lengths that all the segments have, as far as that costs no room.
-inline Rows pack_rows(std::vector<Segment> segments, Packing packing, bool mixes_lengths, RowShape shape, uint64_t key) {
+inline Rows pack_rows(std::vector<Segment> segments, Packing packing, bool mixes_lengths, RowShape shape,
+                      uint64_t key) {
   if (packing == Packing::none) {  // the segments are shuffled, so any run of them is a fair sample already
     std::vector<uint32_t> starts(segments.size() + 1);
     std::iota(starts.begin(), starts.end(), 0);

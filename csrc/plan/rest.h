@@ -38,7 +38,8 @@ inline Taken taken_by(const Window& window, uint32_t rows) {
   Taken taken{std::vector<uint8_t>((segments.size() + 7) / 8), {}};
   for (auto [i, end] = window.bounds(0, rows); i < end; ++i) {
     const Segment& part = window.rows.segments[i];
-    const auto after = std::upper_bound(starts.begin(), starts.end(), Start{block.place_of(part), part.start, UINT32_MAX});
+    const Start own{block.place_of(part), part.start, UINT32_MAX};
+    const auto after = std::upper_bound(starts.begin(), starts.end(), own);
     // The rejected document of a pair has no segment of its own.
     if (after == starts.begin() || std::get<0>(after[-1]) != block.place_of(part)) continue;
     const uint32_t number = std::get<2>(after[-1]);
@@ -95,8 +96,8 @@ inline std::vector<Segment> joined(std::vector<Segment> parts) {
   return stretches;
 }
 
-// Returns what is left of a block that was made from the `earlier` rest. All of its shuffle before the place `first` has
-// been read, and what is `taken` of the window from there to `end`. The `gaps` are sorted.
+// Returns what is left of a block that was made from the `earlier` rest. Its shuffle has been read up to the place
+// `first`, and so has what is `taken` of the window from there to `end`. The `gaps` are sorted.
 inline Rest rest_of(const Block& block, const Rest& earlier, const std::vector<Gap>& gaps, uint64_t key, uint64_t first,
                     uint64_t end, const Taken& taken) {
   Rest rest;
@@ -111,10 +112,10 @@ inline Rest rest_of(const Block& block, const Rest& earlier, const std::vector<G
     const Shard& shard = block.shard(segment.shard);
     // Under another seed, the epoch would draw another of the record's documents.
     uint32_t document = segment.document, last = segment.document;
-    while (shard.siblings == Siblings::one_of && document > 0 && shard.record(document - 1) == shard.record(last))
-      --document;
-    while (shard.siblings == Siblings::one_of && last + 1 < shard.documents && shard.record(last + 1) == shard.record(last))
-      ++last;
+    if (shard.siblings == Siblings::one_of) {
+      while (document > 0 && shard.record(document - 1) == shard.record(last)) --document;
+      while (last + 1 < shard.documents && shard.record(last + 1) == shard.record(last)) ++last;
+    }
     for (; document <= last; ++document) of_shard[segment.shard]->begun[document] = true;
   };
   const auto leave = [&](uint64_t place, Segment segment) {

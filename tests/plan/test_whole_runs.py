@@ -61,6 +61,7 @@ def draw_run(folder, seed):
         "bos": BOS,
         "eos": EOS,
         "seed": seed,
+        "shuffle": ["corpus", "corpus", "shards"][seed % 3],
         "packing": rng.choice(["best_fit", "concat", "none"]),
         "align": rng.choice([1, 4]),
         "max_documents": rng.choice([None, 2, 3]),
