@@ -67,7 +67,7 @@ def helpers(of=None):
     found = []
     for child in psutil.Process(of).children(recursive=True):
         try:
-            if "runtime.helpers" in " ".join(child.cmdline()):
+            if "runtime.helpers import serve" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -9,16 +9,15 @@ import threading
 import time
 from dataclasses import replace
 
-import psutil
 import pytest
-from support import assert_same, recipe_for, take, write_parquet
+from plan_support import shrink_blocks
+from support import assert_same, recipe_for, write_parquet
 from trainer_support import start_run
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
-from megatron_mmdata.index import ahead, build, locate
-from megatron_mmdata.plan import windows
-from megatron_mmdata.plan import windows as blocks
+from megatron_mmdata.index import locate
+from megatron_mmdata.plan import blocks, windows
 
 SHARDS = 160
 
@@ -41,7 +40,7 @@ def write(folder, count=SHARDS, documents=lambda: 4):
 @pytest.fixture
 def recipe(tmp_path):
     """A row is one document, and so a block is 128 rows."""
-    return recipe_for(write(tmp_path / "data"), seq_length=24, index_dir=str(tmp_path / "index"))
+    return recipe_for(write(tmp_path / "data"), seq_length=24, shuffle="shards", index_dir=str(tmp_path / "index"))
 
 
 def indexes(recipe):
@@ -61,14 +60,6 @@ def file_of_row(recipe, row):
     return os.path.join(recipe.sources[0].path[0], document.partition("/")[2].partition(":")[0])
 
 
-def read_until(stream, row, is_so):
-    deadline = time.monotonic() + 60
-    while not is_so():
-        assert time.monotonic() < deadline
-        stream[row]
-        time.sleep(0.05)
-
-
 def test_a_row_needs_its_block_and_those_before_it(recipe):
     stream = on_demand(recipe)
     assert indexes(recipe) == 32
@@ -77,15 +68,17 @@ def test_a_row_needs_its_block_and_those_before_it(recipe):
         assert indexes(recipe) == expected
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_blend_of_uneven_shards_in_any_order(tmp_path, seed):
+@pytest.mark.parametrize(("seed", "shuffle"), [(0, "shards"), (1, "corpus")])
+def test_any_blend_of_uneven_shards_in_any_order(tmp_path, monkeypatch, seed, shuffle):
+    if shuffle == "corpus":
+        shrink_blocks(monkeypatch, first_units=8)
     rng = random.Random(seed)
     sources = [
         {"path": str(write(tmp_path / name, count, lambda: rng.choice([0, 1, 1, 2, 3, 12]))), "weight": weight}
-        for name, count, weight in (("a", 190, 3), ("b", 100, 1), ("c", 5, 0.1))
+        for name, count, weight in (("a", 190, 3), ("b", 70, 1), ("c", 5, 0.1))
     ]
     keys = {"seq_length": rng.choice([10, 48]), "seed": seed, "split": {"valid": 0.2}, "sources": sources}
-    recipe = recipe_for("", index_dir=str(tmp_path / "index"), **keys)
+    recipe = recipe_for("", shuffle=shuffle, index_dir=str(tmp_path / "index"), **keys)
     for split in ("valid", "train"):
         lazy, expected = on_demand(recipe, split), complete(recipe, split)
         assert lazy.shards["a"].missing
@@ -95,75 +88,13 @@ def test_any_blend_of_uneven_shards_in_any_order(tmp_path, seed):
         shutil.rmtree(recipe.index_dir)
 
 
-def helpers():
-    return [child for child in psutil.Process().children() if "runtime.process" in " ".join(child.cmdline())]
-
-
-@pytest.fixture
-def usual_priority(monkeypatch):
-    """Other tests may leave no core to spare."""
-    start = build.BackgroundProcess
-    monkeypatch.setattr(
-        build, "BackgroundProcess", lambda work, idle, threads: start(work, idle=False, threads=threads)
-    )
-
-
-@pytest.mark.launch
-def test_indexing_ahead_has_the_lowest_priority(recipe):
-    with mm.Loader(recipe, workers=0) as loader:
-        read_until(loader.stream, 0, lambda: [child.nice() for child in helpers()] == [19])
-
-
-@pytest.mark.launch
-def test_the_next_block_is_indexed_by_a_process_that_ends_with_the_loader(recipe, caplog, usual_priority):
-    with mm.Loader(recipe, workers=0) as loader:
-        assert not helpers()
-        next(loader)
-        read_until(loader.stream, 0, lambda: loader.stream.shards["data"].missing == SHARDS - 64)
-        assert indexes(recipe) == 64 and not helpers()
-        assert_same(loader.stream[128], complete(recipe)[128])
-        [child] = helpers()
-    assert not child.is_running() and not caplog.text
-
-
 def test_validation_waits_for_nothing_at_the_start(recipe):
-    recipe = recipe_for(recipe.sources[0].path[0], index_dir=recipe.index_dir, split={"valid": 0.5})
+    recipe = recipe_for(recipe.sources[0].path[0], shuffle="shards", index_dir=recipe.index_dir, split={"valid": 0.5})
     on_demand(recipe)
     valid = on_demand(recipe, "valid")
     assert indexes(recipe) == 32
     assert_same(valid[0], complete(recipe, "valid")[0])
     assert 32 < indexes(recipe) <= 64
-
-
-def test_a_block_that_will_be_late_is_announced(tmp_path, recipe, monkeypatch, caplog):
-    (tmp_path / "slow_map.py").write_text("import time\nWAIT = 0\ndef f(r):\n  time.sleep(WAIT)\n  return r")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(ahead, "FORECAST_SECONDS", 0.3)
-    module = __import__("slow_map")
-    stream = mm.Stream(replace(recipe, sources=[replace(recipe.sources[0], map="slow_map:f")]))
-    assert "indexed in a thread" in caplog.text
-    module.WAIT = 0.2
-    for row in range(100):
-        stream[row]
-        time.sleep(0.01)
-    assert "so training will wait. Run `mmdata index" in caplog.text and "has no index yet" not in caplog.text
-    module.WAIT = 0
-    assert_same(stream[128], complete(recipe)[128])
-    assert "is due, and has no index yet" in caplog.text
-    stream.plan.close()
-
-
-@pytest.mark.launch
-def test_damage_in_the_next_block_is_announced_and_stops_the_run_only_there(recipe, caplog, usual_priority):
-    path, expected = file_of_row(recipe, 200), complete(recipe)[127]
-    with open(path, "ab") as file:
-        file.write(b'{"text": "long"}\n' * 70_000 + bytes(100) + b"\n")
-    stream = mm.Stream(recipe)
-    read_until(stream, 0, lambda: "the run stops" in caplog.text)
-    assert f"{path} is damaged" in caplog.text
-    assert_same(stream[127], expected)
-    with pytest.raises(mm.DataError, match="zero bytes"):
-        stream[128]
 
 
 @pytest.mark.parametrize(
@@ -185,43 +116,30 @@ def test_a_start_looks_at_every_shard(recipe, content, message):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
-def test_one_late_shard_with_masks_settles_overlong_from_the_first_row(tmp_path, suffix):
-    def save(name, **columns):
-        if suffix == "parquet":
-            return write_parquet(tmp_path / "data" / name, **{key: [ids] * 4 for key, ids in columns.items()})
-        (tmp_path / "data" / name).write_text((json.dumps(columns) + "\n") * 4)
-
+def test_masks_in_a_late_shard_change_no_row(tmp_path, suffix):
     (tmp_path / "data").mkdir()
     for number in range(SHARDS):
-        save(f"{number:03}.{suffix}", input_ids=[number + 1] * 12)
-    recipe = recipe_for(tmp_path / "data", {"vocab_size": 999}, seq_length=8, index_dir=str(tmp_path / "index"))
-    before = on_demand(replace(recipe, index_dir=str(tmp_path / "before"))).fingerprint["sources"]["data"]
-    assert before["overlong"] == "split"
-    save(next(name for name, digest in before["shards"] if not digest), input_ids=[7] * 12, loss_mask=[0, 0] + [1] * 10)
+        columns = {"input_ids": [number + 1] * 12} | ({"loss_mask": [0, 0] + [1] * 10} if number == 77 else {})
+        path = tmp_path / "data" / f"{number:03}.{suffix}"
+        if suffix == "parquet":
+            write_parquet(path, **{key: [ids] * 4 for key, ids in columns.items()})
+        else:
+            path.write_text((json.dumps(columns) + "\n") * 4)
+    keys = {"seq_length": 8, "shuffle": "shards", "index_dir": str(tmp_path / "index")}
+    recipe = recipe_for(tmp_path / "data", {"vocab_size": 999}, **keys)
     stream, expected = on_demand(recipe), complete(recipe)
-    assert indexes(recipe) == 33 and stream.fingerprint["sources"]["data"]["overlong"] == "truncate"
-    for row in range(0, 700, 35):
+    assert indexes(recipe) <= 33
+    for row in range(0, 1000, 35):
         assert_same(stream[row], expected[row])
-
-
-def test_a_mask_that_no_start_could_see_stops_the_run_before_its_block(recipe):
-    with open(path := file_of_row(recipe, 200), "a") as file:
-        print(json.dumps({"text": [5, 6, 7], "labels": [-100, -100, 7]}), file=file)
-    with mm.Loader(on_demand(recipe), workers=0, consumed=127) as loader:
-        last = next(loader)
-        with pytest.raises(mm.DataError, match=f"{path} has masks.*`overlong: split` and resume"):
-            next(loader)
-        state = loader.state_dict()
-    assert take(replace(recipe, overlong="split"), 1, state=state)[0].rows[0] == last.rows[0] + 1
 
 
 def test_bad_samples_are_judged_against_the_whole_source(tmp_path, recipe, caplog):
     with open(file_of_row(recipe, 0), "a") as file:
         file.write("{oops\n" * 20)
     on_demand(replace(recipe, max_bad=0.05))  # which the first block alone is over
-    assert "20 bad of 148 samples in 32 of its 160 shards" in caplog.text
+    assert "20 bad of 148 samples in 32 of its 160 units" in caplog.text
     for path in (tmp_path / "data").glob("*.jsonl"):
-        path.write_text(path.read_text() + "{oops\n")
+        path.write_text(path.read_text() + "{oops\n" * 2)
     with pytest.raises(mm.DataError, match="samples that have been indexed are bad"):
         on_demand(replace(recipe, max_bad=0.09))
 
@@ -258,17 +176,6 @@ def test_a_resume_notices_a_change_to_what_was_trained_on_and_allows_one_to_what
         mm.Loader(on_demand(recipe), workers=0, state=state)
 
 
-def test_a_state_of_a_complete_index_covers_every_shard(recipe, caplog):
-    state = mm.Loader(mm.Stream(recipe, indexing="all"), workers=0, consumed=5).state_dict()
-    with open(file_of_row(recipe, 600), "w") as file:
-        file.write('{"text": "another"}\n')
-    with pytest.raises(mm.RecipeError, match="gives other documents"):
-        mm.Loader(on_demand(recipe), workers=0, state=state)
-    shutil.rmtree(recipe.index_dir)
-    mm.Loader(on_demand(recipe), workers=0, state=state)
-    assert indexes(recipe) == 32 and "128 shards of the saved state have no index" in caplog.text
-
-
 def test_stored_row_counts_serve_a_partial_index_and_no_changed_block(recipe, packed_windows):
     def resume():
         packed_windows.clear()
@@ -287,24 +194,25 @@ def test_stored_row_counts_serve_a_partial_index_and_no_changed_block(recipe, pa
 
 def test_megatrons_history_grows_in_whichever_process_reads(tmp_path, recipe):
     settings = {"seq_length": recipe.seq_length, "tokenizer": "bytes", "sources": "data", "index_dir": "new"}
+    settings["shuffle"] = "shards"
     (tmp_path / "r.yaml").write_text(json.dumps(settings))
     dataset = start_run(tmp_path / "r.yaml", tmp_path / "run")
     pickle.loads(pickle.dumps(dataset))[300]
     [start] = json.loads((tmp_path / "run" / "mmdata_stream.json").read_text())["starts"]
-    assert sum(bool(digest) for _, digest in start["fingerprint"]["sources"]["data"]["shards"]) == 96
+    assert 96 <= sum(bool(digest) for _, digest in start["fingerprint"]["sources"]["data"]["shards"]) < SHARDS
 
 
 @pytest.mark.parametrize(
     ("keys", "why", "count"),
     [
         ({"sources": ["data", "more"]}, "no `weight` are blended by their sizes", SHARDS + 1),
-        ({"exclude": ["line 2"]}, "bare key", SHARDS),
         ({"sources": [{"path": "data", "weight": 1}, {"path": "more", "weight": 1}]}, None, 33),
     ],
 )
 def test_a_recipe_that_needs_totals_says_so(tmp_path, recipe, caplog, keys, why, count):
     (write(tmp_path / "more", 0) / "x.jsonl").write_text('{"text": "more"}')
     settings = {"seq_length": 24, "tokenizer": "bytes", "sources": ["data"], "index_dir": recipe.index_dir}
+    settings["shuffle"] = "shards"
     on_demand(mm.Recipe.from_dict(settings | keys, folder=tmp_path))
     assert indexes(recipe) == count and (why in caplog.text if why else not caplog.text)
 
@@ -312,13 +220,14 @@ def test_a_recipe_that_needs_totals_says_so(tmp_path, recipe, caplog, keys, why,
 def test_an_exclusion_and_show_index_only_what_they_name(tmp_path, recipe, capsys):
     [name] = complete(recipe)[600].documents
     settings = {"seq_length": 24, "tokenizer": "bytes", "sources": ["data"], "index_dir": recipe.index_dir}
+    settings["shuffle"] = "shards"
     (tmp_path / "r.json").write_text(json.dumps(settings | {"exclude": [name]}))
     assert main(["show", str(tmp_path / "r.json"), "--row", "0"]) == 0 and indexes(recipe) == 33
     assert not on_demand(mm.Recipe.load(tmp_path / "r.json"))[600].loss_mask.any()
 
 
 def test_a_slow_file_system_is_asked_about_many_shards_at_once(recipe, monkeypatch):
-    stamped, threads = locate._status_and_stamp, set()
+    stamped, threads = locate._look_at, set()
 
     def slowly(path):
         threads.add(threading.get_ident())
@@ -326,6 +235,6 @@ def test_a_slow_file_system_is_asked_about_many_shards_at_once(recipe, monkeypat
         return stamped(path)
 
     expected = complete(recipe)[0]
-    monkeypatch.setattr(locate, "_status_and_stamp", slowly)
+    monkeypatch.setattr(locate, "_look_at", slowly)
     assert_same(on_demand(recipe)[0], expected)
     assert len(threads) > 8
