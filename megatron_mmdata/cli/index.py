@@ -12,10 +12,8 @@ from .base import INLINE, Line, add_align, add_json, add_recipe, counted, print_
 from .cluster import ArrayTask, building, do_own_share, find_array_task
 
 if TYPE_CHECKING:
-    from ..index.catalog import Catalog
     from ..index.shards import Shards
     from ..recipe.recipe import Recipe
-    from ..recipe.sections import Source
     from ..stream.stream import Stream
 
 SUMMARY = "build the index and plan the first epoch, ahead of a job"
@@ -185,15 +183,6 @@ def _prune(in_use: list[Shards], dry_run: bool) -> Pruned:
         for store, file in unused:
             store.delete(file)
     return pruned
-
-
-def sources_on_disk(recipe: Recipe, catalog: Catalog) -> list[Source]:
-    """Returns the recipe's sources, without the retired ones whose files have been deleted."""
-    from ..stream.sources import gone_sources
-
-    gone = gone_sources(recipe, catalog, list(recipe.sources))
-    present = [source for source in recipe.sources if source.name not in gone]
-    return present or list(recipe.sources)  # if all are gone, opening them gives the error
 
 
 def open_streams(recipe: Recipe, align: int) -> dict[str, Stream]:

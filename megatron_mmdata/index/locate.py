@@ -90,7 +90,7 @@ def _folder_beside(spec: IndexSpec, source: Source) -> str:
 
 def look_up_each(items: Sequence[Item], look_up: Callable[[Item], Result], is_remote: bool) -> list[Result]:
     """Looks up the items in order. Threads pay only where the time goes to round trips, as with URLs and NFS."""
-    results = []
+    results: list[Result] = []
     began = time.monotonic()
     cpu_began = time.thread_time()
     for item in items:

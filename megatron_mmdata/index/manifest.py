@@ -89,7 +89,7 @@ class SourceFile(NamedTuple):
 class Entry(NamedTuple):
     """An Entry says which index file a unit has, and what is in it."""
 
-    index: str
+    index_hash: str
     """This is the hash by which the file is named."""
     checksum: int
     index_bytes: int
@@ -98,7 +98,7 @@ class Entry(NamedTuple):
 
     @property
     def index_name(self) -> str:
-        return f"{self.index}.index"
+        return f"{self.index_hash}.index"
 
     def to_bytes(self) -> bytes:
         return sealed(json.dumps({**self._asdict(), "summary": self.summary._asdict()}, sort_keys=True).encode())
@@ -144,7 +144,7 @@ class EntryTable:
         self._traits.setdefault(key, Summary(**traits))
         self.rows[number] = (
             key,
-            bytes.fromhex(entry.index),
+            bytes.fromhex(entry.index_hash),
             entry.checksum,
             entry.index_bytes,
             *(int(getattr(summary, name), 16) for name in DIGEST_FIELDS),

@@ -24,7 +24,6 @@ from ..formats.zeros import MIN_DATA_RUN_BYTES
 from ..keys import key_of
 from ..storage.files import Status, read_range
 from ..storage.urls import is_url
-from . import overlong
 from .format import (
     ARRAY_NOTE,
     COMPANION_MARK,
@@ -41,7 +40,7 @@ from .format import (
     string_at,
 )
 from .manifest import Entry, SourceFile
-from .overlong import Fit, media_spans
+from .overlong import Fit, kept_lengths, media_spans
 from .units import Start, Units
 from .values import Hashes
 
@@ -200,7 +199,7 @@ class Shard(abc.ABC):
         """
         _held_sections.clear()  # A block begins, and those of earlier blocks must not keep their files on the node.
         sections = self.arrays()
-        limits = overlong.kept_lengths(self.summary, sections, fit) if fit else None
+        limits = kept_lengths(self.summary, sections, fit) if fit else None
         is_wanted = self.matching(sections)
         if bucket is not None:
             is_in_bucket = self._buckets(sections) == bucket
@@ -404,16 +403,3 @@ def _tensor_of(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -
     array = np.frombuffer(data, stored_type).reshape(shape, order="F" if is_transposed else "C")
     tensor = torch.from_numpy(array.astype(stored_type.newbyteorder("="), order="C"))
     return tensor.view(getattr(torch, dtype)) if is_torch_type else tensor
-
-
-def may_be_too_long(shard: Shard, fit: Fit) -> bool:
-    return overlong.may_be_too_long(shard.summary, fit)
-
-
-def too_long(shard: Shard, sections: Sections, fit: Fit) -> NDArray[np.bool_]:
-    is_wanted = shard.matching(sections)
-    return overlong.too_long(shard.summary, sections, fit) & (True if is_wanted is None else is_wanted)
-
-
-def kept_lengths(shard: Shard, sections: Sections, fit: Fit) -> NDArray[np.uint32] | None:
-    return overlong.kept_lengths(shard.summary, sections, fit)

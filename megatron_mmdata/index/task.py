@@ -157,9 +157,9 @@ class Task:
     def part(self) -> Part:
         return nth_part(self.file.status.size, self.file.parts, self.part_number)
 
-    def filter_name(self, index: str) -> str:
+    def filter_name(self, index_hash: str) -> str:
         """Returns the name of the filter that the source's `where` has for this index of the unit."""
-        return f"{self.file.unit_key(self.part_number)}-{digest_of(index, self.encoder.source.where)[:16]}.filter"
+        return f"{self.file.unit_key(self.part_number)}-{digest_of(index_hash, self.encoder.source.where)[:16]}.filter"
 
     def ids_name(self, field: str) -> str:
         """Returns the name of the file with the hashes of a field, by whose values `exclude` names records."""

@@ -144,7 +144,7 @@ class Units:
         task = self.task(number)
         names = [task.ids_name(field) for field in self.id_fields]
         if self.encoder.source.where and (entry := self.entries.get(number)):
-            names.append(task.filter_name(entry.index))
+            names.append(task.filter_name(entry.index_hash))
         return names
 
     def stored_names(self) -> list[str]:
@@ -171,7 +171,7 @@ class Units:
     def read_filter(self, number: int, entry: Entry) -> Filter:
         """Returns what meets `where` in a unit. A filter that is missing or damaged is first made again."""
         for _ in range(2):
-            name = self.task(number).filter_name(self._rebuilt.get(number, entry).index)
+            name = self.task(number).filter_name(self._rebuilt.get(number, entry).index_hash)
             local = self.store.fetch(name)
             record_filter = parse_filter(local.path.read_bytes()) if local else None
             if record_filter and record_filter.counts.digest == entry.summary.digest:
