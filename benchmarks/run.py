@@ -20,7 +20,7 @@ OUTPUT = HERE.parent / "build" / "benchmarks"
 BENCHMARKS = (
     *("codon_mlm", "causal", "fim", "images", "processors", "single", "remote", "reads"),  # reading rows
     *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats"),  # indexing
-    *("start", "scale", "exclude"),  # starting
+    *("start", "scale", "exclude", "resume"),  # starting
     *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees
 )
 PACKAGES = (
