@@ -4,12 +4,14 @@ The workers are helper processes of the lowest priority. They hold seats of the 
 A thread gives them the units of whichever request is due first, and ends with them when no request is left.
 """
 
+import contextlib
 import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
 from concurrent import futures
+from typing import Any
 
 from ..runtime import process, timeouts
 from ..runtime.threads import GRACE_SECONDS
@@ -48,6 +50,7 @@ class Request:
     def withdraw(self) -> None:
         """Ends the work, and waits a moment for the processes that were doing it to end."""
         self.is_withdrawn = True
+        _pool.wake()
         self._ended.wait(GRACE_SECONDS)
 
     def end(self) -> None:
@@ -63,6 +66,8 @@ class _Pool:
         self._requests: weakref.WeakSet[Request] = weakref.WeakSet()
         self._requests_lock = threading.Lock()
         self._is_running = False
+        self._woken: futures.Future[Any] = futures.Future()
+        """The pool's thread waits for this together with the attempts."""
         self._helpers: list[HelperWorker] = []
         self._thread_worker: ThreadWorkers | None = None
         self._next_try_for_seats = 0.0
@@ -73,22 +78,25 @@ class _Pool:
             if not self._is_running:
                 self._is_running = True
                 threading.Thread(target=self._run, name="mmdata-ahead", daemon=True).start()
+        self.wake()
+
+    def wake(self) -> None:
+        with contextlib.suppress(futures.InvalidStateError):  # It has been woken already.
+            self._woken.set_result(None)
 
     def _run(self) -> None:
         with timeouts.data_pending():
             while True:
+                self._woken = futures.Future()
                 with self.stepping:
                     running = self._step()
                 with self._requests_lock:
                     if not self._requests and not self._helpers and not self._thread_worker:
                         self._is_running = False
                         return
-                if running:
-                    futures.wait(running, POLL_SECONDS, futures.FIRST_COMPLETED)
-                else:
-                    time.sleep(POLL_SECONDS)
+                futures.wait([self._woken, *running], POLL_SECONDS, futures.FIRST_COMPLETED)
 
-    def _step(self) -> list[futures.Future[object]]:
+    def _step(self) -> list[futures.Future[Any]]:
         """Serves each request once, ends those that are over, and returns the attempts that are running."""
         with self._requests_lock:
             requests = sorted(self._requests, key=lambda request: request.due)
@@ -99,7 +107,7 @@ class _Pool:
             self._requests.difference_update(ended)
         for request in ended:
             request.end()
-        return [future for request in going_on for future in request.worklist.running]  # type: ignore[misc]
+        return [future for request in going_on for future in request.worklist.running]
 
     def _serve(self, request: Request) -> bool:
         """Gives a request's tasks to the workers that have room, and returns whether it goes on."""

@@ -155,19 +155,14 @@ class ThreadPool:
         if self._threads:
             self._finalizer()
 
-    def wait(self, pending: list[futures.Future[T]], meanwhile: Callable[[], None] | None = None) -> None:
-        """Waits until all are done, one fails, or the caller is cancelled, and reports reads that stall.
-
-        It calls `meanwhile` several times a second.
-        """
+    def wait(self, pending: list[futures.Future[T]]) -> None:
+        """Waits until all are done, one fails, or the caller is cancelled, and reports reads that stall."""
         began = time.monotonic()
         while not all(future.done() for future in pending):
             tick = min(TICK_SECONDS, read_timeout() / 2)
             for future in futures.wait(pending, tick, futures.FIRST_EXCEPTION).done:
                 future.result()
             sleep_or_cancel()
-            if meanwhile:
-                meanwhile()
             self.report_stalls(began)
 
     def report_stalls(self, waiting_since: float) -> None:

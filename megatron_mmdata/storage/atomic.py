@@ -14,7 +14,7 @@ import tempfile
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -113,48 +113,18 @@ def has_locks(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def publish(
-    target: Path,
-    final_name: Callable[[], Path] | None = None,
-    keep: Callable[[Path], bool] | None = None,
-    *,
-    mode: int = 0o666,
-) -> Iterator[IO[bytes]]:
+def publish(target: Path, *, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Gives a file to write, which appears whole as `target` when the block ends without an error.
 
-    Args:
-        target: The name of the finished file. The temporary one lies beside it.
-        final_name: Returns another name at the end, if the name depends on what was written.
-        keep: Says whether a file that has the name by then is to stay. Others may have mapped that file, and on NFS a
-            rename would leave them with a stale handle.
-        mode: The permissions that the file has from its first byte on, less the umask.
+    The file has the permissions `mode`, less the umask, from its first byte on.
     """
     partial = target.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
-        _move_into_place(partial, final_name() if final_name else target, keep)
+        os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _move_into_place(partial: Path, target: Path, keep: Callable[[Path], bool] | None) -> None:
-    try:
-        if keep is not None and (_link_if_free(partial, target) or keep(target)):
-            return
-        os.replace(partial, target)
-    except FileNotFoundError:  # another writer may have finished first, and swept our file away
-        if not target.exists():
-            raise
-
-
-def _link_if_free(file: Path, name: Path) -> bool:
-    """Gives a file a second name. It returns False if the name is taken, or the file system has no hard links."""
-    try:
-        os.link(file, name)
-    except OSError:
-        return False
-    return True
 
 
 def sealed(data: bytes) -> bytes:
