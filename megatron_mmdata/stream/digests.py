@@ -109,7 +109,7 @@ def file_digests(spec: PlanSpec, catalog: Catalog, shards: Shards) -> FileDigest
     selection = functools.cache(lambda: selection_of(spec, catalog, shards))  # it may need the index
 
     def digest_of_unit(unit: int) -> int:
-        summary = shards[unit].summary
+        summary = shards.summary(unit)
         draws = int(summary.draws_digest or "0", 16) if split_reads_draws(selection(), summary) else 0
         return int(summary.digest, 16) + draws
 

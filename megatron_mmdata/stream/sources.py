@@ -12,7 +12,7 @@ from ..plan.blend import Blends, blends_of
 from ..plan.source import GoneSubset
 from ..recipe.recipe import Recipe
 from ..recipe.schema import suggestion
-from ..recipe.sections import Source
+from ..recipe.sections import Source, parents_of
 from ..runtime import process
 from ..sources.discover import NoFiles
 from .exclude_lists import ExcludeList, exclude_lists
@@ -76,7 +76,7 @@ def open_sources(
         stand_ins = [GoneSubset(name, as_written[name].max_epochs, str(error)) for name, error in gone.items()]
     elif gone:
         phases = recipe.blends(split, present)
-    found = Sources({}, blends_of(phases, _parents_of(sources)), stand_ins, set(), {})
+    found = Sources({}, blends_of(phases, parents_of(sources)), stand_ins, set(), {})
     for source in present:
         past = pasts.get(source.name, Past())
         opened = open_files(recipe, catalog, as_written[source.name], split, lists, past, once=once)
@@ -132,17 +132,6 @@ def _select(name: str, sources: Sequence[Source], split: str) -> list[Source]:
             f"Known: {', '.join(known)}."
         )
     return selected
-
-
-def _parents_of(sources: Sequence[Source]) -> dict[str, str | None]:
-    """Returns the group that each source and group is in, or None for those at the top level."""
-    parents: dict[str, str | None] = {}
-    for source in sources:
-        parent = None
-        for entry in source.lineage():
-            parents[entry.name] = parent
-            parent = entry.name
-    return parents
 
 
 def _report_gone(names: Collection[str], split: str) -> None:
