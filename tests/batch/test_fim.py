@@ -139,7 +139,7 @@ def test_ids_that_spell_no_text_are_still_rearranged(tmp_path):
     with pytest.raises(mm.RecipeError, match="`seq_length` of 16"):
         mm.Stream(recipe_for(path, str(tmp_path / "tokenizer.json"), {"fim": True}, seq_length=8))
     with pytest.raises(mm.RecipeError, match="do not spell a text"):
-        mm.Stream(recipe_for(path, {"vocab_size": 999}, {"fim": FIM | {"cut": "characters"}}))
+        mm.Stream(recipe_for(path, {"vocab_size": 999}, {"fim": FIM | {"cut": "characters"}}, bos=False))
 
 
 def test_fim_is_drawn_anew_each_epoch_at_its_rates_and_cuts_anywhere(tmp_path):

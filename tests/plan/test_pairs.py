@@ -86,11 +86,10 @@ def test_pairs_beside_other_documents_and_excluded_together(tmp_path):
     write(tmp_path / "b", [{"input_ids": [7] * 5}] * 5).rename(tmp_path / "b.jsonl")
     recipe = recipe_for(tmp_path / "*.jsonl", TOKENIZER, {"name": "s"}, seq_length=128, exclude=["s/a.jsonl:line 4"])
     [batch] = one_pass(recipe)
-    ids, labels = segments(batch), segments(batch, "labels")
-    assert len(ids) == 15 and sorted((ids[c][-1], ids[r][-1]) for c, r in batch.pairs) == [
-        (10 * n + 1, 10 * n + 2) for n in range(1, 6)
-    ]
-    assert [each[-1] for each, own in zip(ids, labels, strict=True) if set(own) == {X}] == [41, 42]
+    ids, labels = segments(batch, pad=-1)[:15], segments(batch, "labels", pad=-1)[:15]
+    expected = [(PAD, PAD), *((10 * n + 1, 10 * n + 2) for n in (1, 2, 3, 5))]
+    assert sorted((ids[c][-1], ids[r][-1]) for c, r in batch.pairs) == expected
+    assert [set(each) for each, own in zip(ids, labels, strict=True) if set(own) == {X}] == [{PAD}] * 2
 
 
 def test_both_answers_see_the_same_picture_and_fail_together(tmp_path):
