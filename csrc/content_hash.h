@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <iterator>
 #include <string>
 #include <string_view>
 
@@ -30,8 +29,8 @@ inline uint32_t hash_of_text(std::string_view text, std::string& scratch) {
   text = text.substr(0, text.find_last_not_of(kSpace) + 1);
   if (text.find('\r') != text.npos) {
     scratch.clear();
-    std::remove_copy(text.begin(), text.end(), std::back_inserter(scratch), '\r');
-    text = scratch;
+    for (size_t at; (at = text.find('\r')) != text.npos; text.remove_prefix(at + 1)) scratch += text.substr(0, at);
+    text = scratch += text;
   }
   const uint32_t words = uint32_t(text.size() / 4);
   uint32_t sum = 0;

@@ -31,7 +31,7 @@ from ..examples.media import MediaFields, MediaGuesser, marks_of
 from ..examples.named_files import NamedFiles, foreign_top
 from ..examples.read import ExampleReader, unused_cause
 from ..examples.shapes import TURN_FIELDS, Fields, NoText, Shape, find_fields
-from ..examples.split_fields import Mark, Marks, marks_of_column, marks_of_rows, split_fields
+from ..examples.split_fields import Mark, Marks, marks_of_column, marks_of_keys, marks_of_rows, split_fields
 from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
 from ..formats.records import ChooseColumns, InPlace, Part, Records, ShardFile
@@ -144,6 +144,10 @@ class Encoder:
                 rows = mapped.rows if mapped else self._rows(records)
                 encoded = self._encode_rows(rows, fields, files)
                 marks = mapped.marks if mapped else marks_of_rows(rows, fields.splits if fields else ())
+
+            of_folders = marks_of_keys(records.keys) if records.archived and records.keys else None
+            if of_folders is not None:
+                marks = of_folders if marks is None else np.maximum(marks, of_folders)
 
             documents = self._finish(encoded.documents, fields, shard)
             statistics = _with_marks(documents, marks)

@@ -1,5 +1,6 @@
 """Runs a source's `map` function, and tells the faults of a record from those of the machine."""
 
+import functools
 import logging
 import os
 from collections.abc import Mapping
@@ -74,6 +75,8 @@ class RecordMap:
             return mapped
 
         rows = records.mapped_rows(apply_to)
+        for path in files.written:
+            self._function.shared_files.pop(path, None)
         has_marks = any(mark is not None for mark in marks)
         return Mapped(
             rows=rows,
@@ -111,22 +114,23 @@ class RecordMap:
 
     def _call(self, record: Record, stored: Record, files: user_files.Opened) -> object:
         """Calls the function, and notes the files that it reads."""
-        known_count = len(files.read)
+        files.on_first_read = functools.partial(self._share_file, stored)
         user_files.watch(files)
         try:
             return self._function.call(record)
         finally:
             user_files.watch(None)
-            if len(files.read) > known_count:
-                self._share_files(list(files.read)[known_count:], stored, files.written)
 
-    def _share_files(self, paths: list[str], record: Record, written: set[str]) -> None:
-        """Remembers the files that are not one record's own. A function may read a list once, and use it for all."""
+    def _share_file(self, record: Record, path: str) -> None:
+        """Remembers a file that is not one record's own. A function may read a list once, and use it for all.
+
+        This happens as the file is opened, since another thread may use its content before this call has returned.
+        """
         shared = self._function.shared_files
-        names = repr([value for value in record.values() if not isinstance(value, bytes)])
-        for path in paths:
-            if len(shared) < MAX_SHARED_FILES and path not in written and os.path.basename(path) not in names:
-                shared.setdefault(path, user_files.version_of(path))
+        if path in shared or len(shared) >= MAX_SHARED_FILES:
+            return
+        if os.path.basename(path) not in repr([value for value in record.values() if not isinstance(value, bytes)]):
+            shared[path] = user_files.version_of(path)
 
     def _raise_unless_worth_a_retry(self, error: Exception, files: user_files.Opened, may_wait: bool) -> None:
         text = scrub(error).replace(os.path.join(self._folder, ""), "")  # an index holds no path of one machine

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad, Blob
 from ..recipe.sections import Source
+from ..sources.split_names import plain_split
 from .fields import Record, as_string, look_up
 
 Marks = NDArray[np.uint8]
@@ -143,6 +144,17 @@ def marks_of_column(field: str, column: pa.Array) -> Marks:
         indices = indices.fill_null(len(of_value))
     numbers = np.frombuffer(indices.buffers()[1], np.int64, len(indices), 8 * indices.offset)
     return np.array([*of_value, Mark.train], np.uint8)[numbers]
+
+
+def marks_of_keys(keys: Sequence[str]) -> Marks | None:
+    """Returns the marks of an archive's samples by their folders, as in `test/0001`, or None if none names a split."""
+    if "/" not in "".join(keys):
+        return None
+    folders = [key.rpartition("/")[0] for key in keys]
+    splits = {folder: split for folder in set(folders) if (split := plain_split(f"{folder}/x"))}
+    if not splits:
+        return None
+    return np.array([Mark[splits.get(folder, "train")] for folder in folders], np.uint8)
 
 
 def chooses_by_split_field(source: Source) -> bool:

@@ -133,6 +133,7 @@ class Opened:
         """This maps each file to the user's module that was being imported just then, if one was."""
         self.written: set[str] = set()
         """A file that the code writes, such as a log or a cache, is no input even if it is read too."""
+        self.on_first_read: Callable[[str], None] | None = None
 
     def note(self, path: str, flags: int, frame: FrameType | None) -> None:
         path = os.path.abspath(path)
@@ -145,8 +146,10 @@ class Opened:
             return
         if is_writing:
             self.written.add(path)
-        else:
-            self.read.setdefault(path, _module_being_imported(frame))
+        elif path not in self.read:
+            self.read[path] = _module_being_imported(frame)
+            if self.on_first_read:
+                self.on_first_read(path)
 
 
 def _module_being_imported(frame: FrameType | None) -> str | None:

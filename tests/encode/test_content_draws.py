@@ -173,3 +173,9 @@ def test_a_record_names_its_split_in_any_usual_spelling(tmp_path, field, marks):
         draws(write_tar(tmp_path / "a.tar", members)),
     ]
     assert [[draw & 3 for draw in each] for each in found] == [list(marks.values())] * len(found)
+
+
+def test_a_folder_within_a_tar_names_a_split(tmp_path):
+    keys = {"train/0": TRAIN, "all/val/1": VALID, "test/cats/2": TEST, "web-dev/3": TRAIN, "test": TRAIN}
+    path = write_tar(tmp_path / "a.tar", [(f"{key}.txt", "Some text.") for key in keys])
+    assert [draw & 3 for draw in draws(path)] == list(keys.values())

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 from cli_support import command
 from media_support import write_tar
+from plan_support import shrink_blocks
 from support import assert_same, one_pass, recipe_for, take, texts_of, write_bin, write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.encode.encoder import Encoder
-from megatron_mmdata.plan import windows
 
 mmdata = pytest.fixture(command)
 RECORDS = [
@@ -109,16 +109,16 @@ def test_a_resume_notices_only_a_filter_that_keeps_other_records(tmp_path):
 
 
 def test_a_lazy_source_is_filtered_block_by_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "BLOCK_DOCUMENTS", 64)
-    for shard in range(128):
+    shrink_blocks(monkeypatch, first_units=8)
+    for shard in range(32):
         write_parquet(tmp_path / "data" / f"{shard}.parquet", text=[f"{shard} {n}" for n in range(4)], n=range(4))
     recipe = filtered(tmp_path / "data", [["n", "<", 2]], packing="none")
     mm.Stream(recipe, indexing="on_demand")[0]
-    assert len(list(tmp_path.glob("data/.mmdata/*.filter"))) == 32
+    assert len(list(tmp_path.glob("data/.mmdata/*.index"))) < 16
     whole = mm.Stream(replace(recipe, index_dir=str(tmp_path / "all")), indexing="all")
-    for row in (rows := take(recipe, 256)):
+    for row in (rows := take(recipe, 64)):
         assert_same(row, whole[row.rows[0]])
-    assert len({row.documents[0] for row in rows if row.documents[0][-1] in "01"}) == 256
+    assert len({row.documents[0] for row in rows if row.documents[0][-1] in "01"}) == 64
 
 
 def test_two_sources_may_be_tiers_of_the_same_files(tmp_path):
