@@ -118,7 +118,7 @@ def run(options: Namespace) -> int:
 
 
 def _index(options: Namespace) -> IndexReport:
-    from ..index.catalog import Catalog
+    from ..index.catalog import Catalog, let_stand_alone
     from ..recipe.recipe import Recipe
     from ..runtime import process
     from ..stream.earlier_stage import settled
@@ -138,6 +138,7 @@ def _index(options: Namespace) -> IndexReport:
             if not do_own_share(found, array_task):
                 continue
             catalog.complete(found, build)
+            let_stand_alone(found)
             sources += [_describe(shards, align) for shards in found]
             if process.rank() == 0:  # no other rank would save its counts of rows
                 streams = open_streams(recipe, align)

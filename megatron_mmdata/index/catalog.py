@@ -49,6 +49,15 @@ def _lacks_units(shards: Shards, listing: Listing) -> bool:
     return any(shards.files[shards.file_numbers[number]].stamp in stamps for number in unknown)
 
 
+def let_stand_alone(sources: Sequence[Shards]) -> None:
+    """Writes the manifests by which complete indexes can stand in for their files. Only `mmdata index` does that."""
+    with_files = [shards for shards in sources if isinstance(shards, FileShards)]
+    for shards in with_files:
+        shards.units.save_to_stand_alone()
+    for store in {shards.store for shards in with_files}:
+        sweep(store)
+
+
 def list_source(spec: IndexSpec, source: Source) -> Contents:
     """Returns the files of a source. A synthetic source has none."""
     return Contents() if is_synthetic(source) else list_files(spec, source).contents
@@ -122,22 +131,14 @@ class Catalog:
     def open(self, sources: Sequence[Source]) -> dict[str, Shards]:
         """Returns each source's units in all splits. It indexes and checks everything, however long that takes."""
         opened = {source.name: self.find(source, None) for source in sources}
-        self._index_and_check(list(opened.values()), _build_here)
+        self.complete(list(opened.values()))
         return opened
 
     def complete(self, sources: Sequence[Shards], build: Build = _build_here) -> None:
-        """Indexes all that these sources lack, checks the whole, and writes manifests that can stand in for the files.
+        """Indexes all that these sources lack, and checks the whole.
 
         `build` has the tasks done, if that is not for this process and the other ranks of its job.
         """
-        self._index_and_check(sources, build)
-        with_files = [shards for shards in sources if isinstance(shards, FileShards)]
-        for shards in with_files:
-            shards.units.save_to_stand_alone()
-        for store in {shards.store for shards in with_files}:
-            sweep(store)
-
-    def _index_and_check(self, sources: Sequence[Shards], build: Build) -> None:
         with_files = [shards for shards in sources if isinstance(shards, FileShards)]
         _index_all(with_files, build)
         if process.rank() == 0:  # Reading the whole index once is enough.

@@ -412,9 +412,9 @@ class FileShards(Shards):
 
 
 class _Tokenized(NamedTuple):
-    """A _Tokenized is a unit's file, with the major version of `tokenizers` that made its ids, or 0 if none did."""
+    """A _Tokenized is a unit's file, with the major version of `tokenizers` that made its ids, if any did."""
 
-    major: int
+    major: int | None
     path: str
 
     @classmethod
@@ -428,9 +428,9 @@ class _Tokenized(NamedTuple):
                 yield cls(_major_of(entry.summary), units.files[units.file_numbers[number]].file.path)
 
 
-def _major_of(summary: Summary) -> int:
-    """Returns 0 for a unit of ids and for an empty one. The tokens of chats are not counted as text."""
-    return summary.library_major if summary.text_tokens > 0 or not summary.all_trained else 0
+def _major_of(summary: Summary) -> int | None:
+    """Returns None for a unit of ids and for an empty one. The tokens of chats are not counted as text."""
+    return summary.library_major if summary.text_tokens > 0 or not summary.all_trained else None
 
 
 def _check_one_major(encoder: Encoder, store: Store, units: Iterable[_Tokenized]) -> _Tokenized | None:
@@ -438,7 +438,7 @@ def _check_one_major(encoder: Encoder, store: Store, units: Iterable[_Tokenized]
 
     A complete index is used whichever version is installed.
     """
-    examples = sorted({unit.major: unit for unit in reversed(list(units)) if unit.major}.values())
+    examples = sorted({unit.major: unit for unit in reversed(list(units)) if unit.major is not None}.values())
     if encoder.tokenizer.library_major is None or not examples:
         return None
     one, *others = examples

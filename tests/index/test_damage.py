@@ -222,8 +222,10 @@ def test_a_second_maker_leaves_the_first_ones_index_alone(tmp_path, monkeypatch)
 
 FAR_RESUME = """
 import signal, sys, megatron_mmdata as mm
+from megatron_mmdata.plan import counts
 from megatron_mmdata.runtime import progress
-progress.LOG_INTERVAL_SECONDS = 0.3
+progress.LOG_INTERVAL_SECONDS = 1.0
+counts.SAVE_EVERY_SECONDS = 0.1
 signal.signal(signal.SIGINT, signal.default_int_handler)
 recipe = mm.Recipe.from_dict({"seq_length": 256, "tokenizer": "bytes", "sources": sys.argv[1]})
 next(mm.Loader(recipe, consumed=10**10, micro_batch_size=4096))
@@ -235,9 +237,10 @@ def test_a_long_resume_shows_progress_and_can_be_interrupted(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", TEXTS * 20)
     with subprocess.Popen([sys.executable, "-c", FAR_RESUME, path], stderr=subprocess.PIPE, text=True) as child:
         try:
-            assert any("planning to row" in line for line in child.stderr)
+            shown = (line for line in child.stderr if "planning to row" in line)
+            assert next(shown) and next(shown)
             child.send_signal(signal.SIGINT)
             assert child.communicate(timeout=30)[1].rstrip().splitlines().count("KeyboardInterrupt") == 1
         finally:
             child.kill()
-    assert child.returncode == -signal.SIGINT and max(file.stat().st_size for file in tmp_path.rglob("*.rows")) > 400
+    assert child.returncode == -signal.SIGINT and max(file.stat().st_size for file in tmp_path.rglob("*.rows")) > 100

@@ -1,7 +1,7 @@
 """A stored index may be the only copy of a corpus, so every later version must open it and give the same rows.
 
-golden_index.tar.xz has the index of some files that are not in it, and the first rows. Never make it again: a new
-format gets a second archive, which `python tests/index/test_golden_index.py FILE` writes.
+golden_index.tar.xz has the index of some files that are not in it, two states, and their rows. Never make it
+again: a new format gets a second archive, which `python tests/index/test_golden_index.py FILE` writes.
 """
 
 import json
@@ -34,9 +34,13 @@ RECIPE = {
 
 def first_rows(folder):
     recipe = mm.Recipe.load(folder / "recipe.json")
+    states = json.loads((folder / "states.json").read_text())  # These keep the rows if a default changes.
     return {
-        split: [[batch.input_ids.flatten().tolist(), batch.documents] for batch in take(recipe, 12, split=split)]
-        for split in ("train", "valid")
+        split: [
+            [batch.input_ids.flatten().tolist(), batch.documents]
+            for batch in take(recipe, 12, split=split, state=state)
+        ]
+        for split, state in states.items()
     }
 
 
@@ -57,9 +61,12 @@ def write_archive(path):
         (folder / "notes" / "a.jsonl").write_text("".join(lines))
         (folder / "recipe.json").write_text(json.dumps(RECIPE))
         assert main(["index", "--prune", str(folder / "recipe.json")]) == 0
+        recipe = mm.Recipe.load(folder / "recipe.json")
+        states = {split: mm.Loader(recipe, split=split, workers=0).state_dict() for split in ("train", "valid")}
+        (folder / "states.json").write_text(json.dumps(states))
         (folder / "rows.json").write_text(json.dumps(first_rows(folder)))
         with tarfile.open(path, "w:xz") as archive:
-            for file in [folder / "recipe.json", folder / "rows.json", *sorted((folder / "index").iterdir())]:
+            for file in [*sorted(folder.glob("*.json")), *sorted((folder / "index").iterdir())]:
                 archive.add(file, str(file.relative_to(folder)))
 
 
