@@ -4,10 +4,9 @@ Every random choice is keyed by the source's key and the epoch, so any window ca
 """
 
 import base64
-import json
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from .. import _native
@@ -94,9 +93,8 @@ class SourceRules:
 
     def stored(self) -> dict[str, Any]:
         """Returns the rules as JSON, but for the selection, which no later run may change."""
-        stored: dict[str, Any] = json.loads(json.dumps(asdict(replace(self, selection=Selection()))))
-        del stored["selection"]
-        return stored
+        stored = {name: value for name, value in vars(self).items() if name != "selection"}
+        return {**stored, "fim": list(self.fim) if self.fim else None}
 
     def restored(self, stored: Mapping[str, Any]) -> "SourceRules":
         """Returns the rules that were `stored`, with the selection of these."""

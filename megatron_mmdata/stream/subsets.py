@@ -4,7 +4,7 @@ It settles the rules by which a source is cut into rows, and refuses documents t
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from .. import _native
 from ..errors import DataError
@@ -44,15 +44,6 @@ def key_of_source(spec: PlanSpec, name: str, bucket: int | None = None) -> int:
     if bucket is None:
         return key_of("source", spec.seed, name, spec.split)
     return key_of("source", spec.seed, name, spec.split, bucket)
-
-
-def overlong_of(spec: PlanSpec, shards: Iterable[Shard]) -> str:
-    """Returns what becomes of these shards' over-long documents. `auto` splits running text, and truncates the rest."""
-    if spec.overlong != "auto":
-        return spec.overlong
-    if spec.objective == "causal" and all(s.summary.all_trained or s.summary.is_splittable for s in shards):
-        return "split"
-    return "truncate"
 
 
 def first_blocks(spec: PlanSpec, shards: Shards) -> Blocks:

@@ -3,6 +3,7 @@
 import json
 import random
 from argparse import Namespace
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -120,7 +121,9 @@ def test_a_ramp_up_changes_the_size_at_the_next_step(small):
 
 
 def test_the_deal_is_pinned_since_show_works_it_out_again(small):
-    dealt = ranks_of(small, 4, 16, micro_batch_size=2, global_batch_size=64, cost=mm.Cost(pair=1))
+    dealt = ranks_of(
+        replace(small, shuffle="shards"), 4, 16, micro_batch_size=2, global_batch_size=64, cost=mm.Cost(pair=1)
+    )
     assert digest_of(rows_in(dealt))[:16] == "3e8a28550e338490"
 
 

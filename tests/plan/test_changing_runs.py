@@ -149,3 +149,17 @@ def test_no_token_is_repeated_or_lost_while_the_files_change(tmp_path, seed):
     begun, state = state_after(second_stage, rng.randint(1, 5))
     for row in (*begun, *take(second_stage, ROWS, state=state)):
         ledger.check(row)
+
+
+def test_a_resume_works_out_no_earlier_stage_of_the_blend(tmp_path, monkeypatch):
+    """Each source that makes its `max_epochs` begins a stage, so going through them again would take quadratic time."""
+    paths = list(write_files(tmp_path, random.Random(0)))
+    sources = [{"path": path, "text": "ids", "max_epochs": 1 if number else 999} for number, path in enumerate(paths)]
+    recipe = mm.Recipe.from_dict(
+        {"seq_length": 16, "tokenizer": {"vocab_size": 2**16}, "sources": sources}, folder=tmp_path
+    )
+    _, state = state_after(recipe, 1, consumed=500)
+    [expected] = take(recipe, 1, consumed=501)
+    assert sum(entry["is_exhausted"] for entry in state["fingerprint"]["position"]["subsets"]) == len(paths) - 1
+    monkeypatch.delattr(stages.PhasedOrder, "_begin_stage")
+    assert_same(take(recipe, 1, state=state)[0], expected)
