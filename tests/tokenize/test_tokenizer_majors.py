@@ -134,7 +134,7 @@ def test_chats_are_not_mixed_either(tmp_path, as_the_other):
     line = json.dumps({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]})
     (tmp_path / "0.jsonl").write_text(line)
     as_the_other(mm.Stream, recipe := recipe_for(tmp_path / "*.jsonl", SMOL))
-    (tmp_path / "1.jsonl").write_text(line)
+    (tmp_path / "1.jsonl").write_text(line.replace("q", "other"))
     with pytest.raises(mm.DataError, match="must not mix"):
         mm.Stream(recipe)
 
@@ -168,7 +168,7 @@ def test_parts_made_by_two_installs_are_noticed(tmp_path, as_the_other, monkeypa
         patch.setenv("SLURM_ARRAY_TASK_ID", "0")
         assert as_the_other(main, ["index", str(file)]) == 0
         patch.setenv("SLURM_ARRAY_TASK_ID", "1")
-        assert main(["index", str(file)]) == 0
+        assert main(["index", str(file)]) != 0 and "must not mix" in capsys.readouterr().err
     assert main(["check", str(file)]) != 0 and "must not mix" in "".join(capsys.readouterr())
 
 
