@@ -280,6 +280,7 @@ def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if not any(map(pa.types.is_dictionary, batch.schema.types)):
         yield batch
         return
+    batch = pa.RecordBatch.from_arrays(list(map(_without_views, batch.columns)), batch.schema.names)
     first = 0
     count = 1
     while first < batch.num_rows:
@@ -291,6 +292,13 @@ def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield piece
         first += count
         count = rows_to_decode(piece.num_rows, piece.nbytes)
+
+
+def _without_views(column: pa.Array) -> pa.Array:
+    """Returns a column that pyarrow can decode. It cannot do so with a dictionary of views, which Polars writes."""
+    if not pa.types.is_dictionary(column.type) or str(column.type.value_type) != "string_view":
+        return column
+    return pa.DictionaryArray.from_arrays(column.indices, column.dictionary.cast(pa.large_string()))
 
 
 def regrouped(batches: Iterable[pa.RecordBatch], file_bytes: int) -> Iterator[pa.RecordBatch]:

@@ -168,6 +168,12 @@ def test_arrow_as_datasets_saves_it(tmp_path):
         mm.Stream(recipe_for(file))
 
 
+def test_a_categorical_column_as_polars_saves_it(tmp_path):
+    column = pa.DictionaryArray.from_arrays([1, 0, 1], pa.array(["a", "b"], pa.string_view()))
+    pyarrow.feather.write_feather(pa.table({"text": column}), tmp_path / "a.feather")
+    assert texts_of(recipe_for(tmp_path / "a.feather")) == ["a", "b", "b"]
+
+
 def test_real_files(real_data):
     pages = [json.loads(line)["text"] for line in (real_data / "c4.jsonl").read_bytes().splitlines()]
     assert texts_of(recipe_for(real_data / "c4.jsonl", seq_length=2**16)) == sorted(pages) and len(pages) == 300
