@@ -6,7 +6,8 @@ import os
 import pickle
 import posixpath
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,17 +26,16 @@ ZIP_MAGIC = b"PK\x03\x04"
 WHAT_TO_NAME = "Name a run's `--save` folder, one checkpoint in it, or a file with what `Loader.state_dict()` returned."
 
 
+class _Saved(NamedTuple):
+    path: str
+    state: Mapping[str, Any]
+    fingerprint: Fingerprint
+
+
 def read_earlier_stage(recipe: Recipe) -> Fingerprint:
     """Returns the fingerprint, with its position, that the checkpoint or the state under `start_after` holds."""
     assert recipe.start_after
-    path = _file_of(recipe.index_spec().locate(recipe.start_after))
-    stored = _read(path)
-    if stored.get("starts"):  # a checkpoint's record
-        stored = stored["starts"][-1]
-    try:
-        fingerprint = saved_fingerprint(stored)
-    except RecipeError as error:
-        raise RecipeError(f"`start_after` names {path}. {error}") from None
+    path, stored, fingerprint = _read_saved("`start_after`", recipe.index_spec().locate(recipe.start_after))
     if fingerprint["settings"]["stream"] != "train":
         raise RecipeError(f"`start_after` names {path}, which is not the state of a training stream. {WHAT_TO_NAME}")
     if stored.get("rest_of_step"):
@@ -63,12 +63,27 @@ def has_earlier_stage(recipe: Recipe) -> bool:
     return is_url(path) or os.path.exists(path)
 
 
-def settled(recipe: Recipe) -> Recipe:
-    """Returns a recipe with the values that a new run of it has, for a command that opens no Stream."""
+def settled(recipe: Recipe, checkpoint: str | None = None) -> Recipe:
+    """Returns a recipe with the values that a new run of it has, or a run that resumes from `checkpoint`."""
+    if checkpoint:
+        saved = _read_saved("`--checkpoint`", checkpoint).fingerprint
+        return replace(as_resumed(recipe, saved["defaults"]), start_after=None)
     return after_earlier_stage(recipe, read_earlier_stage(recipe)) if recipe.start_after else recipe
 
 
-def _file_of(path: str) -> str:
+def _read_saved(key: str, named: str) -> _Saved:
+    """Reads the state, or the latest stream of the checkpoint's record, that a key or an option has `named`."""
+    path = _file_of(key, named)
+    stored = _read(key, path)
+    if stored.get("starts"):
+        stored = stored["starts"][-1]
+    try:
+        return _Saved(path, stored, saved_fingerprint(stored))
+    except RecipeError as error:
+        raise RecipeError(f"{key} names {path}. {error}") from None
+
+
+def _file_of(key: str, path: str) -> str:
     """Returns the file that a path names, or the record of a folder's latest checkpoint."""
     if not is_url(path) and os.path.isfile(path):
         return path
@@ -82,10 +97,10 @@ def _file_of(path: str) -> str:
     for candidate in candidates:
         if exists(candidate):
             return candidate
-    raise RecipeError(f"`start_after` names {path}, which has no {RECORD_FILE} and is no file. {WHAT_TO_NAME}")
+    raise RecipeError(f"{key} names {path}, which has no {RECORD_FILE} and is no file. {WHAT_TO_NAME}")
 
 
-def _read(path: str) -> Mapping[str, Any]:
+def _read(key: str, path: str) -> Mapping[str, Any]:
     """Returns what a file of JSON, or one that `torch.save` wrote, holds."""
     try:
         data = read_file(path, MAX_STATE_BYTES)
@@ -94,5 +109,5 @@ def _read(path: str) -> Mapping[str, Any]:
     except (OSError, ValueError, RuntimeError, pickle.UnpicklingError):
         stored = None  # the error might quote a file that is none of ours
     if not isinstance(stored, Mapping):
-        raise RecipeError(f"`start_after` names {path}, which cannot be read as a saved state. {WHAT_TO_NAME}")
+        raise RecipeError(f"{key} names {path}, which cannot be read as a saved state. {WHAT_TO_NAME}")
     return stored

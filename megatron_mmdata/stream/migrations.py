@@ -38,8 +38,9 @@ def _defaults_before_recorded(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         **DEFAULTS_BEFORE_RECORDED,
         "shuffle": fingerprint["settings"]["shuffle"],
         "split.by": fingerprint["settings"]["split.by"],
-        # More samples count as bad now, and a small source tolerates fewer. That must not stop a run that has begun.
-        "max_bad": 0.5,
+        # More samples count as bad now, and a small source could have any share of them. A run that has begun stops
+        # only if nearly all are bad, as when its media have gone.
+        "max_bad": 0.9,
         # A run that has excluded nothing has no such rows to keep.
         "exclude_keeps_inputs": bool(fingerprint["exclude"]),
     }

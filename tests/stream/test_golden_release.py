@@ -13,6 +13,7 @@ from support import unpack
 
 import megatron_mmdata as mm
 from megatron_mmdata.stream.defaults import as_resumed
+from megatron_mmdata.stream.earlier_stage import settled
 from megatron_mmdata.stream.fingerprint import saved_fingerprint
 from megatron_mmdata.tokenize.base import UNTRAINED
 
@@ -23,7 +24,7 @@ RELABELLED = ("chats", "smollm chats")
 KEYS_SINCE_THE_LAST_RELEASE = {
     *("split.by", "split.train", "reset_position_ids", "eod_mask_loss", "eod_id", "shuffle", "sample_by"),
     *("start_after", "exclude_keeps_inputs", "phases.add", "sources.overlong", "sources.unit_bytes", "sources.fim.cut"),
-    "sources.unused_fields",
+    *("sources.unused_fields", "sources.quoted", "sources.coordinates", "sources.processor_kwargs"),
 }
 """No release has these keys yet, so none can pin them. The next release's cases must use them all."""
 NOT_KEYS = {"folder", "sources.groups", "image.buckets.frames"}
@@ -211,3 +212,13 @@ def test_only_white_space_has_gained_labels(name, tmp_path):
     gained = now[now != then]
     assert (gained | UNTRAINED == then[now != then]).all()
     assert stream.tokenizer.decode(gained.tolist()).isspace()
+
+
+def test_a_checkpoint_says_what_to_index_for_its_resume(folders, tmp_path):
+    pinned = Pinned(SECOND, "groups and a retired source", folders[SECOND])
+    (tmp_path / "state.json").write_text(json.dumps(pinned.state))
+    recipe = pinned.recipe(tmp_path / "index")
+    mm.Stream(settled(recipe, str(tmp_path / "state.json")), indexing="all")
+    built = set((tmp_path / "index").rglob("*.index"))
+    pinned.assert_resumes(recipe)
+    assert set((tmp_path / "index").rglob("*.index")) == built != set()
