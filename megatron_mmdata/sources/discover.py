@@ -269,6 +269,8 @@ class _Lister:
 
     def _folder(self, folder: str, files: list[str], *, may_be_from_hub: bool) -> Contents:
         """Reads a folder by its manifests and its dataset card, or else takes all its data."""
+        if all(path.endswith("/.mmdata/") for path in files):
+            return Contents()
         check_finished(files)
         if may_be_from_hub and not is_url(folder):
             check_hub_download(folder)

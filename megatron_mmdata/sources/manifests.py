@@ -21,7 +21,7 @@ from ..recipe.schema import parse_yaml
 from ..storage.files import exists, open_file, read_file
 from ..storage.urls import file_name, is_url
 from .downloads import IsGone
-from .files import MAX_MANIFEST_BYTES, Contents, expand_braces, files_below, parsing
+from .files import MAX_MANIFEST_BYTES, Contents, NoFiles, expand_braces, files_below, parsing
 from .selection import select_by_name
 from .splits import split_called
 
@@ -180,14 +180,23 @@ def _present_shards(
 ) -> list[ShardFile]:
     """Checks that the shards which a manifest lists lie in its folder, and are all there unless they are excluded."""
     present = []
+    lost = []
     for shard in shards:
         _check_inside(folder, shard.all_paths(), what)
-        missing = [path for path in shard.all_paths() if path not in files and not exists(path)]
+        missing = [path for path in shard.all_paths() if path not in files and not _is_unlisted(path)]
         if not missing:
             present.append(shard)
         elif not is_gone(shard.path):
-            raise DataError(f"{what} lists {missing[0]}, which is missing. Fetch it, or add it to `exclude`.")
+            lost.append(missing[0])
+    if lost:  # if none is left, the index may stand in for them
+        error = DataError if present else NoFiles
+        raise error(f"{what} lists {lost[0]}, which is missing. Fetch it, or add it to `exclude`.")
     return present
+
+
+def _is_unlisted(path: str) -> bool:
+    """Returns whether a file is there although a listing lacks it, as one in a hidden folder does."""
+    return ("/." in path or not is_url(path)) and exists(path)
 
 
 def _is_inside(folder: str, path: str) -> bool:

@@ -17,7 +17,7 @@ from ..formats.table import is_named_as_prose
 from ..recipe.schema import parse_yaml, suggestion
 from ..recipe.sections import Source
 from ..storage.files import read_file
-from .files import MAX_MANIFEST_BYTES, Contents, parsing, shards_of
+from .files import MAX_MANIFEST_BYTES, Contents, NoFiles, parsing, shards_of
 from .selection import select_as_datasets, select_by_name, select_data
 from .split_names import has_training_split, plain_split
 
@@ -271,7 +271,8 @@ class _Folder:
                 continue
             for pattern in patterns:
                 if not config.matches(pattern, self._names) and not self._is_gone(config, pattern):
-                    raise DataError(
+                    has_some = any(config.matches(other, self._names) for other in patterns)
+                    raise (DataError if has_some else NoFiles)(
                         f"{self._path} lacks {config.folder}{pattern}, which its README.md lists for the split "
                         f"{split!r}. Fetch the rest or, to read only what is there, name the files with a glob."
                     )

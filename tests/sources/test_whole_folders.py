@@ -9,6 +9,7 @@ from sources.test_folders import files_of, with_card, write
 from support import recipe_for, texts_of, write_parquet
 
 import megatron_mmdata as mm
+from megatron_mmdata.cli.main import main
 
 NUMBERED = [f"part-{number:05}-of-00004.jsonl" for number in range(4)]
 
@@ -108,6 +109,20 @@ def test_a_card_that_lists_what_is_not_there(tmp_path):
     folder = with_card(write(tmp_path, "a/0.jsonl"), {"config_name": "default", "data_files": ["a/*", "b/*"]})
     with pytest.raises(mm.DataError, match=r"lacks b/\*"):
         mm.Stream(recipe_for(folder))
+
+
+def test_the_index_stands_in_for_files_of_which_only_the_card_or_the_manifest_is_left(tmp_path):
+    with_card(write(tmp_path / "hub", "en/a.jsonl"), {"config_name": "en", "data_files": "en/*"})
+    (write(tmp_path / "table", "b.parquet") / "_delta_log").mkdir()
+    (tmp_path / "table" / "_delta_log" / f"{0:020}.json").write_text('{"add": {"path": "b.parquet"}}')
+    (path := tmp_path / "r.yaml").write_text(
+        "{seq_length: 64, tokenizer: bytes, sources: [{path: hub, config: en}, table]}"
+    )
+    assert main(["index", str(path)]) == 0
+    (tmp_path / "table" / "b.parquet").unlink()
+    for name in ("hub/en/a.jsonl", "hub/README.md"):
+        (tmp_path / name).unlink()
+        assert files_of(mm.Recipe.load(path)) == ["b.parquet", "en/a.jsonl"]
 
 
 def test_a_copy_in_another_form_is_not_trained_on_twice(tmp_path):
