@@ -217,12 +217,12 @@ def test_a_recipe_that_needs_totals_says_so(tmp_path, recipe, caplog, keys, why,
     assert indexes(recipe) == count and (why in caplog.text if why else not caplog.text)
 
 
-def test_an_exclusion_and_show_index_only_what_they_name(tmp_path, recipe, capsys):
+def test_an_exclusion_and_show_index_only_the_first_block(tmp_path, recipe, capsys):
     [name] = complete(recipe)[600].documents
     settings = {"seq_length": 24, "tokenizer": "bytes", "sources": ["data"], "index_dir": recipe.index_dir}
     settings["shuffle"] = "shards"
     (tmp_path / "r.json").write_text(json.dumps(settings | {"exclude": [name]}))
-    assert main(["show", str(tmp_path / "r.json"), "--row", "0"]) == 0 and indexes(recipe) == 33
+    assert main(["show", str(tmp_path / "r.json"), "--row", "0"]) == 0 and indexes(recipe) == 32
     assert not on_demand(mm.Recipe.load(tmp_path / "r.json"))[600].loss_mask.any()
 
 
