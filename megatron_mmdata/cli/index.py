@@ -95,6 +95,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("others", nargs="*", metavar="RECIPE", help="more recipes")
     add_align(parser)
     parser.add_argument(
+        "--checkpoint", metavar="PATH", help="index for the run that resumes from this checkpoint or state"
+    )
+    parser.add_argument(
         "--ray",
         nargs="?",
         const="",
@@ -124,7 +127,7 @@ def _index(options: Namespace) -> IndexReport:
     from ..stream.earlier_stage import settled
     from ..stream.sources import find_whole
 
-    recipes = [settled(Recipe.load(path)) for path in (options.recipe, *options.others)]
+    recipes = [settled(Recipe.load(path), options.checkpoint) for path in (options.recipe, *options.others)]
     array_task = find_array_task()
     _check_options(options, array_task)
     aligns = [settled_align(recipe, options.align) for recipe in recipes]

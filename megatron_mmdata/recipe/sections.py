@@ -51,7 +51,7 @@ NO_TEXT = "none"
 ROUNDING = 1e-9
 """Shares may miss their sum by so much."""
 EXCLUSIVE_KEYS = {
-    "text": ("prompt", "completion", "chosen", "rejected", "prompt_format"),
+    "text": ("prompt", "completion", "chosen", "rejected"),
     "mask": ("messages", "prompt", "completion", "chosen", "rejected"),
     "messages": ("prompt",),
     "completion": ("chosen", "rejected"),
@@ -390,6 +390,11 @@ class Source(Settings):
         super().__post_init__()
         if self.map_args and not self.map:
             raise RecipeError(f"The source {shown(self.path[0])} has `map_args`, but no `map`. Name the function.")
+        if self.text and self.prompt_format and not self.caption_prompt:
+            raise RecipeError(
+                f"The source {shown(self.path[0])} has `text` and `prompt_format`, but no `caption_prompt`. Add one, "
+                "or remove `prompt_format`."
+            )
         for key, others in EXCLUSIVE_KEYS.items():
             for other in others:
                 if getattr(self, key) and getattr(self, other):
