@@ -21,7 +21,7 @@ from ..encode.encoder import Encoder
 from ..errors import DataError, RecipeError
 from ..examples.fields import Kind, Record, Schema, as_string, kind_of_type, kind_of_value, kinds_in_records, look_up
 from ..examples.media import fields_named_like
-from ..examples.shapes import Shape, suggest_shape
+from ..examples.shapes import Question, Shape, suggest_shape
 from ..formats.prose import evident_cut
 from ..formats.records import Bad, Records, ShardFile, suffix_of
 from ..formats.table import is_prose, read_records
@@ -256,7 +256,10 @@ class _Drafter:
             name = self._tokenizer_name(content, objective)
             tokenizer = _load_tokenizer(name)
             settings["tokenizer"] = name
-            if content == "chat" and not tokenizer.chat_template():
+            if content == "chat" and not tokenizer.chat_template() and _are_plain_questions(samples):
+                source.pop("prompt_format")
+                self._reasons["sources"] = "question and answer are joined as they are, since there is no chat template"
+            elif content == "chat" and not tokenizer.chat_template():
                 settings["chat_template"] = PLAIN_TEMPLATE
                 self._reasons["chat_template"] = "a stand-in, since the tokenizer has none"
             settings["objective"] = objective
@@ -329,6 +332,14 @@ class _Drafter:
             self._reasons["sources"] = (
                 "prompt and completion are joined as they are; `prompt_format: chat` applies the chat template"
             )
+
+
+def _are_plain_questions(samples: Sequence[_Sample]) -> bool:
+    """Returns whether every shard has the same two strings, a question and its answer, and no media."""
+    keys = samples[0].keys
+    return bool(keys) and all(
+        isinstance(each.shape, Question) and each.keys == keys and not each.media for each in samples
+    )
 
 
 def _absolute(path: str) -> str:

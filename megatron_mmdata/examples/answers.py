@@ -42,6 +42,8 @@ CHOSEN_OF_REJECTED = {
 
 SYSTEM_FIELDS = ("system", "system_prompt")
 TOOL_FIELDS = ("tools", "functions")
+METADATA_FIELDS = ("metadata", "meta")
+"""Nemotron's tool-calling sets keep their `tools` in such a field, as a string of JSON."""
 TEMPLATE_FIELDS = (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs")
 """Only a chat template can place these fields."""
 INPUT_FIELDS = ("input", "context")
@@ -51,7 +53,8 @@ REJECTED_CONTEXT_FIELDS = ("rejected_images", "rejected_videos", "rejected_audio
 ANSWER_FIELDS = ("completion", "response", "output", "answer", "chosen")
 BESIDE_ANSWERS = (
     *(*TEMPLATE_FIELDS, *INPUT_FIELDS, *LABEL_FIELDS, *WEIGHT_FIELDS, *REJECTED_CONTEXT_FIELDS),
-    *(*COMPLETIONS_OF_PROMPT, *ANSWER_FIELDS, *CHOSEN_OF_REJECTED, *LOSS_MASKS, "input_ids"),
+    *(*COMPLETIONS_OF_PROMPT, *ANSWER_FIELDS, *CHOSEN_OF_REJECTED, *LOSS_MASKS, *METADATA_FIELDS),
+    *("input_ids", "objects"),
 )
 """These fields are read or looked for beside a conversation or an answer."""
 
@@ -152,7 +155,7 @@ class AnswerReader:
 
     def _kto_label(self) -> bool | None:
         """Returns whether the answer is a good one, or None if the record does not say."""
-        value = self._beside.first(*LABEL_FIELDS)
+        value = self._beside.first(*(name for name in LABEL_FIELDS if name not in self._fields.name_parts))
         number = as_number(value)
         if number is None:
             return None
@@ -259,12 +262,26 @@ class AnswerReader:
             history = [replace(turn, trained=False) for turn in history]
         conversations = [self._with_system([*history, *ending]) for ending in endings]
 
-        tools = tools_of(self._beside.first(*TOOL_FIELDS))
+        tools = tools_of(self._beside.first(*TOOL_FIELDS) or self._tools_in_metadata())
         if tools:
             for turn in itertools.chain(*conversations):
                 for call in turn.extras.get("tool_calls", ()):
                     fit_arguments(call, tools)
         return self._reader.chats(self._record, conversations, tools, self._template_kwargs())
+
+    def _tools_in_metadata(self) -> object:
+        """Returns the schemas of tools within the record's metadata. A mere list of their names is left there."""
+        for name in METADATA_FIELDS:
+            metadata = self._beside.get(name)
+            if isinstance(metadata, str) and any(f'"{key}"' in metadata for key in TOOL_FIELDS):
+                metadata = parsed(metadata, f"its `{name}`")
+            if not isinstance(metadata, Mapping):
+                continue
+            for tools in map(metadata.get, TOOL_FIELDS):
+                first = tools[0] if isinstance(tools, list) and tools else tools
+                if isinstance(first, Mapping) or (isinstance(first, str) and first.lstrip("[ \n").startswith("{")):
+                    return tools
+        return None
 
     def _turns(self, name: str, value: object, role: str) -> list[Turn]:
         """Returns the turns in a field. A plain string is one turn by `role`."""

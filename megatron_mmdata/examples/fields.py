@@ -137,6 +137,10 @@ def is_empty(value: object) -> bool:
     return value is None or value is MISSING or (hasattr(value, "__len__") and len(value) == 0)
 
 
+def is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
 class FieldsBeside:
     """FieldsBeside gives the fields that lie beside one field: in the record itself, or in the same tar member.
 
@@ -264,7 +268,8 @@ def _kind_of_field(name: str, value: object) -> Kind | None:
 
 
 def _kind_of_list(name: str, item_keys: Collection[str]) -> Kind | None:
-    if is_message(item_keys) or (last_part(name) in USUAL_CHAT_FIELDS and is_exchange(item_keys)):
+    # FineVision and the Cauldron keep their exchanges in `texts`.
+    if is_message(item_keys) or (last_part(name) in (*USUAL_CHAT_FIELDS, "texts") and is_exchange(item_keys)):
         return Kind.CHAT
     if last_part(name) == "segments" and "label" in item_keys and "text" in item_keys:
         return Kind.SEGMENTS

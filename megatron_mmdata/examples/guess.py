@@ -14,18 +14,30 @@ from .fields import (
     Kind,
     Kinds,
     Schema,
+    is_list_of_texts,
     kind_of_value,
     last_part,
     several_fields,
 )
 from .masks import BESIDE_IDS, LOSS_MASKS
+from .questions import QUESTION_FIELDS
 
 ID_FIELDS = ("input_ids", "tokens", "token_ids")
 LIKE_A_MASK = re.compile(r"(?!special_tokens)(\w*_)?(masks?|loss_weights|loss_scale)")
 LIKE_A_PROMPTS_END = re.compile(r"(prompt|context|prefix)_len(gth)?s?|(answer|response|completion)_start(_idx|_index)?")
 LIKELY_QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "input", "inputs")
 LIKELY_ANSWERS = ("completion", "response", "output", "solution", "answer", "target", "targets")
-"""A recipe does not guess at these names, but `mmdata init` suggests them to a person."""
+"""A recipe does not guess at all these names, but `mmdata init` suggests them to a person."""
+CAPTION_FIELDS = ("transcription", "transcript", "sentence", "normalized_text", "raw_text", "description", "alt_text")
+"""Beside media, the first of these is its text, unless a field has a usual name."""
+CAPTION_LISTS = ("caption", "captions", "sentences", "sentences_raw")
+"""COCO and Flickr30k have several captions of a picture in such a field."""
+LIKE_IDS = re.compile(r"(\w*_)?(tokens?|tokenized|(input|token|text)_ids|codes)")
+LIKE_OTHER_NUMBERS = re.compile(
+    r"(\w*_)?(rating|score|vote|label|tag|rank|count|length|size|shape|b?box|point|span|offset|index|year)(s|es)?"
+)
+MIN_GUESSED_IDS = 8
+"""Lists of integers with no telling name are taken for ids only if they are so long on average."""
 
 
 class TextField(NamedTuple):
@@ -59,6 +71,11 @@ def guess_text(schema: Schema) -> TextField:
     is_guessed = not usual and not schema.source.map
     if kinds[name] is Kind.TEXT and is_guessed:
         _refuse_unless_plain(schema, name)
+    elif is_guessed and not _may_be_ids(schema, name):
+        raise RecipeError(
+            f"{schema.where} has no field with a usual name for text, and the numbers in {name!r} are not plainly "
+            f"token ids. {schema.listed} Name the field to train on with `text` or `messages`, or make one with `map`."
+        )
     elif kinds[name] is Kind.TEXT and last_part(name) in ID_FIELDS:
         _refuse_ids_as_bytes(schema, name)
     return TextField(name, is_guessed)
@@ -103,7 +120,27 @@ def _refuse_ids_as_bytes(schema: Schema, name: str) -> None:
         )
 
 
+def _may_be_ids(schema: Schema, name: str) -> bool:
+    """Returns whether lists of integers with no usual name are token ids, and not ratings, boxes or the like."""
+    if not schema.reads_text or schema.source.mask or LIKE_IDS.fullmatch(last_part(name)):
+        return True
+    if schema.media_fields or LIKE_OTHER_NUMBERS.fullmatch(last_part(name)):
+        return False
+    lengths = [len(value) for value in schema.first_values(name) if isinstance(value, Sized)]
+    return len(schema.kinds) == 1 or sum(lengths) >= MIN_GUESSED_IDS * len(lengths)
+
+
+def _is_question(schema: Schema, name: str) -> bool:
+    """Returns whether a field asks something about the record's media, and so is no caption of it."""
+    return bool(schema.media_fields) and last_part(name) in (*QUESTION_FIELDS, "instruction")
+
+
 def _refuse_unless_plain(schema: Schema, name: str) -> None:
+    if _is_question(schema, name):
+        raise RecipeError(
+            f"{schema.where} has a question ({name!r}), but no field with a usual name for its answer. {schema.listed} "
+            "Name them with `prompt` and `completion`."
+        )
     if not schema.holds_plain_text(name):
         values = schema.first_values(name)
         example = f", such as {shown(values[0])}," if values else ""
@@ -352,6 +389,12 @@ def likeliest_keys(schema: Schema) -> dict[str, str]:
     for name, kind in schema.kinds.items():
         if kind is Kind.CHAT:
             return {"messages": name}
+    if schema.media_fields:
+        for name in schema.kinds:
+            if last_part(name) in CAPTION_LISTS and any(map(is_list_of_texts, schema.first_values(name))):
+                return {"one_of": name}
+    if first_called(schema, [*QUESTION_FIELDS, "instruction"]) and not has_usual_text(schema):  # its answer is unknown
+        return {}
 
     # A file that is one JSON object may hold its records in any shape.
     records = schema.first_records([])
@@ -360,7 +403,10 @@ def likeliest_keys(schema: Schema) -> dict[str, str]:
     lengths = {}
     for name, kind in schema.kinds.items():
         is_text = kind is Kind.TEXT and (last_part(name) in USUAL_TEXT_FIELDS or schema.holds_plain_text(name))
-        if is_text or kind is Kind.IDS:
+        if is_text or (kind is Kind.IDS and (last_part(name) in USUAL_TEXT_FIELDS or _may_be_ids(schema, name))):
             values = [value for value in schema.first_values(name) if kind_of_value(value)]
             lengths[name] = sum(len(value) for value in values if isinstance(value, Sized))
+    if schema.media_fields and len(lengths) > 1:  # the longest need not be about the media
+        usual = [name for name in lengths if last_part(name) in USUAL_TEXT_FIELDS]
+        lengths = {name: lengths[name] for name in usual}
     return {"text": max(lengths, key=lambda name: lengths[name])} if lengths else {}

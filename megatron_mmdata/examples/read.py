@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.messages import Mark, Tool, Turn, as_number, turns_of
+from ..chat.messages import Mark, Tool, Turn, as_number, split_at_marks, turns_of
 from ..chat.renderer import ChatRenderer, RenderedChat
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
@@ -110,6 +110,8 @@ class ExampleReader:
         """Returns the Examples of a text, a caption or a list of ids, which is the `content` of the field `name`."""
         if is_empty(content):
             return []
+        if self.source.caption_prompt and self.source.prompt_format == "chat":
+            return self._caption_as_chat(record, self.source.caption_prompt, content)
         if self.source.caption_prompt:
             return [self._prompted_caption(record, self.source.caption_prompt, content)]
         if isinstance(content, str):
@@ -245,6 +247,13 @@ class ExampleReader:
         if kind_of_value(caption) is Kind.IDS:
             raise Bad("its text is ids, which cannot be tokenized together with a prompt")
         return self._interleaved([*_as_parts(pieces, trained=False), Text(self._checked_text(caption))])
+
+    def _caption_as_chat(self, record: Record, prompt: str, caption: object) -> list[Example]:
+        """Returns the Example of a chat in which the user gives the media and the prompt, and the caption answers."""
+        if kind_of_value(caption) is Kind.IDS:
+            raise Bad("its text is ids, which cannot go through a chat template")
+        question = Turn("user", split_at_marks(prompt, self.media_kinds))
+        return self.chats(record, [[question, Turn("assistant", [self._checked_text(caption)])]])
 
     def _interleaved(self, parts: Sequence[Part], is_splittable: bool = False) -> Example:
         return Example(

@@ -45,6 +45,7 @@ from .fields import (
     several_fields,
 )
 from .guess import (
+    CAPTION_FIELDS,
     LIKELY_ANSWERS,
     LIKELY_QUESTIONS,
     chat_fields,
@@ -62,6 +63,8 @@ from .guess import (
 )
 from .masks import BESIDE_IDS
 from .media import MediaFields, MediaGuesser, fields_named_like
+from .points import has_points, pointing_chat
+from .questions import QuestionFields, as_calls, exchanges_in, find_exchanges, find_question
 from .read import ExampleReader
 from .split_fields import split_fields
 
@@ -234,9 +237,12 @@ class NoText(Shape):
             if not schema.source.keep and not schema.media_fields:
                 raise RecipeError(f"{schema.where} has `text: none`, and nothing else. Name some fields with `keep`.")
             return cls()
-        if _may_need_no_text(schema) and not _fields_not_kept(schema):
-            return cls()
         return None
+
+    @classmethod
+    def find_unnamed(cls, schema: Schema) -> Shape | None:
+        """Takes records in which no field but the media and the `keep` fields could be trained on."""
+        return cls() if _may_need_no_text(schema) and not _fields_not_kept(schema) else None
 
     @classmethod
     def in_place_of(cls, schema: Schema, error: RecipeError) -> Shape:
@@ -300,6 +306,9 @@ class OneOf(Shape):
     def optional_names(self) -> Sequence[str]:
         return BESIDE_IDS
 
+    def source_keys(self, schema: Schema) -> dict[str, str]:
+        return {"one_of": self.field}
+
     def read(self, record: Record, reader: ExampleReader) -> list[Example]:
         members = required(record, self.field)
         if is_empty(members) or kind_of_value(members):  # it is a lone text, or one list of ids
@@ -332,6 +341,8 @@ class PlainText(Shape):
         source = schema.source
         if source.text and not source.messages:
             return cls._of(schema, named_text(schema, source.text))
+        if source.caption_prompt:
+            return cls.find_caption(schema) or cls.guess(schema)
         if names_answers(source):
             return None
         if source.mask:
@@ -343,6 +354,14 @@ class PlainText(Shape):
         if schema.reads_text and Kind.TURN in schema.kinds.values() and guess_answers(schema):
             return None
         return cls.guess(schema)
+
+    @classmethod
+    def find_caption(cls, schema: Schema) -> Shape | None:
+        """Finds the words of a picture or a sound by a name such as `transcription`, if no field has a usual one."""
+        name = first_called(schema, CAPTION_FIELDS)
+        if schema.media_fields and name and schema.kinds[name] is Kind.TEXT and not has_usual_text(schema):
+            return cls._of(schema, name)
+        return None
 
     @classmethod
     def find_any(cls, schema: Schema) -> Shape:
@@ -424,7 +443,16 @@ class Answers(Shape):
         chats = chat_fields(schema.kinds)
         if len(chats) > 1:
             raise several_fields(schema.where, schema.listed, chats, "the conversation", "`messages`")
-        return cls(AnswerFields(messages=chats[0])) if chats else None
+        if not chats:
+            return None
+        # Llama-Nemotron has the turns up to the last question in `input`, and the answer in `output`.
+        answer = first_called(schema, LIKELY_ANSWERS)
+        is_prompt = last_part(chats[0]) in LIKELY_QUESTIONS and all(
+            map(_ends_unanswered, schema.first_values(chats[0]))
+        )
+        if answer and is_prompt:
+            return cls(AnswerFields(prompt=chats[0], completion=answer, strings_are_turns=True))
+        return cls(AnswerFields(messages=chats[0]))
 
     @property
     def names(self) -> list[str]:
@@ -464,12 +492,130 @@ class Answers(Shape):
         return AnswerReader(self.fields, record, reader).read()
 
 
+def _ends_unanswered(turns: object) -> bool:
+    last = turns[-1] if isinstance(turns, list) and turns else None
+    return not isinstance(last, Mapping) or (last.get("role") or last.get("from")) not in ("assistant", "gpt")
+
+
+@dataclass(frozen=True)
+class Question(Shape):
+    """A Question record has one question and its answer, which may be a number, a list, or one of some choices."""
+
+    fields: QuestionFields
+    is_joined: bool = False
+    """This says whether the source asks for no chat template."""
+
+    @classmethod
+    def find(cls, schema: Schema) -> Shape | None:
+        """Finds a question and its answer by their usual names, unless the record has something likelier."""
+        if not _is_left_to_guess(schema):
+            return None
+        fields = find_question(schema)
+        if not fields or any(name in schema.source.keep for name in (fields.question, fields.answer)):
+            return None
+        return cls(fields, is_joined=schema.source.prompt_format == "text")
+
+    @classmethod
+    def find_named(cls, schema: Schema) -> Shape | None:
+        """Takes the source's `prompt` and `completion`, if the completion is not a string, turns or ids."""
+        source = schema.source
+        if not source.prompt or not source.completion or not schema.reads_text:
+            return None
+        if schema.kinds.get(source.completion, Kind.TEXT) is not None:
+            return None
+        fields = find_question(schema)
+        return cls(fields, is_joined=source.prompt_format == "text") if fields else None
+
+    @property
+    def names(self) -> list[str]:
+        return self.fields.names
+
+    @property
+    def optional_names(self) -> Sequence[str]:
+        return BESIDE_ANSWERS
+
+    @property
+    def is_chat(self) -> bool:
+        return not self.is_joined
+
+    def source_keys(self, schema: Schema) -> dict[str, str]:
+        """Names the fields only if they are two strings, since named strings are read as they are."""
+        fields = self.fields
+        are_strings = all(isinstance(value, str) for value in schema.first_values(fields.answer))
+        if len(fields.names) > 2 or not are_strings or "tools" in schema.kinds:
+            return {}
+        return {"prompt": fields.question, "completion": fields.answer, "prompt_format": "chat"}
+
+    def read(self, record: Record, reader: ExampleReader) -> list[Example]:
+        fields = self.fields
+        question, answer = fields.words(record)
+        worded = {**record, fields.question: question, fields.answer: as_calls(answer, record) or answer}
+        as_answers = AnswerFields(prompt=fields.question, completion=fields.answer, strings_are_turns=self.is_chat)
+        return AnswerReader(as_answers, worded, reader).read()
+
+
+def _is_left_to_guess(schema: Schema) -> bool:
+    """Returns whether the source names no field, and none is a text, a conversation or a completion by its name."""
+    if schema.names_fields or schema.source.caption_prompt or not schema.reads_text:
+        return False
+    return not has_usual_text(schema) and not chat_fields(schema.kinds) and guess_answers(schema) is None
+
+
+@dataclass(frozen=True)
+class Exchanges(Shape):
+    """An Exchanges record has several questions with their answers, which become one conversation."""
+
+    fields: tuple[str, ...]
+
+    @classmethod
+    def find(cls, schema: Schema) -> Shape | None:
+        fields = find_exchanges(schema) if _is_left_to_guess(schema) else ()
+        return cls(fields) if fields and fields[0] not in schema.source.keep else None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.fields)
+
+    @property
+    def optional_names(self) -> Sequence[str]:
+        return BESIDE_ANSWERS
+
+    def read(self, record: Record, reader: ExampleReader) -> list[Example]:
+        name = self.fields[0]
+        worded = {**record, name: exchanges_in(record, self.fields)}
+        return AnswerReader(AnswerFields(messages=name), worded, reader).read()
+
+
+@dataclass(frozen=True)
+class Points(Shape):
+    """A Points record has a picture, a label, and the points at which the picture shows that, as in PixMo."""
+
+    @classmethod
+    def find(cls, schema: Schema) -> Shape | None:
+        is_found = "points" not in schema.source.keep and _is_left_to_guess(schema) and has_points(schema)
+        return cls() if is_found else None
+
+    @property
+    def names(self) -> list[str]:
+        return ["points", "label"]
+
+    def read(self, record: Record, reader: ExampleReader) -> list[Example]:
+        messages, objects = pointing_chat(record)
+        return reader.conversation({**record, "objects": objects}, messages)
+
+
 SHAPES: tuple[Callable[[Schema], Shape | None], ...] = (
     Page.find,
     NoText.find,
     OneOf.find,
+    Points.find,
+    Exchanges.find,
+    Question.find,
+    Question.find_named,
+    NoText.find_unnamed,
     PlainText.find,
     Answers.find,
+    PlainText.find_caption,
     PlainText.find_any,
 )
 """These are tried in order, and the first shape that is found wins. Each may also refuse a shard with a RecipeError.
@@ -512,6 +658,14 @@ def suggest_shape(schema: Schema) -> Shape:
         if not keys:
             raise
         return find_shape(schema.with_keys(**keys))
+    if isinstance(shape, NoText):
+        keys = likeliest_keys(schema)
+        if keys:
+            return find_shape(schema.with_keys(**keys))
+        raise RecipeError(
+            f"{schema.where} has media, but no field that is plainly its text. {schema.listed} Name one with `--text`, "
+            "or two with `--prompt` and `--completion`."
+        )
     if question and answer and shape.source_keys(schema).get("messages") in (question, answer):
         return find_shape(schema.with_keys(prompt=question, completion=answer))
     answers = guess_answers(schema) if shape.unused else None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..formats.class_labels import class_names
 from ..formats.records import Bad, Blob
 from ..recipe.sections import Source
 from ..sources.split_names import plain_split
@@ -144,6 +145,23 @@ def marks_of_column(field: str, column: pa.Array) -> Marks:
         indices = indices.fill_null(len(of_value))
     numbers = np.frombuffer(indices.buffers()[1], np.int64, len(indices), 8 * indices.offset)
     return np.array([*of_value, Mark.train], np.uint8)[numbers]
+
+
+def marks_of_classes(table: pa.RecordBatch) -> Marks | None:
+    """Returns the marks in those split fields of a table whose integers stand for names, or None if it has none."""
+    found = []
+    for field, names in class_names(table.schema).items():
+        column = field.partition(".")[0]
+        if not is_split_field(field) or column not in table.schema.names:
+            continue
+        mark_of_class = {number: mark_of_value(field, name) or Mark.train for number, name in enumerate(names)}
+        marks = np.zeros(table.num_rows, np.uint8)
+        for row, record in enumerate(table.select([column]).to_pylist()):
+            value = look_up(record, field)
+            classes = value if isinstance(value, list) else [value]
+            marks[row] = max((mark_of_class.get(each, 0) for each in classes if isinstance(each, int)), default=0)
+        found.append(marks)
+    return np.maximum.reduce(found) if found else None
 
 
 def marks_of_keys(keys: Sequence[str]) -> Marks | None:
