@@ -81,6 +81,8 @@ class Mark(NamedTuple):
     kind: str
     inline: Any = None
     """This is the media itself, if the turn holds it and not a field beside the conversation."""
+    part: Mapping[str, object] | None = None
+    """This is the content part that the mark was made of, if it says more than its media, such as a stretch of it."""
 
 
 @dataclass
@@ -273,7 +275,12 @@ def _is_list_of_parts(content: object) -> bool:
 
 
 def _type_of(part: object) -> object:
-    return _as_mapping(part).get("type")
+    """Returns a part's `type`. A part that has none may show it by its only key, as in {"image": "a.png"}."""
+    keys = _as_mapping(part)
+    if keys.get("type") is not None:
+        return keys["type"]
+    filled = [key for key, value in keys.items() if value is not None]
+    return filled[0] if len(filled) == 1 and filled[0] in ("text", "image", "video", "audio") else None
 
 
 def _take_calls_and_reasoning(parts: list[object], calls: list[ToolCall], extras: Message) -> list[object]:
@@ -297,7 +304,7 @@ def _part(given: object) -> str | Mark:
     if isinstance(given, str):
         return given
     part = _as_mapping(given)
-    part_type = str(part["type"])
+    part_type = str(_type_of(part))
     if part_type.endswith(("text", "refusal")):
         return _text_of(part)
     if part_type not in MEDIA_PART_KINDS:
@@ -309,10 +316,12 @@ def _part(given: object) -> str | Mark:
         if part.get(key):
             inline = part[key]
             break
+    says_more = any(value is not None and value is not inline for key, value in part.items() if key != "type")
+    details = part if says_more or isinstance(inline, Mapping) else None
     base64 = _as_mapping(inline).get("data") or part.get("base64")
     if base64:
-        return Mark(kind, f"data:;base64,{base64}")
-    return Mark(kind, _as_mapping(inline).get("url") or inline)
+        return Mark(kind, f"data:;base64,{base64}", details)
+    return Mark(kind, _as_mapping(inline).get("url") or inline, details)
 
 
 def _text_of(part: Mapping[str, object]) -> str:
@@ -320,7 +329,7 @@ def _text_of(part: Mapping[str, object]) -> str:
         text = part.get(key)
         if isinstance(text, str):
             return text
-    raise Bad(f"a turn has a part of the type {shown(part['type'])} with no text")
+    raise Bad(f"a turn has a part of the type {shown(_type_of(part))} with no text")
 
 
 # What the data says about training

@@ -7,7 +7,8 @@ import json
 import marshal
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ..errors import RecipeError
 from ..formats.records import not_utf8
@@ -35,6 +36,9 @@ class RenderedChat:
     """These spans of the text are trained on. They are in order, and none is empty."""
     unused: tuple[str, ...] = ()
     """This has a phrase for each thing that the record holds and the template does not render."""
+    turns: list[Turn] = field(default_factory=list)
+    media_count: int | None = None
+    """The text has only so many of the conversation's media, if it ends before the conversation does."""
 
 
 def template_source(spec: IndexSpec, tokenizer: Tokenizer) -> str | None:
@@ -97,6 +101,19 @@ class ChatRenderer:
         # An answer may hold its reasoning inline, and the template must see the tags around it.
         self._special_in_answers = any_of(string for string in special_strings if not _THINK_TAG.fullmatch(string))
         self._possible_stops = any_of(special_strings - set(marks.values())).pattern
+
+    def sequences(
+        self,
+        turns: list[Turn],
+        tools: list[Tool] | None,
+        template_kwargs: Mapping[str, object] | None,
+        unused: set[str],
+        in_pair: Literal["chosen", "rejected"] | None = None,
+    ) -> list[RenderedChat]:
+        """Returns the sequences of one conversation, and adds a phrase to `unused` for each thing that they lack."""
+        rendered = self.render(turns, tools, template_kwargs)
+        unused.update(rendered.unused)
+        return [replace(rendered, turns=turns)]
 
     def render(
         self, turns: Sequence[Turn], tools: list[Tool] | None, template_kwargs: Mapping[str, object] | None = None
