@@ -72,6 +72,8 @@ class Statistics:
     """These two count the documents whose records name that split for themselves."""
     guessed: str = ""
     """This names the field with the text, if nothing but its content says so."""
+    unit_of_objects: int | str | None = None
+    """The boxes of the records' `objects` have been written in this unit. `mmdata show` draws them by it."""
     turns: Mapping[int, Sequence[list[Turn]]] = field(default_factory=dict)
     """This has the conversation of each of a record's sequences. `mmdata check` holds the labels against it."""
 

@@ -142,6 +142,8 @@ def _text_of(example: Example) -> str:
 
     A system turn is left out, since one conversation is often stored with several.
     """
+    if example.grounded:
+        return "".join([text.strip(SPACE) for text in example.grounded.recorded_texts])
     if example.turns is None:
         has_own_prompt = example.form is not Form.DOCUMENT  # a caption's is the recipe's `caption_prompt`
         texts = [part.text for part in example.parts if isinstance(part, Text) and (part.trained or has_own_prompt)]

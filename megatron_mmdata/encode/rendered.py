@@ -41,10 +41,11 @@ def closing_tokens(tokenizer: Tokenizer) -> dict[int, str]:
 class RenderedText:
     """RenderedText recognises the texts that spell out the special tokens of one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, placeholder_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, inline_ids: Collection[int]) -> None:
+        """`inline_ids` are the placeholders, and any other special tokens that stand among a text's words."""
         vocabulary = tokenizer.vocabulary
         # These stand for words or media, and so may begin any text.
-        stand_ins = {vocabulary.unknown_id, vocabulary.mask_id, *placeholder_ids}
+        stand_ins = {vocabulary.unknown_id, vocabulary.mask_id, *inline_ids}
         special = {key: string.encode() for key, string in tokenizer.special_tokens().items() if key not in stand_ins}
         self._special = tuple(sorted(special.values(), key=len, reverse=True))
         self._closing = tuple(sorted(map(str.encode, closing_tokens(tokenizer).values()), key=len, reverse=True))

@@ -7,6 +7,7 @@ ids, which runs no Python for each record. Both add BOS and EOS with `_add_delim
 import contextlib
 import itertools
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,14 +22,16 @@ from ..chat.messages import Turn
 from ..errors import RecipeError, shown
 from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Mask, Text
 from ..examples.fields import Kind, kind_of_type
+from ..examples.media import marks_of
 from ..examples.read import outside_vocabulary, shared_start
 from ..formats.records import not_utf8, taken
 from ..media.base import Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
-from ..tokenize.base import UNTRAINED, Tokenizer, as_array
+from ..tokenize.base import UNTRAINED, Tokenizer, any_of, as_array, escape_special
 from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
 from .interleaver import Interleaver
+from .markers import markers_of
 from .padding import Padding
 from .rendered import RenderedText, closing_tokens
 from .tokenized import ID_BITS, Tokenized, has_placeholder_id
@@ -173,15 +176,18 @@ class ExampleTokenizer:
         self._placeholder_ids = [each.token_id for each in modalities if each.token_id < tokenizer.vocabulary.size]
         self._column_way = _Way(Form.DOCUMENT, False, source.special_strings == "tokens")
         self._tokenizer_for(self._column_way)  # so that a tokenizer with no special strings is refused at the start
-        self._rendered_text = None
+        self.markers = {} if source.special_strings == "text" else markers_of(spec, tokenizer, modalities)
+        """These special tokens, by id, are tokens wherever a question or an answer spells them out."""
+        self._rendered_text = self._rendered_prompt = None
         if source.special_strings is None and tokenizer.reads_special_strings:
             self._rendered_text = RenderedText(tokenizer, self._placeholder_ids)
+            self._rendered_prompt = RenderedText(tokenizer, [*self._placeholder_ids, *self.markers])
         self._padding = Padding(tokenizer, self.delimiters.head, self.delimiters.tail)
 
     def tokenize(self, batch: ExampleBatch) -> Documents:
         """Returns a document for each record. One that has several Examples gets a break before each but the first."""
         records = np.array(batch.records, np.int64)
-        all_examples = self._with_rendered_marked(batch)
+        all_examples = self._with_markers(self._with_rendered_marked(batch), batch.records)
         numbers_by_way = _numbers_by_way(all_examples)
         ways = list(numbers_by_way)
 
@@ -203,6 +209,13 @@ class ExampleTokenizer:
         for record, example in zip(batch.records, batch.examples, strict=True):
             if example.turns is not None:
                 turns.setdefault(record, []).append(example.turns)
+        units = (example.grounded.unit_of_objects for example in batch.examples if example.grounded)
+        statistics = replace(
+            sequences.statistics,
+            missing_media=batch.missing_media,
+            unit_of_objects=next(filter(None, units), None),
+            turns=turns,
+        )
         documents = Documents(
             tokens=sequences.tokens,
             lengths=sequences.lengths,
@@ -213,7 +226,7 @@ class ExampleTokenizer:
             is_text_only=all(way == self._column_way for way in ways),
             kept=batch.extras.kept,
             weights=batch.extras.weights,
-            statistics=replace(sequences.statistics, missing_media=batch.missing_media, turns=turns),
+            statistics=statistics,
         )
         if sequences.media:
             patterns = [placed.attachment.pattern for placed in sequences.media]
@@ -251,20 +264,52 @@ class ExampleTokenizer:
 
     def _with_rendered_marked(self, batch: ExampleBatch) -> Sequence[Example]:
         """Returns the Examples, with `has_special_tokens` set for those that a template has plainly rendered."""
-        if self._rendered_text is None:
+        if self._rendered_text is None or self._rendered_prompt is None:
             return batch.examples
         examples = list(batch.examples)
         rendered_prompts = set()
         for number, example in enumerate(examples):
             if example.form is Form.DOCUMENT and self._rendered_text.is_text_of(example):
                 examples[number] = example._replace(has_special_tokens=True)
-            elif example.form is Form.COMPLETION and self._rendered_text.is_text_of(example):
+            elif example.form is Form.COMPLETION and self._rendered_prompt.is_text_of(example):
                 rendered_prompts.add(batch.records[number])
         if rendered_prompts:  # The two answers of a pair must read their prompt alike.
             for number, record in enumerate(batch.records):
                 if record in rendered_prompts:
                     examples[number] = examples[number]._replace(has_special_tokens=True)
         return examples
+
+    def _with_markers(self, examples: Sequence[Example], records: Sequence[int]) -> Sequence[Example]:
+        """Returns the Examples, in which a prompt and its answer have their markers as tokens, as a chat has."""
+        if not self.markers:
+            return examples
+        marked_records = set()
+        for record, example in zip(records, examples, strict=True):
+            has_prompt = example.form is Form.COMPLETION or self._source.caption_prompt
+            if has_prompt and not example.has_special_tokens:
+                texts = [part.text for part in example.parts if isinstance(part, Text)]
+                if any(map(self._marker.search, texts)):
+                    marked_records.add(record)
+
+        result = list(examples)
+        for number, example in enumerate(examples):
+            if records[number] in marked_records:  # The two answers of a pair must read their prompt alike.
+                parts = [
+                    part._replace(text=escape_special(part.text, self._no_marker)) if isinstance(part, Text) else part
+                    for part in example.parts
+                ]
+                result[number] = example._replace(parts=parts, is_interleaved=True, has_special_tokens=True)
+        return result
+
+    @cached_property
+    def _marker(self) -> re.Pattern[str]:
+        return any_of(self.markers.values())
+
+    @cached_property
+    def _no_marker(self) -> re.Pattern[str]:
+        """This matches the special strings that stay text."""
+        special = {*self._tokenizer.special_tokens().values(), *marks_of(self._tokenizer, self._modalities).values()}
+        return any_of(special - set(self.markers.values()))
 
     def _without_padding(self, stored: Tokenized) -> Tokenized:
         """Removes the padding at the ends of stored ids, and takes the labels from any inside them."""

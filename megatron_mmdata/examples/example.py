@@ -76,6 +76,15 @@ class Form(enum.Enum):
     """A record that has only `keep` fields gets the same, or else one pad token, so that it has a place in a row."""
 
 
+class Grounded(NamedTuple):
+    """A Grounded describes an Example whose boxes and points have been rewritten for the model."""
+
+    recorded_texts: Sequence[str]
+    """These are the texts as the record has them, which decide its split."""
+    unit_of_objects: int | str | None
+    """The values of the record's `objects` have been written in this unit, if it has any."""
+
+
 class Example(NamedTuple):
     """An Example is one training sequence, as an ordered list of parts that are each trained on or not.
 
@@ -93,6 +102,7 @@ class Example(NamedTuple):
     """This says whether it is running text, which may be split across rows though it has media."""
     turns: list[Turn] | None = None
     """This is the conversation that was rendered, against which `mmdata check` holds the labels."""
+    grounded: Grounded | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
