@@ -206,14 +206,15 @@ class ExampleReader:
             raise RecipeError(f"Source {self.source.name!r} has conversations, but `{key}` is for strings. Remove it.")
         renderer = self._renderer()
         examples = []
-        for turns in conversations:
+        sides = ("chosen", "rejected") if len(conversations) == 2 else (None,)
+        for turns, side in zip(conversations, sides, strict=True):
             media = self._finder.of_conversation(record, turns)
             if _is_left_out(turns):
                 return self.left_out()
-            rendered = renderer.render(turns, tools, template_kwargs)
-            self.unused.update(rendered.unused)
-            marks = self._find_marks(rendered.text, media) if media else []
-            examples.append(chat_example(rendered, turns, list(zip(marks, media, strict=True))))
+            for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side):
+                own_media = media[: rendered.media_count]
+                marks = self._find_marks(rendered.text, own_media) if own_media else []
+                examples.append(chat_example(rendered, rendered.turns, list(zip(marks, own_media, strict=True))))
         return examples
 
     def checked_ids(self, value: object) -> IdArray:
