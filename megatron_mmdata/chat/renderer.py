@@ -6,7 +6,7 @@ Nothing here tokenizes, or adds BOS or EOS.
 import json
 import marshal
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -76,8 +76,13 @@ def chat_settings(spec: IndexSpec) -> dict[str, object]:
 class ChatRenderer:
     """A ChatRenderer renders conversations with a recipe's chat template, and finds what is trained on."""
 
-    def __init__(self, spec: IndexSpec, tokenizer: Tokenizer, marks: Mapping[str, str]) -> None:
-        """`marks` has the token that stands for each kind of media, such as {"image": "<image>"}."""
+    def __init__(
+        self, spec: IndexSpec, tokenizer: Tokenizer, marks: Mapping[str, str], markers: Collection[str] = ()
+    ) -> None:
+        """`marks` has the token that stands for each kind of media, such as {"image": "<image>"}.
+
+        `markers` are the special strings, such as <|box_start|>, that are tokens in a turn's words too.
+        """
         source = _usable_template_source(spec, tokenizer, has_media=bool(marks))
         tool_source = _tool_template_source(spec, tokenizer)
         self._template = Template(source)
@@ -95,7 +100,7 @@ class ChatRenderer:
             )
         self._variables = {**tokenizer.named_tokens(), **spec.chat_template_kwargs}
 
-        special_strings = {*tokenizer.special_tokens().values(), *marks.values()}
+        special_strings = {*tokenizer.special_tokens().values(), *marks.values()} - set(markers)
         self._special = any_of(special_strings)
         self._special_in_bytes = re.compile(self._special.pattern.encode())
         # An answer may hold its reasoning inline, and the template must see the tags around it.
