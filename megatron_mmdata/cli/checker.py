@@ -24,6 +24,7 @@ from ..index.checks import too_many_bad
 from ..index.shard import Shard
 from ..index.shards import Shards
 from ..media.base import Measure, Modality
+from ..media.blobs import MediaData, data_of
 from ..recipe.sections import Source
 from ..runtime.progress import Progress
 from ..runtime.threads import ThreadPool
@@ -94,7 +95,7 @@ class _MediaItem:
     key: str
     modality: Modality
     measure: Measure
-    read: Callable[[], bytes]
+    read: Callable[[], MediaData]
 
     def try_decoding(self) -> Bad | DataError | None:
         """Returns the error that decoding gives, if any."""
@@ -205,16 +206,16 @@ class SourceChecker:
             record = int(entry["document"])
             if not matches[record]:
                 continue
-            read: Callable[[], bytes]
+            read: Callable[[], MediaData]
             if media.blobs:
-                read = media.blobs[number].read
+                read = functools.partial(data_of, media.blobs[number])
             else:
                 read = functools.partial(read_range, path, int(entry["offset"]), int(entry["size"]), None, path)
             yield self._media_item(keys[record], entry, read)
 
-    def _media_item(self, key: str, entry: np.void, read: Callable[[], bytes]) -> _MediaItem:
+    def _media_item(self, key: str, entry: np.void, read: Callable[[], MediaData]) -> _MediaItem:
         measure = Measure(*(int(entry[name]) for name in Measure._fields))
-        return _MediaItem(key, self._catalog.modalities[int(entry["kind"])], measure, read)
+        return _MediaItem(key, self._encoder.modalities[int(entry["kind"])], measure, read)
 
     def _indexed_media(self, shard: Shard, advance: Advance) -> Iterator[_MediaItem]:
         arrays = shard.arrays()

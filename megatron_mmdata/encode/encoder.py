@@ -47,6 +47,7 @@ from .captions import CaptionEncoder
 from .documents import Documents, Statistics
 from .draws import Encoded, content_of_column, content_of_examples, content_of_rows, draws_of
 from .inputs import find_change, list_inputs, sample_size
+from .modalities import modalities_for
 from .record_map import Mapped, RecordMap, TransientError
 from .review import LabelReview
 from .tokenize import ExampleTokenizer
@@ -93,7 +94,9 @@ class Encoder:
         self.spec = spec
         self.source = source
         self.tokenizer = tokenizer
-        self._modalities = media
+        media = modalities_for(source, media)
+        self.modalities = media
+        """These have the source's own `processor_kwargs`."""
         self._example_tokenizer = ExampleTokenizer(spec, source, tokenizer, media)
         self._captions = CaptionEncoder(self._example_tokenizer, media)
         self.label_review: LabelReview | None = LabelReview(tokenizer, media, spec.train_on)
@@ -215,13 +218,14 @@ class Encoder:
             dict(source.map_args),
         )
         of_chats = (template_source(self.spec, tokenizer), chat_settings(self.spec))
-        of_media = {modality.name: modality.index_settings for modality in self._modalities}
+        of_media = {modality.name: modality.index_settings for modality in self.modalities}
         frame_rate = self.spec.video.frame_rate if self.spec.video else None  # it decides how long a list of frames is
 
         # A text that has a placeholder's id is bad, so even plain text may depend on the media sections.
-        text_sees_media = any(self._text_may_have(modality.token_id) for modality in self._modalities)
+        text_sees_media = any(self._text_may_have(modality.token_id) for modality in self.modalities)
+        corrections = [dict(modality.corrections) for modality in self.modalities if modality.corrections]
         return EncoderDigests(
-            full=digest_of(of_text, of_chats, of_media, frame_rate),
+            full=digest_of(of_text, of_chats, of_media, frame_rate, *corrections),
             text_only=digest_of(of_text, of_media if text_sees_media else {}),
         )
 
@@ -247,7 +251,7 @@ class Encoder:
             reads_text=self.tokenizer.reads_text,
             first_records=first_records,
         )
-        fields = find_fields(schema, self._modalities)
+        fields = find_fields(schema, self.modalities)
         if fields.shape.unused and self.source.unused_fields != "ignore":
             raise RecipeError(f"{schema.where}: {unused_cause(fields.shape.unused)}.")
         return fields
@@ -388,13 +392,13 @@ class Encoder:
                 "`objective: causal`. Change the recipe, or name the `text`."
             )
         reader = ExampleReader(
-            self.spec, source, self.tokenizer, self._modalities, fields.media, files, lambda: self._renderer
+            self.spec, source, self.tokenizer, self.modalities, fields.media, files, lambda: self._renderer
         )
         return reader, shape
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.spec, self.tokenizer, marks_of(self.tokenizer, self._modalities))
+        return ChatRenderer(self.spec, self.tokenizer, marks_of(self.tokenizer, self.modalities))
 
     def _finish(self, documents: Documents, fields: Fields | None, shard: ShardFile) -> Documents:
         """Applies what holds for the whole source or shard, however the batch was tokenized."""

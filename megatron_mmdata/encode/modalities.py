@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from ..errors import RecipeError
 from ..media.base import WRAPPERS, BuiltInGroup, BuiltInModality, Modality
+from ..media.budget import KEYWORD_GROUPS, no_effect
 from ..recipe.media import KINDS, Audio, Image, Video
+from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..runtime.user_code import import_function
 from ..storage.hub import ModelFiles
@@ -21,6 +23,7 @@ from .tokenize import delimiters_of
 if TYPE_CHECKING:
     from ..media.decode import Augment
     from ..media.hf.group import ProcessorGroup
+    from ..media.images import Geometry
 
 BUILT_IN_FAMILIES = {
     "image": ("", "CLIP", "Siglip", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL"),
@@ -52,6 +55,25 @@ def load_modalities(spec: IndexSpec, tokenizer: Tokenizer) -> list[Modality]:
     for modality in BuiltInGroup(built_in).modalities:
         found[modality.name] = modality
     return [found[kind] for kind in KINDS if kind in found]
+
+
+def modalities_for(source: Source, modalities: Sequence[Modality]) -> Sequence[Modality]:
+    """Returns the recipe's modalities with a source's own budget of pixels and frames."""
+    if not source.processor_kwargs:
+        return modalities
+    built_in = [modality for modality in modalities if isinstance(modality, BuiltInModality)]
+    if len(built_in) == len(modalities):  # Otherwise the processor judges the keywords.
+        known = tuple(dict.fromkeys(keyword for modality in built_in for keyword in modality.budget_keywords))
+        for keyword in source.processor_kwargs:
+            if keyword not in (*known, *(KEYWORD_GROUPS[modality.name] for modality in built_in)):
+                raise no_effect(source, keyword, known)
+    return [modality.for_source(source) for modality in modalities]
+
+
+def picture_family(spec: IndexSpec) -> str:
+    """Returns the family of the processor that prepares pictures, or an empty string if there is none."""
+    files = _processor_files(spec, "image")
+    return _family_of(files) if files else ""
 
 
 def _processor_files(spec: IndexSpec, kind: str) -> ModelFiles | None:
@@ -176,6 +198,27 @@ def _tokens_per_second(files: ModelFiles) -> float | None:
     return float(saved)
 
 
+def _refuse_idle_keys(kind: str, section: Image | Video, geometry: "Geometry") -> None:
+    """Refuses a key that the rest of its section would leave without an effect."""
+    reasons = {}
+    if geometry.patches:
+        reasons["tokens"] = "the processor gives each size its own number"
+    else:
+        reasons["min_pixels"] = reasons["max_pixels"] = "the size is fixed"
+    if section.buckets:
+        reasons["size"] = "the `buckets` give the sizes"
+    else:
+        reasons["bucket_run"] = "there are no `buckets`"
+    if isinstance(section, Video) and section.max_frames:
+        fixed = max([section.frames or 0, *(bucket.frames or 0 for bucket in section.buckets)])
+        if fixed > section.max_frames:
+            reasons["max_frames"] = f"`frames` is {fixed}"
+    defaults = type(section)()
+    for key, reason in reasons.items():
+        if getattr(section, key) != getattr(defaults, key):
+            raise RecipeError(f"`{kind}.{key}` has no effect, since {reason}. Remove it.")
+
+
 class _BuiltInFactory:
     """A _BuiltInFactory makes the built-in modalities, and gives each a placeholder that nothing else uses."""
 
@@ -191,6 +234,7 @@ class _BuiltInFactory:
         if not (section.processor or section.size or section.buckets):
             raise RecipeError("The processor takes no pictures. Give `image` a `size` and `tokens`, or remove it.")
         geometry = geometry_of(section, _processor_files(self._spec, "image") if section.processor else None)
+        _refuse_idle_keys("image", section, geometry)
         images = Images(geometry, self.image_token_id(), section, _augment(self._spec, "image"))
         max_tokens = max((bucket.tokens or 0 for bucket in geometry.buckets), default=0)
         if max_tokens > self._spec.seq_length:
@@ -210,6 +254,7 @@ class _BuiltInFactory:
             raise RecipeError("The processor takes no video. Give `video` a `size` and `tokens`, or remove it.")
         files = _processor_files(self._spec, "video") if frame.processor else None
         geometry = geometry_of(frame, files, "video")
+        _refuse_idle_keys("video", section, geometry)
         token_id = self._claim_token_id(Videos, section.token_id)
         tokens_per_second = _tokens_per_second(files) if files else None
         videos = Videos(geometry, token_id, section, _augment(self._spec, "video"), tokens_per_second)
@@ -222,7 +267,10 @@ class _BuiltInFactory:
 
         if section.processor:
             files = ModelFiles("audio.processor", section.processor, self._spec.locate(section.processor))
-            section = with_whisper_settings(section, files)
+            given, section = section, with_whisper_settings(section, files)
+            for key in ("sample_rate", "mels", "max_seconds"):
+                if getattr(given, key) not in (getattr(section, key), getattr(Audio(), key)):
+                    raise RecipeError(f"`audio.{key}` has no effect, since `audio.processor` decides that. Remove it.")
         return Sounds(self._claim_token_id(Sounds, section.token_id), section)
 
     def image_token_id(self) -> int:

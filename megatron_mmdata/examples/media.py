@@ -227,7 +227,7 @@ class MediaFinder:
         if wraps and self._has_wrappers:
             attachments = [self._wrapped(attachment) for attachment in attachments]
         if len(attachments) > 1:
-            measured = [(self._modalities[each.kind], each.measure) for each in attachments]
+            measured = [(self._modalities[each.kind], each.measure, each.blob) for each in attachments]
             for number, (measure, pattern) in measure_together(measured, as_one=as_one).items():
                 attachments[number] = attachments[number]._replace(measure=measure, pattern=pattern)
         return attachments
@@ -235,7 +235,7 @@ class MediaFinder:
     def _attach(self, found: _Found) -> Attachment:
         modality, value = found
         if isinstance(value, _FrameList):
-            from ..media.decode import frame_list
+            from ..media.clips import frame_list
 
             frames = [self._files.blob_of(each, "frame", WHOLE_FILE) for each in value.pictures]  # they are copied
             blob = frame_list(frames, modality.frame_rate)

@@ -11,6 +11,7 @@ has a second one, NAME_ends, which says where each string ends.
     weights                   each record's `loss_weight`, if the source has one
     kept (strings)            each record's `keep` fields as JSON, with an ARRAY_NOTE in the place of each array
     media                     a MEDIA entry for each picture, video or sound, in the documents' order
+    media_details             a DETAILS entry for each MEDIA entry that is a stretch, or a member of a named archive
     payloads                  a PAYLOAD entry for each array in the `keep` fields
     files, payload_files      the file of each MEDIA and each PAYLOAD entry (strings)
     blobs                     media and arrays that cannot be read from the user's files by a byte range
@@ -37,6 +38,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from .. import _native
+from ..media.blobs import WHOLE, Stretch
 from ..storage.atomic import sealed, unsealed
 
 VERSION = 3
@@ -60,8 +62,17 @@ MEDIA = np.dtype(
         ("offset", "<i8"),  # Where its bytes start in its file. If it is negative, see `flip_blob_offset`.
     ]
 )
+DETAILS = np.dtype(
+    [
+        ("number", "<i8"),  # The number of its MEDIA entry.
+        ("start", "<f8"),  # These four are those of a MediaBlob.
+        ("end", "<f8"),
+        ("archive_size", "<i8"),
+        ("deflated_size", "<i8"),
+    ]
+)
 PAYLOAD = np.dtype([("record", "<i8"), ("size", "<i8"), ("offset", "<i8")])
-TABLE_TYPES = {"media": MEDIA, "payloads": PAYLOAD}
+TABLE_TYPES = {"media": MEDIA, "media_details": DETAILS, "payloads": PAYLOAD}
 FILE_SECTIONS = {"media": "files", "payloads": "payload_files"}
 COMPANION_MARK = "\0"
 """No file's name can have this character."""
@@ -256,6 +267,29 @@ def media_range(sections: Sections, document: int) -> slice:
         return slice(0, 0)
     documents = sections["media"]["document"]  # NumPy's own search would copy this strided column.
     return slice(bisect.bisect_left(documents, document), bisect.bisect_right(documents, document))
+
+
+class Details(NamedTuple):
+    """Details are what a MEDIA entry does not say of its item."""
+
+    stretch: Stretch = WHOLE
+    archive_size: int = 0
+    deflated_size: int = 0
+
+
+NO_DETAILS = Details()
+
+
+def details_of(sections: Sections, number: int) -> Details:
+    """Returns the details of the MEDIA entry of that number."""
+    table = sections.get("media_details")
+    if table is None:
+        return NO_DETAILS
+    row = bisect.bisect_left(table["number"], number)
+    if row == len(table) or table["number"][row] != number:
+        return NO_DETAILS
+    _, start, end, archive_size, deflated_size = table.item(row)
+    return Details(Stretch(start, end), archive_size, deflated_size)
 
 
 def payloads_of(sections: Sections, record: int) -> range:

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,9 +19,11 @@ from .. import _native
 from ..errors import DataError
 from ..examples.extras import TORCH_ITEM_BYTES
 from ..formats.megatron_bin import check_stored_tokens
-from ..formats.records import ShardFile
+from ..formats.records import Blob, ShardFile
 from ..formats.zeros import MIN_DATA_RUN_BYTES
 from ..keys import key_of
+from ..media.base import Modality
+from ..media.blobs import WHOLE, MediaBlob, MediaData, inflated, with_stretch
 from ..storage.files import Status, read_range
 from ..storage.urls import is_url
 from .format import (
@@ -29,9 +31,12 @@ from .format import (
     COMPANION_MARK,
     FILE_SECTIONS,
     MEDIA,
+    NO_DETAILS,
     BadSample,
+    Details,
     Sections,
     Summary,
+    details_of,
     flip_blob_offset,
     key_of_record,
     listed_bad_samples,
@@ -68,6 +73,7 @@ class FileBytes(NamedTuple):
     size: int
     status: Status | None
     """If the file is the shard itself, this is its status when it was indexed."""
+    details: Details = NO_DETAILS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -139,8 +145,28 @@ class Shard(abc.ABC):
         """Returns where a MEDIA or PAYLOAD entry's bytes lie, or None if they are in none of the user's files."""
         return None
 
-    def read_media(self, sections: Sections, number: int, section: str = "media") -> bytes:
-        """Returns the bytes of a MEDIA entry or, if the section is `payloads`, of a PAYLOAD entry."""
+    def modalities(self) -> Sequence[Modality] | None:
+        """Returns the modalities with its source's own settings, or None if it has those of the recipe."""
+        return None
+
+    def read_media(self, sections: Sections, number: int, fetched: bytes | None = None) -> MediaData:
+        """Returns what is decoded for a MEDIA entry. `fetched` is its stored bytes, if the caller has them."""
+        stretch, _, deflated_size = details_of(sections, number)
+        place = self.find_bytes(sections, number) if stretch != WHOLE and not deflated_size else None
+        if place and fetched is None:  # A long recording has many stretches, and none needs all of it.
+            path, offset, size, status, _ = place
+
+            def head(count: int) -> bytes:
+                return read_range(path, offset, min(count, size), status, path)
+
+            return MediaBlob(size, head, path, offset, stretch)
+        data = self.read_bytes(sections, number) if fetched is None else fetched
+        if deflated_size:
+            data = inflated(data, sections["media"]["size"].item(number))
+        return data if stretch == WHOLE else with_stretch(Blob.of(data), stretch)
+
+    def read_bytes(self, sections: Sections, number: int, section: str = "media") -> bytes:
+        """Returns the stored bytes of a MEDIA entry or, if the section is `payloads`, of a PAYLOAD entry."""
         entry = sections[section][number]
         start = flip_blob_offset(int(entry["offset"]))
         return sections["blobs"][start : start + int(entry["size"])].tobytes()
@@ -332,18 +358,22 @@ class IndexedShard(Shard):
         if offset < 0:
             return None
         name = string_at(sections, FILE_SECTIONS[section], number)
+        details = details_of(sections, number) if section == "media" else NO_DETAILS
         if not name:
-            return FileBytes(self.path, offset, size, self.status)
+            return FileBytes(self.path, offset, size, self.status, details)
         if name.startswith(COMPANION_MARK):
             path = dict(self.file.companions)[name.removeprefix(COMPANION_MARK)]
         else:
             path = posixpath.join(self.media_root, name)
-        return FileBytes(path, offset, size, None)
+        return FileBytes(path, offset, details.deflated_size or size, None, details)
 
-    def read_media(self, sections: Sections, number: int, section: str = "media") -> bytes:
+    def modalities(self) -> Sequence[Modality]:
+        return self.units.encoder.modalities
+
+    def read_bytes(self, sections: Sections, number: int, section: str = "media") -> bytes:
         place = self.find_bytes(sections, number, section)
         if place is None:
-            return super().read_media(sections, number, section)
+            return super().read_bytes(sections, number, section)
         try:
             return read_range(place.path, place.offset, place.size, place.status, place.path)
         except DataError as error:  # The key is worked out only now, since that may take counting lines.

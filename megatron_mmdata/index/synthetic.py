@@ -58,7 +58,7 @@ class SyntheticShard(Shard):
             tokens[start : start + count] = self.placeholder_id | UNTRAINED
         return {"tokens": tokens, "offsets": self.offsets, "media": self.media}
 
-    def read_media(self, sections: Sections, number: int, section: str = "media") -> bytes:
+    def read_bytes(self, sections: Sections, number: int, section: str = "media") -> bytes:
         """Returns a picture of noise, as a PPM file."""
         height = int(self.media["height"][number])
         width = int(self.media["width"][number])

@@ -18,12 +18,15 @@ from ..errors import DataError
 from ..examples.extras import Payload
 from ..formats.records import Blob, Part, Records, ShardFile
 from ..keys import digest_of
+from ..media.blobs import WHOLE, MediaBlob, files_behind, plain_path
 from ..recipe.sections import Source
 from ..runtime.threads import sleep_or_cancel
 from ..storage.files import pieces
+from ..storage.permissions import PUBLIC, permissions_of
 from .format import (
     ARRAY_NOTE,
     COMPANION_MARK,
+    DETAILS,
     MEDIA,
     PAYLOAD,
     BadSample,
@@ -77,6 +80,10 @@ class Writer:
         self._spools: dict[str, _Spool] = {}
         self._cleanup = contextlib.ExitStack()
         self._hashes = {name: hashlib.sha256() for name in ("lengths", "tokens", "media", "records", "weights")}
+        self._hashes["stretches"] = hashlib.sha256()
+        self._has_stretches = False
+        self.permissions = PUBLIC
+        """These suit the files besides the shard whose content has been copied into the index."""
         self._append("offsets", np.zeros(1, np.int64))
 
     def __enter__(self) -> "Writer":
@@ -153,6 +160,8 @@ class Writer:
         for name in ("records", "weights"):
             if name in self._spools:
                 hashed.append(name.encode() + self._hashes[name].digest())
+        if self._has_stretches:
+            hashed.append(b"stretches" + self._hashes["stretches"].digest())
         hashed.append(b"paired" if self._summary.paired else self._summary.siblings.encode())
         return hashlib.sha256(b"".join(hashed)).hexdigest()[:16]
 
@@ -203,13 +212,29 @@ class Writer:
         for number, blob in enumerate(media.blobs or ()):
             if blob.path is None:
                 table["offset"][number] = self._add_blob(blob.read())
+                self._note_copy(blob)
             else:
                 files[number] = self._stored_name(blob.path)
+            if isinstance(blob, MediaBlob):
+                self._add_details(self._summary.media + number, blob)
         table["document"] += self._summary.records + self._summary.breaks
         self._append_table("media", table)
         self._add_strings("files", files)
         table["offset"] = 0  # Where the bytes lie does not change the stream.
         self._hashes["media"].update(table.tobytes())
+
+    def _add_details(self, number: int, blob: MediaBlob) -> None:
+        if blob.stretch != WHOLE or blob.archive_size:
+            entry = (number, *blob.stretch, blob.archive_size, blob.deflated_size)
+            self._append("media_details", np.array([entry], DETAILS))
+        if blob.stretch != WHOLE:
+            self._has_stretches = True
+            self._hashes["stretches"].update(np.array([number, *blob.stretch], "<f8").tobytes())
+
+    def _note_copy(self, blob: Blob) -> None:
+        named = [path for path in files_behind(blob) if path not in self._stored_names]
+        if named:
+            self.permissions = self.permissions.within(permissions_of(named))
 
     def _add_kept(self, kept: Mapping[str, Sequence[object]], record_lengths: NDArray[np.int64]) -> None:
         texts: list[str] = []
@@ -232,9 +257,11 @@ class Writer:
     def _place_payload(self, blob: Blob, start: int, size: int) -> tuple[str, int]:
         """Returns the file's name and the offset to store for an array, which may first be copied into the index."""
         is_cheap_to_copy = size < MIN_BYTES_BY_RANGE and start < MAX_BYTES_SKIPPED
-        if blob.path is None or is_cheap_to_copy:
+        path = plain_path(blob)
+        if path is None or is_cheap_to_copy:
+            self._note_copy(blob)
             return "", self._add_blob(memoryview(blob.head(start + size))[start:])
-        return self._stored_name(blob.path), blob.offset + start
+        return self._stored_name(path), blob.offset + start
 
     def _append_table(self, name: str, table: np.ndarray) -> None:
         """Appends MEDIA or PAYLOAD entries."""

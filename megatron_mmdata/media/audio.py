@@ -16,7 +16,10 @@ from ..formats.records import Bad, Blob
 from ..recipe.media import Audio
 from ..storage.hub import ModelFiles
 from .base import BuiltInModality, Measure, MediaItem, Previews, StoredItem, Tensors, decode_or_blank
-from .decode import Samples, ceil_div, decode_sound, require_av
+from .blobs import MediaData
+from .decode import ceil_div
+from .sound import Samples, decode_sound
+from .tracks import require_av
 
 WINDOW = 400
 """Whisper's Fourier transform spans this many samples."""
@@ -74,16 +77,16 @@ class Sounds(BuiltInModality):
 
     def measure(self, blob: Blob) -> Measure:
         """Returns a sound's measure. It decodes the sound, because the header of an MP3 or Ogg only has a guess."""
-        frames = ceil_div(len(self._samples_of(blob.read())), HOP)
+        frames = ceil_div(len(self._samples_of(blob)), HOP)
         tokens = ceil_div(frames, ENCODER_STRIDE) // self._settings.pool
         if tokens == 0:
             raise Bad("its audio is too short for one token")
         return Measure(tokens, frames=frames)
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Samples:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Samples:
         return self._samples_of(data)
 
-    def _samples_of(self, data: bytes) -> Samples:
+    def _samples_of(self, data: MediaData) -> Samples:
         samples = decode_sound(data, self._settings.sample_rate, self._max_samples)
         if len(samples) > self._max_samples:
             # If it were cut, it would no longer say what its text says.

@@ -9,7 +9,7 @@ An item is one picture, video or sound. It passes through three steps:
 A process that only indexes text imports this module too, so it must not import torch or Pillow at the top.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -18,8 +18,11 @@ from numpy.typing import NDArray
 from .. import _native
 from ..formats.records import Bad, Blob
 from ..recipe.media import Bucket
+from ..recipe.sections import Source
 from ..runtime.threads import sleep_or_cancel
 from ..storage.files import Status
+from .blobs import MediaData
+from .budget import Budget, budget_of
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -81,6 +84,24 @@ class Pattern(NamedTuple):
     """Text that comes after the ids, and is tokenized in the same way."""
 
 
+class View(NamedTuple):
+    """A View says where a resized picture lies in what the model sees of it. All lengths are the model's pixels."""
+
+    height: int
+    width: int
+    resized_height: int
+    resized_width: int
+    top: int = 0
+    left: int = 0
+    """These two are negative if the picture is cropped, and positive if it is padded."""
+
+    @classmethod
+    def centred(cls, resized: tuple[int, int], size: tuple[int, int]) -> "View":
+        """Returns the view of a picture that is cropped or padded to `size`, equally at both ends."""
+        top, left = (int((room - length) / 2) for room, length in zip(size, resized, strict=True))
+        return cls(*size, *resized, top, left)
+
+
 class FileRange(NamedTuple):
     """A FileRange says where an item's bytes lie in a local file, so that native code can read them."""
 
@@ -103,8 +124,8 @@ class MediaItem(Protocol):
     position: int
     """The index of the item's first token within that document."""
 
-    def read(self) -> bytes:
-        """Returns the item's bytes. It retries after a failure, and raises DataError if that does not help."""
+    def read(self) -> MediaData:
+        """Returns the item's data. It retries after a failure, and raises DataError if that does not help."""
 
     def local_range(self) -> FileRange | None:
         """Returns where the item's bytes lie, or None unless that is a file on this machine."""
@@ -120,7 +141,7 @@ class StoredItem(NamedTuple):
     """A StoredItem is an item of a batch that has already been loaded, with a way to read its bytes again."""
 
     measure: Measure
-    read: Callable[[], bytes]
+    read: Callable[[], MediaData]
 
 
 class TokenLayout(Protocol):
@@ -169,6 +190,10 @@ class Modality:
     """Everything that `examine` depends on, as JSON. The names of index files and saved states depend on it."""
     decode_settings: dict[str, object]
     """Everything else that the tensors depend on, as JSON. Saved states depend on it."""
+    corrections: Mapping[str, object] = {}
+    """Whatever else names its index files, as JSON. A saved state goes on unless the documents differ."""
+    carries: tuple[str, ...] = ()
+    """The other kinds of media whose placeholders lie among an item's, as a video's sound does in an omni model."""
 
     has_plain_placeholders = True
     """Whether every item is a plain run of `token_id`, so that `measure` and `wrapper` alone say what stands for it."""
@@ -190,6 +215,13 @@ class Modality:
         """Whether the model's processor puts BOS before a text."""
         return self.group.adds_bos
 
+    def for_source(self, source: Source) -> "Modality":
+        """Returns the modality that has a source's own `processor_kwargs`, or this one if they change nothing.
+
+        The result has the same name, placeholder and group.
+        """
+        return self
+
     def examine(self, blob: Blob) -> tuple[Measure, Pattern | None]:
         """Returns an item's measure and its pattern, which is None for a plain run of placeholders. Raises Bad."""
         return self.measure(blob), None
@@ -197,6 +229,10 @@ class Modality:
     def measure(self, blob: Blob) -> Measure:
         """Returns an item's measure, from its header alone wherever that is exact. Raises Bad."""
         raise NotImplementedError
+
+    def view(self, size: tuple[int, int], measure: Measure) -> View:
+        """Returns what the model sees of a picture that has this upright height and width, and this measure."""
+        return View(measure.height, measure.width, measure.height, measure.width)
 
     def wrapped(self, tokens: int) -> Pattern:
         """Returns the pattern of that many placeholders between the ids of `wrapper`."""
@@ -209,7 +245,7 @@ class Modality:
         """Returns the measures for the items of a synthetic source, or none if this modality cannot load those."""
         return []
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> object:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> object:
         """Decodes one item into a form that only this modality and its group know. Raises Bad."""
         raise NotImplementedError
 
@@ -255,6 +291,16 @@ class BuiltInModality(Modality):
     """Whether its tokens have positions in time, height and width."""
     positions_need_decoding = False
     """Whether `token_grids` needs what `load` returns."""
+    budget_keywords: tuple[str, ...] = ()
+    """The keywords of a source's `processor_kwargs` that it takes."""
+
+    def for_source(self, source: Source) -> Modality:
+        budget = budget_of(source, self.name, self.budget_keywords)
+        return self if budget == Budget() else self.with_budget(budget)
+
+    def with_budget(self, budget: Budget) -> Modality:
+        """Returns a copy that measures items within a budget. The recipe's own modality still loads them."""
+        raise NotImplementedError
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
         """Returns the compact tensors of its items in a micro-batch. They are empty if it has none."""
@@ -290,7 +336,9 @@ class BuiltInGroup(ModalityGroup):
         return {"mrope_position_ids": grid_positions(layout, grids)}
 
 
-def measure_together(media: Sequence[tuple[Modality, Measure]], *, as_one: bool) -> dict[int, tuple[Measure, Pattern]]:
+def measure_together(
+    media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
+) -> dict[int, tuple[Measure, Pattern]]:
     """Returns a new measure and pattern, by index, for each item of a document that changes beside the others.
 
     `as_one` says that a processor gets the document as one sample, as it does a chat, and not item by item. Raises Bad
@@ -299,24 +347,24 @@ def measure_together(media: Sequence[tuple[Modality, Measure]], *, as_one: bool)
     if len(media) < 2:
         return {}
     changes = {}
-    for group in dict.fromkeys(modality.group for modality, _ in media):
-        indices = [index for index, (modality, _) in enumerate(media) if modality.group is group]
-        changed = group.measure_together([media[index] for index in indices], as_one=as_one)
+    for group in dict.fromkeys(modality.group for modality, _, _ in media):
+        indices = [index for index, (modality, _, _) in enumerate(media) if modality.group is group]
+        changed = group.measure_together([media[index][:2] for index in indices], as_one=as_one)
         for index_in_group, change in changed.items():
             changes[indices[index_in_group]] = change
     return changes
 
 
 def items_of(modality: Modality, items: Sequence[MediaItem]) -> list[MediaItem]:
-    """Returns the items that belong to one modality."""
-    return [item for item in items if item.modality is modality]
+    """Returns the items that are of one modality's kind. Each may have its own source's variant of it."""
+    return [item for item in items if item.modality.name == modality.name]
 
 
 def decode_or_blank(
     item: MediaItem,
-    decode: Callable[[bytes, Measure, int | None], Decoded],
+    decode: Callable[[MediaData, Measure, int | None], Decoded],
     blank: Callable[[Measure], Decoded],
-    data: bytes | None = None,
+    data: MediaData | None = None,
 ) -> Decoded:
     """Decodes an item. If that fails, it marks the item as bad and returns a blank of the same size in its place.
 

@@ -4,6 +4,7 @@ The geometry comes from the recipe, or from the settings files of a processor th
 Transformers. The pixels are those of Pillow's resampler.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -28,9 +29,12 @@ from .base import (
     Tensors,
     TokenGrid,
     TokenLayout,
+    View,
     decode_or_blank,
     first_placeholder_slot,
 )
+from .blobs import MediaData, as_bytes
+from .budget import PIXEL_KEYWORDS, Budget
 from .decode import Augment, Pixels, Size, augment_picture, ceil_div, decode_picture, jpeg_header, upright_size
 from .tiler import PILLOW_FILTERS, WHOLE, Normalization, Tiler, Tiling
 
@@ -270,6 +274,18 @@ class Visual(BuiltInModality):
         self._augment = augment
         self._tiler = geometry.tiler()
         self._normalization = geometry.normalization()
+        self.budget_keywords = PIXEL_KEYWORDS if geometry.patches else ()
+
+    def with_budget(self, budget: Budget) -> "Visual":
+        sibling = copy.copy(self)
+        sibling.index_settings = dict(self.index_settings)
+        patches = self._geometry.patches
+        if patches:
+            max_pixels = budget.max_pixels or patches.max_pixels
+            patches = replace(patches, min_pixels=budget.min_pixels or patches.min_pixels, max_pixels=max_pixels)
+            sibling._geometry = replace(self._geometry, patches=patches)
+            sibling.index_settings["patches"] = patches.stored()
+        return sibling
 
     def _compact(self, tiles: Pixels, items: Sequence[MediaItem]) -> Tensors:
         """Gives the items' tiles, which lie in one flat array, their shape. Patches also get their grids."""
@@ -350,6 +366,16 @@ class Images(Visual):
     def measure(self, blob: Blob) -> Measure:
         return self._geometry.measure(*upright_size(blob))
 
+    def view(self, size: tuple[int, int], measure: Measure) -> View:
+        geometry = self._geometry
+        height, width = (geometry.short_side,) * 2 if geometry.short_side else (measure.height, measure.width)
+        if geometry.resize != "stretch":
+            if (height * size[1] >= width * size[0]) == (geometry.resize == "crop"):
+                width = max(1, size[1] * height // size[0])
+            else:
+                height = max(1, size[0] * width // size[1])
+        return View.centred((height, width), (measure.height, measure.width))
+
     def synthetic_measures(self) -> list[Measure]:
         sizes = [bucket.size for bucket in self.buckets] or [(224, 224)]
         return [self._geometry.measure(*size) for size in sizes]
@@ -365,8 +391,9 @@ class Images(Visual):
             tiles[offsets[index] : offsets[index + 1]] = decode_or_blank(items[index], self.decode, self._blank, data)
         return self._compact(tiles, items)
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Pixels:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Pixels:
         """Returns the tiles of one picture, as a flat array."""
+        data = as_bytes(data)
         size = Size(measure.height, measure.width)
         stored = jpeg_header(data) if self._shrinks_jpegs else None
         shrink = self._tiler.fitting.max_shrink(stored, size) if stored else 1

@@ -15,6 +15,7 @@ import torch
 from .. import _native
 from ..runtime.threads import sleep_or_cancel, watched
 from .base import FileRange, MediaItem
+from .blobs import as_bytes
 from .decode import UPRIGHT, Header, Pixels, Size, libjpeg, size_of
 
 CANCEL_CHECK_SECONDS = 0.5
@@ -144,7 +145,7 @@ class Tiler:
 def _range_or_bytes(item: MediaItem) -> FileRange | bytes:
     """Returns where native code can read an item, or else the item's bytes."""
     sleep_or_cancel()
-    return item.local_range() or item.read()
+    return item.local_range() or as_bytes(item.read())
 
 
 def stretched(pixels: Pixels, size: Size) -> Pixels:

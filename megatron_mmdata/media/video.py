@@ -1,6 +1,7 @@
 """This module has the built-in modality for video, which takes a few evenly spaced frames of each."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from ..formats.records import Bad, Blob
 from ..recipe.media import Video
 from .base import Measure, MediaItem, Tensors, TokenGrid, TokenLayout, decode_or_blank
-from .decode import Augment, Clip, Pixels, Size, Timing, augment_frames, open_clip
+from .blobs import MediaData
+from .budget import FRAME_KEYWORDS, Budget
+from .clips import Clip, Timing, augment_frames, open_clip
+from .decode import Augment, Pixels, Size
 from .images import Geometry, Visual
 
 DEFAULT_MAX_FRAMES = 64
@@ -55,6 +59,22 @@ class Videos(Visual):
             self.index_settings["bucket_frames"] = [bucket.frames for bucket in settings.buckets]
         if settings.augment:
             self.decode_settings["augment"] = settings.augment
+        # Without patches, the videos of a micro-batch that have `frames` or a bucket stack, and so have one length.
+        if not settings.buckets and (self.has_grid or not settings.frames):
+            self.budget_keywords += FRAME_KEYWORDS
+
+    def with_budget(self, budget: Budget) -> "Videos":
+        sibling = super().with_budget(budget)
+        assert isinstance(sibling, Videos)
+        frames, fps = self._settings.frames, self._settings.fps
+        if budget.num_frames or budget.fps:
+            frames, fps = budget.num_frames, budget.fps
+        if frames and budget.max_frames:
+            frames = min(frames, budget.max_frames)
+        sibling._settings = replace(self._settings, frames=frames, fps=fps, max_frames=None)
+        sibling._max_frames = budget.max_frames or self._max_frames
+        sibling.index_settings.update(frames=frames, fps=fps, max_frames=sibling._max_frames)
+        return sibling
 
     def measure(self, blob: Blob) -> Measure:
         with open_clip(blob) as clip:
@@ -88,9 +108,9 @@ class Videos(Visual):
         tokens = (self.buckets[best].tokens or 0) * lengths[best]
         return Measure(tokens, size.height, size.width, frames=lengths[best], bucket=best)
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> SampledFrames:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> SampledFrames:
         size = Size(measure.height, measure.width)
-        with open_clip(Blob.of(data)) as clip:
+        with open_clip(data) as clip:
             span = self._sampled_span(clip, measure.frames)
             numbers = [index * span // measure.frames for index in range(measure.frames)]
             frames: Iterable[Pixels] = clip.frames(numbers)

@@ -15,11 +15,16 @@ from ..errors import DataError
 from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.format import Sections, media_range, payloads_of, record_of
-from ..media.base import FileRange, Measure, Modality, items_of
+from ..index.shard import FileBytes
+from ..media.base import FileRange, Measure, Modality
+from ..media.blobs import WHOLE, MediaData
 from ..storage.files import Range
 from ..storage.urls import is_url
 from ..tokenize.base import UNTRAINED
 from .documents import BadSamples, Documents, Segment
+
+MAX_FETCHED_FOR_STRETCH = 1 << 22
+"""A remote file of up to so many bytes is fetched whole and ahead of time, even if only a stretch is decoded."""
 
 
 class MediaRecord(NamedTuple):
@@ -47,28 +52,34 @@ def kept_records(segment: Segment, arrays: Sections) -> Iterator[MediaRecord]:
 
 
 def source_of(segment: Segment, arrays: Sections, number: int, section: str = "media") -> FileRange | Range | None:
-    """Returns where the bytes of an entry of "media" or "payloads" lie, or None if the index itself holds them."""
-    shard = segment.shard
-    place = shard.find_bytes(arrays, number, section)
+    """Returns where the bytes of an entry of "media" or "payloads" lie, or None if only the shard can read them."""
+    return _source_at(segment, arrays, segment.shard.find_bytes(arrays, number, section))
+
+
+def _source_at(segment: Segment, arrays: Sections, place: FileBytes | None) -> FileRange | Range | None:
     if place is None or not place.size:
         return None
-    path, offset, size, status = place
-    if is_url(path):
-        return Range(path, offset, size, status, f"{path}, {shard.key(arrays, segment.document)}")
-    return FileRange(os.fsencode(path), offset, size, status)
+    path, offset, size, status, details = place
+    if not is_url(path):
+        return None if details.deflated_size else FileRange(os.fsencode(path), offset, size, status)
+    if details.stretch != WHOLE and size > MAX_FETCHED_FOR_STRETCH and not details.deflated_size:
+        return None
+    return Range(path, offset, size, status, f"{path}, {segment.shard.key(arrays, segment.document)}")
 
 
-def _check_named_file(segment: Segment, source: FileRange) -> None:
+def _check_named_file(segment: Segment, place: FileBytes) -> None:
     """Raises if a file that a record names has been replaced. A start checks only a sample of a large source's."""
-    is_whole_named_file = source.status is None and source.offset == 0
+    is_whole_named_file = place.status is None and place.offset == 0
+    expected_size = place.size if is_whole_named_file else place.details.archive_size
+    if not expected_size or is_url(place.path):
+        return
     try:
-        has_changed = is_whole_named_file and os.stat(source.path).st_size != source.size
+        has_changed = os.stat(place.path).st_size != expected_size
     except OSError:  # The read will try again, and say what is wrong.
         return
     if has_changed:
         segment.shard.discard_index()
-        path = os.fsdecode(source.path)
-        raise DataError(f"{path} has changed since it was indexed. Restore it, or start again to index it anew.")
+        raise DataError(f"{place.path} has changed since it was indexed. Restore it, or start again to index it anew.")
 
 
 def remote_ranges(segments: Iterable[Segment]) -> list[Range]:
@@ -103,10 +114,9 @@ class _Item:
     documents: Documents
     bad_samples: BadSamples
 
-    def read(self) -> bytes:
-        if isinstance(self.source, Range):
-            return self.documents.fetched(self.source)
-        return self.segment.shard.read_media(self.arrays, self.number)
+    def read(self) -> MediaData:
+        fetched = self.documents.fetched(self.source) if isinstance(self.source, Range) else None
+        return self.segment.shard.read_media(self.arrays, self.number, fetched)
 
     def local_range(self) -> FileRange | None:
         return self.source if isinstance(self.source, FileRange) else None
@@ -167,7 +177,11 @@ class MediaStage:
             items += self._items_in(documents, document, decode)
 
         for modality in self._modalities:
-            spans = [(item.document, item.position, item.measure.tokens) for item in items_of(modality, items)]
+            spans = [
+                (item.document, item.position, item.measure.tokens)
+                for item in items
+                if item.modality.name == modality.name or modality.name in item.modality.carries
+            ]
             numbers = documents.table.number_placeholders(spans, modality.token_id)
             extras[f"{modality.name}_token_index"] = torch.from_numpy(numbers)
 
@@ -191,18 +205,19 @@ class MediaStage:
         # of its first answer, so that both answers see the same picture.
         key = documents.table.key(documents.together(document)[0])
         first_number = media_range(arrays, segment.document).start if segment.start else records[0].number
+        modalities = segment.shard.modalities() or self._modalities
         for record in records:
-            source = source_of(segment, arrays, record.number) if decode else None
-            if isinstance(source, FileRange):
-                _check_named_file(segment, source)
+            place = segment.shard.find_bytes(arrays, record.number) if decode else None
+            if place:
+                _check_named_file(segment, place)
             yield _Item(
-                modality=self._modalities[record.kind],
+                modality=modalities[record.kind],
                 measure=record.measure,
                 seed=_native.derive(key, record.number - first_number) if self._augment else None,
                 document=document,
                 position=record.position,
                 number=record.number,
-                source=source,
+                source=_source_at(segment, arrays, place),
                 segment=segment,
                 arrays=arrays,
                 documents=documents,

@@ -253,7 +253,7 @@ def _kept_fields(documents: Documents, segment: Segment) -> Mapping[str, object]
         location = source_of(segment, arrays, number, "payloads")
         if isinstance(location, Range):
             return documents.fetched(location)
-        return shard.read_media(arrays, number, "payloads")
+        return shard.read_bytes(arrays, number, "payloads")
 
     return shard.kept(arrays, segment.document, read_payload)
 
