@@ -20,6 +20,7 @@ from ..tokenize.offsets import any_of
 from .example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Part, Text
 from .extras import read_extras
 from .fields import Kind, Record, is_empty, kind_of_value
+from .grounding import Grounding
 from .masks import MaskedIds, read_masks
 from .media import MediaFields, MediaFinder, marks_of
 from .named_files import MissingFile, NamedFiles
@@ -44,6 +45,7 @@ class ExampleReader:
         media_fields: MediaFields,
         files: NamedFiles,
         renderer: Callable[[], ChatRenderer],
+        grounding: Grounding | None = None,
     ) -> None:
         """`renderer` is called only if a record is a conversation, since other data needs no chat template."""
         self.source = source
@@ -61,6 +63,7 @@ class ExampleReader:
         self._files = files
         self._finder = MediaFinder(media_fields, modalities, spec.bucketed, files)
         self._renderer = renderer
+        self._grounding = grounding
         self._is_causal = spec.objective == "causal"
         self._has_special_tokens = source.special_strings == "tokens"
 
@@ -113,7 +116,7 @@ class ExampleReader:
         if self.source.caption_prompt and self.source.prompt_format == "chat":
             return self._caption_as_chat(record, self.source.caption_prompt, content)
         if self.source.caption_prompt:
-            return [self._prompted_caption(record, self.source.caption_prompt, content)]
+            return [self._grounded(record, self._prompted_caption(record, self.source.caption_prompt, content))]
         if isinstance(content, str):
             pieces = self._finder.in_text(record, content)
             if pieces:
@@ -158,7 +161,7 @@ class ExampleReader:
             media = self._finder.of_caption(record)
             opening = [*media, Text(self._checked_text(prompt), trained=False)]
             is_interleaved = self._is_tokenized_with_text(media)
-        return [
+        examples = [
             Example(
                 [*opening, Text(self._checked_text(answer))],
                 Form.COMPLETION,
@@ -167,6 +170,7 @@ class ExampleReader:
             )
             for answer in answers
         ]
+        return [self._grounded(record, example) for example in examples]
 
     def completions_of_ids(self, record: Record, prompt: IdArray, answers: Sequence[IdArray]) -> list[Example]:
         """Returns an Example for each answer to a prompt, all of which have come from `checked_ids`."""
@@ -211,10 +215,14 @@ class ExampleReader:
             media = self._finder.of_conversation(record, turns)
             if _is_left_out(turns):
                 return self.left_out()
+            grounded = None
+            if self._grounding:
+                turns, grounded = self._grounding.conversation(record, turns, media)
             for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side):
                 own_media = media[: rendered.media_count]
                 marks = self._find_marks(rendered.text, own_media) if own_media else []
-                examples.append(chat_example(rendered, rendered.turns, list(zip(marks, own_media, strict=True))))
+                example = chat_example(rendered, rendered.turns, list(zip(marks, own_media, strict=True)))
+                examples.append(example._replace(grounded=grounded) if grounded else example)
         return examples
 
     def checked_ids(self, value: object) -> IdArray:
@@ -255,6 +263,9 @@ class ExampleReader:
             raise Bad("its text is ids, which cannot go through a chat template")
         question = Turn("user", split_at_marks(prompt, self.media_kinds))
         return self.chats(record, [[question, Turn("assistant", [self._checked_text(caption)])]])
+
+    def _grounded(self, record: Record, example: Example) -> Example:
+        return self._grounding.completion(record, example) if self._grounding else example
 
     def _interleaved(self, parts: Sequence[Part], is_splittable: bool = False) -> Example:
         return Example(
