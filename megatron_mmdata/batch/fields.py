@@ -79,7 +79,9 @@ FIELDS = {
     "padding_mask": Field("token", torch.bool, Stages.ALL, padding=True),
     "stream_loss_mask": Field("token", loss=True),
     **dict.fromkeys(_FROM_OTHER_LOADERS, Field("token", hf=True)),
-    **dict.fromkeys(("token_type_ids", "mm_token_type_ids"), Field("token", torch.int64, hf=True)),
+    **dict.fromkeys(
+        ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"), Field("token", torch.int64, hf=True)
+    ),
     # Megatron slices these for itself.
     "mrope_position_ids": Field("token", torch.int64, Stages.ALL, whole="whole_mrope_position_ids"),
     **{f"{kind}_token_index": Field("token", torch.int64, padding=-1, mask=f"{kind}_mask") for kind in _KINDS},

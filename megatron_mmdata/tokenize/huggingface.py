@@ -12,6 +12,8 @@ import re
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +45,9 @@ TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end_of_t
 
 MIN_UNREADABLE_CHARACTERS = 16
 """A shorter text, such as a single emoji, may be all UNK without saying that the tokenizer is wrong for it."""
+
+TEKKEN_FILE = "tekken.json"
+"""Some of Mistral's models, such as Voxtral, have no other file of their tokenizer."""
 
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 MAX_PROTEIN_VOCABULARY = 64
@@ -202,6 +207,8 @@ class HuggingFace(Tokenizer):
             paths = {"default": default_path, "tool_use": self._files.find("additional_chat_templates/tool_use.jinja")}
             return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
         given = self._files.settings("chat_template.json").get("chat_template") or self._settings.get("chat_template")
+        if not given and not self._files.find("tokenizer.json") and (tekken := self._files.find(TEKKEN_FILE)):
+            given = _from_tekken(tekken).chat_template
         if isinstance(given, list):
             return {item["name"]: item["template"] for item in given}
         if isinstance(given, dict):
@@ -275,15 +282,27 @@ def _load(files: ModelFiles) -> tuple[Engine, str]:
 
 
 def _convert(files: ModelFiles) -> str:
-    """Returns a tokenizer.json for a model that comes with only a vocab.txt or a SentencePiece file."""
+    """Returns a tokenizer.json for a model that comes with only a vocab.txt, a SentencePiece file or Mistral's."""
     esm_tokens = esm_vocabulary(files)
     if esm_tokens:
         return esm_definition(esm_tokens)
+    tekken = files.find(TEKKEN_FILE)
+    if tekken:
+        return str(_from_tekken(tekken).backend_tokenizer.to_str())
     from transformers import AutoTokenizer
 
     place = files.folder or files.repository
     converted = AutoTokenizer.from_pretrained(place, revision=files.revision, trust_remote_code=False)
     return converted.backend_tokenizer.to_str()
+
+
+def _from_tekken(path: Path) -> Any:
+    """Returns Mistral's tokenizer as one of Transformers. It has a chat template if mistral-common is installed."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # Mistral's own tokenizer does, and the conversion forgets it.
+    return tokenizer
 
 
 def _digest(definition: str, declared: list[AddedToken], engine: Engine) -> str:

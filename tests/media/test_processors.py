@@ -1,14 +1,12 @@
 """`processor:`, held against each family's own processor and model."""
 
 import functools
-import io
 import json
 import logging
 import pickle
 import shutil
 
 import numpy as np
-import PIL.Image
 import pytest
 import torch
 from media_support import movie, noise, saved, tone, write_tar
@@ -21,6 +19,7 @@ from megatron_mmdata.media import tiler
 pytest.importorskip("torchvision")
 pytest.importorskip("av")
 import families
+from processor_support import alone, chat, inputs_of, opened, recipe_of
 from transformers.video_utils import load_video
 
 pytestmark = [
@@ -54,34 +53,6 @@ def picture(number, kind="JPEG"):
     return saved(noise(*SIZES[number % len(SIZES)], number), kind)
 
 
-def opened(data):
-    return PIL.Image.open(io.BytesIO(data)).convert("RGB")
-
-
-def recipe_of(folder, model, records, source=None, **keys):
-    """Each record's `files` become files, and are listed by their kind."""
-    lines = []
-    for number, record in enumerate(records):
-        line = {key: value for key, value in record.items() if key != "files"}
-        for place, (kind, data) in enumerate(record.get("files", ())):
-            (folder / f"{number}-{place}").write_bytes(data)
-            line.setdefault(f"{kind}s", []).append(f"{number}-{place}")
-        lines.append(json.dumps(line))
-    (folder / "data.jsonl").write_text("\n".join(lines))
-    named = {} if any("processor" in keys.get(kind, ()) for kind in ("image", "audio")) else {"processor": str(model)}
-    settings = {"seq_length": 1024, "sources": [{"path": "data.jsonl", **(source or {})}], "max_bad": 0}
-    return mm.Recipe.from_dict(settings | named | keys, folder=folder)
-
-
-def chat(*files, answer="Noise."):
-    content = [part for kind, _ in files for part in ({"type": kind}, {"type": "text", "text": "What is it?"})]
-    turns = [
-        ("user", content or [{"type": "text", "text": "And these?"}]),
-        ("assistant", [{"type": "text", "text": answer}]),
-    ]
-    return {"messages": [{"role": role, "content": parts} for role, parts in turns], "files": files}
-
-
 def theirs(processor, folder, record, text=None, video=None):
     """What the processor makes of a record, given the files as a user would give them."""
     given = {}
@@ -101,16 +72,6 @@ def theirs(processor, folder, record, text=None, video=None):
     made = processor(text=[text], **given, add_special_tokens=not text.startswith("<s>"), return_tensors="pt")
     made.pop("video_metadata", None)
     return made
-
-
-def alone(recipe):
-    """Each record's batch, in their order."""
-    batches = one_pass(mm.Recipe(**vars(recipe) | {"packing": "none", "pad": "tight"}))
-    return sorted(batches, key=lambda batch: int(batch.documents[0].rpartition(" ")[2]))
-
-
-def inputs_of(batch):
-    return mm.get_batch(style="hf", external_batch=batch, device="cpu")[0]
 
 
 def assert_like(batch, made):

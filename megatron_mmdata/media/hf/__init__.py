@@ -1,6 +1,14 @@
 """This package lets a Transformers processor decide the placeholders and tensors of media.
 
-processor.py loads and calls the processor. modalities.py asks it what stands for an item, and decodes items for it.
-group.py learns from probes how it must be called, and has it make a micro-batch's tensors. fast_paths.py replaces the
-common image processors with native code, and rope.py gets the positions from the model.
+| file | job |
+|---|---|
+| processor.py | Loads and calls the processor. voxtral.py adapts the one that takes no marks. |
+| keywords.py | Turns the recipe's keys into the processor's keywords. |
+| modalities.py | Asks the processor what stands for an item, and decodes items for it. |
+| probes.py | Learns at the start how the processor behaves, and refuses what packed rows cannot reproduce. |
+| group.py | Has the processor make a micro-batch's tensors. joining.py joins those of several calls. |
+| token_types.py, rope.py | Give the tensors that have an entry for each token: type ids and positions. |
+| views.py | Finds where a picture lies in what the model sees, for coordinates and previews. |
+| fast_paths.py | Replaces the common image processors with native code. |
+| opening.py | Makes the group that a recipe asks for. |
 """

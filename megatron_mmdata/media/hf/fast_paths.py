@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ... import _native
-from ..base import Tensors
+from ..base import Tensors, View
 from ..decode import Pixels, Size, ceil_div, size_of
 from ..tiler import PILLOW_FILTERS, WHOLE, Normalization, Tiler, Tiling
 from .processor import Features, Medium, Processor, Sample
@@ -62,7 +62,7 @@ class FastPath:
 
     def __init__(self, processor: Processor, ties_pictures: bool) -> None:
         """Reads the processor's settings. `ties_pictures` says that a picture's tokens depend on those beside it."""
-        self.settings = processor.settings("image")
+        self.settings = processor.image_settings()
         self.module = sys.modules[type(processor.parts["image"]).__module__]
         """The Transformers module that defines the image processor, and the functions that choose its sizes."""
         self._ties_pictures = ties_pictures
@@ -102,6 +102,11 @@ class FastPath:
         else:
             raise UnsuitableSettings("its pictures have many shapes")
         return [Canvas(resized, crop or resized)]
+
+    def view(self, size: Size) -> View:
+        """Returns where a picture of this size lies in what the model sees of it."""
+        canvas = self.canvases(size)[0]
+        return View.centred(canvas.resized, canvas.size)
 
     def pattern_key(self, size: Size) -> Hashable | None:
         """Returns a key that all pictures with the same placeholders share, or None if the processor must be asked."""
@@ -143,6 +148,12 @@ class FastPath:
     def _other_features(self, pictures: list[PictureLayout], pictures_per_sample: list[int]) -> Features:
         """Returns what travels beside the tiles."""
         return {}
+
+    def finishes_like(self, other: "FastPath") -> bool:
+        """Returns whether `finish` can take the compact tiles of another fast path, which has other settings."""
+        names = ("image_mean", "image_std", "rescale_factor")
+        has_same_levels = all(self.settings[name] == other.settings[name] for name in names)
+        return has_same_levels and (self.tile_size, self.repeats) == (other.tile_size, other.repeats)
 
     def finish(self, tensors: Tensors) -> Tensors:
         """Replaces the compact tiles with the processor's normalised tensors."""
@@ -190,6 +201,11 @@ class AnyResPath(FastPath):
         resized = Size(*self.module.get_patch_output_size(blank, best, self.module.ChannelDimension.FIRST))
         return [Canvas(self.tile_size, self.tile_size), Canvas(resized, best)]
 
+    def view(self, size: Size) -> View:
+        """Returns the resized picture without its padding, which the model drops."""
+        resized = self.canvases(size)[1].resized
+        return View(*resized, *resized)
+
     def pattern_key(self, size: Size) -> None:
         """Returns None. The padding gets no tokens, so their number depends on the picture's exact ratio."""
 
@@ -224,6 +240,10 @@ class Idefics3Path(FastPath):
         if whole == self.tile_size:
             return [Canvas(first, whole)]
         return [Canvas(first, whole), Canvas(self.tile_size, self.tile_size)]
+
+    def view(self, size: Size) -> View:
+        whole = self.canvases(size)[0].size
+        return View(*whole, *whole)
 
     def _in_whole_tiles(self, length: int) -> int:
         side = self.tile_size.height

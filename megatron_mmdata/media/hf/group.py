@@ -1,55 +1,26 @@
-"""This module has a Transformers processor make the tensors of a micro-batch.
-
-Processors differ in how they must be called, and none of them says how. A ProcessorGroup finds that out at the start,
-by running its processor on a few blanks, which we call probes.
-"""
+"""This module has a Transformers processor make the tensors of a micro-batch."""
 
 import contextlib
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
+import json
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...errors import DataError, RecipeError
-from ...formats.records import Bad
-from ...recipe.media import Audio, Image, Video
-from ...recipe.specs import IndexSpec
-from ...storage.hub import ModelFiles
-from ..base import (
-    TIED,
-    Measure,
-    MediaItem,
-    Modality,
-    ModalityGroup,
-    Pattern,
-    Tensors,
-    TokenLayout,
-    decode_or_blank,
-    item_ids,
-)
-from ..decode import Augment
-from .fast_paths import find_fast_path
-from .modalities import ProcessorImages, ProcessorModality, ProcessorSounds, ProcessorVideos
-from .processor import KEYWORD_GROUPS, Features, Keywords, Medium, Output, Processor, Unsupported, quiet
+from ...formats.records import Bad, Blob
+from ..base import TIED, Measure, MediaItem, Modality, ModalityGroup, Pattern, Tensors, TokenLayout, decode_or_blank
+from .fast_paths import TILES, FastPath, find_fast_path
+from .joining import Unjoinable, joined
+from .keywords import Keywords
+from .modalities import AnyModality, ProcessorImages, ProcessorModality, ProcessorSounds, ProcessorVideos
+from .probes import Behaviour, Company, check_budget_has_effect, probe, probe_mixing
+from .processor import TYPE_ID_FEATURES, Features, Medium, Processor, Unsupported, quiet
 from .rope import find_rope
+from .token_types import TokenTypes
 
-TEXT_FEATURES = ("input_ids", "attention_mask", "video_metadata")
-TYPE_ID_FEATURES = ("token_type_ids", "mm_token_type_ids")
-RECIPE_KEYS = {
-    "image": ("processor", "min_pixels", "max_pixels", "augment"),
-    "video": ("processor", "min_pixels", "max_pixels", "augment", "frames", "fps", "max_frames", "frame_rate"),
-    "audio": ("processor",),
-}
-"""These keys of a recipe's sections have an effect under a processor. It decides all else itself."""
 MAX_ITEMS_IN_MESSAGE = 8
-
-AnyModality = ProcessorModality[Any]
-Section = Image | Video | Audio
 
 
 class _Decoded(NamedTuple):
@@ -59,202 +30,239 @@ class _Decoded(NamedTuple):
     medium: Medium
 
 
-@dataclass
-class _TokenTypes:
-    """A _TokenTypes has the values that a processor puts in one tensor of type ids."""
-
-    of_text: int
-    of_media: dict[int, int] = field(default_factory=dict)
-    """The type of each id that occurs in the pattern of an item."""
-
-
 class ProcessorGroup(ModalityGroup):
-    """A ProcessorGroup holds the modalities of one processor, and calls it for their items."""
+    """A ProcessorGroup holds the modalities of one processor, and calls it for their items.
 
-    def __init__(self, processor: Processor, wanted: Sequence[AnyModality], optional: Sequence[str]) -> None:
-        """Probes the processor. A kind of media that is `optional` is left out if the processor fails on it."""
+    A source with `processor_kwargs` of its own has another group behind this one, which loads that source's items.
+    """
+
+    def __init__(
+        self,
+        processor: Processor,
+        wanted: Sequence[AnyModality],
+        optional: Sequence[str],
+        group_with: Callable[[Keywords], "ProcessorGroup"],
+    ) -> None:
+        """Probes the processor. If it fails on a kind that is `optional`, only a record that has one is refused.
+
+        `group_with` makes the same group with other keywords.
+        """
         self.processor = processor
         self.modalities: dict[str, AnyModality] = {}
-        self._probes: dict[str, list[Output]] = {}
-        self._token_types: dict[str, _TokenTypes] = {}
-        self._batched_kinds: set[str] = set()
-        """The kinds for which the processor takes samples of different sizes in one call."""
-
-        with quiet():
-            self._add_modalities(wanted, optional)
-            images = self.modalities.get("image")
-            self._images = images if isinstance(images, ProcessorImages) else None
-            self._feature_names = {kind: set(_media_features(outputs[0])) for kind, outputs in self._probes.items()}
-            self._ties_pictures = self._probe_ties()
-            self._mixes_pictures_and_video = self._probe_mixing()
-            self._fast_path = None
-            if self._images:
-                self._fast_path = self._images.fast_path = find_fast_path(processor, self._ties_pictures)
+        self._behaviours: dict[str, Behaviour] = {}
+        self._token_types: dict[str, TokenTypes] = {}
+        self._unmixable: list[tuple[str, str]] = []
+        self._group_with = group_with
+        self._groups_of_sources: dict[str, ProcessorGroup] = {}
+        self._lock = threading.Lock()
 
         self._rope = find_rope(processor)
-        if self._rope and self._images and self._fast_path and self._fast_path.merge_size:
-            self._rope.try_native_positions(self._probes["image"], self._images.token_id, self._fast_path.merge_size)
-        videos = self.modalities.get("video")
-        if self._rope and isinstance(videos, ProcessorVideos):
-            videos.has_positions = self._rope.can_place_video
+        with quiet():
+            self._add_modalities(wanted, optional)
+            self._probe_pairs_of_kinds()
+            self._fast_path = self._find_fast_path()
+        self._joints = {name: joint for each in self._behaviours.values() for name, joint in each.joints.items()}
+        self._connect_video()
         self.positions_need_decoding = self._rope is not None
-        self.adds_bos = self._probe_bos()
+        first_ids = next(iter(self._behaviours.values())).outputs[0].features.get("input_ids")
+        self.adds_bos = first_ids is not None and int(first_ids[0, 0]) == processor.tokenizer.bos_token_id
 
     # Probing
 
     def _add_modalities(self, wanted: Sequence[AnyModality], optional: Sequence[str]) -> None:
-        """Probes each modality and keeps those that work. Raises Unsupported if a required one fails, or all do."""
-        faults = []
+        """Probes each modality. Raises Unsupported if a required one fails, or all do."""
+        refusals = []
         for modality in wanted:
+            modality.group = modality.own_group = self
+            convention = self.processor.convention
             try:
                 self._add_modality(modality)
             except Unsupported as fault:
-                faults.append(self._refusal(modality, fault))
+                self.processor.convention = convention
+                refusals.append(f"{self.processor.name} cannot be used for {modality.name}: {fault}.")
                 if modality.name not in optional:
-                    raise faults[0] from None
-        if not self.modalities:
-            raise faults[0]
-
-    def _refusal(self, modality: AnyModality, fault: Unsupported) -> Unsupported:
-        return Unsupported(
-            f"{self.processor.name} cannot be used for {modality.name}: {fault}. "
-            "The manual lists the processors that work."
-        )
+                    raise Unsupported(refusals[-1]) from None
+                if modality.refuse(refusals[-1]):
+                    self.modalities[modality.name] = modality
+        if not self._behaviours:
+            raise Unsupported(refusals[0])
 
     def _add_modality(self, modality: AnyModality) -> None:
-        outputs = self._probe_calling_convention(modality)
-        if modality.mark:
-            self._learn_token_types(modality, outputs)
-            if not self._works_without_ids(modality, outputs[0]):
-                self.processor.needs_ids = True
-        if modality.name != "video":  # Few processors can stack videos of different lengths.
-            with contextlib.suppress(Exception):
-                self.processor.run([[blank] for blank in modality.probe_blanks()])
-                self._batched_kinds.add(modality.name)
-        modality.group = self
-        self._probes[modality.name] = outputs
+        behaviour = probe(modality)
+        for output in behaviour.outputs:
+            for name in output.features.keys() & TYPE_ID_FEATURES:
+                types = self._token_types.setdefault(name, TokenTypes(self.processor, name))
+                types.learn(modality.name, output, modality.pattern_of(output).ids)
+        if self._rope:
+            self._rope.learn(modality.name, behaviour.outputs)
+        self._behaviours[modality.name] = behaviour
         self.modalities[modality.name] = modality
 
-    def _probe_calling_convention(self, modality: AnyModality) -> list[Output]:
-        """Returns the outputs for a modality's probes. Pictures are passed in each way in turn, until one works."""
-        processor = self.processor
-        if modality.name == "image":
-            conventions = [(False, True), (False, False), (True, True), (True, False)]
-        else:
-            conventions = [(processor.needs_pillow, processor.nests_images)]
-        for needs_pillow, nests_images in conventions:
-            processor.needs_pillow = needs_pillow
-            processor.nests_images = nests_images
-            try:
-                return modality.probe()
-            except (Unsupported, MemoryError):
-                raise
-            except Exception as error:
-                cause = f"it raises {type(error).__name__} on a blank ({error})"
-        raise Unsupported(cause)
+    def _probe_pairs_of_kinds(self) -> None:
+        for kinds in itertools.combinations(self._behaviours, 2):
+            behaviours = [self._behaviours[kind] for kind in kinds]
+            company = probe_mixing([self.modalities[kind] for kind in kinds], behaviours)
+            if company is None:
+                self._unmixable.append(kinds)
+            for behaviour in behaviours:
+                if company is Company.NUMBERED and behaviour.company is Company.IGNORED:
+                    behaviour.company = company
 
-    def _learn_token_types(self, modality: AnyModality, outputs: list[Output]) -> None:
-        """Notes the type ids that the processor gives a modality's tokens. Any other tensor per token is refused."""
-        for output in outputs:
-            ids = output.features["input_ids"][0].tolist()
-            ids_of_media = set(modality.pattern_of(output).ids.tolist())
-            for name, value in output.features.items():
-                if name in TYPE_ID_FEATURES:
-                    types = value[0].tolist()
-                    known = self._token_types.setdefault(name, _TokenTypes(of_text=int(types[-1])))
-                    for token, token_type in zip(ids, types, strict=True):
-                        if token in ids_of_media:
-                            known.of_media[token] = token_type
-                elif name not in TEXT_FEATURES and all(_has_entry_per_token(each, name) for each in outputs):
-                    raise Unsupported(f"its `{name}` has an entry for each token, and cannot be packed")
+    def _find_fast_path(self) -> FastPath | None:
+        images = self.modalities.get("image")
+        if "image" not in self._behaviours or not isinstance(images, ProcessorImages):
+            return None
+        behaviour = self._behaviours["image"]
+        fast_path = images.fast_path = find_fast_path(self.processor, behaviour.company is Company.TIED)
+        if self._rope and fast_path and fast_path.merge_size:
+            self._rope.try_native_positions(behaviour.outputs, images.token_id, fast_path.merge_size)
+        return fast_path
 
-    def _works_without_ids(self, modality: AnyModality, expected: Output) -> bool:
-        """Returns whether the first probe gives the same tensors when its text is not really tokenized."""
-        try:
-            output = self.processor.run([modality.probe_blanks()[:1]])
-            torch.testing.assert_close(_media_features(output), _media_features(expected), rtol=0, atol=0)
-        except Exception:
-            return False
-        return True
+    def _connect_video(self) -> None:
+        """Gives videos their sound if the model hears it, and refuses them if their positions would be a guess."""
+        videos = self.modalities.get("video")
+        sounds = self.modalities.get("audio")
+        if "video" not in self._behaviours or not isinstance(videos, ProcessorVideos):
+            return
+        if self.processor.hears and "audio" in self._behaviours and isinstance(sounds, ProcessorSounds):
+            videos.hear_with(sounds)
+            if self._behaviours["audio"].company is Company.TIED:
+                self._behaviours["video"].company = Company.TIED
+        if self._rope and not self._rope.can_place_video:
+            videos.refusal = (
+                f"{self.processor.name} has no config.json, on which the positions of a video depend. "
+                "Put the model's config.json beside it."
+            )
 
-    def _probe_ties(self) -> bool:
-        """Returns whether a picture's tokens depend on the other pictures of its sample, as in LLaVA-OneVision."""
-        if not self._images or not self._images.mark:
-            return False
-        try:
-            together = self._images.ask(self._images.probe_shapes[:2]).expansions[0]
-        except Exception:  # A record with several pictures will then be bad, with the processor's reason.
-            return True
-        alone = [output.expansions[0][0] for output in self._probes["image"][:2]]
-        return together != alone
-
-    def _probe_mixing(self) -> bool:
-        """Returns whether a sample may have both pictures and video. SmolVLM silently drops the pictures."""
-        shared = self._feature_names.get("image", set()) & self._feature_names.get("video", set())
-        if not shared:
-            return True
-        kinds = ("image", "video")
-        alone = [self._probes[kind][0].features for kind in kinds]
-        try:
-            both = self.processor.run([[self.modalities[kind].probe_blanks()[0] for kind in kinds]]).features
-            return all(both[name].numel() >= sum(features[name].numel() for features in alone) for name in shared)
-        except Exception:
-            return False
-
-    def _probe_bos(self) -> bool:
-        first_probe = next(iter(self._probes.values()))[0]
-        ids = first_probe.features.get("input_ids")
-        return ids is not None and int(ids[0, 0]) == getattr(self.processor.tokenizer, "bos_token_id", None)
+    def check_budget(self, given: Keywords) -> None:
+        """Refuses a limit among some of the group's keywords that has no effect."""
+        with quiet():
+            check_budget_has_effect(self.processor, [self.modalities[kind] for kind in self._behaviours], given)
 
     def written_tokens(self) -> dict[str, int]:
         """Returns the tokens that the processor wrote for the probes, with their ids."""
         ids: set[int] = set()
-        for kind, modality in self.modalities.items():
-            if modality.mark:
-                for output in self._probes[kind]:
-                    ids.update(modality.pattern_of(output).ids.tolist())
-        return {self.processor.inner.tokenizer.convert_ids_to_tokens(token_id): token_id for token_id in sorted(ids)}
+        for kind, behaviour in self._behaviours.items():
+            if self.modalities[kind].mark:
+                for output in behaviour.outputs:
+                    ids.update(self.modalities[kind].pattern_of(output).ids.tolist())
+        return {self.processor.tokenizer.convert_ids_to_tokens(token_id): token_id for token_id in sorted(ids)}
+
+    def for_keywords(self, keywords: Keywords) -> "ProcessorGroup":
+        """Returns the group for a source whose own `processor_kwargs` are these."""
+        key = json.dumps(keywords, sort_keys=True)
+        with self._lock:
+            if key not in self._groups_of_sources:
+                table = self.processor.keyword_table
+                table.check(keywords, self.processor.name)
+                group = self._group_with(table.overridden(self.processor.options, keywords))
+                group.check_budget(keywords)
+                self._adopt(group)
+                self._groups_of_sources[key] = group
+            return self._groups_of_sources[key]
+
+    def _adopt(self, group: "ProcessorGroup") -> None:
+        """Makes a source's group part of this one. Refuses it if their items cannot share a micro-batch."""
+        for kind in group._behaviours.keys() - self._behaviours.keys():
+            raise RecipeError(
+                f"{self.processor.name} takes {kind} only with a source's `processor_kwargs`. Give them to the recipe."
+            )
+        for kind in group._behaviours:
+            features = [each._behaviours[kind].outputs[0].media_features() for each in (self, group)]
+            try:
+                joined(features, self._joints)
+            except Unjoinable as error:
+                raise RecipeError(
+                    f"A source's `processor_kwargs` give its {kind} a size that cannot share a micro-batch with the "
+                    f"recipe's under {self.processor.name}: {error}. Give the recipe and its sources one size."
+                ) from None
+        for modality in group.modalities.values():
+            modality.group = self
 
     # Indexing
 
-    def measure_together(
-        self, media: Sequence[tuple[Modality, Measure]], *, as_one: bool
-    ) -> dict[int, tuple[Measure, Pattern]]:
-        pictures = {index: measure for index, (modality, measure) in enumerate(media) if modality.name == "image"}
-        has_video = any(modality.name == "video" for modality, _ in media)
-        if pictures and has_video and not self._mixes_pictures_and_video:
-            raise Bad("it has both pictures and video, which this processor cannot take in one sample")
-        if not (self._ties_pictures and as_one and len(pictures) > 1):
-            return {}
+    def ignores_company(self, kind: str) -> bool:
+        """Returns whether an item of this kind has the same tokens whatever else its sample has."""
+        return self._behaviours[kind].company is Company.IGNORED
 
-        images = self.modalities["image"]
-        expansions = images.ask([images.shape_of(measure) for measure in pictures.values()]).expansions[0]
+    def measure_together(
+        self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
+    ) -> dict[int, tuple[Measure, Pattern]]:
+        group = _own(media[0][0]).own_group
+        kinds = {modality.name for modality, *_ in media}
+        for pair in group._unmixable:
+            if kinds.issuperset(pair):
+                both = " and ".join(pair).replace("image", "pictures")
+                raise Bad(f"it has both {both}, which this processor cannot take in one sample")
+
+        changing = (Company.NUMBERED, Company.TIED) if as_one else (Company.NUMBERED,)
+        companies = [group._behaviours[modality.name].company for modality, *_ in media]
+        indices = [index for index, company in enumerate(companies) if company in changing]
+        if len(indices) < 2:
+            return {}
+        modalities = [_own(media[index][0]) for index in indices]
+        blanks = [each.blank_for(*media[index][1:]) for each, index in zip(modalities, indices, strict=True)]
+        expansions = modalities[0].ask_about(blanks).expansions[0]
+        patterns = [each.pattern_of_expansion(text) for each, text in zip(modalities, expansions, strict=True)]
+        measures = [media[index][1] for index in indices]
+        tokens = [len(pattern.ids) for pattern in patterns]
+        has_changed = tokens != [measure.tokens for measure in measures]
         changes = {}
-        for (index, measure), expansion in zip(pictures.items(), expansions, strict=True):
-            pattern = images.pattern_of_expansion(expansion)
-            changes[index] = measure._replace(tokens=len(pattern.ids), bucket=TIED), pattern
+        for index, measure, pattern in zip(indices, measures, patterns, strict=True):
+            # A picture's tensors may change though its tokens do not.
+            is_tied = companies[index] is Company.TIED and (has_changed or media[index][0].name == "image")
+            changes[index] = measure._replace(tokens=len(pattern.ids), bucket=TIED if is_tied else 0), pattern
         return changes
 
     # Loading
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
-        tensors = dict(self._empty_tensors)
-        samples = self._samples_of(items)
+        runs = itertools.groupby(items, lambda item: _own(item.modality).own_group)
+        try:
+            calls = [(group, group._load_own(list(run))) for group, run in runs]
+            # Compact tiles are finished by this group's fast path, and only if all the pictures are such.
+            is_compact = all(
+                self._can_finish(group) if TILES in each else "pixel_values" not in each for group, each in calls
+            )
+            features = joined([each if is_compact else group._finished(each) for group, each in calls], self._joints)
+        except Unjoinable as error:
+            raise DataError(
+                f"{self.processor.name} cannot put {_described(items)} in one micro-batch: {error}. "
+                "Give them one size, for example with `video.frames`."
+            ) from None
+        return {**self._empty_tensors, **features}
+
+    def _can_finish(self, group: "ProcessorGroup") -> bool:
+        return bool(self._fast_path and group._fast_path and self._fast_path.finishes_like(group._fast_path))
+
+    def _finished(self, features: Features) -> Features:
+        return self._fast_path.finish(features) if self._fast_path and TILES in features else features
+
+    def _load_own(self, items: Sequence[MediaItem]) -> Features:
+        """Returns the tensors of items that were measured with this group's keywords."""
+        samples = [self._decode(sample) for sample in self._samples_of(items)]
         kinds = sorted({item.modality.name for item in items})
-        if any(self._feature_names[a] & self._feature_names[b] for a, b in itertools.combinations(kinds, 2)):
+        names = [self._behaviours[kind].feature_names for kind in kinds]
+        if any(one & other for one, other in itertools.combinations(names, 2)):
             # Two kinds share a tensor, whose rows must stay in the order of the samples.
-            tensors.update(self._joined([self._run([self._decode(sample)]) for sample in samples]))
-            return tensors
-        for kind in kinds:
-            of_kind = [[item for item in sample if item.modality.name == kind] for sample in samples]
-            tensors.update(self._load_kind(kind, [self._decode(sample) for sample in of_kind if sample]))
-        return tensors
+            return joined([self._run([sample]) for sample in samples], self._joints)
+
+        loaded_together = [{kind} for kind in kinds]
+        if any(each.medium.sound is not None for sample in samples for each in sample):
+            loaded_together = [{"image"}, {"video", "audio"}]  # The sounds of videos lie among the others.
+        features: Features = {}
+        for of_call in loaded_together:
+            parts = [[each for each in sample if each.medium.kind in of_call] for sample in samples]
+            if any(parts):
+                features.update(self._load_samples(of_call, [part for part in parts if part]))
+        return features
 
     def _samples_of(self, items: Sequence[MediaItem]) -> list[list[MediaItem]]:
         """Groups the items into the samples that the processor gets, in the way in which they were measured."""
         samples = []
         for of_document in _by_document(items).values():
-            if self._ties_pictures and not any(item.measure.bucket == TIED for item in of_document):
+            could_be_tied = any(self._behaviours[item.modality.name].company is Company.TIED for item in of_document)
+            if could_be_tied and not any(item.measure.bucket == TIED for item in of_document):
                 samples += [[item] for item in of_document]
             else:
                 samples.append(of_document)
@@ -267,83 +275,70 @@ class ProcessorGroup(ModalityGroup):
             decoded.append(_Decoded(item, decode_or_blank(item, modality.decode, modality.blank)))
         return decoded
 
-    def _load_kind(self, kind: str, samples: list[list[_Decoded]]) -> Features:
-        """Returns the tensors of samples that have one kind of media, in as few calls as the processor allows."""
-        if kind == "image" and self._fast_path:
+    def _load_samples(self, kinds: set[str], samples: list[list[_Decoded]]) -> Features:
+        """Returns the tensors of samples that have these kinds of media, in as few calls as the processor allows."""
+        if kinds == {"image"} and self._fast_path:
             pictures = _media_in(samples)
             if self._fast_path.accepts(pictures):
                 return self._fast_path.load(pictures)
-        decoded = [each for sample in samples for each in sample]
-        if kind in self._batched_kinds or any(each.item.measure.bucket == TIED for each in decoded):
-            return self._run(samples)
-        return self._joined([self._run([[each]]) for each in decoded])
+
+        apart = []
+        for sample in samples:
+            is_tied = any(each.item.measure.bucket == TIED for each in sample)
+            apart += [sample] if is_tied else [[each] for each in sample]
+        if len(apart) > 1 and all(self._behaviours[kind].is_batched for kind in kinds):
+            # If that fails or changes an item's tokens, a call for each item either works or shows which is at fault.
+            with contextlib.suppress(DataError):
+                return self._run(samples)
+        return joined([self._run([sample]) for sample in apart], self._joints)
 
     def _run(self, samples: list[list[_Decoded]]) -> Features:
         """Calls the processor once, and checks that it makes as many tokens for each item as the index has."""
-        items = [each.item for sample in samples for each in sample]
+        decoded = [each for sample in samples for each in sample]
         try:
             output = self.processor.run(_media_in(samples), is_sampled=True)
         except MemoryError:
             raise
         except Exception as error:
-            described = "; ".join(item.describe() for item in items[:MAX_ITEMS_IN_MESSAGE])
             raise DataError(
                 f"{self.processor.name} raised {type(error).__name__} ({error}) for a micro-batch with "
-                f"{described}. Exclude the document that it cannot take."
+                f"{_described([each.item for each in decoded])}. Exclude the document that it cannot take."
             ) from error
 
         # An image processor without a tokenizer gives no expansions.
-        for item, expansion in zip(items, itertools.chain(*output.expansions), strict=False):
-            tokens = len(self.modalities[item.modality.name].pattern_of_expansion(expansion).ids)
-            # A video is exempt, because a blank that takes its place has other timestamps.
-            if tokens != item.measure.tokens and item.modality.name != "video":
+        for (item, medium), expansion in zip(decoded, itertools.chain(*output.expansions), strict=False):
+            # An item's number may be another in its row, and a blank in the place of a video has other timestamps.
+            if self._behaviours[medium.kind].company is Company.NUMBERED or medium.is_stand_in:
+                continue
+            tokens = len(self.modalities[medium.kind].pattern_of_expansion(expansion).ids)
+            if tokens != item.measure.tokens:
                 raise DataError(
                     f"{item.describe()} has {item.measure.tokens} tokens in the index, but {self.processor.name} now "
                     f"makes {tokens}. Use the Transformers that indexed it, or index it again in a new `index_dir`."
                 )
-        return _media_features(output)
-
-    def _joined(self, calls: list[Features]) -> Features:
-        """Joins the results of several calls into what one call would have given."""
-        joined: Features = {}
-        for name in dict.fromkeys(itertools.chain(*calls)):
-            values = [features[name] for features in calls if name in features]
-            are_arrays = all(hasattr(value, "shape") for value in values)
-            if are_arrays and len({value.shape[1:] for value in values}) == 1:
-                joined[name] = values[0] if len(values) == 1 else torch.cat(values)
-            elif are_arrays and name in self._padded_features:
-                joined[name] = torch.cat(_padded_alike(values))
-            else:
-                joined[name] = [row for value in values for row in value]
-        return joined
-
-    @functools.cached_property
-    def _padded_features(self) -> set[str]:
-        """The names of the tensors that the processor itself pads to the size of a call's largest sample."""
-        shapes = defaultdict(set)
-        for kind in self._batched_kinds:
-            for output in self._probes[kind]:
-                for name, value in _media_features(output).items():
-                    if isinstance(value, torch.Tensor):
-                        shapes[name].add(value.shape[1:])
-        return {name for name, seen in shapes.items() if len(seen) > 1}
+        return output.media_features()
 
     @functools.cached_property
     def _empty_tensors(self) -> Tensors:
         """The processor's tensors with no rows, so that every micro-batch has the same names."""
         empty = {}
-        for outputs in self._probes.values():
-            for name, value in _media_features(outputs[0]).items():
+        for behaviour in self._behaviours.values():
+            for name, value in behaviour.outputs[0].media_features().items():
                 if getattr(value, "ndim", 0):
                     empty[name] = value.new_empty(0, *value.shape[1:])
         return empty
 
     def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
-        type_ids = {name: _type_ids(types, items, layout) for name, types in self._token_types.items()}
+        type_ids = {name: types.tensor(items, layout) for name, types in self._token_types.items()}
         if self._rope is None:
             return type_ids
         positions = self._rope.positions(_by_document(items), layout, loaded, type_ids)
         return {**type_ids, "mrope_position_ids": positions}
+
+
+def _own(modality: Modality) -> AnyModality:
+    assert isinstance(modality, ProcessorModality)
+    return modality
 
 
 def _by_document(items: Sequence[MediaItem]) -> dict[int, list[MediaItem]]:
@@ -354,152 +349,11 @@ def _media_in(samples: list[list[_Decoded]]) -> list[list[Medium]]:
     return [[each.medium for each in sample] for sample in samples]
 
 
-def _media_features(output: Output) -> Features:
-    """Returns the features that describe the media, without those that describe the text."""
-    return {name: value for name, value in output.features.items() if name not in TEXT_FEATURES + TYPE_ID_FEATURES}
+def _described(items: Sequence[MediaItem]) -> str:
+    return "; ".join(item.describe() for item in items[:MAX_ITEMS_IN_MESSAGE])
 
 
-def _has_entry_per_token(output: Output, name: str) -> bool:
-    shape = getattr(output.features.get(name), "shape", ())
-    return bool(shape[:2] == output.features["input_ids"].shape)
+def open_group(*arguments):  # type: ignore
+    import importlib
 
-
-def _padded_alike(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Pads every axis but the first with zeros at its end, to the largest size that any of the tensors has."""
-    largest = np.max([tensor.shape[1:] for tensor in tensors], axis=0)
-    padded = []
-    for tensor in tensors:
-        gaps = []
-        for gap in (largest - tensor.shape[1:])[::-1]:  # `pad` starts from the last axis.
-            gaps += [0, int(gap)]
-        padded.append(torch.nn.functional.pad(tensor, gaps))
-    return padded
-
-
-def _type_ids(types: _TokenTypes, items: Sequence[MediaItem], layout: TokenLayout) -> torch.Tensor:
-    """Returns one tensor of type ids for a whole micro-batch."""
-    values = np.full(layout.slots, types.of_text, np.int8)
-    unlike_text = {token: value for token, value in types.of_media.items() if value != types.of_text}
-    for item in items:
-        ids = item_ids(item, layout)
-        start = layout.first_slot(item.document) + item.position
-        of_item = values[start : start + len(ids)]
-        for token, value in unlike_text.items():
-            of_item[ids == token] = value
-    return torch.from_numpy(values)
-
-
-# From the recipe to a ProcessorGroup
-
-MODALITY_TYPES: dict[str, type[AnyModality]] = {
-    "image": ProcessorImages,
-    "video": ProcessorVideos,
-    "audio": ProcessorSounds,
-}
-
-
-def open_group(
-    files: ModelFiles,
-    spec: IndexSpec,
-    kinds: Sequence[str],
-    augments: Mapping[str, Augment | None],
-    image_token_id: Callable[[], int],
-) -> ProcessorGroup:
-    """Loads a processor, and returns the group of those `kinds` that it takes.
-
-    `image_token_id` chooses the placeholder. It is called only for an image processor that has no tokenizer.
-    """
-    processor = Processor(files, spec.processor_kwargs)
-    wanted: list[AnyModality] = []
-    for kind in kinds:
-        section: Section | None = getattr(spec, kind)
-        if kind in processor.marks:
-            modality = MODALITY_TYPES[kind](processor, augments.get(kind))
-            _apply_section(modality, section, RECIPE_KEYS[kind])
-            wanted.append(modality)
-        elif kind == "image" and kind in processor.parts and not processor.marks:
-            wanted.append(_images_without_tokenizer(processor, spec.image, augments.get(kind), image_token_id))
-        elif section and _needs_processor(section):
-            raise Unsupported(f"{processor.name} has no token for {kind}. Remove `{kind}`, or name another.")
-    if not wanted:
-        raise Unsupported(f"{processor.name} has no token for pictures, video or audio. Name another.")
-    return ProcessorGroup(processor, wanted, optional=[kind for kind in kinds if not getattr(spec, kind)])
-
-
-def _needs_processor(section: Section) -> bool:
-    """Returns whether a section of the recipe relies on the processor, so that no built-in modality can serve it."""
-    return bool(section.processor) or (isinstance(section, Video) and not section.has_size())
-
-
-def _images_without_tokenizer(
-    processor: Processor, section: Image | None, augment: Augment | None, token_id: Callable[[], int]
-) -> ProcessorImages:
-    """Returns the modality of an encoder's own image processor, for which the recipe gives the placeholders."""
-    images = ProcessorImages(processor, augment)
-    _apply_section(images, section, (*RECIPE_KEYS["image"], "tokens", "token_id"))
-    if not section or not section.tokens:
-        raise RecipeError(
-            f"{processor.name} does not say which tokens stand for a picture. Name the processor of the whole "
-            "model, or add `image.tokens`."
-        )
-    images.use_fixed_placeholders(token_id(), section.tokens)
-    return images
-
-
-def _apply_section(modality: AnyModality, section: Section | None, allowed_keys: Sequence[str]) -> None:
-    """Passes the keys of a recipe's section on to the processor, and refuses those that would have no effect."""
-    if section is None:
-        return
-    processor = modality.processor
-    for key in fields(section):
-        if key.name not in allowed_keys and getattr(section, key.name) != key.default:
-            raise RecipeError(
-                f"`{modality.name}.{key.name}` has no effect, since {processor.name} decides that. Remove it. The "
-                "processor's own keywords go under `processor_kwargs`."
-            )
-    if isinstance(section, Audio):
-        return
-
-    keywords = _pixel_keywords(processor, modality.name, section)
-    if isinstance(section, Video):
-        keywords.update(_frame_keywords(processor, section))
-        modality.frame_rate = section.rate_of_lists()
-        modality.index_settings["frame_rate"] = modality.frame_rate
-    if section.augment:
-        modality.decode_settings["augment"] = section.augment
-    if keywords:
-        # This changes `options` in place, so the `index_settings` of all the processor's modalities have it.
-        group = KEYWORD_GROUPS[modality.name]
-        processor.options[group] = {**processor.options.get(group, {}), **keywords}
-
-
-def _pixel_keywords(processor: Processor, kind: str, section: Image | Video) -> Keywords:
-    """Returns the processor's keywords for `min_pixels` and `max_pixels`."""
-    if not (section.min_pixels or section.max_pixels):
-        return {}
-    part = processor.parts[kind]
-    if not hasattr(part, "merge_size") or not (part.size.shortest_edge and part.size.longest_edge):
-        raise RecipeError(
-            f"{processor.name} has no limits on the pixels of its {kind}. Remove `{kind}.min_pixels` and "
-            "`max_pixels`, and give its own keywords under `processor_kwargs`."
-        )
-    # Qwen's processors count pixels under these two names.
-    size = {
-        "shortest_edge": section.min_pixels or part.size.shortest_edge,
-        "longest_edge": section.max_pixels or part.size.longest_edge,
-    }
-    return {"size": size}
-
-
-def _frame_keywords(processor: Processor, section: Video) -> Keywords:
-    """Returns the processor's keywords for `frames`, `fps` and `max_frames`."""
-    keywords: Keywords = {}
-    if section.frames or section.fps:
-        keywords.update(do_sample_frames=True, fps=section.fps)
-    if section.frames:
-        keywords["num_frames"] = section.frames
-    if section.max_frames:
-        if "max_frames" not in processor.keywords("video"):
-            raise RecipeError(f"{processor.name} has no limit on frames. Use `video.frames` in place of `max_frames`.")
-        keywords["max_frames"] = section.max_frames
-    return keywords
+    return importlib.import_module(__package__ + ".opening").open_group(*arguments)

@@ -10,39 +10,44 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import PIL.Image
 import torch
+from numpy.typing import NDArray
 
-from ...errors import RecipeError
 from ...formats.records import Bad, Blob
-from ..base import Measure, Modality, Pattern, Previews, StoredItem, Tensors
+from ...recipe.sections import Source
+from ..base import Measure, Modality, Pattern, Previews, StoredItem, Tensors, View
+from ..blobs import MediaData
+from ..budget import KEYWORD_GROUPS
+from ..clips import Timing, augment_frames, open_clip
 from ..decode import (
     Augment,
     Pixels,
     Size,
-    Timing,
-    augment_frames,
     augment_picture,
-    count_samples,
     decode_picture,
-    decode_sound,
-    open_clip,
     size_of,
     upright_size,
 )
+from ..sound import Samples, count_samples, decode_sound, sound_of_video
 from ..tiler import stretched
 from .fast_paths import MIN_SIDE, TILES, FastPath
 from .processor import Medium, Output, Processor, Unsupported
+from .views import Fit, find_fit, fitted_view, only_picture, shown_in, size_of_grid, whole_view
+
+if TYPE_CHECKING:
+    from .group import ProcessorGroup
 
 MAX_CACHED_PATTERNS = 4096
 MAX_CACHED_SIZES = 16384
 MAX_CACHED_TIMINGS = 256
+PROBE_FRAMES = 12
+MIN_HEARD_SECONDS = 0.1
 
 Shape = TypeVar("Shape")
-"""The Size of a picture, the Timing of a video, or the number of samples of a sound."""
+"""The Size of a picture, the Footage of a video, or the number of samples of a sound."""
 
 
 class _SkipInPlaceArithmetic(torch.overrides.TorchFunctionMode):
@@ -62,7 +67,9 @@ class ProcessorModality(Modality, Generic[Shape]):
     values = ""  # The processor's tensors are already the model's, so nothing is finished.
     has_plain_placeholders = False
     probe_shapes: Sequence[Shape]
-    """The shapes of the blanks from which we learn what the processor does."""
+    """The shapes of the items from which we learn what the processor does."""
+    own_group: "ProcessorGroup"
+    """The group that has the same keywords. For a source with keywords of its own, `group` is the recipe's."""
 
     def __init__(self, processor: Processor, augment: Augment | None) -> None:
         self.processor = processor
@@ -70,30 +77,73 @@ class ProcessorModality(Modality, Generic[Shape]):
         self.wrapped_mark = processor.wrapped_marks.get(self.name)
         self.index_settings = {"processor": processor.digest, "processor_kwargs": processor.options}
         self.decode_settings = {}
+        self.corrections = {"processor": "items are numbered, videos are heard, and limits on frames hold"}
         self.pattern_of_expansion = functools.lru_cache(MAX_CACHED_PATTERNS)(processor.pattern)
         self._augment = augment
         # A tensor on the device `meta` has a shape and no values, so it costs nothing to resize.
         self._blank_device = "meta"
+        self.refusal: str | None = None
+        """The reason why no item of this kind can be used. The processor may still serve for other kinds."""
+        self.count_rows = functools.lru_cache(MAX_CACHED_SIZES)(self._count_rows)
 
-    def probe(self) -> list[Output]:
-        """Runs the processor on the probes and returns its outputs. Raises whatever the processor raises."""
-        outputs = [self.processor.run([[blank]], with_ids=True) for blank in self.probe_blanks()]
-        if self.mark:
-            counts = collections.Counter(self.pattern_of(outputs[0]).ids.tolist())
-            self.token_id = counts.most_common(1)[0][0]
-            if not self._works_on_meta(outputs[0]):
-                self._blank_device = "cpu"
-        return outputs
+    def for_source(self, source: Source) -> Modality:
+        if not source.processor_kwargs:
+            return self
+        return self.own_group.for_keywords(dict(source.processor_kwargs)).modalities[self.name]
 
-    def _works_on_meta(self, expected: Output) -> bool:
+    def refuse(self, reason: str) -> bool:
+        """Has every item stop the run with this reason. Returns False if no text can even have the mark."""
+        self.refusal = reason
+        self.index_settings = {}  # No document depends on them.
+        token_id = self.processor.tokenizer.get_added_vocab().get(self.mark) if self.mark else None
+        self.token_id = token_id or 0
+        return token_id is not None
+
+    def probe_media(self) -> list[Medium]:
+        """Returns an item of noise for each of the probes' shapes."""
+        rng = np.random.default_rng(0)
+        media = []
+        for shape in self.probe_shapes:
+            blank = self.blank_of_shape(shape, "cpu")
+            noise = rng.integers(0, 256, blank.value.shape, np.uint8)
+            value = torch.from_numpy(noise) if self.name != "audio" else noise.astype(np.float32) / 256 - 0.5
+            media.append(blank._replace(value=value))
+        return media
+
+    def extreme_shapes(self) -> Sequence[Shape]:
+        """Returns shapes on which any budget has an effect."""
+        return self.probe_shapes
+
+    def learn_from(self, probes: Sequence[Output]) -> None:
+        """Finds the placeholder, and the cheapest blanks that stand for the probes. Raises Unsupported if none do."""
+        counts = collections.Counter(self.pattern_of(probes[0]).ids.tolist())
+        self.token_id = counts.most_common(1)[0][0]
+        with contextlib.suppress(Bad):
+            if self.ask(self.probe_shapes[:1]).expansions == probes[0].expansions:
+                return
+        self._blank_device = "cpu"
         try:
-            return self.ask(self.probe_shapes[:1]).expansions == expected.expansions
-        except Bad:
-            return False
+            if self.ask(self.probe_shapes[:1]).expansions == probes[0].expansions:
+                return
+        except Bad as bad:
+            raise Unsupported(f"for a blank, {bad.cause}") from None
+        switches = [name for name in self.processor.keyword_table.of_kind[self.name] if "use_token_compression" in name]
+        remedy = "".join(f". Add `processor_kwargs: {{{name}: false}}`" for name in switches)
+        raise Unsupported(f"the number of its tokens depends on the content, which indexing does not decode{remedy}")
 
-    def probe_blanks(self) -> list[Medium]:
-        """Returns a blank with real values for each of the probes' shapes."""
-        return [self.blank_of_shape(shape, "cpu") for shape in self.probe_shapes]
+    def count_placeholders(self, expansion: str) -> int:
+        """Returns the number of placeholders in what a mark has become."""
+        return int((self.pattern_of_expansion(expansion).ids == self.token_id).sum())
+
+    def _count_rows(self, measure: Measure) -> dict[str, int]:
+        """Returns the number of rows that an item with this measure has in each of the processor's tensors."""
+        blank = self.blank_of_shape(self.shape_of(measure), self._blank_device)
+        features = self.ask_about([blank], is_sampled=True).media_features()
+        return {name: len(value) for name, value in features.items() if getattr(value, "ndim", 0)}
+
+    def has_sound(self, ids: NDArray[np.uint32]) -> bool:
+        """Returns whether the item that has these ids is a video with its sound."""
+        return False
 
     def blank_of_shape(self, shape: Shape, device: str) -> Medium:
         """Returns a black picture, a black video or silence."""
@@ -107,15 +157,22 @@ class ProcessorModality(Modality, Generic[Shape]):
         """Returns what takes the place of an item that cannot be decoded."""
         return self.blank_of_shape(self.shape_of(measure), "cpu")
 
-    def ask(self, shapes: Sequence[Shape]) -> Output:
-        """Returns what the processor makes of one sample with blanks of these shapes. Raises Bad if it refuses them."""
-        return self._ask_about([self.blank_of_shape(shape, self._blank_device) for shape in shapes])
+    def blank_for(self, measure: Measure, blob: Blob = None) -> Medium:
+        """Returns the cheapest blank for which the processor writes the same text as for an item."""
+        return self.blank_of_shape(self.shape_of(measure), self._blank_device)
 
-    def _ask_about(self, blanks: Sequence[Medium]) -> Output:
+    def ask(self, shapes: Sequence[Shape], processor: Processor | None = None) -> Output:
+        """Returns what the processor makes of one sample with blanks of these shapes. Raises Bad if it refuses them."""
+        return self.ask_about([self.blank_of_shape(shape, self._blank_device) for shape in shapes], processor)
+
+    def ask_about(
+        self, blanks: Sequence[Medium], processor: Processor | None = None, is_sampled: bool = False
+    ) -> Output:
+        """Does the same as `ask` for blanks that have been made already."""
         mode = _SkipInPlaceArithmetic() if self._blank_device == "meta" else contextlib.nullcontext()
         try:
             with mode:
-                return self.processor.run([blanks])
+                return (processor or self.processor).run([blanks], is_sampled=is_sampled)
         except (MemoryError, Unsupported):
             raise
         except Exception as error:  # Each processor has errors of its own.
@@ -128,19 +185,37 @@ class ProcessorModality(Modality, Generic[Shape]):
     def measure(self, blob: Blob) -> Measure:
         return self.examine(blob)[0]
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Medium:
+    def examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        return self._examine(blob)
+
+    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+        raise NotImplementedError
+
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         raise NotImplementedError
 
     def previews(self, tensors: Tensors, items: Sequence[StoredItem]) -> list[Previews]:
-        """Returns each item as the processor gets it, because each processor lays out its tensors in its own way."""
-        return [self._preview(item) for item in items]
+        """Decodes each item again, because each processor lays out its tensors in its own way."""
+        previews: list[Previews] = []
+        for item in items:
+            try:
+                previews.append(self._preview(self.decode(item.read(), item.measure, None), item.measure))
+            except Bad:
+                previews.append([])
+        return previews
 
-    def _preview(self, item: StoredItem) -> Previews:
-        try:
-            pixels = self.decode(item.read(), item.measure, None).pixels()
-        except Bad:
-            return []
-        return [PIL.Image.fromarray(frame) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
+    def _preview(self, medium: Medium, measure: Measure) -> Previews:
+        raise NotImplementedError
+
+    def _setting(self, name: str) -> Any:
+        """Returns the value that one of the processor's keywords has in our calls."""
+        options = self.processor.call_options[KEYWORD_GROUPS[self.name]]
+        return options.get(name, getattr(self.processor.parts[self.name], name, None))
+
+
+AnyModality = ProcessorModality[Any]
 
 
 class ProcessorImages(ProcessorModality[Size]):
@@ -156,6 +231,7 @@ class ProcessorImages(ProcessorModality[Size]):
         super().__init__(processor, augment)
         self.fast_path: FastPath | None = None
         self._pattern_of_size = functools.lru_cache(MAX_CACHED_SIZES)(self._find_pattern)
+        self._view_of_size = functools.lru_cache(MAX_CACHED_SIZES)(self._find_view)
         self._patterns_by_key: dict[Hashable, Pattern] = {}
         self._pattern_of_count: Callable[[int], Pattern] | None = None
         self._fixed_pattern: Pattern | None = None
@@ -166,13 +242,14 @@ class ProcessorImages(ProcessorModality[Size]):
         self._fixed_pattern = Pattern(np.full(tokens, token_id, np.uint32))
         self.index_settings.update(token_id=token_id, tokens=tokens)
 
-    def probe(self) -> list[Output]:
-        outputs = super().probe()
-        if self.mark:
-            # A processor that cannot count its placeholders, in whatever way it fails, is asked about blanks instead.
-            with contextlib.suppress(Exception):
-                self._learn_to_count([self.pattern_of(output) for output in outputs])
-        return outputs
+    def extreme_shapes(self) -> Sequence[Size]:
+        return (*self.probe_shapes, *self.EXTREME_SIZES[:2])
+
+    def learn_from(self, probes: Sequence[Output]) -> None:
+        super().learn_from(probes)
+        # A processor that cannot count its placeholders, in whatever way it fails, is asked about blanks instead.
+        with contextlib.suppress(Exception):
+            self._learn_to_count([self.pattern_of(output) for output in probes])
 
     def _learn_to_count(self, probe_patterns: list[Pattern]) -> None:
         """Finds out whether the processor's count of placeholders is enough to give a picture's pattern.
@@ -197,7 +274,8 @@ class ProcessorImages(ProcessorModality[Size]):
             self._pattern_of_count = pattern_of_count
 
     def _count_tokens(self, size: Size) -> int:
-        counts = self.processor.inner._get_num_multimodal_tokens([list(size)], **self.processor.options)
+        # Transformers documents this method for serving engines. Without it, the results are the same but come later.
+        counts = self.processor.inner._get_num_multimodal_tokens([list(size)], **self.processor.call_options)
         return int(counts.num_image_tokens[0])
 
     def blank_of_shape(self, shape: Size, device: str) -> Medium:
@@ -206,7 +284,7 @@ class ProcessorImages(ProcessorModality[Size]):
     def shape_of(self, measure: Measure) -> Size:
         return Size(measure.height, measure.width)
 
-    def examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
         size = upright_size(blob)
         pattern = self._pattern_of_size(size)
         return Measure(len(pattern.ids), size.height, size.width), pattern
@@ -233,7 +311,7 @@ class ProcessorImages(ProcessorModality[Size]):
         except Exception:  # Asking about a blank will show why.
             return None
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Medium:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         size = self.shape_of(measure)
         pixels = decode_picture(data)
         if size_of(pixels) != size:
@@ -242,6 +320,27 @@ class ProcessorImages(ProcessorModality[Size]):
             # The placeholders in the index are for the original size.
             pixels = stretched(augment_picture(self._augment, pixels, seed), size)
         return Medium.of_picture(pixels)
+
+    def view(self, size: tuple[int, int], measure: Measure) -> View:
+        return self._view_of_size(Size(*size))
+
+    def _find_view(self, size: Size) -> View:
+        """Returns the view of a picture. That of a picture which is cut into tiles is the whole of it."""
+        if self.fast_path and min(size) >= MIN_SIDE:
+            return self.fast_path.view(size)
+        features = self.ask([size]).features
+        grid = size_of_grid(features, self._setting("patch_size"))
+        if grid:
+            return whole_view(grid)
+        picture = only_picture(features)
+        return whole_view(size) if picture is None else fitted_view(size, Size(*picture.shape[1:]), self._fit)
+
+    @functools.cached_property
+    def _fit(self) -> Fit:
+        return find_fit(self.processor)
+
+    def _preview(self, medium: Medium, measure: Measure) -> Previews:
+        return [shown_in(self._view_of_size(self.shape_of(measure)), medium.pixels())]
 
     def finish(self, tensors: Tensors) -> Tensors:
         assert self.fast_path  # Only a fast path makes compact tiles.
@@ -259,59 +358,144 @@ class _Sampling(NamedTuple):
     pattern: Pattern
 
 
-class ProcessorVideos(ProcessorModality[Timing]):
+class Footage(NamedTuple):
+    """A Footage is the shape of a video."""
+
+    timing: Timing
+    samples: int = 0
+    """The length of the sound that the model hears with it."""
+
+
+class ProcessorVideos(ProcessorModality[Footage]):
     """ProcessorVideos is the modality for a processor's videos. Only the frames that it chooses are decoded."""
 
     name = "video"
-    probe_shapes = (Timing(height=120, width=160, frame_count=40, rate=10.0),)
 
     def __init__(self, processor: Processor, augment: Augment | None) -> None:
         super().__init__(processor, augment)
         self._sampling_of = functools.lru_cache(MAX_CACHED_TIMINGS)(self._find_sampling)
-        self.has_positions = True
-        """This is false if the positions would be a guess. The processor may still be used for pictures."""
+        self._sounds: ProcessorSounds | None = None
+        """The modality for the sound of videos, if the model hears that."""
+        if processor.keyword_table.hearing_keyword():
+            self._sample_at_assumed_rate()
 
-    def _require_positions(self) -> None:
-        if not self.has_positions:
-            raise RecipeError(
-                f"{self.processor.name} has no config.json, on which the positions of a video depend. "
-                "Put the model's config.json beside it."
-            )
+        # Processors refuse a video that has fewer frames than they are to take.
+        frames = max(PROBE_FRAMES, self._setting("num_frames") or 0)
+        rate = float(max(3, self._setting("fps") or 0))
+        self.probe_shapes = (Footage(Timing(120, 160, frames, rate)), Footage(Timing(98, 64, frames + 6, rate)))
 
-    def blank_of_shape(self, shape: Timing, device: str) -> Medium:
+    def _sample_at_assumed_rate(self) -> None:
+        """Has an omni model's processor take frames at the rate that it assumes they have.
+
+        By default it takes every frame, and still gives them the positions of one or two in a second.
+        """
+        options = self.processor.call_options[KEYWORD_GROUPS[self.name]]
+        if "do_sample_frames" in options and (options.get("fps") or options.get("num_frames")):
+            return
+        with contextlib.suppress(Exception):  # The probes will say why the processor takes no video.
+            blank = self.blank_of_shape(Footage(Timing(64, 64, 4, 2.0)), "cpu")
+            seconds = self.processor.run([[blank]], is_sampled=True).features["video_second_per_grid"][0]
+            options.setdefault("do_sample_frames", True)
+            options["fps"] = self._setting("temporal_patch_size") / float(seconds)
+
+    def hear_with(self, sounds: "ProcessorSounds") -> None:
+        """Gives the processor the sound of each video that has any."""
+        self._sounds = sounds
+        self.carries = (sounds.name,)
+
+    def has_sound(self, ids: NDArray[np.uint32]) -> bool:
+        return self._sounds is not None and self._sounds.token_id in ids
+
+    def extreme_shapes(self) -> Sequence[Footage]:
+        frames = max(32, self.probe_shapes[0].timing.frame_count)
+        return [Footage(Timing(240, 320, frames, 2.0 * (self._setting("fps") or 1)))]
+
+    def blank_of_shape(self, shape: Footage, device: str) -> Medium:
+        timing = shape.timing
         black = torch.zeros((), dtype=torch.uint8, device=device)
-        frames = black.expand(shape.frame_count, 3, shape.height, shape.width)
-        return Medium(self.name, frames, _video_metadata(shape, range(shape.frame_count)))
+        frames = black.expand(timing.frame_count, 3, timing.height, timing.width)
+        silence = np.zeros(shape.samples, np.float32) if shape.samples else None
+        return Medium(self.name, frames, _video_metadata(timing, range(timing.frame_count)), silence)
 
-    def shape_of(self, measure: Measure) -> Timing:
-        return Timing(measure.height, measure.width, measure.frames, rate=2.0)
+    def shape_of(self, measure: Measure) -> Footage:
+        return Footage(Timing(measure.height, measure.width, measure.frames, rate=2.0))
 
-    def examine(self, blob: Blob) -> tuple[Measure, Pattern]:
-        self._require_positions()
+    def blank(self, measure: Measure) -> Medium:
+        footage = self.shape_of(measure)
+        if self._sounds:
+            footage = footage._replace(samples=self._samples_heard_in(measure, self._sounds))
+        return self.blank_of_shape(footage, "cpu")._replace(is_stand_in=True)
+
+    def _samples_heard_in(self, measure: Measure, sounds: "ProcessorSounds") -> int:
+        """Returns a length of sound that gives a video as many tokens as the index has, or 0 if it is silent."""
+
+        def count_tokens(samples: int) -> int:
+            blank = self.blank_of_shape(self.shape_of(measure)._replace(samples=samples), self._blank_device)
+            return len(self.pattern_of(self.ask_about([blank], is_sampled=True)).ids)
+
+        longest = 0
+        while count_tokens(longest) < measure.tokens:
+            longest = 2 * longest or sounds.rate
+        step = sounds.rate // 100
+        lengths = range(step, longest + 1, step)
+        return lengths[bisect.bisect_left(lengths, measure.tokens, key=count_tokens)] if longest else 0
+
+    def blank_for(self, measure: Measure, blob: Blob = None) -> Medium:
+        return self.blank_of_shape(self._footage_of(blob), self._blank_device)
+
+    def _footage_of(self, blob: Blob) -> Footage:
         with open_clip(blob) as clip:
             timing = clip.timing()
-        sampling = self._sampling_of(timing)
-        return _measure_of_video(timing, sampling), sampling.pattern
+        sound = self._sound_of(blob)
+        return Footage(timing, 0 if sound is None else len(sound))
 
-    def _find_sampling(self, timing: Timing) -> _Sampling:
+    def _sound_of(self, data: MediaData) -> Samples | None:
+        """Returns the sound that the model hears with a video. One that is too short for a token counts as none."""
+        if not self._sounds:
+            return None
+        sound = sound_of_video(data, self._sounds.rate)
+        if sound is None or len(sound) < self._sounds.rate * MIN_HEARD_SECONDS:
+            return None
+        self._sounds.check_length(len(sound))
+        return sound
+
+    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+        footage = self._footage_of(blob)
+        sampling = self._sampling_of(footage)
+        return _measure_of_video(footage.timing, sampling), sampling.pattern
+
+    def _find_sampling(self, footage: Footage) -> _Sampling:
         """Asks the processor about a blank video. It notes the frames that it chooses in the video's metadata."""
-        blank = self.blank_of_shape(timing, self._blank_device)
-        output = self._ask_about([blank])
+        blank = self.blank_of_shape(footage, self._blank_device)
+        output = self.ask_about([blank])
         return _Sampling([int(number) for number in blank.metadata.frames_indices], self.pattern_of(output))
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Medium:
-        self._require_positions()
-        with open_clip(Blob.of(data)) as clip:
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        sound = self._sound_of(data)
+        with open_clip(data) as clip:
             timing = clip.timing()
-            sampling = self._sampling_of(timing)
-            if _measure_of_video(timing, sampling) != measure._replace(bucket=0):
+            sampling = self._sampling_of(Footage(timing, 0 if sound is None else len(sound)))
+            found = _measure_of_video(timing, sampling)
+            is_alone = self.own_group.ignores_company(self.name)
+            if found != measure._replace(bucket=0, tokens=measure.tokens if is_alone else found.tokens):
                 raise Bad("its video is not the one that was indexed")
             size = Size(timing.height, timing.width)
-            frames: Pixels = np.stack([stretched(frame, size) for frame in clip.frames(sampling.frame_numbers)])
+            numbers = sorted(set(sampling.frame_numbers))  # MiniCPM-V does not take its frames in order.
+            decoded = dict(zip(numbers, (stretched(frame, size) for frame in clip.frames(numbers)), strict=True))
+        frames: Pixels = np.stack([decoded[number] for number in sampling.frame_numbers])
         if self._augment and seed is not None:
             frames = np.stack([stretched(frame, size) for frame in augment_frames(self._augment, frames, seed)])
         metadata = _video_metadata(timing, sampling.frame_numbers)
-        return Medium(self.name, torch.from_numpy(frames).permute(0, 3, 1, 2), metadata)
+        return Medium(self.name, torch.from_numpy(frames).permute(0, 3, 1, 2), metadata, sound)
+
+    def _preview(self, medium: Medium, measure: Measure) -> Previews:
+        blank = self.blank_of_shape(self.shape_of(measure), self._blank_device)
+        grids = self.ask_about([blank], is_sampled=True).features.get("video_grid_thw")
+        size = size_of_grid({"image_grid_thw": grids}, self._setting("patch_size"))
+        view = whole_view(size or Size(measure.height, measure.width))
+        return [shown_in(view, frame) for frame in medium.pixels()]
 
 
 def _measure_of_video(timing: Timing, sampling: _Sampling) -> Measure:
@@ -356,7 +540,7 @@ class ProcessorSounds(ProcessorModality[int]):
     def __init__(self, processor: Processor, augment: Augment | None) -> None:
         super().__init__(processor, augment)
         extractor = processor.parts[self.name]
-        self._rate = int(extractor.sampling_rate)
+        self.rate = int(extractor.sampling_rate)
         self._window: int | None = getattr(extractor, "n_samples", None)
         self._known: list[_KnownLength] = []  # This is kept in order.
         self._lock = threading.Lock()
@@ -367,11 +551,15 @@ class ProcessorSounds(ProcessorModality[int]):
     def shape_of(self, measure: Measure) -> int:
         return measure.frames
 
-    def examine(self, blob: Blob) -> tuple[Measure, Pattern]:
-        samples = count_samples(blob, self._rate)
+    def check_length(self, samples: int) -> None:
+        """Raises Bad if the processor would cut a sound of this length."""
         window = self._window
         if window and samples > window and self._expansion_for(2 * window) == self._expansion_for(window):
-            raise Bad(f"its audio is longer than the {window / self._rate:g} seconds at which the processor cuts")
+            raise Bad(f"its audio is longer than the {window / self.rate:g} seconds at which the processor cuts")
+
+    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
+        samples = count_samples(blob, self.rate)
+        self.check_length(samples)
         expansion = self._expansion_for(samples)
         try:
             pattern = self.pattern_of_expansion(expansion)
@@ -404,11 +592,11 @@ class ProcessorSounds(ProcessorModality[int]):
                 bisect.insort(self._known, _KnownLength(samples, expansion))
         return expansion
 
-    def decode(self, data: bytes, measure: Measure, seed: int | None) -> Medium:
-        samples = decode_sound(data, self._rate)
+    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
+        samples = decode_sound(data, self.rate)
         if len(samples) != measure.frames:
             raise Bad("its audio is not as long as its header gave")
         return Medium(self.name, samples)
 
-    def _preview(self, item: StoredItem) -> Previews:
+    def _preview(self, medium: Medium, measure: Measure) -> Previews:
         return []

@@ -15,13 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.Image
 import torch
+from numpy.typing import NDArray
 
 from ...errors import RecipeError
 from ...keys import digest_of
-from ...recipe.schema import suggestion
 from ...storage.hub import ModelFiles
 from ..base import WRAPPERS, Pattern
+from ..budget import KEYWORD_GROUPS
 from ..decode import Pixels
+from ..sound import Samples
+from . import voxtral
+from .keywords import FRAME_LIMITS, HEARING_KEYWORDS, Keywords, KeywordTable, turns_hearing_off
 
 SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 OTHER_FILES = (
@@ -36,16 +40,21 @@ OTHER_FILES = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+    "tekken.json",
 )
 PART_NAMES = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 """A processor keeps its part for each kind of media under these attributes."""
-KEYWORD_GROUPS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
-"""A processor takes the keywords for each kind of media under these names."""
+TEXT_FEATURES = ("input_ids", "attention_mask", "video_metadata")
+TYPE_ID_FEATURES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
+"""These have an entry for each token. Each needs a line in batch/fields.py."""
+GLM_WRAPPERS = {
+    "<|image|>": ("<|begin_of_image|>", "<|end_of_image|>"),
+    "<|video|>": ("<|begin_of_video|>", "<|end_of_video|>"),
+}
+"""GLM's models expect these tokens around a mark. They serve if the processor comes without its chat template."""
 SEPARATOR = "Qu3stion"
 """We write this word before and after each mark. No processor writes it by itself."""
 
-Keywords = dict[str, Any]
-"""The keyword arguments of a call into Transformers."""
 Features = dict[str, Any]
 """What a processor returns, by name. Nearly all values are tensors, but some processors return lists."""
 
@@ -62,6 +71,16 @@ class Medium(NamedTuple):
     """A uint8 tensor of shape [3, height, width] or [frames, 3, height, width], or the array of a sound's samples."""
     metadata: Any = None
     """A video's `VideoMetadata`."""
+    sound: Samples | None = None
+    """A video's sound, if the model hears it."""
+    is_stand_in: bool = False
+    """Whether it is a blank in the place of a video that could not be decoded."""
+
+    def sampled(self) -> "Medium":
+        """Returns a video that the processor has seen with only the frames that it chose. Other media is unchanged."""
+        if self.metadata is None:
+            return self
+        return self._replace(value=self.value[[int(number) for number in self.metadata.frames_indices]])
 
     @classmethod
     def of_picture(cls, pixels: Pixels) -> "Medium":
@@ -84,6 +103,32 @@ class Output(NamedTuple):
     features: Features
     expansions: list[list[str]]
     """The text that each item's mark has become, for each sample."""
+    texts: Sequence[str] = ()
+    """The whole expanded text of each sample."""
+
+    def media_features(self) -> Features:
+        """Returns the features that describe the media, without those that describe the text."""
+        return {name: value for name, value in self.features.items() if name not in TEXT_FEATURES + TYPE_ID_FEATURES}
+
+
+class Convention(NamedTuple):
+    """A Convention is a way to call a processor. None of them says which it needs, so probes.py tries them."""
+
+    nests_images: bool = True
+    """Whether it takes a list of pictures for each sample, and not one flat list."""
+    needs_pillow: bool = False
+    """Whether it refuses tensors as pictures."""
+    needs_metadata: bool = False
+    """Whether it must be asked to return a video's metadata, because it reads that itself."""
+    needs_ids: bool = False
+    """Whether it looks at the ids that it makes, so that tokenizing cannot be skipped."""
+
+    def alternatives(self, kind: str) -> list["Convention"]:
+        """Returns the conventions to try for a kind of media, the cheapest first."""
+        if kind == "image":
+            ways = [(True, False), (False, False), (False, True), (True, True)]
+            return [self._replace(nests_images=nests, needs_pillow=pillow) for nests, pillow in ways]
+        return [self, self._replace(needs_metadata=True)] if kind == "video" else [self]
 
 
 class _Recording(threading.local):
@@ -99,8 +144,9 @@ class _RecordingTokenizer:
     It can skip the tokenizing itself, which for thousands of placeholders takes as long as resizing their picture.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, marks: Sequence[str]) -> None:
         self._tokenizer = tokenizer
+        self._id_of_mark = {mark: tokenizer.convert_tokens_to_ids(mark) for mark in marks if mark}
         self._lock = threading.Lock()  # Each call sets the tokenizer's padding.
         self.recording = _Recording()
 
@@ -114,23 +160,48 @@ class _RecordingTokenizer:
         if SEPARATOR in str(texts[0]):
             self.recording.texts = texts
             if self.recording.skips_tokenizing:
-                ones = [[1]] * len(texts)
-                return BatchEncoding({"input_ids": ones, "attention_mask": ones}, None, options.get("return_tensors"))
+                ids = self._ids_of_marks(texts)
+                values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+                return BatchEncoding(values, None, options.get("return_tensors"))
         with self._lock:
             return self._tokenizer(text, *arguments, **options)
 
-    def ids(self, text: str) -> list[int]:
-        """Returns the ids of a text, without BOS or EOS."""
+    def _ids_of_marks(self, texts: Sequence[str]) -> NDArray[np.int64]:
+        """Returns only the ids of each text's marks, since Transformers checks their number. The padding is -1."""
+        rows = [
+            np.repeat([*self._id_of_mark.values()], [text.count(mark) for mark in self._id_of_mark]) for text in texts
+        ]
+        ids = np.full((len(rows), max(map(len, rows)) + 1), -1)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids
+
+    def ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Returns the ids of a text, by default without BOS or EOS."""
         with self._lock:
-            return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+            return list(self._tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
+
+
+class _RecordingPart:
+    """A _RecordingPart takes the place of an image processor, and records the keywords that it is called with."""
+
+    def __init__(self, part: Any) -> None:
+        self._part = part
+        self.keywords: Keywords = {}
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_part"], name)
+
+    def __call__(self, images: object, **keywords: object) -> object:
+        self.keywords = keywords
+        return self._part(images, **keywords)
 
 
 class Processor:
     """A Processor wraps a Transformers processor, or an image processor with no tokenizer. It is thread-safe."""
 
-    def __init__(self, files: ModelFiles, options: Mapping[str, object]) -> None:
-        """Loads the processor. `options` is the recipe's `processor_kwargs`, which every call passes on."""
-        self.options: Keywords = copy.deepcopy(dict(options))
+    def __init__(self, files: ModelFiles) -> None:
+        """Loads the processor. `with_options` makes it ready to be called."""
         self.folder = _local_folder(files)
         self.inner = _load(files, self.folder)
         self.digest = digest_of([files.settings(name) for name in SETTINGS_FILES])[:16]
@@ -142,74 +213,118 @@ class Processor:
         self.wrapped_marks: dict[str, str] = {}
         """Each mark, with the tokens that a chat template writes around it."""
 
-        # The probes in group.py find out these three.
-        self.nests_images = True
-        """Whether it takes a list of pictures for each sample, and not one flat list."""
-        self.needs_pillow = False
-        """Whether it refuses tensors as pictures."""
-        self.needs_ids = False
-        """Whether it looks at the ids that it makes, so that tokenizing cannot be skipped."""
-
+        self.keyword_table = KeywordTable(self.inner, self.parts)
+        self.convention = Convention()
         if self.marks:
-            self._check_options()
             self._special_token = self._special_token_regex()
             self.wrapped_marks = {kind: self._wrapped_mark(kind) for kind in self.marks}
-            self._recorder = _RecordingTokenizer(self.inner.tokenizer)
-            self._recorded = copy.copy(self.inner)
-            # Transformers' check would count the placeholders among ids that we have not made.
-            vars(self._recorded).update(tokenizer=self._recorder, _check_special_mm_tokens=lambda *_, **__: None)
+            # Gemma's placeholder is not its mark.
+            ids = [getattr(self.inner, f"{kind}_token_id", None) for kind in self.marks]
+            placeholders = self.inner.tokenizer.convert_ids_to_tokens([each for each in ids if each is not None])
+            self._recorder = _RecordingTokenizer(self.inner.tokenizer, [*self.marks.values(), *placeholders])
+
+        self.options: Keywords = {}
+        """The keywords as the recipe gives them."""
+        self.call_options: Keywords = {}
+        """The keywords that every call passes on."""
+        self.hears = False
+        """Whether it is given the sound of each video."""
+        self._called: Any = None
+
+    def with_options(self, options: Mapping[str, object]) -> "Processor":
+        """Returns a Processor that passes these keywords to each call. It shares the tokenizer with this one."""
+        other = copy.copy(self)
+        other.options = copy.deepcopy(dict(options))
+        other.call_options = self.keyword_table.for_calls(other.options)
+        other.hears = bool(self.keyword_table.hearing_keyword()) and not turns_hearing_off(other.options)
+        if not self.marks:
+            return other
+
+        is_voxtral = type(self.inner).__name__ == "VoxtralProcessor"
+        other._called = voxtral.VoxtralCall(self.inner) if is_voxtral else copy.copy(self.inner)
+        other._called.tokenizer = self._recorder
+        of_video = other.call_options.get(KEYWORD_GROUPS["video"], {})
+        limits = {name: of_video[name] for name in FRAME_LIMITS if of_video.get(name)}
+        if limits:  # Qwen3-VL accepts them in a call, but reads them only from its video processor.
+            other._called.video_processor = copy.copy(self.parts["video"])
+            vars(other._called.video_processor).update(limits)
+        return other
 
     def run(self, samples: Sequence[Sample], *, with_ids: bool = False, is_sampled: bool = False) -> Output:
         """Calls the processor on some samples.
 
         `with_ids` asks for the real ids of the text too. `is_sampled` says that videos have only their chosen frames.
         """
-        options = {**self.options, "return_tensors": "pt"}
+        options = {**copy.deepcopy(self.call_options), "return_tensors": "pt"}
         if not self.marks:
             return self._run_image_processor(samples, options)
 
-        self._add_media(options, samples, is_sampled)
+        self._add_pictures(options, samples)
+        self._add_videos(options, samples, is_sampled)
+        self._add_sounds(options, samples)
         recording = self._recorder.recording
         recording.texts = ()
-        recording.skips_tokenizing = not (with_ids or self.needs_ids)
+        recording.skips_tokenizing = not (with_ids or self.convention.needs_ids)
         if len(samples) > 1 and not recording.skips_tokenizing:
             options["text_kwargs"] = {"padding": True}
         texts = [self._text_for(sample) for sample in samples]
         with _full_precision():
-            features = dict(self._recorded(text=texts, **options))
-        return Output(features, self._expansions_in(recording.texts, samples))
+            features = dict(self._called(text=texts, **options))
+        return Output(features, self._expansions_in(recording.texts, samples), recording.texts)
 
     def _run_image_processor(self, samples: Sequence[Sample], options: Keywords) -> Output:
         """Calls an image processor that has no tokenizer. It takes its keywords in one flat list."""
         pictures = [picture for sample in samples for picture in self._pictures_in(sample)]
-        grouped = options.pop(KEYWORD_GROUPS["image"], {})
+        grouped = {name: options.pop(name, {}) for name in KEYWORD_GROUPS.values()}[KEYWORD_GROUPS["image"]]
         with _full_precision():
             return Output(dict(self.parts["image"](pictures, **{**grouped, **options})), [])
 
     def _pictures_in(self, sample: Sample) -> list[object]:
         pictures = [medium for medium in sample if medium.kind == "image"]
-        if self.needs_pillow:
+        if self.convention.needs_pillow:
             return [PIL.Image.fromarray(picture.pixels()) for picture in pictures]
         return [picture.value for picture in pictures]
 
-    def _add_media(self, options: Keywords, samples: Sequence[Sample], is_sampled: bool) -> None:
-        """Adds the samples' media to the keywords of a call."""
+    def _add_pictures(self, options: Keywords, samples: Sequence[Sample]) -> None:
         pictures = [self._pictures_in(sample) for sample in samples]
         if any(pictures):
-            options["images"] = pictures if self.nests_images else [each for sample in pictures for each in sample]
+            flat = [each for sample in pictures for each in sample]
+            options["images"] = pictures if self.convention.nests_images else flat
 
+    def _add_videos(self, options: Keywords, samples: Sequence[Sample], is_sampled: bool) -> None:
         videos = [[medium for medium in sample if medium.kind == "video"] for sample in samples]
-        if any(videos):
-            options["videos"] = [[video.value for video in sample] for sample in videos if sample]
-            options["video_metadata"] = [video.metadata for sample in videos for video in sample]
-            if is_sampled:
-                options.pop("do_sample_frames", None)
-                group = KEYWORD_GROUPS["video"]
-                options[group] = {**options.get(group, {}), "do_sample_frames": False}
+        if not any(videos):
+            return
+        options["videos"] = [[video.value for video in sample] for sample in videos if sample]
+        of_video = options[KEYWORD_GROUPS["video"]]
+        of_video["video_metadata"] = [video.metadata for sample in videos for video in sample]
+        if is_sampled:
+            of_video["do_sample_frames"] = False
+        if self.convention.needs_metadata:
+            of_video["return_metadata"] = True
 
-        sounds = [medium.value for sample in samples for medium in sample if medium.kind == "audio"]
+    def _add_sounds(self, options: Keywords, samples: Sequence[Sample]) -> None:
+        """Adds the sounds in the order of the text, with those of the videos among them."""
+        sounds = []
+        owners: list[int | None] = []  # The number of each sound's video.
+        video_count = 0
+        for medium in (medium for sample in samples for medium in sample):
+            if medium.kind == "audio" or medium.sound is not None:
+                sounds.append(medium.value if medium.sound is None else medium.sound)
+                owners.append(None if medium.sound is None else video_count)
+            video_count += medium.kind == "video"
         if sounds:
             options["audio"] = sounds
+
+        heard_count = len(owners) - owners.count(None)
+        if not heard_count:
+            return
+        if self.keyword_table.hearing_keyword() == HEARING_KEYWORDS[0]:
+            options.update(load_audio_from_video=True, audio_from_video_indices=owners)
+        elif heard_count == video_count:
+            options[KEYWORD_GROUPS["video"]]["use_audio_in_video"] = True
+        else:
+            raise ValueError("this Transformers hears all the videos of a call, or none")
 
     def _text_for(self, sample: Sample) -> str:
         return SEPARATOR + "".join(self.wrapped_marks[medium.kind] + SEPARATOR for medium in sample)
@@ -235,21 +350,30 @@ class Processor:
         lead, middle, trail = match.groups()
         return Pattern(np.array(self._recorder.ids(middle), np.uint32), lead, trail)
 
-    def settings(self, kind: str) -> Keywords:
-        """Returns all the keywords with which the part for one kind of media is called, defaults included."""
-        part = self.parts[kind]
-        options = self.options
-        if self.marks:  # Transformers 5.17 needs the first argument, which later became optional.
-            options = self.inner._merge_kwargs(self.inner.valid_processor_kwargs, **options)
-        settings = {name: getattr(part, name, None) for name in part.valid_kwargs.__annotations__}
-        settings.update(options.get(KEYWORD_GROUPS[kind], {}))
-        return dict(part._standardize_kwargs(**settings))
+    def tokenizations(self, text: str) -> list[list[int]]:
+        """Returns the ids of a text without the tokenizer's BOS and EOS, and with them."""
+        return [self._recorder.ids(text, add_special_tokens) for add_special_tokens in (False, True)]
 
-    def keywords(self, kind: str) -> set[str]:
-        """Returns the names of the keywords that the processor takes for one kind of media."""
-        groups = _annotations_of(getattr(self.inner, "valid_processor_kwargs", None))
-        of_part = _annotations_of(getattr(self.parts[kind], "valid_kwargs", None))
-        return {*of_part, *_annotations_of(groups.get(KEYWORD_GROUPS[kind]))}
+    def image_settings(self) -> Keywords:
+        """Returns all the keywords with which the image processor is called, defaults included."""
+        from transformers.image_processing_utils import get_size_dict
+        from transformers.image_utils import SizeDict
+
+        part = self.parts["image"]
+        recording = _RecordingPart(part)
+        recorded = copy.copy(self)
+        recorded.parts = {"image": recording}
+        if self.marks:
+            recorded._called = copy.copy(self._called)
+            recorded._called.image_processor = recording
+        recorded.run([[Medium.of_picture(np.zeros((64, 64, 3), np.uint8))]])
+
+        settings = {name: getattr(part, name, None) for name in self.keyword_table.of_kind["image"]}
+        settings.update(recording.keywords)
+        for name in ("size", "crop_size"):
+            if settings.get(name) is not None and not isinstance(settings[name], SizeDict):
+                settings[name] = SizeDict(**get_size_dict(settings[name]))
+        return settings
 
     def _find_marks(self) -> dict[str, str]:
         if not self.tokenizer:
@@ -263,32 +387,15 @@ class Processor:
         tokens.update(self.marks.values())
         return "|".join(re.escape(token) for token in sorted(tokens, key=len, reverse=True))
 
-    def _check_options(self) -> None:
-        """Refuses a key of `processor_kwargs` that the processor does not know. Transformers would only log it."""
-        by_group = {KEYWORD_GROUPS[kind]: self.keywords(kind) for kind in self.parts}
-        groups = set(_annotations_of(self.inner.valid_processor_kwargs)) - {"text_kwargs"}
-        at_top_level = groups.union(*by_group.values())
-        for name in self.options:
-            self._check_option(name, at_top_level)
-        for group, valid in by_group.items():
-            for name in self.options.get(group, ()):
-                self._check_option(name, valid)
-
-    def _check_option(self, name: str, valid: set[str]) -> None:
-        if name not in valid:
-            raise RecipeError(
-                f"`processor_kwargs` has `{name}`, which {self.name} does not take for media."
-                f"{suggestion(name, valid)} Remove it."
-            )
-
     def _wrapped_mark(self, kind: str) -> str:
         """Returns a mark with the special tokens that the chat template, or else Qwen's custom, puts around it."""
         mark = self.marks[kind]
         special_tokens = f"(?:{self._special_token})*"
-        match = re.search(special_tokens + re.escape(mark) + special_tokens, self._template_text_for(kind))
+        in_template = self._template_text_for(kind)
+        match = re.search(special_tokens + re.escape(mark) + special_tokens, in_template)
         if match and match[0] != mark:
             return match[0]
-        before, after = WRAPPERS.get(mark, ("", ""))
+        before, after = (WRAPPERS if match else WRAPPERS | GLM_WRAPPERS).get(mark, ("", ""))
         if before in self.inner.tokenizer.get_added_vocab():
             return before + mark + after
         return mark
@@ -328,10 +435,6 @@ def _full_precision() -> torch.autocast:
     return torch.autocast("cpu", enabled=False)
 
 
-def _annotations_of(typed_dict: object) -> Mapping[str, object]:
-    return getattr(typed_dict, "__annotations__", {})
-
-
 def _abbreviated(text: str) -> str:
     """Shortens an expanded text for a message, writing each run of placeholders once."""
     return re.sub(r"(.{5,}?)\1{2,}", r"\1...", text).replace(SEPARATOR, "TEXT")[:200]
@@ -346,6 +449,9 @@ def _local_folder(files: ModelFiles) -> Path:
             f"`{files.key}` {files.name!r} has no {' or '.join(SETTINGS_FILES[:2])}. Name a model with a processor, "
             "or save one with `processor.save_pretrained(...)`."
         )
+    of_video = files.settings(SETTINGS_FILES[0]).get("video_processor") or files.settings(SETTINGS_FILES[2])
+    if of_video.get("font"):  # Ernie writes the time on each frame.
+        files.find(Path(of_video["font"]).name)
     return found[0].parent
 
 
@@ -359,8 +465,10 @@ def _load(files: ModelFiles, folder: Path) -> Any:
         raise RecipeError(
             f"{where} needs Transformers and torchvision ({error}). Run: pip install 'megatron-mmdata[processor]'"
         ) from None
+    # Transformers would prefer mistral-common's tokenizer, to which special tokens in a text are plain text.
+    options = {"mistral_format": False} if (folder / "tekken.json").is_file() else {}
     try:
-        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, **options)
     except ImportError as error:
         raise RecipeError(f"{where} needs another package. {' '.join(str(error).split())}") from error
     except Exception as error:
@@ -368,6 +476,10 @@ def _load(files: ModelFiles, folder: Path) -> Any:
             f"{where} cannot be loaded by Transformers {transformers.__version__} ({type(error).__name__}: {error}). "
             "Code that comes with a model is never run, so use a version of it that Transformers has built in."
         ) from error
+    if options and not processor.tokenizer.bos_token:  # Transformers does not find these in a tekken.json.
+        processor.tokenizer.add_special_tokens({"bos_token": "<s>", "pad_token": "<pad>"})
+        processor.tokenizer.add_bos_token = True
+    return processor
 
 
 def _parts_of(processor: object) -> dict[str, Any]:

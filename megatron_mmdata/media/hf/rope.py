@@ -3,22 +3,34 @@
 The model is built on the device `meta`, so it has no weights and costs little.
 """
 
-import collections
 import importlib
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ... import _native
 from ...errors import RecipeError
-from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions
-from .processor import Output, Processor, quiet
+from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions, item_ids
+from .modalities import ProcessorModality
+from .processor import Output, Processor, Unsupported, quiet
 
-TENSOR_OF_ARGUMENT = {"second_per_grids": "video_second_per_grid"}
-"""These arguments of `get_rope_index` have another name among the processor's tensors."""
+TENSOR_OF_ARGUMENT = {"second_per_grids": "video_second_per_grid", "audio_seqlens": "feature_attention_mask"}
+"""These arguments of `get_rope_index` come from a tensor of another name among the processor's."""
+HEARS = "use_audio_in_video"
+
+
+class _Passage(NamedTuple):
+    """A _Passage is a stretch of a document for which the model is asked once."""
+
+    end: int
+    """The index of the token after its last."""
+    rows: dict[str, slice]
+    """Its rows in each of the micro-batch's tensors of media."""
+    is_heard: bool = False
+    """Whether its videos have their sound in them."""
 
 
 class Rope:
@@ -32,10 +44,35 @@ class Rope:
         self._processor = processor
         self._native_merge_size: int | None = None
         """The merge size of pictures, once native code is known to give their positions."""
+        self._axes = 3
+        self._tensor_names: dict[str, set[str]] = {}
+        """The tensors that the model reads for each kind of media."""
+        self._ragged_kinds: set[str] = set()
+        """The kinds whose items have several rows in those tensors, such as one for each of MiniCPM-V's slices."""
+
+    def learn(self, kind: str, probes: Sequence[Output]) -> None:
+        """Notes what the model reads for a kind of media. Raises Unsupported if it cannot place the probes."""
+        read = {TENSOR_OF_ARGUMENT.get(name, name) for name in self._arguments}
+        names = self._tensor_names[kind] = read & probes[0].media_features().keys()
+        for probe in probes:
+            if any(len(probe.features[name]) != 1 for name in names):
+                self._ragged_kinds.add(kind)
+            ids = probe.features["input_ids"][0]
+            type_ids = {name: value[0] for name, value in probe.features.items() if name.endswith("type_ids")}
+            try:
+                positions = self._ask_model(ids, type_ids, {name: probe.features[name] for name in names})
+            except Exception as error:
+                raise Unsupported(
+                    f"its model cannot find the positions of the processor's tokens ({type(error).__name__}: {error}). "
+                    "Put the model's own config.json and chat template beside it"
+                ) from error
+            self._axes = len(positions)
 
     def try_native_positions(self, probes: Sequence[Output], token_id: int, merge_size: int) -> None:
         """Uses the far faster native code for documents with only pictures, if it matches the model on the probes."""
         if "mm_token_type_ids" not in self._arguments:  # The model then looks at the ids, and any of them may matter.
+            return
+        if self._axes != 3 or "image_grid_thw" not in self._arguments:
             return
         ids = torch.cat([probe.features["input_ids"][0] for probe in probes])
         grid_thw = torch.cat([probe.features["image_grid_thw"] for probe in probes])
@@ -45,7 +82,7 @@ class Rope:
         if len(starts) != len(probes):
             return
         ours = _native.grid_positions([len(ids)], _token_grids(starts, grid_thw, merge_size))
-        theirs = self._ask_model(ids, {"image_grid_thw": grid_thw}, {"image": slice(None)})
+        theirs = self._ask_model(ids, {}, {"image_grid_thw": grid_thw})
         if not theirs.is_floating_point() and ours.tolist() == theirs.tolist():
             self._native_merge_size = merge_size
 
@@ -55,75 +92,94 @@ class Rope:
         """Returns a micro-batch's positions, of shape [axes, slots]. `documents` has the items of each that has any."""
         grids: list[TokenGrid] = []
         for_the_model = {}
-        for document, rows in _rows_of_media(documents).items():
-            if self._native_merge_size and rows.keys() == {"image"}:
-                starts = [first_placeholder_slot(item, layout) for item in documents[document]]
-                grids += _token_grids(starts, loaded["image_grid_thw"][rows["image"]], self._native_merge_size)
+        next_rows: dict[str, int] = {}
+        for document, items in documents.items():
+            passages = self._passages(items, layout, next_rows)
+            if self._native_merge_size and all(item.modality.name == "image" for item in items):
+                starts = [first_placeholder_slot(item, layout) for item in items]
+                grid_thw = loaded["image_grid_thw"][passages[0].rows["image_grid_thw"]]
+                grids += _token_grids(starts, grid_thw, self._native_merge_size)
             else:
-                for_the_model[document] = rows
+                for_the_model[document] = passages
 
         # Native code counts through the other documents as text, and the model's positions then replace those.
         positions = grid_positions(layout, grids)
-        for document, rows in for_the_model.items():
+        if self._axes != len(positions):
+            positions = positions[:1].repeat(self._axes, 1)
+        for document, passages in for_the_model.items():
             ids = torch.from_numpy(layout.ids(document).astype(np.int64))
-            first_slot = layout.first_slot(document)
-            slots = slice(first_slot, first_slot + len(ids))
+            slots = slice(layout.first_slot(document), layout.first_slot(document) + len(ids))
             own_type_ids = {name: values[slots] for name, values in type_ids.items()}
-            of_document = self._ask_model(ids, {**loaded, **own_type_ids}, rows)
+            of_document = self._positions_of_document(ids, own_type_ids, passages, loaded)
             if of_document.is_floating_point():
                 positions = positions.to(of_document.dtype)
             positions[:, slots] = of_document
         return positions
 
-    def _ask_model(self, ids: torch.Tensor, tensors: Tensors, rows: Mapping[str, slice]) -> torch.Tensor:
-        """Returns the model's positions for one document, of shape [axes, tokens].
+    def _passages(self, items: Sequence[MediaItem], layout: TokenLayout, next_rows: dict[str, int]) -> list[_Passage]:
+        """Returns a document's passages, and moves `next_rows` past the rows of its items in each tensor.
 
-        `tensors` has the document's type ids and the media tensors of the whole micro-batch. `rows` says for each kind
-        of media which rows of those are the document's.
+        A document is one passage, unless it has both silent and heard videos. A model takes only one sort in a call.
         """
-        of_text = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}
-        arguments = {}
+        passages = []
+        rows: dict[str, slice] = {}
+        is_heard = None
+        end = 0
+        for item in items:
+            modality = item.modality
+            assert isinstance(modality, ProcessorModality)
+            counts = dict.fromkeys(self._tensor_names[modality.name], 1)
+            if modality.name in self._ragged_kinds:
+                counts = {name: modality.count_rows(item.measure)[name] for name in counts}
+            if modality.name == "video":
+                has_sound = modality.has_sound(item_ids(item, layout))
+                if is_heard not in (None, has_sound):
+                    passages.append(_Passage(end, rows, bool(is_heard)))
+                    rows = {}
+                is_heard = has_sound
+                if has_sound:
+                    counts.update(dict.fromkeys(self._tensor_names["audio"], 1))
+            for name, count in counts.items():
+                first = next_rows.get(name, 0)
+                next_rows[name] = first + count
+                rows[name] = slice(rows[name].start if name in rows else first, first + count)
+            end = item.position + item.measure.tokens
+        return [*passages, _Passage(len(layout.ids(items[0].document)), rows, bool(is_heard))]
+
+    def _positions_of_document(
+        self, ids: torch.Tensor, type_ids: Tensors, passages: Sequence[_Passage], loaded: Tensors
+    ) -> torch.Tensor:
+        parts: list[torch.Tensor] = []
+        start = 0
+        for passage in passages:
+            own_type_ids = {name: values[start : passage.end] for name, values in type_ids.items()}
+            media = {name: loaded[name][rows] for name, rows in passage.rows.items()}
+            positions = self._ask_model(ids[start : passage.end], own_type_ids, media, passage.is_heard)
+            parts.append(positions + (parts[-1][:, -1].max() + 1) if parts else positions)
+            start = passage.end
+        return torch.cat(parts, 1)
+
+    def _ask_model(self, ids: torch.Tensor, type_ids: Tensors, media: Tensors, is_heard: bool = False) -> torch.Tensor:
+        """Returns the model's positions for one sequence with these tensors, of shape [axes, tokens]."""
+        given: dict[str, object] = {
+            "input_ids": ids[None],
+            "attention_mask": torch.ones_like(ids)[None],
+            HEARS: is_heard,
+        }
+        given.update({name: values[None].long() for name, values in type_ids.items()})
+        if "mm_token_type_ids" in self._arguments and "mm_token_type_ids" not in given:
+            given["mm_token_type_ids"] = torch.tensor(self._processor.inner.create_mm_token_type_ids([ids.tolist()]))
         for name in self._arguments:
-            if name in of_text:
-                arguments[name] = of_text[name]
-                continue
-            value = self._tensor_for(name, ids, tensors)
-            if value is None:
-                continue
-            if name.endswith("type_ids"):
-                arguments[name] = value[None].long()
-            elif _kind_of_argument(name) in rows:
-                arguments[name] = value[rows[_kind_of_argument(name)]]
+            value = media.get(TENSOR_OF_ARGUMENT.get(name, name))
+            if value is not None:
+                given[name] = value.sum(-1) if name == "audio_seqlens" else value
+            elif name in self._processor.call_options.get("images_kwargs", {}):  # MiniCPM-V's `downsample_mode` is one.
+                given[name] = self._processor.call_options["images_kwargs"][name]
         with torch.inference_mode():  # It runs a dozen small operations for each picture.
-            positions: torch.Tensor = self._get_rope_index(**arguments)[0]
+            positions: torch.Tensor = self._get_rope_index(
+                **{name: given[name] for name in given.keys() & self._arguments}
+            )[0]
             return positions[:, 0]
-
-    def _tensor_for(self, argument: str, ids: torch.Tensor, tensors: Tensors) -> torch.Tensor | None:
-        """Returns the tensor that an argument of `get_rope_index` is taken from, or None if there is none."""
-        if argument == "audio_seqlens" and "feature_attention_mask" in tensors:
-            return tensors["feature_attention_mask"].sum(-1)
-        if argument == "mm_token_type_ids" and argument not in tensors:
-            return torch.tensor(self._processor.inner.create_mm_token_type_ids([ids.tolist()])[0])
-        return tensors.get(TENSOR_OF_ARGUMENT.get(argument, argument))
-
-
-def _kind_of_argument(name: str) -> str:
-    """Returns the kind of media that an argument of `get_rope_index` describes. Those for time name no kind."""
-    for kind in ("image", "audio"):
-        if kind in name:
-            return kind
-    return "video"
-
-
-def _rows_of_media(documents: Mapping[int, Sequence[MediaItem]]) -> dict[int, dict[str, slice]]:
-    """Returns, for each document and each kind of media that it has, its rows in the tensors of that kind."""
-    seen = collections.Counter[str]()
-    rows = {}
-    for document, items in documents.items():
-        counts = collections.Counter(item.modality.name for item in items)
-        rows[document] = {kind: slice(seen[kind], seen[kind] + count) for kind, count in counts.items()}
-        seen.update(counts)
-    return rows
 
 
 def _token_grids(starts: Sequence[int], grid_thw: torch.Tensor, merge_size: int) -> list[TokenGrid]:
@@ -193,5 +249,6 @@ def _default_config(model_type: Any, processor: Processor) -> object:
             tokens[f"{name}_start"] = start
     for name, token in tokens.items():
         setattr(config, f"{name}_token_id", inner.tokenizer.convert_tokens_to_ids(token))
-    config.vision_config.spatial_merge_size = processor.parts["image"].merge_size
+    if hasattr(processor.parts["image"], "merge_size"):
+        config.vision_config.spatial_merge_size = processor.parts["image"].merge_size
     return config
