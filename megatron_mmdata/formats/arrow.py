@@ -16,6 +16,7 @@ from ..storage.files import open_file
 from . import zeros
 from .arrow_messages import Message, has_end_marker, is_feather, read_messages
 from .base import Content, Counts, FileVersion, Format, byte_range, check_record_count
+from .class_labels import class_names_content
 from .json import parse
 from .records import (
     BATCH_BYTES,
@@ -69,7 +70,9 @@ class Arrow(Format):
         if not numbers:
             return
         with open_file(shard.path) as file:
-            yield _schema_of(file).remove_metadata().serialize().to_pybytes()
+            schema = _schema_of(file)
+            yield schema.remove_metadata().serialize().to_pybytes()
+            yield from class_names_content(schema)
             for message in _needed_messages(messages, numbers):
                 if message.rows:
                     yield from byte_range(file, message.start, message.end)
@@ -280,6 +283,7 @@ def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if not any(map(pa.types.is_dictionary, batch.schema.types)):
         yield batch
         return
+    metadata = batch.schema.metadata
     batch = pa.RecordBatch.from_arrays(list(map(_without_views, batch.columns)), batch.schema.names)
     first = 0
     count = 1
@@ -288,7 +292,7 @@ def decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
             column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
             for column in batch.slice(first, count).columns
         ]
-        piece = pa.RecordBatch.from_arrays(columns, batch.schema.names)
+        piece = pa.RecordBatch.from_arrays(columns, batch.schema.names, metadata=metadata)
         yield piece
         first += count
         count = rows_to_decode(piece.num_rows, piece.nbytes)

@@ -16,6 +16,7 @@ from ..storage.files import open_file
 from . import zeros
 from .arrow import ArrowRecords, check_expansion, decoded, regrouped, rows_to_decode, string_bytes
 from .base import Content, Counts, FileVersion, Format, byte_range, check_record_count
+from .class_labels import class_names_content
 from .parquet_pages import Page, Pages, WithoutPages, chunk_range, stored_schema
 from .records import BATCH_BYTES, MAX_RECORD_BYTES, ChooseColumns, Part, Records, ShardFile
 
@@ -54,7 +55,7 @@ class Parquet(Format):
                 if shard.option(NAMES_BY_ID):
                     fields = [field.with_name(columns[field.name]) for field in batch.schema]
                     batch = pa.RecordBatch.from_arrays(batch.columns, schema=pa.schema(fields))
-                yield ArrowRecords(batch, done_rows / expected_rows)
+                yield ArrowRecords(batch.replace_schema_metadata(layout.schema.metadata), done_rows / expected_rows)
             if done_rows != expected_rows:
                 raise pa.ArrowInvalid(f"its footer counts {expected_rows} rows, but it holds {done_rows}")
 
@@ -70,6 +71,7 @@ class Parquet(Format):
                 return
             leaves = layout.leaves_of(list(layout.chosen(shard, choose)))
             yield layout.schema.remove_metadata().serialize().to_pybytes()
+            yield from class_names_content(layout.schema)
             for rows, leaf in itertools.product(slices, leaves):
                 chunk = layout.footer.row_group(rows.group).column(leaf)
                 ranges = [chunk_range(chunk)]

@@ -23,6 +23,7 @@ from .files import Contents, expand_braces, files_below, matches_of, shards_of
 from .files import NoFiles as NoFiles
 from .held_out import HELD_OUT_BY, HeldOutFile, HeldOutFiles, remove_held_out, why_held_out
 from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
+from .media_files import files_beside_records
 from .selection import MEDIA_KINDS, drop_copies, summarize_media
 from .split_names import has_held_out_word, with_named_splits
 from .splits import sort_into_splits
@@ -274,7 +275,10 @@ class _Lister:
         check_finished(files)
         if may_be_from_hub and not is_url(folder):
             check_hub_download(folder)
+        beside = files_beside_records(folder, files)
+        files = [path for path in files if path not in beside]
         described = described_folders(folder, files, self.is_gone)
+        described.contents.passed_over.update({path: reason for path, reason in beside.items() if reason})
         if described.is_whole:
             return described.contents
         return sort_into_splits(

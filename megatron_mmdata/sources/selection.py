@@ -145,7 +145,7 @@ class _Files:
                 by_suffix[re.sub(r"\d+", "0", suffix_of(path))].append(path)
         for paths in by_suffix.values():
             tried = paths if len(paths) <= MAX_JUDGED_FILES else paths[:: len(paths) // MAX_JUDGED_FILES]
-            found = [path for path in tried if is_evidently_data(path) and not _only_describes(_first_records(path))]
+            found = [path for path in tried if is_evidently_data(path) and not _only_describes(first_records(path))]
             for path in paths if found and len(paths) > MAX_JUDGED_FILES else found:
                 del self._passed_over[path]
                 self.formats[path] = _ODD_NAME
@@ -172,11 +172,11 @@ class _Files:
                 return
 
         behind = [path for path in ranks if ranks[path] > best_rank]
-        usual_fields = next((set(found[0]) for found in map(_first_records, best) if found), set())
+        usual_fields = next((set(found[0]) for found in map(first_records, best) if found), set())
         for path in behind:
             if self._is_description(path, usual_fields):
                 self.drop([path], "it only describes the data")
-            elif self.formats[path].is_prose or not _has_data_fields(_first_records(path), usual_fields):
+            elif self.formats[path].is_prose or not _has_data_fields(first_records(path), usual_fields):
                 self._stop_at(path, f"is of another kind than {best[0]}")
 
     def check_nothing_is_lost(self) -> None:
@@ -222,13 +222,13 @@ class _Files:
     def _unknown_files(self) -> list[str]:
         """Returns the files in no format that are neither media nor hidden."""
         unknown = (path for path, reason in self._passed_over.items() if reason == NO_FORMAT)
-        not_media = (path for path in unknown if _media_kind(suffix_of(path)) not in MEDIA_KINDS)
+        not_media = (path for path in unknown if media_kind(suffix_of(path)) not in MEDIA_KINDS)
         return sorted(path for path in not_media if not HIDDEN.search(path[len(self._folder) :]))
 
     def _is_description(self, path: str, usual_fields: Collection[str] = ()) -> bool:
         if self.formats[path].is_prose:
             return NOTES.fullmatch(file_name(path)) is not None
-        records = _first_records(path)
+        records = first_records(path)
         return not _has_data_fields(records, usual_fields) and _only_describes(records)
 
     def _stop_at(self, path: str, cause: str) -> NoReturn:
@@ -274,7 +274,7 @@ def _format_for_datasets(formats: dict[str, Format]) -> Format | None:
 # What a file's first records show
 
 
-def _first_records(path: str) -> list[Record] | None:
+def first_records(path: str) -> list[Record] | None:
     """Returns a few of a file's first records, or None if it cannot be read."""
     with contextlib.suppress(MMDataError):
         for records in read_records(ShardFile(path), all_columns):
@@ -364,7 +364,7 @@ def _begin_alike(one: str, other: str) -> bool:
     def values_of(path: str) -> list[list[str]]:
         return [
             sorted(str(value.size if isinstance(value, Blob) else value) for value in record.values())
-            for record in _first_records(path) or []
+            for record in first_records(path) or []
         ]
 
     values = values_of(one)
@@ -383,7 +383,7 @@ def summarize_media(contents: Contents, read_kinds: Collection[str]) -> None:
     for path in contents.passed_over:
         by_suffix[suffix_of(path)].append(path)
     for suffix, paths in by_suffix.items():
-        kind = _media_kind(suffix)
+        kind = media_kind(suffix)
         is_read = kind in read_kinds
         if is_read or (kind in MEDIA_KINDS and len(paths) > MAX_MEDIA_LISTED):
             for path in paths:
@@ -395,7 +395,7 @@ def summarize_media(contents: Contents, read_kinds: Collection[str]) -> None:
 
 
 @functools.cache
-def _media_kind(suffix: str) -> str:
+def media_kind(suffix: str) -> str:
     """Returns the first word of a suffix's MIME type."""
     if suffix == ".webp":  # older versions of Python do not know it
         return "image"

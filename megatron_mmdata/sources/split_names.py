@@ -6,6 +6,7 @@ Among other words, `test` may be a split or a topic, and then the neighbouring n
 
 import fnmatch
 import functools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -106,6 +107,19 @@ def with_named_splits(root: str, shards: list[ShardFile], source: Source, patter
         shard if shard.split else shard._replace(split=names.splits.get(name_by_path.get(shard.path, ""), "train"))
         for shard in shards
     ]
+
+
+def splits_of_paths(folder: str, paths: list[str]) -> dict[str, str]:
+    """Returns the split of each of some files and folders, by their names below `folder`, as a glob would give it."""
+    name_by_path = {path: path[len(folder) + 1 :] + ("/data" if os.path.isdir(path) else "") for path in paths}
+    names = _Names([name for name in name_by_path.values() if _may_be_marked(ShardFile(name))])
+    for path, name in name_by_path.items():
+        if name in names.doubtful and suffix_of(name):
+            raise RecipeError(
+                f"{path} may be held-out data, by its name. Leave it out here, and then give it a source of its own, "
+                "with `split: train`, `valid` or `test`."
+            )
+    return {path: names.splits.get(name, "train") for path, name in name_by_path.items()}
 
 
 def _may_be_marked(shard: ShardFile) -> bool:

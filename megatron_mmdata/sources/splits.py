@@ -7,24 +7,34 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import DataError, RecipeError
-from ..formats.records import ShardFile
+from ..formats.records import ShardFile, suffix_of
 from ..formats.table import is_named_as_prose
 from ..recipe.schema import parse_yaml, suggestion
 from ..recipe.sections import Source
 from ..storage.files import read_file
 from .files import MAX_MANIFEST_BYTES, Contents, NoFiles, parsing, shards_of
 from .selection import select_as_datasets, select_by_name, select_data
-from .split_names import has_training_split, plain_split
+from .split_names import has_held_out_word, has_training_split, plain_split
 
 Splits = dict[str, list[str]]
 """Splits are lists of paths within a folder, by the name that the dataset gives each split."""
 UNNAMED = ""
 """This is the name of the only split of a folder that names none."""
+
+
+class NoDefaultPart(RecipeError):
+    """A dataset has several configs or splits, and does not say which to train on."""
+
+    def __init__(self, message: str, configs: Sequence[str] = (), paths: Sequence[str] = ()) -> None:
+        """A source with these `configs`, or else with these `paths`, would read all the parts that are there."""
+        super().__init__(message)
+        self.configs = configs
+        self.paths = paths
 
 
 # Splits by the names of files
@@ -131,8 +141,8 @@ def _read_card(folder: str, files: Collection[str]) -> Card | None:
     return card
 
 
-def _chosen_configs(folder: str, card: Card, wanted: tuple[str, ...]) -> list[DatasetConfig]:
-    """Returns the configs that the source's `config` names, or else the default one. A card may have none."""
+def _chosen_configs(folder: str, card: Card, wanted: tuple[str, ...], names: list[str]) -> list[DatasetConfig]:
+    """Returns the configs that the source names, or else the default one, or the only one whose files are there."""
     with parsing(f"{folder}/README.md"):
         listed = {str(config["config_name"]): config for config in card.get("configs") or []}
     known = ", ".join(listed)
@@ -144,8 +154,19 @@ def _chosen_configs(folder: str, card: Card, wanted: tuple[str, ...]) -> list[Da
     if listed and not wanted:
         chosen = [name for name in listed if len(listed) == 1 or name == "default" or listed[name].get("default")]
         if len(chosen) != 1:
-            raise RecipeError(f"{folder} has several configs, and no default. Name one or more with `config`: {known}.")
+            chosen = [name for name in listed if _is_fetched(folder, name, listed[name], names)]
+        if len(chosen) != 1:
+            message = f"{folder} has several configs, and no default. Name one or more with `config`: {known}."
+            raise NoDefaultPart(message, configs=chosen)
     return [_parse_config(folder, name, listed[name]) for name in chosen]
+
+
+def _is_fetched(folder: str, name: str, settings: Card, names: list[str]) -> bool:
+    """Returns whether any of these names is a file of a config. Most people fetch only a part of a large dataset."""
+    config = _parse_config(folder, name, {key: settings.get(key) for key in ("data_files", "data_dir")})
+    if config.patterns:
+        return any(config.listed_splits(names).values())
+    return any(each.startswith(config.folder) for each in names)
 
 
 def _parse_config(folder: str, name: str, settings: Card) -> DatasetConfig:
@@ -222,7 +243,7 @@ class _Folder:
         self._names = [*self._file_names, *self._described]
         is_pushed = bool(self._names) and all(map(SHARDED_NAME.fullmatch, self._names))
         self._is_hub_dataset = may_be_from_hub and (card is not None or is_pushed or _is_hub_snapshot(path, all_files))
-        self._configs = _chosen_configs(path, card or {}, source.config)
+        self._configs = _chosen_configs(path, card or {}, source.config, self._names)
 
     def sort(self) -> Contents:
         if self._is_hub_dataset or self._configs:
@@ -316,11 +337,22 @@ class _Folder:
         if wanted not in ours and not all(map(split_called, splits)):
             first_files, *_ = splits.values()
             example = re.sub(r"-?\d{5}-of-.*", "-*", first_files[0])
-            raise RecipeError(
+            raise NoDefaultPart(
                 f"{self._path} has the splits {', '.join(splits)}, and none is called {wanted}. Name the files of one "
-                f"as `path`, such as {self._path}/{example}."
+                f"as `path`, such as {self._path}/{example}.",
+                paths=self._paths_of_topics(),
             )
         return ours
+
+    def _paths_of_topics(self) -> list[str]:
+        """Returns the files and globs of all splits if those are topics, such as `math`, and none is held out."""
+        paths = set()
+        for config in self._configs or [DatasetConfig()]:
+            for split, names in self._dataset_splits(config).items():
+                if has_held_out_word(split):
+                    return []
+                paths.update(re.sub(r"-\d{5}-of-[^/]*$", f"-?????-of-*{suffix_of(name)}", name) for name in names)
+        return self._paths_of(sorted(paths))
 
     def _add_shards(self, names: list[str], split: str | None, config: DatasetConfig) -> None:
         shards: list[ShardFile] = [self._described[name] for name in names if name in self._described]
