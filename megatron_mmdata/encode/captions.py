@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..examples.fields import TEXT_SUFFIXES, last_part, look_up
-from ..examples.media import MediaFields
+from ..examples.media_fields import MediaFields
 from ..formats.records import Bad, Samples
 from ..media.base import Measure, Modality
 from ..tokenize.base import string_buffers

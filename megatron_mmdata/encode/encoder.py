@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ..chat.renderer import ChatRenderer, chat_settings, template_source
 from ..errors import DataError, RecipeError, shown
+from ..examples.coordinates import convention_of
 from ..examples.extras import arrays_in, read_extras
 from ..examples.fields import (
     FIELD_KEYS,
@@ -26,12 +27,22 @@ from ..examples.fields import (
     kinds_in_schema,
     last_part,
 )
+from ..examples.grounding import Grounding
 from ..examples.masks import masks_say_nothing
-from ..examples.media import MediaFields, MediaGuesser, marks_of
+from ..examples.media import marks_of
+from ..examples.media_fields import MediaFields, MediaGuesser
 from ..examples.named_files import NamedFiles, foreign_top
 from ..examples.read import ExampleReader, unused_cause
 from ..examples.shapes import TURN_FIELDS, Fields, NoText, Shape, find_fields
-from ..examples.split_fields import Mark, Marks, marks_of_column, marks_of_keys, marks_of_rows, split_fields
+from ..examples.split_fields import (
+    Mark,
+    Marks,
+    marks_of_classes,
+    marks_of_column,
+    marks_of_keys,
+    marks_of_rows,
+    split_fields,
+)
 from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
 from ..formats.records import ChooseColumns, InPlace, Part, Records, ShardFile
@@ -47,7 +58,7 @@ from .captions import CaptionEncoder
 from .documents import Documents, Statistics
 from .draws import Encoded, content_of_column, content_of_examples, content_of_rows, draws_of
 from .inputs import find_change, list_inputs, sample_size
-from .modalities import modalities_for
+from .modalities import modalities_for, picture_family
 from .record_map import Mapped, RecordMap, TransientError
 from .review import LabelReview
 from .tokenize import ExampleTokenizer
@@ -56,7 +67,7 @@ GUESS_FROM_RECORDS = 64
 DOCUMENT_KEYS = (
     *FIELD_KEYS,
     *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
-    *("loss_weight", "keep", "untrained", "chunk_length", "unused_fields"),
+    *("loss_weight", "keep", "untrained", "chunk_length", "unused_fields", "coordinates"),
 )
 """These keys of a source shape its documents, as do `map` and `map_args`."""
 
@@ -105,6 +116,7 @@ class Encoder:
         self._foreign_top = functools.lru_cache(maxsize=64)(foreign_top)
         self.is_portable = self._map is None or self._map.is_portable
         """This says whether another process would make the same documents."""
+        self.grounding = Grounding(source, convention_of(picture_family(spec), tokenizer), media)
         self.digests = self._digests()
 
     def documents(self, shard: ShardFile) -> Iterator[tuple[Documents, Records]]:
@@ -149,8 +161,11 @@ class Encoder:
                 marks = mapped.marks if mapped else marks_of_rows(rows, fields.splits if fields else ())
 
             of_folders = marks_of_keys(records.keys) if records.archived and records.keys else None
-            if of_folders is not None:
-                marks = of_folders if marks is None else np.maximum(marks, of_folders)
+            table = records.table()
+            of_classes = marks_of_classes(table) if table is not None else None
+            for more in (of_folders, of_classes):
+                if more is not None:
+                    marks = more if marks is None else np.maximum(marks, more)
 
             documents = self._finish(encoded.documents, fields, shard)
             statistics = _with_marks(documents, marks)
@@ -224,8 +239,9 @@ class Encoder:
         # A text that has a placeholder's id is bad, so even plain text may depend on the media sections.
         text_sees_media = any(self._text_may_have(modality.token_id) for modality in self.modalities)
         corrections = [dict(modality.corrections) for modality in self.modalities if modality.corrections]
+        of_grounding = [*self.grounding.settings(), *sorted(self._example_tokenizer.markers.values())]
         return EncoderDigests(
-            full=digest_of(of_text, of_chats, of_media, frame_rate, *corrections),
+            full=digest_of(of_text, of_chats, of_media, frame_rate, *corrections, *of_grounding),
             text_only=digest_of(of_text, of_media if text_sees_media else {}),
         )
 
@@ -386,19 +402,27 @@ class Encoder:
             raise RecipeError(
                 f"Source {source.name!r} has `caption_prompt`, but its records are no captions. Remove it."
             )
-        if not shape.is_plain and self.spec.objective != "causal":
+        if (not shape.is_plain or source.prompt_format == "chat") and self.spec.objective != "causal":
             raise RecipeError(
                 f"Source {source.name!r} has conversations or answers ({shown(shape.names[0])}), which need "
                 "`objective: causal`. Change the recipe, or name the `text`."
             )
         reader = ExampleReader(
-            self.spec, source, self.tokenizer, self.modalities, fields.media, files, lambda: self._renderer
+            self.spec,
+            source,
+            self.tokenizer,
+            self.modalities,
+            fields.media,
+            files,
+            lambda: self._renderer,
+            self.grounding,
         )
         return reader, shape
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.spec, self.tokenizer, marks_of(self.tokenizer, self.modalities))
+        marks = marks_of(self.tokenizer, self.modalities)
+        return ChatRenderer(self.spec, self.tokenizer, marks, self._example_tokenizer.markers.values())
 
     def _finish(self, documents: Documents, fields: Fields | None, shard: ShardFile) -> Documents:
         """Applies what holds for the whole source or shard, however the batch was tokenized."""
@@ -413,7 +437,8 @@ class Encoder:
             return documents
 
         shape = fields.shape
-        if not shape.is_plain:  # this holds even for a batch in which every record is empty or bad
+        # This holds even for a batch in which every record is empty or bad.
+        if not shape.is_plain or source.prompt_format == "chat":
             documents = replace(documents, has_cls_sep=False, all_trained=False, is_text_only=False)
         if self.label_review:
             self.label_review.check(documents, shard.path)

@@ -149,7 +149,7 @@ def _settings_give_sizes(files: ModelFiles, image: Image, video: Video | None) -
 
 def _processor_group(spec: IndexSpec, tokenizer: Tokenizer, files: ModelFiles, kinds: list[str]) -> "ProcessorGroup":
     """Returns the group of a processor, which is shared with any other stream that uses it in the same way."""
-    from ..media.hf.group import open_group
+    from ..media.hf.opening import open_group
 
     saved_files = sorted(files.folder.glob("*.j*")) if files.folder else []
     changed_at = [path.stat().st_ctime_ns for path in saved_files]

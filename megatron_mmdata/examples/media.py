@@ -1,27 +1,33 @@
-"""Finds a record's media: which fields hold it, where its bytes are, and where it stands in the text."""
+"""Finds a record's media: where its bytes are, which stretch of it is meant, and where it stands in the text."""
 
-import re
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ..chat.messages import Mark, Turn, split_at_marks
+from ..errors import shown
 from ..formats.records import Bad, Blob
-from ..media.base import SUFFIXES, Modality, is_named_like, measure_together
-from ..recipe.sections import Source
+from ..media.base import Modality, is_named_like, measure_together
+from ..media.blobs import WHOLE, with_stretch
+from ..media.sound import wav_of_array
 from ..tokenize.base import Tokenizer
 from .example import Attachment
-from .fields import MISSING, Record, look_up, neighbours_hint, several_fields
+from .fields import MISSING, Record, look_up, neighbours_hint
+from .media_fields import MediaField, MediaFields, MediaGuesser, media_in  # noqa: F401 INTERIM
 from .named_files import WHOLE_FILE, NamedFiles, content_of_cell
+from .stretches import Role, Times, stretch_in, times_in
 
-MAX_REMEMBERED_GUESSES = 1024
-
-
-class MediaField(NamedTuple):
-    """A MediaField is a field that holds media of one modality."""
-
-    modality: Modality
-    name: str
+NEMO_FIELD = "audio_filepath"
+RATE_KEYS = ("sample_fps", "fps")
+"""A list of frames may give its own rate under one of these keys."""
+SIZING_KEYS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("nframes", "min_frames", "max_frames", "fps"),
+)
+"""Qwen's tools read these keys of a part of a turn. Here the recipe or the source says how media is sized."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class _Found(NamedTuple):
 
     modality: Modality
     value: object
+    part: Mapping[str, object] | None = None
+    """This is the part of a turn that stands for it."""
 
 
 def marks_of(tokenizer: Tokenizer, modalities: Sequence[Modality]) -> dict[str, str]:
@@ -44,73 +52,8 @@ def marks_of(tokenizer: Tokenizer, modalities: Sequence[Modality]) -> dict[str, 
     return {each.name: each.mark or special.get(each.token_id, f"<{each.name}>") for each in modalities}
 
 
-def fields_named_like(kind: str, names: Iterable[str]) -> list[str]:
-    """Returns the fields whose names say that they hold this kind of media."""
+def fields_named_like(kind: str, names: Iterable[str]) -> list[str]:  # INTERIM
     return [name for name in names if is_named_like(kind, str(name))]
-
-
-class MediaGuesser:
-    """A MediaGuesser says which fields of a shard's records hold media.
-
-    It guesses record by record, since a set may have JPEGs and PNGs, or pictures in only some of its chats.
-    """
-
-    def __init__(self, source: Source, modalities: Sequence[Modality]) -> None:
-        self._source = source
-        self._modalities = modalities
-        self._guesses: dict[tuple[str, ...], list[MediaField]] = {}
-        self.has_seen_media = bool(source.image or source.video or source.audio)
-        """This says whether some record so far has a field that a media section of a recipe would read."""
-
-    def among(self, field_names: Iterable[str]) -> list[MediaField]:
-        """Returns the media fields of a record that has these fields. Those that the source names win."""
-        names = tuple(field_names)
-        found = self._guesses.get(names)
-        if found is not None:
-            return found
-
-        if any(fields_named_like(kind, names) for kind in SUFFIXES):
-            self.has_seen_media = True
-        found = []
-        for modality in self._modalities:
-            guessed = sorted(fields_named_like(modality.name, names), key=_in_numeric_order)
-            found += [MediaField(modality, name) for name in getattr(self._source, modality.name) or guessed]
-        if len(self._guesses) > MAX_REMEMBERED_GUESSES:
-            self._guesses.clear()
-        self._guesses[names] = found
-        return found
-
-    def copy(self) -> "MediaGuesser":
-        guesser = MediaGuesser(self._source, self._modalities)
-        guesser.has_seen_media = self.has_seen_media
-        return guesser
-
-    def is_guessed(self, modality: Modality) -> bool:
-        return not getattr(self._source, modality.name)
-
-
-def _in_numeric_order(name: str) -> list[str]:
-    """Returns a sort key by which `2.jpg` comes before `10.jpg`."""
-    return [piece.zfill(9) for piece in re.split(r"(\d+)", name)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class MediaFields:
-    """MediaFields holds what is known of the media in one shard."""
-
-    guesser: MediaGuesser
-    expected: list[MediaField]
-    """The shard's first records have these fields."""
-    where: str
-    listed: str
-    """These two are the Schema's, for error messages."""
-
-    def check_caption(self, found: Sequence[MediaField]) -> None:
-        """Refuses to guess which picture a caption is of, if it lies beside several, such as a picture and its mask."""
-        for modality in dict.fromkeys(field.modality for field in found):
-            names = [field.name for field in found if field.modality is modality]
-            if len(names) > 1 and self.guesser.is_guessed(modality):
-                raise several_fields(self.where, self.listed, names, f"the {modality.name}", f"`{modality.name}`")
 
 
 class MediaFinder:
@@ -134,7 +77,7 @@ class MediaFinder:
         if fields:
             if len(fields) > 1:
                 self._fields.check_caption(fields)
-            return self._attach_all(self._values(record, fields), wraps=True, as_one=True)
+            return self._attach_all(record, self._values(record, fields), wraps=True, as_one=True)
         # An empty list is a page that has no pictures.
         if expected and not any(look_up(record, field.name) == [] for field in expected):
             modality, name = expected[0]
@@ -156,7 +99,7 @@ class MediaFinder:
         marks = [piece for piece in pieces if isinstance(piece, Mark)]
         if not marks:
             return None
-        attachments = self._attach_all(self._for_marks(record, marks), wraps=True, as_one=is_prompt)
+        attachments = self._attach_all(record, self._for_marks(record, marks), wraps=True, as_one=is_prompt)
         return _with_attachments(pieces, attachments)
 
     def in_page(self, record: Record, pieces: Sequence[str | Mark]) -> list[str | Attachment]:
@@ -171,7 +114,7 @@ class MediaFinder:
             if isinstance(piece, Mark):
                 value = record.get(piece.inline, piece.inline) if isinstance(piece.inline, str) else piece.inline
                 found.append(_Found(self._by_name["image"], value))
-        return _with_attachments(pieces, self._attach_all(found, wraps=True, as_one=False))
+        return _with_attachments(pieces, self._attach_all(record, found, wraps=True, as_one=False))
 
     def of_conversation(self, record: Record, turns: Sequence[Turn]) -> list[Attachment]:
         """Returns an attachment for each mark in the turns."""
@@ -179,7 +122,21 @@ class MediaFinder:
         lacking = {mark.kind for mark in marks} - self._by_name.keys()
         if lacking:
             raise Bad(f"it has {min(lacking)} parts, and the recipe has no `{min(lacking)}`")
-        return self._attach_all(self._for_marks(record, marks), wraps=False, as_one=True)
+        self._refuse_unread(record)
+        return self._attach_all(record, self._for_marks(record, marks), wraps=False, as_one=True)
+
+    def counts(self, record: Record) -> dict[str, int]:
+        """Returns how many items of each kind a record's fields hold. It opens no file."""
+        found = self._values(record, self._filled_fields(record))
+        return dict(collections.Counter(each.modality.name for each in found))
+
+    def _refuse_unread(self, record: Record) -> None:
+        """Refuses a conversation whose media the recipe does not take, if the shard's first records had none."""
+        for name, kind in self._fields.guesser.unread_among(record):
+            if media_in(record[name], kind):
+                raise Bad(
+                    f"it has {name!r}, and the recipe has no `{kind}` (add that, or `{kind}: none` to the source)"
+                )
 
     def _filled_fields(self, record: Record) -> list[MediaField]:
         filled = []
@@ -195,7 +152,7 @@ class MediaFinder:
             values = []
             for field in fields:
                 if field.modality is modality:
-                    values += _items_of(look_up(record, field.name))
+                    values += _items_in(record, field)
             if len(values) > 1 and _are_frames(modality, values):
                 values = [values]
             found += [_found(modality, value) for value in values]
@@ -212,16 +169,19 @@ class MediaFinder:
                 given = [_found(modality, mark.inline) for mark in own_marks]
             if len(own_marks) != len(given):
                 raise Bad(f"it has {len(own_marks)} <{modality.name}> marks, but {len(given)} {modality.name} files")
-            queues[modality.name] = iter(given)
+            queues[modality.name] = iter(
+                each._replace(part=mark.part) if mark.part else each
+                for each, mark in zip(given, own_marks, strict=True)
+            )
         return [next(queues[mark.kind]) for mark in marks]
 
-    def _attach_all(self, found: Sequence[_Found], *, wraps: bool, as_one: bool) -> list[Attachment]:
+    def _attach_all(self, record: Record, found: Sequence[_Found], *, wraps: bool, as_one: bool) -> list[Attachment]:
         """Measures a document's media.
 
         `wraps` adds the start and end markers that a chat template would otherwise write. Media that is `as_one`
         goes to a processor as one sample.
         """
-        attachments = [self._attach(each) for each in found]
+        attachments = [self._attach(record, found, number) for number in range(len(found))]
         if self._bucketed:
             attachments = self._in_one_bucket(attachments)
         if wraps and self._has_wrappers:
@@ -232,17 +192,52 @@ class MediaFinder:
                 attachments[number] = attachments[number]._replace(measure=measure, pattern=pattern)
         return attachments
 
-    def _attach(self, found: _Found) -> Attachment:
-        modality, value = found
-        if isinstance(value, _FrameList):
-            from ..media.clips import frame_list
-
-            frames = [self._files.blob_of(each, "frame", WHOLE_FILE) for each in value.pictures]  # they are copied
-            blob = frame_list(frames, modality.frame_rate)
-        else:
+    def _attach(self, record: Record, found: Sequence[_Found], number: int) -> Attachment:
+        modality, value, part = found[number]
+        if part:
+            self._refuse_sizing(part, is_frame_list=isinstance(value, _FrameList))
+        if modality.name == "image":
             blob = self._files.blob_of(value, modality.name)
+        elif isinstance(value, _FrameList):
+            blob = self._frame_list(value, part or {}, modality.frame_rate)
+        else:
+            is_array = isinstance(value, Mapping) and value.get("array") is not None and modality.name == "audio"
+            if isinstance(value, Mapping) and is_array:
+                blob = wav_of_array(value["array"], value.get("sampling_rate") or value.get("sample_rate"))
+            else:
+                blob = self._files.blob_of(value, modality.name)
+            times = _times_of(record, found, number)
+            stretch = stretch_in(blob, modality.name, times, duration_cuts=NEMO_FIELD in record)
+            if stretch != WHOLE:
+                blob = with_stretch(blob, stretch)
         measure, pattern = modality.examine(blob)
         return Attachment(self._modalities.index(modality), modality.token_id, measure, blob, pattern)
+
+    def _refuse_sizing(self, part: Mapping[str, object], is_frame_list: bool) -> None:
+        if self._fields.guesser.source.unused_fields == "ignore":
+            return
+        for key in SIZING_KEYS:
+            if part.get(key) is not None and not (is_frame_list and key in RATE_KEYS):
+                raise Bad(
+                    f"one of its media has its own {key!r}, which would not be used (give the source a budget in "
+                    "`processor_kwargs`, and `unused_fields: ignore`)"
+                )
+
+    def _frame_list(self, video: _FrameList, part: Mapping[str, object], usual_rate: float) -> Blob:
+        """Packs a list of frames. Only its own part of a turn can cut it, since it has no times of its own."""
+        from ..media.clips import frame_list
+
+        rate = next((part[key] for key in RATE_KEYS if part.get(key) is not None), usual_rate)
+        if not isinstance(rate, int | float) or not 1e-6 <= rate <= 1e6:
+            raise Bad(f"its list of frames has the rate {shown(rate)}, which is not a rate")
+        times = times_in(part, "video")
+        start = times[Role.START].seconds(rate) if Role.START in times else WHOLE.start
+        end = times[Role.END].seconds(rate) if Role.END in times else WHOLE.end
+        pictures = [picture for number, picture in enumerate(video.pictures) if start <= number / rate < end]
+        if not pictures:
+            raise Bad(f"its list of frames has none from second {start:g} to {end:g}, at {rate:g} in a second")
+        # The frames are copied into the index, which therefore depends on all their bytes.
+        return frame_list([self._files.blob_of(each, "frame", WHOLE_FILE) for each in pictures], rate)
 
     def _in_one_bucket(self, attachments: list[Attachment]) -> list[Attachment]:
         """Moves all of a document's media to the bucket of its first picture, or video."""
@@ -274,6 +269,30 @@ def _with_attachments(pieces: Sequence[str | Mark], attachments: Sequence[Attach
     return [piece if isinstance(piece, str) else next(remaining) for piece in pieces]
 
 
+def _times_of(record: Record, found: Sequence[_Found], number: int) -> Times:
+    """Returns the times of an item's stretch: its own, or else those of its record."""
+    modality, value, part = found[number]
+    # A part may keep its file and times one level down, as in {"type": "audio_url", "audio_url": {"url": ...}}.
+    inner = [each for each in (part or {}).values() if isinstance(each, Mapping)]
+    for own in (part, *inner, value):
+        times = times_in(own, modality.name) if isinstance(own, Mapping) else {}
+        if times.keys() - {Role.DURATION}:
+            return times
+    siblings = [index for index, each in enumerate(found) if each.modality is modality]
+    metadata = look_up(record, "json") if "__key__" in record else None
+    fields = {**metadata, **record} if isinstance(metadata, Mapping) else record
+    return times_in(fields, modality.name, siblings.index(number), len(siblings))
+
+
+def _items_in(record: Record, field: MediaField) -> list[object]:
+    """Returns the items of a record's media field. Bare samples get the rate that lies beside them."""
+    value = look_up(record, field.name)
+    is_samples = isinstance(value, np.ndarray) or (isinstance(value, list) and value and type(value[0]) in (int, float))
+    if is_samples and field.modality.name == "audio":
+        return [{"array": value, "sampling_rate": record.get("sampling_rate") or record.get("sample_rate")}]
+    return _items_of(value)
+
+
 def _items_of(value: object) -> list[object]:
     """Returns the items of a media field, which holds one or a list, without the nulls and the empty names."""
     if isinstance(value, list):
@@ -284,6 +303,8 @@ def _items_of(value: object) -> list[object]:
 def _is_given(item: object) -> bool:
     if isinstance(item, str):
         return item != ""
+    if isinstance(item, Mapping):  # Some writers store a null cell as a cell of nulls.
+        return any(value is not None for value in item.values())
     return item is not None and item is not MISSING
 
 

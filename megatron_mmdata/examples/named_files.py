@@ -23,6 +23,7 @@ FIRST_REQUEST_BYTES = 1 << 17
 WHOLE_FILE = MAX_MEDIA_BYTES
 URL_TOP = re.compile(r"hf://(datasets/|spaces/|buckets/)?[^/]+/[^/]+|[^/]+//[^/]*")
 """This matches a repository on the Hub, or else a bucket or a host."""
+CELL_KEYS = ("bytes", "path", "file", "file_name", "audio_filepath", "audio", "video", "image", "url")
 HUB_SNAPSHOT = re.compile(r".*/datasets--[^/]+/snapshots/[^/]+")
 
 
@@ -172,5 +173,5 @@ class NamedFiles:
 def content_of_cell(value: object) -> object:
     """Returns the bytes or the path in a media cell of the `datasets` library, and any other value as it is."""
     if isinstance(value, Mapping):
-        return value.get("bytes") or value.get("path")
+        return next((value[key] for key in CELL_KEYS if value.get(key)), None)
     return value

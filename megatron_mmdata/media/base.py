@@ -38,7 +38,7 @@ SUFFIXES = {
     "audio": ("flac", "wav", "mp3", "ogg", "opus", "m4a", "aac"),
 }
 USUAL_FIELDS = {
-    "image": ("image", "images", "img", "image_path", "image_file", "file_name"),
+    "image": ("image", "images", "img", "image_path", "image_file"),
     "video": ("video", "videos", "video_path"),
     "audio": ("audio", "audios", "audio_path", "audio_filepath"),
 }
@@ -270,7 +270,7 @@ class ModalityGroup:
     """Whether `token_tensors` needs what `load` returns. If so, every pipeline stage has to decode."""
 
     def measure_together(
-        self, media: Sequence[tuple[Modality, Measure]], *, as_one: bool
+        self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
     ) -> dict[int, tuple[Measure, Pattern]]:
         """Does the work of the function `measure_together` for the items that belong to this group."""
         return {}
@@ -349,7 +349,7 @@ def measure_together(
     changes = {}
     for group in dict.fromkeys(modality.group for modality, _, _ in media):
         indices = [index for index, (modality, _, _) in enumerate(media) if modality.group is group]
-        changed = group.measure_together([media[index][:2] for index in indices], as_one=as_one)
+        changed = group.measure_together([media[index] for index in indices], as_one=as_one)
         for index_in_group, change in changed.items():
             changes[indices[index_in_group]] = change
     return changes

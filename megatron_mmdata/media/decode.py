@@ -230,12 +230,3 @@ def augment_picture(augment: Augment, pixels: Pixels, seed: int) -> Pixels:
     if not isinstance(changed, PIL.Image.Image):
         raise RecipeError(f"`image.augment` returned {shown(changed)}. Return a Pillow image or a uint8 array.")
     return _as_rgb(changed)
-
-
-def __getattr__(name: str) -> object:  # INTERIM
-    import importlib
-
-    for module in ("clips", "sound", "tracks"):
-        if not name.startswith("__") and hasattr(found := importlib.import_module(f"{__package__}.{module}"), name):
-            return getattr(found, name)
-    raise AttributeError(name)

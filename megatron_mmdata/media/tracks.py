@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, TypeVar
 
 from ..errors import RecipeError
-from ..formats.records import Bad
+from ..formats.records import Bad, Blob
 from ..storage.files import open_file
 from .blobs import WHOLE, MediaData, as_blob, plain_path, stretch_of
 
@@ -46,15 +46,15 @@ def require_av(key: str) -> None:
 
 
 @contextlib.contextmanager
-def open_track(data: MediaData, kind: str) -> Iterator[Track]:
-    """Opens a file's first "video" or "audio" stream. The file of a stretch is not read whole."""
+def open_track(data: MediaData, kind: str, *, only_header: bool = False) -> Iterator[Track]:
+    """Opens a file's first "video" or "audio" stream. For a stretch or a header, the file is not read whole."""
     require_av(kind)
     import av
 
     options: dict[str, Any] = {"container_options": {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}}
     if int(av.__version__.partition(".")[0]) < 19:
         options["metadata_errors"] = "ignore"  # Otherwise these versions refuse a title that is not UTF-8.
-    with _open_bytes(data) as file:
+    with _open_bytes(as_blob(data), is_lazy=only_header or stretch_of(data) != WHOLE) as file:
         try:
             with av.open(file, "r", **options) as container:
                 streams = getattr(container.streams, kind)
@@ -67,10 +67,9 @@ def open_track(data: MediaData, kind: str) -> Iterator[Track]:
 
 
 @contextlib.contextmanager
-def _open_bytes(data: MediaData) -> Iterator[Any]:
-    blob = as_blob(data)
+def _open_bytes(blob: Blob, is_lazy: bool) -> Iterator[Any]:
     path = plain_path(blob)
-    if path is None or stretch_of(blob) == WHOLE:
+    if path is None or not is_lazy:
         yield io.BytesIO(blob.read())
         return
     with open_file(path) as file:
@@ -111,7 +110,7 @@ class Extent(NamedTuple):
 
 def extent_of(data: MediaData, kind: str) -> Extent:
     """Returns the length and the rate of a whole file's video or audio, without decoding it."""
-    with open_track(data, kind) as track:
+    with open_track(data, kind, only_header=True) as track:
         container, stream = track
         if stream.duration:
             seconds = float(stream.duration * stream.time_base)
