@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -29,7 +29,7 @@ from ..storage.atomic import sealed
 from ..storage.file_cache import LocalFile
 from ..storage.files import remembering_reads
 from ..storage.permissions import Permissions
-from ..storage.store import Store
+from ..storage.store import Draft, Store
 from .format import VERSION, IndexFile, is_intact_index, open_index
 from .locate import as_it_is, look_up_each
 from .manifest import Entry, SourceFile, parse_entry
@@ -229,9 +229,8 @@ class Task:
         # Only encoding tells which name the file gets. Its draft has both, so that it can be swept once either exists.
         with self.store.publishing(f"{full_hash}.{text_only_hash}", self.permissions, keep=is_intact_index) as draft:
             with self._explaining_write_errors():
-                index_hash = self._write_index(draft.file, full_hash, text_only_hash, worker)
+                index_hash = self._write_index(draft, full_hash, text_only_hash, worker)
             self._check_unchanged(before)
-            draft.name = f"{index_hash}.index"
         index = fetch_checked(self.store, draft.name)
         if index is None:
             raise DataError(
@@ -302,19 +301,21 @@ class Task:
             head.fields = self.encoder.fields_of(self.file.file)
         return head.fields
 
-    def _write_index(self, file: IO[bytes], full_hash: str, text_only_hash: str, worker: Worker) -> str:
-        """Encodes the unit into a file, and returns which of the two hashes names that."""
+    def _write_index(self, draft: Draft, full_hash: str, text_only_hash: str, worker: Worker) -> str:
+        """Encodes the unit into a draft, names that by one of the two hashes, and returns which."""
         part = self.part()
         fields = self._fields() if self.file.parts > 1 else None
         library_major = self.encoder.tokenizer.library_major or 0
-        with Writer(file, self.file.file, self.encoder.media_root(self.path), library_major) as writer:
+        with Writer(draft.file, self.file.file, self.encoder.media_root(self.path), library_major) as writer:
             try:
                 self._encode_into(writer, self.encoder.read(self.file.file, part, fields), worker)
             except DataError:
                 self._raise_with_true_line(fields)
                 raise
             index_hash = text_only_hash if writer.is_text_only else full_hash
-            writer.finish(f"{index_hash}.index", part.lines)
+            draft.name = f"{index_hash}.index"
+            draft.permissions = draft.permissions.within(writer.permissions)  # It may hold copies of named files.
+            writer.finish(draft.name, part.lines)
         return index_hash
 
     def _raise_with_true_line(self, fields: Fields | None) -> None:

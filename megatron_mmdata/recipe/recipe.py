@@ -32,6 +32,7 @@ from .schema import (
 )
 from .sections import (
     MAX_SEQ_LENGTH,
+    NO_MEDIA,
     OVERLONG,
     ExcludeFile,
     Ids,
@@ -168,7 +169,7 @@ class Recipe(Settings):
     def _check_source_fields(self) -> None:
         for source in self.sources:
             for kind in KINDS:
-                if getattr(source, kind) and getattr(self, kind) is None and not self.processor:
+                if getattr(source, kind) not in ((), NO_MEDIA) and getattr(self, kind) is None and not self.processor:
                     raise RecipeError(
                         f"Source {source.name!r} has `{kind}`, but the recipe has no `{kind}` section. Add one."
                     )

@@ -48,6 +48,8 @@ NO_MASK = "none"
 """As a source's `mask`, this says that the masks in its records are not wanted."""
 NO_TEXT = "none"
 """As a source's `text`, this says that the text in its records is not wanted."""
+NO_MEDIA = ("none",)
+"""As a source's `image`, `video` or `audio`, this says that such media in its records is not wanted."""
 ROUNDING = 1e-9
 """Shares may miss their sum by so much."""
 EXCLUSIVE_KEYS = {

@@ -37,11 +37,12 @@ class StoredFile(NamedTuple):
 
 @dataclass
 class Draft:
-    """A Draft is a file that is being written. Its writer may change `name`, if that depends on what was written."""
+    """A Draft is a file that is being written. Its writer may change `name` and `permissions`, by what it wrote."""
 
     file: IO[bytes]
     """This is an ordinary local file, with a path in `file.name`."""
     name: str
+    permissions: Permissions
 
 
 class Store:
@@ -146,10 +147,10 @@ class Store:
         with place.explaining_errors():
             file = open_private(partial)
         try:
-            draft = Draft(file, name)
+            draft = Draft(file, name, permissions)
             yield draft
             with place.explaining_errors():
-                place.put(draft, permissions, keep)
+                place.put(draft, draft.permissions, keep)
         finally:
             partial.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # On a full disk, closing fails as the write did.
