@@ -6,11 +6,14 @@ import io
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from PIL.Image import Image
+from PIL.ImageOps import contain
 
 from ..batch.fields import NO_LABEL
 from .base import counted, printable
+from .drawing import Outline, draw
 from .rows import ShownDocument, ShownMedia, ShownPiece, ShownRow
 
 MAX_SIDE = 448
@@ -56,6 +59,7 @@ article header { background: var(--panel); padding: .35rem .75rem }
 .text { flex: 1 1 24rem; min-width: 0; font: 13px/1.65 ui-monospace, monospace; white-space: pre-wrap }
 .text > span { unicode-bidi: isolate }
 figure { margin: 0 } img { height: 168px; max-width: 100%; object-fit: contain; margin-right: 2px; vertical-align: top }
+figure.outlined img { height: auto }
 figure.video img { height: 112px } figure.audio img { height: 80px }
 .context { color: var(--faint) } .mlm .context { color: var(--ink) }
 .trained, .next, .replaced { background: var(--trained); border-bottom: 1px solid var(--line) }
@@ -80,16 +84,16 @@ class Page:
         self._has_media = False
         self._has_alarms = False
 
-    def add(self, row: ShownRow, pictures: Sequence[Sequence[Image]]) -> None:
-        """Adds a row. `pictures` has the frames of each of its media items, in order."""
+    def add(self, row: ShownRow, pictures: Sequence[Sequence[Image]], outlines: Sequence[Sequence[Outline]]) -> None:
+        """Adds a row. `pictures` has the frames of each of its media items in order, and `outlines` what is in them."""
         row_anchor = f"row-{row.row}"
-        remaining = iter(pictures)
+        remaining = zip(pictures, outlines, strict=True)
         blocks = []
         articles = []
         for number, document in enumerate(row.documents):
             anchor = f"{row_anchor}-{number}"
             hue = self._hues.setdefault(document.source, HUES[len(self._hues) % len(HUES)])
-            figures = "".join(_figure(item, next(remaining)) for item in document.media)
+            figures = "".join(_figure(item, *next(remaining)) for item in document.media)
             blocks.append(self._block(document, anchor, hue))
             articles.append(_article(document, anchor, hue, figures))
             if document.media:
@@ -172,18 +176,28 @@ def _article(document: ShownDocument, anchor: str, hue: int, figures: str) -> st
     )
 
 
-def _figure(item: ShownMedia, frames: Sequence[Image]) -> str:
+def _figure(item: ShownMedia, frames: Sequence[Image], outlines: Sequence[Outline]) -> str:
     """Returns a picture, some frames of a video or a spectrogram. An item that cannot be decoded has no frames."""
+    if frames and item.kind != "audio":  # Under a processor, the item has the size at which it is stored.
+        item = replace(item, width=frames[0].width, height=frames[0].height)
     caption = item.caption()
+    if outlines:
+        caption += f", {counted(len(outlines), 'place')} marked"
+    if not all(outline.is_certain for outline in outlines):
+        caption += ", which may be meant for another picture"
     max_width = 4 * MAX_SIDE if item.kind == "audio" else MAX_SIDE
     stride = max(1, math.ceil(len(frames) / MAX_FRAMES))
     tags = []
     for frame in frames[::stride]:
+        if outlines:  # A small picture is enlarged first, so that the lines do not cover it.
+            frame = contain(frame, (MAX_SIDE, MAX_SIDE))
+            draw(frame, outlines, (item.width, item.height))
         frame.thumbnail((max_width, MAX_SIDE))
         jpeg = io.BytesIO()
-        frame.save(jpeg, "JPEG", quality=88)
+        frame.save(jpeg, "JPEG", quality=88, subsampling="4:4:4" if outlines else "4:2:0")
         tags.append(f'<img alt="{caption}" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">')
-    return f'<figure class="{item.kind}">{"".join(tags)}<figcaption>{caption}</figcaption></figure>'
+    css_class = f"{item.kind} outlined" if outlines else item.kind
+    return f'<figure class="{css_class}">{"".join(tags)}<figcaption>{caption}</figcaption></figure>'
 
 
 def _span(piece: ShownPiece) -> str:

@@ -146,6 +146,7 @@ def _show(options: Namespace) -> ShowReport:
     from ..stream.previews import pictures_of
     from ..stream.resume import Resume
     from ..stream.stream import Stream
+    from .drawing import OutlineFinder
     from .page import Page
     from .rows import RowReader, placements_of
 
@@ -178,6 +179,7 @@ def _show(options: Namespace) -> ShowReport:
 
     reader = RowReader(stream, options.max_tokens)
     page = Page(longest)
+    finder = OutlineFinder(stream)
     rows = []
     with Progress("reading", len(numbers), " rows") as progress:
         for number, placement in zip(numbers, placements_of(stream, starts, numbers), strict=True):
@@ -185,7 +187,8 @@ def _show(options: Namespace) -> ShowReport:
             row = reader.describe(batch, placement)
             rows.append(row)
             if options.html:
-                page.add(row, pictures_of(batch, stream))
+                found = map(finder.outlines, row.documents, stream.reader.segments([number]))
+                page.add(row, pictures_of(batch, stream), [in_item for in_document in found for in_item in in_document])
             progress.update()
 
     report = ShowReport(

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from ..chat.messages import Turn
 from ..errors import RecipeError, shown
+from ..examples.coordinates import may_mark_figures
 from ..examples.example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Mask, Text
 from ..examples.fields import Kind, kind_of_type
 from ..examples.media import marks_of
@@ -28,7 +29,7 @@ from ..formats.records import not_utf8, taken
 from ..media.base import Modality
 from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
-from ..tokenize.base import UNTRAINED, Tokenizer, any_of, as_array, escape_special
+from ..tokenize.base import UNTRAINED, Tokenizer, any_of, as_array, escape_special, string_buffers
 from .documents import Documents, Lengths, MediaTable, PlacedAttachment, Statistics, starts_of
 from .interleaver import Interleaver
 from .markers import markers_of
@@ -177,7 +178,7 @@ class ExampleTokenizer:
         self._column_way = _Way(Form.DOCUMENT, False, source.special_strings == "tokens")
         self._tokenizer_for(self._column_way)  # so that a tokenizer with no special strings is refused at the start
         self.markers = {} if source.special_strings == "text" else markers_of(spec, tokenizer, modalities)
-        """These special tokens, by id, are tokens wherever a question or an answer spells them out."""
+        """These special tokens, by id, are tokens wherever a question, an answer or a caption spells them out."""
         self._rendered_text = self._rendered_prompt = None
         if source.special_strings is None and tokenizer.reads_special_strings:
             self._rendered_text = RenderedText(tokenizer, self._placeholder_ids)
@@ -258,6 +259,13 @@ class ExampleTokenizer:
             is_text_only=not is_rendered.any(),
         )
 
+    def may_be_grounded(self, captions: pa.LargeStringArray) -> bool:
+        """Returns whether some captions may have markers or coordinates, which `tokenize_column` takes for words."""
+        if self._source.coordinates:
+            return True
+        text = string_buffers(captions)[0].tobytes().decode(errors="replace")
+        return may_mark_figures(text) or bool(self.markers and self._marker.search(text))
+
     def _tokenize_texts(self, way: _Way, strings: pa.LargeStringArray) -> Tokenized:
         sequences, _ = self._add_delimiters(self._tokenize_strings(way, strings), way)
         return sequences
@@ -280,13 +288,12 @@ class ExampleTokenizer:
         return examples
 
     def _with_markers(self, examples: Sequence[Example], records: Sequence[int]) -> Sequence[Example]:
-        """Returns the Examples, in which a prompt and its answer have their markers as tokens, as a chat has."""
+        """Returns the Examples, in which captions, prompts and answers have their markers as tokens, as a chat has."""
         if not self.markers:
             return examples
         marked_records = set()
         for record, example in zip(records, examples, strict=True):
-            has_prompt = example.form is Form.COMPLETION or self._source.caption_prompt
-            if has_prompt and not example.has_special_tokens:
+            if not example.has_special_tokens and (example.form is Form.COMPLETION or _is_caption(example)):
                 texts = [part.text for part in example.parts if isinstance(part, Text)]
                 if any(map(self._marker.search, texts)):
                     marked_records.add(record)
@@ -575,6 +582,12 @@ class ExampleTokenizer:
                 "cannot place. Use one for text."
             )
         return Interleaver(self._tokenizer, self._modalities)
+
+
+def _is_caption(example: Example) -> bool:
+    """Returns whether an Example is a text about its media. A web page, which may mention any token, is none."""
+    is_document = example.form is Form.DOCUMENT and not example.is_splittable
+    return is_document and any(isinstance(part, Attachment) for part in example.parts)
 
 
 def _numbers_by_way(examples: Sequence[Example]) -> dict[_Way, list[int]]:

@@ -109,6 +109,7 @@ _BARE = (
     rf"""\b(?P<named>x["']?\s*[=:]\s*{_N}\s*,\s*["']?y["']?\s*[=:]\s*{_N})""",
 )
 _MARKED_PLACES = re.compile("|".join(_MARKED))
+_OPENING_TAG = re.compile(r"<\|?(?:b?box|point|quad|det|begin_of_box)")
 _ALL_PLACES = re.compile("|".join(_MARKED + _BARE))
 _NUMBER = re.compile(_N)
 _ATTRIBUTE_VALUE = re.compile(rf'(?<="){_N}(?=")')
@@ -117,9 +118,14 @@ _RANGES = ([0, 1], [0, 100], [0, 999], [0, 1000])
 """A prompt that has one of these pairs says in which range it wants the coordinates."""
 
 
+def may_mark_figures(text: str) -> bool:
+    """Returns False for nearly all texts that mark no figure, far sooner than `figures_in` would find none."""
+    return "_2d" in text or _OPENING_TAG.search(text) is not None
+
+
 def figures_in(text: str, *, bare: bool) -> list[Figure]:
     """Returns the figures that a text marks as such. With `bare`, any two or four numbers in brackets count."""
-    if not bare and "<" not in text and "_2d" not in text:
+    if not bare and not may_mark_figures(text):
         return []
     figures = []
     for match in (_ALL_PLACES if bare else _MARKED_PLACES).finditer(text):

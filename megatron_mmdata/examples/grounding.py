@@ -15,8 +15,19 @@ from ..errors import RecipeError, shown
 from ..formats.records import Bad
 from ..media.base import Modality, View
 from ..recipe.sections import Source
-from .coordinates import FRACTION, JSON, PIXELS, USUAL_UNIT, Convention, Figure, Unit, figures_in, sides_in
-from .example import Attachment, Example, Grounded, Text
+from .coordinates import (
+    FRACTION,
+    JSON,
+    PIXELS,
+    USUAL_UNIT,
+    Convention,
+    Figure,
+    Unit,
+    figures_in,
+    may_mark_figures,
+    sides_in,
+)
+from .example import Attachment, Example, Form, Grounded, Text
 from .fields import Record
 
 OBJECTS = "objects"
@@ -75,7 +86,10 @@ class Grounding:
         if not media and record.get(OBJECTS) is None:
             return turns, None
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
-        writer = _Writer(self, record, media, [*texts, *(str(turn.extras) for turn in turns if turn.extras)])
+        texts += [str(turn.extras) for turn in turns if turn.extras]
+        if not self._may_have_places(record, texts):
+            return turns, None
+        writer = _Writer(self, record, media, texts)
         written = [writer.turn(turn) for turn in turns]
         writer.check_all_used()
         if written == turns:
@@ -83,12 +97,14 @@ class Grounding:
         spoken = [part for turn in turns if turn.role != "system" for part in turn.parts if isinstance(part, str)]
         return written, Grounded(spoken, writer.unit_of_objects)
 
-    def completion(self, record: Record, example: Example) -> Example:
-        """Returns the Example of a prompt and its answer as it is trained on. Raises Bad."""
-        media = [part for part in example.parts if isinstance(part, Attachment)]
-        if not media and record.get(OBJECTS) is None:
+    def example(self, record: Record, example: Example) -> Example:
+        """Returns an Example that is no conversation as it is trained on. Raises Bad."""
+        if example.is_splittable and not self.source.coordinates:  # a web page may have tags such as <point>
             return example
         texts = [part.text for part in example.parts if isinstance(part, Text)]
+        if not self._may_have_places(record, texts):
+            return example
+        media = [part for part in example.parts if isinstance(part, Attachment)]
         writer = _Writer(self, record, media, texts)
         parts = list(example.parts)
         for number, part in enumerate(parts):
@@ -99,7 +115,16 @@ class Grounding:
         writer.check_all_used()
         if [part.text for part in parts if isinstance(part, Text)] == texts:
             return example
+        if example.form is Form.DOCUMENT:  # a caption's prompt is the recipe's
+            texts = [part.text for part in example.parts if isinstance(part, Text) and part.trained]
         return example._replace(parts=parts, grounded=Grounded(texts, writer.unit_of_objects))
+
+    completion = example
+
+    def _may_have_places(self, record: Record, texts: Sequence[str]) -> bool:
+        if self.source.coordinates or record.get(OBJECTS) is not None:
+            return True
+        return any(map(may_mark_figures, texts))
 
 
 class _Box(NamedTuple):
