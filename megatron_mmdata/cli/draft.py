@@ -3,46 +3,42 @@
 It writes no index. The fields come from the table of record shapes, in examples/shapes.py.
 """
 
+import contextlib
 import dataclasses
-import itertools
 import os
-import re
+import posixpath
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
-import pyarrow.compute as pc
-
 from ..encode.documents import Documents
 from ..encode.encoder import Encoder
-from ..errors import DataError, RecipeError
-from ..examples.fields import Kind, Record, Schema, as_string, kind_of_type, kind_of_value, kinds_in_records, look_up
-from ..examples.media import fields_named_like
-from ..examples.shapes import Question, Shape, suggest_shape
-from ..formats.prose import evident_cut
-from ..formats.records import Bad, Records, ShardFile, suffix_of
-from ..formats.table import is_prose, read_records
-from ..formats.text import open_text
+from ..encode.modalities import picture_family
+from ..errors import DataError, MMDataError, RecipeError
+from ..examples.coordinates import CONVENTIONS
+from ..examples.shapes import Question
+from ..formats.records import ShardFile
+from ..formats.table import is_prose
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
 from ..media.base import SUFFIXES
 from ..recipe.recipe import Recipe
-from ..recipe.sections import Source
 from ..recipe.specs import IndexSpec
 from ..sources.discover import find_shards
-from ..storage.urls import is_url
+from ..sources.media_files import files_beside_records
+from ..sources.selection import NOT_DATA, summarize_media
+from ..sources.split_names import splits_of_paths
+from ..sources.splits import NoDefaultPart
+from ..storage.hub import ModelFiles
+from ..storage.urls import file_name, is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer
+from .first_records import ShardSample, common_content, guess_sample_by, largest_id, media_beside, sample_of
 
 MAX_SHARDS = 8
 """So many shards are looked at, evenly spread."""
-MAX_RECORDS = 128
-MAX_IDS = 1 << 22
-"""So many ids of a shard are read in the search for the largest."""
-SHORT_FILE_CHARACTERS = 1 << 20
 COUNTED_TOKENS = 150_000
 """A shard's tokens are estimated from so many."""
 
@@ -67,14 +63,12 @@ MEDIA_SECTIONS = {
     "audio": ({"max_seconds": 30}, "a longer clip is left out"),
 }
 """Each kind of media has the section that is written for it, and the comment on that."""
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SOURCE_FLAGS = (
-    *("config", "sample_by", "delimiter", "records"),
+    *("split", "config", "sample_by", "delimiter", "records"),
     *("text", "messages", "prompt", "completion", "chosen", "rejected"),
 )
 """These flags are written as they are, as the source's keys of the same names."""
-
-PROTEIN = re.compile(r"[A-Z*.\-\r\n]{8,}|([A-Z] ){7,}[A-Z]")
-"""This matches capitals with no spaces, or with a space after each."""
 
 Settings = dict[str, Any]
 """Settings are the keys of a recipe or of a source, as they are printed."""
@@ -86,7 +80,11 @@ class _Options:
 
     paths: list[str]
     blend: bool = False
+    split: str | None = None
+    """No flag gives this. It is set for the paths that are held out by their names."""
     tokenizer: str | None = None
+    processor: str | None = None
+    no_media: bool = False
     vocab_size: int | None = None
     objective: str | None = None
     seq_length: int | None = None
@@ -103,20 +101,6 @@ class _Options:
     media_root: str | None = None
 
 
-class _Sample(NamedTuple):
-    """A _Sample is what the first records of one shard show."""
-
-    shard: ShardFile
-    fields: list[str]
-    shape: Shape
-    keys: dict[str, str]
-    """These keys of a source name the shape's fields."""
-    content: str
-    """This is text, chat, ids, dna, codon, codon-rna or protein."""
-    media: dict[str, list[tuple[str, ...]]]
-    """Each kind of media has the different sets of fields in which a record holds it."""
-
-
 class Draft(TypedDict):
     """A Draft is a recipe, and what was found while it was made. `mmdata init --json` prints it as it is."""
 
@@ -127,6 +111,9 @@ class Draft(TypedDict):
     splits: dict[str, int]
     fields: list[str]
     unused_fields: list[str]
+    are_chats: bool
+    media: list[str]
+    """These are the kinds of media that the records have."""
     passed_over: list[dict[str, str]]
     """Each has a `file` and a `cause`."""
     remarks: list[str]
@@ -136,32 +123,93 @@ def draft_recipe(options: Namespace) -> Draft:
     """Returns a recipe for the paths on the command line, and raises an error if it does not work on them."""
     names = [field.name for field in dataclasses.fields(_Options) if field.name in options]
     given = _Options(**{name: getattr(options, name) for name in names})
-    return _draft_blend(given) if given.blend else _Drafter(given).draft()
+    paths_by_split = _sort_paths([_absolute(path) for path in given.paths])
+    given = replace(given, paths=paths_by_split.pop("train"))
+
+    draft = _draft_source(given)
+    if given.blend:  # all paths together have settled the tokenizer, and each settles its own fields
+        draft["recipe"]["sources"] = []
+        for path in given.paths:
+            _add_source(draft, replace(given, paths=[path]))
+    for split, paths in paths_by_split.items():
+        _add_held_out_source(draft, replace(given, paths=paths, split=split))
+    _make_names_distinct(draft["recipe"])
+    return draft
 
 
-def _draft_blend(options: _Options) -> Draft:
-    """Returns a recipe with a source for each path. All paths together settle the tokenizer, and each its fields."""
-    together = _Drafter(options).draft()
-    settings = together["recipe"]
-    reasons = together["reasons"]
-    del settings["sources"]
-    options = replace(options, objective=settings["objective"])
+def _sort_paths(paths: list[str]) -> dict[str, list[str]]:
+    """Returns the paths of each split. A shell lists all that a glob matches, and a listed file is trained on."""
+    if len(paths) == 1 or any(map(is_url, paths)) != all(map(is_url, paths)):
+        return {"train": paths}
+    folder = posixpath.commonprefix(paths).rpartition("/")[0]
+    beside = files_beside_records(folder, paths)
+    data = [path for path in paths if path not in beside and not NOT_DATA.fullmatch(file_name(path))]
+    by_split = defaultdict(list)
+    for path, split in splits_of_paths(folder, data).items():
+        by_split[split].append(path)
+    if "train" not in by_split:
+        raise RecipeError(
+            f"All the paths are held out by their names, as {paths[-1]} is. Add the training data or, to train on one "
+            "of them, give it alone."
+        )
+    return by_split
+
+
+def _draft_source(options: _Options) -> Draft:
+    """Returns a recipe with one source. A dataset whose parts are made to be mixed is taken whole."""
+    try:
+        return _Drafter(options).draft()
+    except NoDefaultPart as error:
+        if error.configs:
+            whole = replace(options, config=list(error.configs))
+        elif error.paths and len(options.paths) == 1:
+            whole = replace(options, config=None, paths=list(error.paths))
+        else:
+            raise
+        draft = _draft_source(whole)
+        # Other datasets have parts that are versions of one another, or in different languages.
+        if not draft["are_chats"] or (error.configs and not draft["media"]):
+            raise
+        parts = "configs" if error.configs else "splits"
+        draft["remarks"].append(f"the dataset does not say which of its {parts} to train on, so all that are here are")
+        return draft
+
+
+def _add_source(draft: Draft, options: _Options) -> Draft:
+    """Drafts one more source with the recipe's tokenizer, adds it to the recipe, and returns its own draft."""
+    settings = draft["recipe"]
+    options = replace(options, objective=settings["objective"], processor=settings.get("processor", options.processor))
     if isinstance(settings["tokenizer"], str):
         options = replace(options, tokenizer=settings["tokenizer"])
-    else:
-        options = replace(options, vocab_size=settings["tokenizer"]["vocab_size"])
+    added = _draft_source(options)
+    own = added["recipe"]
 
-    sources = []
-    for path in options.paths:
-        alone = _Drafter(replace(options, paths=[path])).draft()
-        sources += alone["recipe"].pop("sources")
-        settings = {**alone["recipe"], **settings}
-        reasons = {**alone["reasons"], **reasons}
+    sources = [*settings.pop("sources"), *own["sources"]]
+    if isinstance(settings["tokenizer"], dict) and isinstance(own["tokenizer"], dict):
+        settings["tokenizer"] = max(settings["tokenizer"], own["tokenizer"], key=lambda ids: ids["vocab_size"])
+    settings["seq_length"] = max(settings["seq_length"], own["seq_length"])
+    settings.update({key: value for key, value in own.items() if key not in settings}, sources=sources)
+    draft["reasons"] = {**added["reasons"], **draft["reasons"]}
+    return added
+
+
+def _add_held_out_source(draft: Draft, options: _Options) -> None:
+    named = options.paths[0] if len(options.paths) == 1 else f"{options.paths[0]} and {len(options.paths) - 1} more"
+    try:
+        added = _add_source(draft, options)
+    except MMDataError as error:  # a test set often has no answers
+        draft["remarks"].append(f"{named}: left out, since it is held out by its name and cannot be used. {error}")
+        return
+    draft["shards"] += added["shards"]
+    draft["remarks"].append(f"{named}: held out by its name, in a source with `split: {options.split}`")
+
+
+def _make_names_distinct(settings: Settings) -> None:
+    sources = settings["sources"]
     names = [Recipe.from_dict({**settings, "sources": [source]}).sources[0].name for source in sources]
     for number, (source, name) in enumerate(zip(sources, names, strict=True), 1):
         if names.count(name) > 1:
             source["name"] = f"{name}-{number}"
-    return {**together, "recipe": {**settings, "sources": sources}, "reasons": reasons}
 
 
 class _Drafter:
@@ -169,6 +217,8 @@ class _Drafter:
 
     def __init__(self, options: _Options) -> None:
         self._options = options
+        self._left_out: list[str] = []
+        """The user has asked to train without these kinds of media."""
         self._reasons = {
             "shard_names": "so that documents keep their names when files are added",
             "weight": "about its millions of tokens; a blend with weights starts without counting them",
@@ -179,37 +229,35 @@ class _Drafter:
         contents = find_shards(bare.index_spec(), bare.sources[0])
         shards = contents.shards
         if not self._options.sample_by and is_prose(shards[0]):
-            self._options = replace(self._options, sample_by=_guess_sample_by(shards))
+            self._options = replace(self._options, sample_by=guess_sample_by(shards))
             self._reasons["sample_by"] = "what a document is: line, paragraph or file"
             return self.draft()
 
-        chosen = dict.fromkeys(shards[number * (len(shards) - 1) // (MAX_SHARDS - 1)] for number in range(MAX_SHARDS))
-        samples = list(filter(None, (_sample_of(bare.sources[0], shard) for shard in chosen)))
+        # A dataset's own test split often has no answers, and says nothing of what is trained on.
+        trained = [shard for shard in shards if shard.split in (None, "train")] or shards
+        chosen = dict.fromkeys(trained[number * (len(trained) - 1) // (MAX_SHARDS - 1)] for number in range(MAX_SHARDS))
+        samples = list(filter(None, (sample_of(bare.sources[0], shard) for shard in chosen)))
         if not samples:
             raise DataError(f"{shards[0].path} has no record that can be read. Check that it is the data.")
-        is_every_shard = len(chosen) == len(shards)
-        settings = self._settings(samples, is_every_shard)
-        try:
-            trial = _try_recipe(settings, samples)
-        except DataError as error:
-            # A caption is text by itself too, and a field may only sound like media, or hold a URL.
-            are_captions = all(sample.shape.is_plain for sample in samples) and any(each.media for each in samples)
-            if not are_captions or self._options.media_root:
-                raise
+        if self._options.no_media:
+            self._left_out = _media_kinds(samples)
             samples = [sample._replace(media={}) for sample in samples]
-            settings = self._settings(samples, is_every_shard)
-            trial = _try_recipe(settings, samples)
-            self._reasons["sources"] = f"its media is left out: {error}"
+        else:
+            _refuse_loose_captions(samples)
+        settings = self._settings(samples, is_every_shard=len(chosen) == len(shards))
+        trial = _try_recipe(settings, samples)
 
         if not self._options.seq_length and trial.longest_whole > settings["seq_length"]:
             settings["seq_length"] = 2 ** (trial.longest_whole - 1).bit_length()
             self._reasons["seq_length"] = "it holds the longest sample; with less, say what `overlong` should do"
 
         [source] = settings["sources"]
-        trained_shards = [shard for shard in shards if shard.split in (None, "train")] or shards
-        total_tokens = max(1, round(trial.tokens * len(trained_shards) / len(chosen)))
+        total_tokens = max(1, round(trial.tokens * len(trained) / len(chosen)))
         source["weight"] = float(f"{total_tokens / 1e6:.3g}")
         fields = sorted({name for sample in samples for name in sample.fields})
+        media = _media_kinds(samples)
+        if media:  # they are read after all, now that the recipe has their kinds
+            summarize_media(contents, media)
         return {
             "recipe": settings,
             "reasons": {key: reason for key, reason in self._reasons.items() if key in settings or key in source},
@@ -217,6 +265,8 @@ class _Drafter:
             "splits": Counter(shard.split for shard in shards if shard.split),
             "fields": fields,
             "unused_fields": _unused_fields(fields, samples),
+            "are_chats": all(sample.content == "chat" for sample in samples),
+            "media": media,
             "passed_over": [{"file": path, "cause": cause} for path, cause in contents.passed_over.items()],
             "remarks": [],
         }
@@ -235,10 +285,12 @@ class _Drafter:
             source["media_root"] = _absolute(options.media_root)
         return source
 
-    def _settings(self, samples: Sequence[_Sample], is_every_shard: bool) -> Settings:
+    def _settings(self, samples: Sequence[ShardSample], is_every_shard: bool) -> Settings:
         """Returns the whole recipe, apart from the source's weight."""
         options = self._options
-        content = _common_content({sample.content for sample in samples})
+        content = common_content({sample.content for sample in samples})
+        if options.processor and not options.tokenizer and not options.vocab_size:
+            options = self._options = replace(options, tokenizer=options.processor)
         is_for_mlm = (options.tokenizer or content).lower() in MLM_SEQUENCES
         objective = options.objective or ("mlm" if is_for_mlm else "causal")
 
@@ -249,6 +301,7 @@ class _Drafter:
 
         source = self._given_source()
         _name_fields(source, samples)
+        source.update(dict.fromkeys(self._left_out, "none"))
         if options.vocab_size or (content == "ids" and not options.tokenizer):
             settings["tokenizer"] = self._vocabulary_of_ids(samples, is_every_shard, objective)
             settings["objective"] = objective
@@ -265,11 +318,21 @@ class _Drafter:
             settings["objective"] = objective
         self._remark_on_shape(samples[0])
 
-        present = {kind for sample in samples for kind in sample.media}
-        if "video" in present:  # its frames take their size from `image`
-            present.add("image")
+        settings = self._with_media(settings, source, _media_kinds(samples))
+        if any(sample.has_objects for sample in samples):
+            self._add_grounding(settings)
+        return settings
+
+    def _with_media(self, settings: Settings, source: Settings, kinds: list[str]) -> Settings:
+        """Returns the recipe with its source, and with the keys that say how these kinds of media are prepared."""
+        name = self._options.processor and _model_name(self._options.processor)
+        if not name and kinds and self._options.tokenizer and _has_processor(settings["tokenizer"]):
+            name = settings["tokenizer"]
+        if name:
+            return self._with_processor(settings, source, name, kinds)
+
         for kind, (section, reason) in MEDIA_SECTIONS.items():
-            if kind in present:
+            if kind in kinds or (kind == "image" and "video" in kinds):  # frames take their size from `image`
                 settings[kind] = dict(section)
                 self._reasons[kind] = reason
         settings["sources"] = [source]
@@ -277,11 +340,40 @@ class _Drafter:
             settings[modality.name]["token_id"] = modality.token_id  # the model must be told the same id
         return settings
 
-    def _vocabulary_of_ids(self, samples: Sequence[_Sample], is_every_shard: bool, objective: str) -> Settings:
+    def _with_processor(self, settings: Settings, source: Settings, name: str, kinds: list[str]) -> Settings:
+        """Returns the recipe with the model's whole processor, or else with its part for each kind of media."""
+        whole = {**settings, "processor": name, "sources": [source]}
+        self._reasons["processor"] = "it prepares the media as the model expects"
+        try:
+            taken = _kinds_taken(whole)
+        except RecipeError as error:
+            # Whisper's has no token for a sound, and some are followed from their settings, without Transformers.
+            parts = {**settings, **{kind: {"processor": name} for kind in kinds}, "sources": [source]}
+            with contextlib.suppress(RecipeError):
+                if kinds and _kinds_taken(parts) >= set(kinds):
+                    self._reasons[kinds[0]] = "the processor's settings are followed, but it is not called"
+                    return parts
+            raise error
+        for kind in kinds:
+            if kind not in taken:
+                raise RecipeError(
+                    f"The records have {kind}, which the processor of {name} does not take. Name a model that does."
+                )
+        return whole
+
+    def _add_grounding(self, settings: Settings) -> None:
+        """Adds what boxes and points need, if no processor says how the model writes them."""
+        if "size" in settings.get("image", {}):
+            settings["image"]["resize"] = "pad"  # a crop would cut objects off
+        if picture_family(Recipe.from_dict(settings).index_spec()) not in CONVENTIONS:
+            settings["sources"][0]["coordinates"] = 1000
+            self._reasons["coordinates"] = "the unit in which the model is to write boxes; or pixels, or fraction"
+
+    def _vocabulary_of_ids(self, samples: Sequence[ShardSample], is_every_shard: bool, objective: str) -> Settings:
         size = self._options.vocab_size
         remarks = []
         if size is None:
-            found = [_largest_id(sample.shard, name) for sample in samples for name in sample.shape.names]
+            found = [largest_id(sample.shard, name) for sample in samples for name in sample.shape.names]
             largest = max(each.value for each in found)
             if is_every_shard and all(each.is_exact for each in found):
                 size = largest + 1
@@ -300,7 +392,7 @@ class _Drafter:
     def _tokenizer_name(self, content: str, objective: str) -> str:
         given = self._options.tokenizer
         if given:
-            return _absolute(given) if os.path.exists(given) and given.lower() not in BUILT_IN else given
+            return _model_name(given)
 
         if content == "protein":
             name = content
@@ -322,7 +414,7 @@ class _Drafter:
         self._reasons["tokenizer"] = reason
         return name
 
-    def _remark_on_shape(self, sample: _Sample) -> None:
+    def _remark_on_shape(self, sample: ShardSample) -> None:
         """Says what the user may want otherwise."""
         if sample.shape.is_paired:
             self._reasons["sources"] = (
@@ -334,7 +426,7 @@ class _Drafter:
             )
 
 
-def _are_plain_questions(samples: Sequence[_Sample]) -> bool:
+def _are_plain_questions(samples: Sequence[ShardSample]) -> bool:
     """Returns whether every shard has the same two strings, a question and its answer, and no media."""
     keys = samples[0].keys
     return bool(keys) and all(
@@ -349,22 +441,44 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def _model_name(given: str) -> str:
+    """Returns the name of a tokenizer or a processor as the recipe should have it."""
+    return _absolute(given) if os.path.exists(given) and given.lower() not in BUILT_IN else given
+
+
+def _has_processor(tokenizer: str) -> bool:
+    """Returns whether the model that a tokenizer's name stands for has the settings of a processor."""
+    if tokenizer.lower() in BUILT_IN:
+        return False
+    files = ModelFiles("tokenizer", tokenizer, tokenizer)
+    return files.file is None and any(files.find(name) for name in PROCESSOR_FILES)
+
+
+def _kinds_taken(settings: Settings) -> set[str]:
+    """Returns the kinds of media that a recipe reads. It loads any processor."""
+    return {modality.name for modality in Catalog(Recipe.from_dict(settings).index_spec()).modalities}
+
+
+def _media_kinds(samples: Sequence[ShardSample]) -> list[str]:
+    return [kind for kind in SUFFIXES if any(kind in sample.media for sample in samples)]
+
+
+def _refuse_loose_captions(samples: Sequence[ShardSample]) -> None:
+    """Refuses files such as a.txt beside a.jpg, whose words would be trained on without their media."""
+    for sample in samples:
+        beside = None if sample.media else media_beside(sample.shard)
+        if beside:
+            raise DataError(
+                f"{sample.shard.path} seems to be the caption of {beside}, and loose files are not paired. Put them in "
+                "a tar (`tar --sort=name -cf data.tar FOLDER`) or, to train on the text alone, add `--no-media`."
+            )
+
+
 def _load_tokenizer(name: str) -> Tokenizer:
     return load_tokenizer(IndexSpec(tokenizer=name, objective="causal", folder=os.getcwd(), seq_length=1))
 
 
-def _guess_sample_by(shards: Sequence[ShardFile]) -> str:
-    """Guesses what a document is in plain text: a book, each of many short files, or else any paragraphs."""
-    with open_text(shards[0].path) as (text, _):
-        head = text.read(SHORT_FILE_CHARACTERS + 1)
-    if evident_cut(head) == "file":
-        return "file"
-    if len(shards) > 1 and len(head) <= SHORT_FILE_CHARACTERS:
-        return "file"
-    return "paragraph" if "\n\n" in head.strip() else "line"
-
-
-def _name_fields(source: Settings, samples: Sequence[_Sample]) -> None:
+def _name_fields(source: Settings, samples: Sequence[ShardSample]) -> None:
     """Adds the keys that name the source's fields. Where shards differ, the recipe is left to guess for each."""
     keys = samples[0].keys
     if all(sample.keys == keys for sample in samples):
@@ -372,15 +486,16 @@ def _name_fields(source: Settings, samples: Sequence[_Sample]) -> None:
             source.pop("messages", None)
         source.update(keys)
     for kind in SUFFIXES:
-        if not all(kind in sample.media for sample in samples):
+        if not all(sample.media.get(kind) for sample in samples):
             continue
         field_sets = [names for sample in samples for names in sample.media[kind]]
-        # A chat may have several, in the order of its marks. A caption is of one, whichever that is called.
-        if "text" in source or all(len(names) == 1 for names in field_sets):
+        # A chat may have several, in the order of its marks, even if its first records fill only `image_1`. A caption
+        # is of one, whichever that is called.
+        if "text" in source or all(len(names) == 1 and not names[0][-1].isdigit() for names in field_sets):
             source[kind] = ";".join(dict.fromkeys(names[0] for names in field_sets))
 
 
-def _unused_fields(fields: Sequence[str], samples: Sequence[_Sample]) -> list[str]:
+def _unused_fields(fields: Sequence[str], samples: Sequence[ShardSample]) -> list[str]:
     used: set[str] = set()
     for sample in samples:
         used.update(sample.shape.names, sample.shape.optional_names, sample.keys.values())
@@ -399,7 +514,7 @@ class _Trial(NamedTuple):
     """This is the length of the longest chat, pair or other record that must not be split across rows."""
 
 
-def _try_recipe(settings: Settings, samples: Sequence[_Sample]) -> _Trial:
+def _try_recipe(settings: Settings, samples: Sequence[ShardSample]) -> _Trial:
     recipe = Recipe.from_dict(settings)
     encoder = Catalog(recipe.index_spec()).encoder(recipe.sources[0])
     trials = [_try_shard(encoder, sample.shard) for sample in samples]
@@ -413,7 +528,7 @@ def _try_shard(encoder: Encoder, shard: ShardFile) -> _Trial:
         if number == 0:
             _check_first_batch(documents, shard)
         tokens += int(documents.lengths.sum())
-        if not (documents.all_trained or documents.is_splittable):
+        if (documents.media or not documents.all_trained) and not documents.is_splittable:
             longest_whole = max(longest_whole, int(documents.lengths.max(initial=0)))
         if tokens >= COUNTED_TOKENS:  # readers run ahead of a small batch, so `done` says little before that
             return _Trial(tokens / (records.done or 1), longest_whole)
@@ -426,132 +541,5 @@ def _check_first_batch(documents: Documents, shard: ShardFile) -> None:
     if len(causes) == count or too_many_bad(len(causes), count, 0.5):
         raise DataError(
             f"{len(causes)} of the first {count} samples of {shard.path} are bad, for one since {causes[0]}. "
-            "Mend them, or try `--text`, `--tokenizer` or `--media-root`."
+            "Mend them, or try `--text`, `--tokenizer`, `--media-root` or `--no-media`."
         )
-
-
-# Looking at a shard's first records.
-
-
-def _sample_of(source: Source, shard: ShardFile) -> _Sample | None:
-    """Returns what a shard's first records show, or None if it has no record that can be read."""
-    suffix = suffix_of(shard.path)
-    for kind, suffixes in SUFFIXES.items():
-        if suffix[1:] in suffixes:
-            example = f'{{"{kind}": "a{suffix}", "text": "its caption"}}'
-            raise DataError(
-                f"{shard.path} is one {kind} file, with no text to train on. Put such files in a tar, each beside a "
-                f".txt of its name, or list them in a .jsonl file, as {example}. Then give that file."
-            )
-    for batch in read_records(shard, lambda _: None):  # a tar's members can be read only within this loop
-        records = list(itertools.islice(_readable(batch), MAX_RECORDS))
-        if records:
-            return _describe(source, shard, records)
-    return None
-
-
-def _readable(batch: Records) -> Iterator[Record]:
-    return (row for row in batch.iter_rows() if isinstance(row, Mapping))
-
-
-def _describe(source: Source, shard: ShardFile, records: Sequence[Record]) -> _Sample:
-    kinds = kinds_in_records(records)
-    media = {}
-    for kind in SUFFIXES:
-        field_sets = dict.fromkeys(_filled_media_fields(kind, record) for record in records)
-        if any(field_sets):
-            media[kind] = [names for names in field_sets if names]
-    schema = Schema(
-        source=source,
-        path=shard.path,
-        all_kinds=kinds,
-        media_fields={name for field_sets in media.values() for names in field_sets for name in names},
-        reads_text=True,
-        first_records=lambda _: records,
-    )
-    shape = suggest_shape(schema)
-    if source.prompt_format != "text" and shape.needs_template(schema):
-        content = "chat"
-    else:
-        content = _content_of(schema.first_values(shape.names[0]))
-    outermost = sorted(name for name in kinds if name.rpartition(".")[0] not in kinds)
-    return _Sample(shard, outermost, shape, shape.source_keys(schema), content, media)
-
-
-def _filled_media_fields(kind: str, record: Record) -> tuple[str, ...]:
-    filled = []
-    for name in fields_named_like(kind, record):
-        value = record[name]
-        if value.size if isinstance(value, np.ndarray) else value:
-            filled.append(name)
-    return tuple(filled)
-
-
-def _values_of(records: Iterable[Record], names: Sequence[str]) -> Iterator[object]:
-    """Yields the values of some fields, without those that cannot be read."""
-    for record, name in itertools.product(records, names):
-        try:
-            yield look_up(record, name)
-        except Bad:
-            continue
-
-
-def _content_of(values: Sequence[object]) -> str:
-    """Returns what nine in ten of a field's values look like: ids, dna, codon, codon-rna, protein, or else text."""
-    texts = [as_string(value) for value in values if isinstance(value, str | bytes) and value]
-    id_lists = [value for value in values if kind_of_value(value) is Kind.IDS and np.asarray(value).size]
-    if len(id_lists) > len(texts):
-        return "ids"
-
-    letters = ["".join(text.split()) for text in texts]
-    if _nearly_all([len(text) >= 6 and _share(text, "ACGTUN") > 0.9 for text in letters]):
-        if not _nearly_all([len(text) % 3 == 0 for text in letters]):
-            return "dna"
-        is_rna = sum(_share(text, "U") - _share(text, "T") for text in letters) > 0
-        return "codon-rna" if is_rna else "codon"
-    if _nearly_all([PROTEIN.fullmatch(text.strip()) is not None for text in texts]):
-        return "protein"
-    return "text"
-
-
-def _nearly_all(results: Sequence[bool]) -> bool:
-    return bool(results) and results.count(True) >= 0.9 * len(results)
-
-
-def _share(text: str, letters: str) -> float:
-    """Returns the share of a text that is these letters, in either case."""
-    return sum(text.count(letter) for letter in letters + letters.lower()) / max(1, len(text))
-
-
-def _common_content(contents: set[str]) -> str:
-    """Returns the kind of content that covers what several shards hold."""
-    if len(contents) == 1:
-        return min(contents)
-    if "chat" in contents:
-        return "chat"
-    return "dna" if contents <= {"dna", "codon", "codon-rna"} else "text"
-
-
-class _LargestId(NamedTuple):
-    value: int
-    is_exact: bool
-    """This says whether all of the shard was read."""
-
-
-def _largest_id(shard: ShardFile, field: str) -> _LargestId:
-    largest = 0
-    count = 0
-    for batch in read_records(shard, lambda _: None):
-        if count > MAX_IDS:
-            return _LargestId(largest, is_exact=False)
-        table = batch.table()
-        if table is not None and field in table.schema.names and kind_of_type(table[field].type) is Kind.IDS:
-            values = [pc.list_flatten(table[field]).drop_null().to_numpy()]
-        else:
-            values = list(_values_of(_readable(batch), [field]))
-        for value in values:
-            if kind_of_value(value) is Kind.IDS:
-                ids = np.asarray(value)
-                largest = max(largest, int(ids.max(initial=0)))
-                count += len(ids)
-    return _LargestId(largest, is_exact=True)

@@ -14,7 +14,7 @@ SUMMARY = "look at data and print a recipe for it"
 EXAMPLES = """
     mmdata init 'web/*.parquet' > recipe.yaml
     mmdata init proteins.fasta --seq-length 2048
-    mmdata init llava.json --media-root images --tokenizer Qwen/Qwen2.5-7B-Instruct
+    mmdata init llava.json --tokenizer Qwen/Qwen2.5-VL-7B-Instruct
     mmdata init corpus_text_document --vocab-size 50257
 """
 MAX_LISTED = 24
@@ -29,6 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     tokens = parser.add_mutually_exclusive_group()
     tokens.add_argument("--tokenizer", metavar="NAME", help="a Hub name, a path, codon, codon-rna, protein or bytes")
     add_count(tokens, "--vocab-size", "for data that is ids already")
+    media = parser.add_mutually_exclusive_group()
+    media.add_argument("--processor", metavar="NAME", help="default: that of the model which --tokenizer names")
+    media.add_argument("--no-media", action="store_true", help="train on the text without its media")
     parser.add_argument("--objective", choices=("causal", "mlm"), help="default: mlm for codons and proteins")
     add_count(parser, "--seq-length", "default: 4096, or 1024 for mlm")
     parser.add_argument("--config", action="append", metavar="NAME", help="one of those in a Hub dataset's card")

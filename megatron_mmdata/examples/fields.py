@@ -285,6 +285,8 @@ class Schema:
     all_kinds: Kinds
     media_fields: Collection[str] = ()
     """These fields are read as media."""
+    unread_media: Collection[str] = ()
+    """These fields hold media that the recipe does not read. They are no text either."""
     reads_text: bool
     """This is false if the tokenizer only describes ids."""
     first_records: Callable[[list[str]], Sequence[Record]]
@@ -293,11 +295,12 @@ class Schema:
     @cached_property
     def kinds(self) -> Kinds:
         """Returns the kinds of the fields that are not media, and not within media."""
-        return {
-            name: kind
-            for name, kind in self.all_kinds.items()
-            if name not in self.media_fields and name.partition(".")[0] not in self.media_fields
-        }
+        media = {*self.media_fields, *self.unread_media}
+        return {name: kind for name, kind in self.all_kinds.items() if media.isdisjoint((name, name.partition(".")[0]))}
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.media_fields or self.unread_media)
 
     @property
     def names_fields(self) -> bool:

@@ -124,7 +124,7 @@ def _may_be_ids(schema: Schema, name: str) -> bool:
     """Returns whether lists of integers with no usual name are token ids, and not ratings, boxes or the like."""
     if not schema.reads_text or schema.source.mask or LIKE_IDS.fullmatch(last_part(name)):
         return True
-    if schema.media_fields or LIKE_OTHER_NUMBERS.fullmatch(last_part(name)):
+    if schema.has_media or LIKE_OTHER_NUMBERS.fullmatch(last_part(name)):
         return False
     lengths = [len(value) for value in schema.first_values(name) if isinstance(value, Sized)]
     return len(schema.kinds) == 1 or sum(lengths) >= MIN_GUESSED_IDS * len(lengths)
@@ -132,7 +132,7 @@ def _may_be_ids(schema: Schema, name: str) -> bool:
 
 def _is_question(schema: Schema, name: str) -> bool:
     """Returns whether a field asks something about the record's media, and so is no caption of it."""
-    return bool(schema.media_fields) and last_part(name) in (*QUESTION_FIELDS, "instruction")
+    return schema.has_media and last_part(name) in (*QUESTION_FIELDS, "instruction")
 
 
 def _refuse_unless_plain(schema: Schema, name: str) -> None:
@@ -389,7 +389,7 @@ def likeliest_keys(schema: Schema) -> dict[str, str]:
     for name, kind in schema.kinds.items():
         if kind is Kind.CHAT:
             return {"messages": name}
-    if schema.media_fields:
+    if schema.has_media:
         for name in schema.kinds:
             if last_part(name) in CAPTION_LISTS and any(map(is_list_of_texts, schema.first_values(name))):
                 return {"one_of": name}
@@ -406,7 +406,7 @@ def likeliest_keys(schema: Schema) -> dict[str, str]:
         if is_text or (kind is Kind.IDS and (last_part(name) in USUAL_TEXT_FIELDS or _may_be_ids(schema, name))):
             values = [value for value in schema.first_values(name) if kind_of_value(value)]
             lengths[name] = sum(len(value) for value in values if isinstance(value, Sized))
-    if schema.media_fields and len(lengths) > 1:  # the longest need not be about the media
+    if schema.has_media and len(lengths) > 1:  # the longest need not be about the media
         usual = [name for name in lengths if last_part(name) in USUAL_TEXT_FIELDS]
         lengths = {name: lengths[name] for name in usual}
     return {"text": max(lengths, key=lambda name: lengths[name])} if lengths else {}

@@ -21,7 +21,7 @@ def has_points(schema: Schema) -> bool:
         return False
     for value in schema.first_values("points"):
         while isinstance(value, list) and value:
-            value = value[0]
+            value = next(filter(None, value), None) if isinstance(value[0], list) else value[0]
         if isinstance(value, Mapping) and value.keys() == {"x", "y"}:
             return True
     return False

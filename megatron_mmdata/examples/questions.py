@@ -125,7 +125,7 @@ class QuestionFields:
 def find_question(schema: Schema) -> QuestionFields | None:
     """Returns the fields of a question and its answer that lie side by side, by their usual names or the source's."""
     source = schema.source
-    has_media = bool(schema.media_fields)
+    has_media = schema.has_media
     for parent in dict.fromkeys(map(schema.parent_of, schema.kinds)):
         present = schema.fields_within(parent, any_kind=True)
         questions = _among(present, QUESTION_FIELDS_OF_MEDIA if has_media else QUESTION_FIELDS)

@@ -17,12 +17,14 @@ from ..recipe.sections import NO_MASK, Source
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import Tokenizer
 from ..tokenize.offsets import any_of
-from .example import Attachment, Example, ExampleBatch, Form, IdArray, Ids, Part, Text
+from .example import Attachment, Example, ExampleBatch, Form, Grounded, IdArray, Ids, Part, Text
 from .extras import read_extras
 from .fields import Kind, Record, is_empty, kind_of_value
 from .grounding import Grounding
+from .marks import with_marks
 from .masks import MaskedIds, read_masks
-from .media import MediaFields, MediaFinder, marks_of
+from .media import MediaFinder, marks_of
+from .media_fields import MediaFields
 from .named_files import MissingFile, NamedFiles
 
 ReadRecord = Callable[[Record, "ExampleReader"], list[Example]]
@@ -45,7 +47,7 @@ class ExampleReader:
         media_fields: MediaFields,
         files: NamedFiles,
         renderer: Callable[[], ChatRenderer],
-        grounding: Grounding | None = None,
+        grounding: Grounding,
     ) -> None:
         """`renderer` is called only if a record is a conversation, since other data needs no chat template."""
         self.source = source
@@ -116,11 +118,13 @@ class ExampleReader:
         if self.source.caption_prompt and self.source.prompt_format == "chat":
             return self._caption_as_chat(record, self.source.caption_prompt, content)
         if self.source.caption_prompt:
-            return [self._grounded(record, self._prompted_caption(record, self.source.caption_prompt, content))]
+            return [
+                self._grounding.example(record, self._prompted_caption(record, self.source.caption_prompt, content))
+            ]
         if isinstance(content, str):
             pieces = self._finder.in_text(record, content)
             if pieces:
-                return [self._interleaved(_as_parts(pieces, trained=True), is_splittable=True)]
+                return [self._running_text(record, pieces)]
 
         media = self._finder.of_caption(record)
         kind = kind_of_value(content)
@@ -128,17 +132,18 @@ class ExampleReader:
             masked = read_masks(record, name, _as_id_array(content), self.source.mask, self._is_causal)
             return self._stored(masked, media)
         if kind is Kind.TEXT and self._is_tokenized_with_text(media):
-            return [self._interleaved([*media, Text(self._checked_text(content))])]
+            return [self._grounding.example(record, self._interleaved([*media, Text(self._checked_text(content))]))]
         if self.source.mask not in (None, NO_MASK):
             raise Bad(f"a `mask` lines up with ids, but its {name!r} is not a list of ids")
-        return [Example([*media, Text(self._checked_text(content))], has_special_tokens=self._has_special_tokens)]
+        example = Example([*media, Text(self._checked_text(content))], has_special_tokens=self._has_special_tokens)
+        return [self._grounding.example(record, example) if media else example]
 
     def page(self, record: Record, pieces: Sequence[str | Mark]) -> list[Example]:
         """Returns the Example of a web page, in which each mark holds a picture."""
         found = self._finder.in_page(record, pieces)
         texts = [piece for piece in found if isinstance(piece, str)]
         if len(texts) < len(found):
-            return [self._interleaved(_as_parts(found, trained=True), is_splittable=True)]
+            return [self._running_text(record, found)]
         text = self._checked_text("".join(texts).strip())
         if not text:
             return []
@@ -170,7 +175,7 @@ class ExampleReader:
             )
             for answer in answers
         ]
-        return [self._grounded(record, example) for example in examples]
+        return [self._grounding.example(record, example) for example in examples]
 
     def completions_of_ids(self, record: Record, prompt: IdArray, answers: Sequence[IdArray]) -> list[Example]:
         """Returns an Example for each answer to a prompt, all of which have come from `checked_ids`."""
@@ -208,16 +213,18 @@ class ExampleReader:
         if self._has_special_tokens or self.source.prompt_format == "text":
             key = "special_strings: tokens" if self._has_special_tokens else "prompt_format: text"
             raise RecipeError(f"Source {self.source.name!r} has conversations, but `{key}` is for strings. Remove it.")
+        counts = self._finder.counts(record) if self._modalities else {}
+        if counts and [[turn.role for turn in turns] for turns in conversations] == [["assistant"]]:
+            return self.text(record, "messages", conversations[0][0].text)  # ms-swift's form for pretraining
         renderer = self._renderer()
         examples = []
         sides = ("chosen", "rejected") if len(conversations) == 2 else (None,)
-        for turns, side in zip(conversations, sides, strict=True):
+        for given_turns, side in zip(conversations, sides, strict=True):
+            turns = with_marks(given_turns, counts)
             media = self._finder.of_conversation(record, turns)
             if _is_left_out(turns):
                 return self.left_out()
-            grounded = None
-            if self._grounding:
-                turns, grounded = self._grounding.conversation(record, turns, media)
+            turns, grounded = self._grounding.conversation(record, turns, media)
             for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side):
                 own_media = media[: rendered.media_count]
                 marks = self._find_marks(rendered.text, own_media) if own_media else []
@@ -261,11 +268,20 @@ class ExampleReader:
         """Returns the Example of a chat in which the user gives the media and the prompt, and the caption answers."""
         if kind_of_value(caption) is Kind.IDS:
             raise Bad("its text is ids, which cannot go through a chat template")
-        question = Turn("user", split_at_marks(prompt, self.media_kinds))
-        return self.chats(record, [[question, Turn("assistant", [self._checked_text(caption)])]])
+        if not self._finder.counts(record):
+            self._finder.of_caption(record)  # it raises Bad if the shard's other records have media
+        text = self._checked_text(caption)
+        examples = self.chats(
+            record, [[Turn("user", split_at_marks(prompt, self.media_kinds)), Turn("assistant", [text])]]
+        )
+        # The prompt is the recipe's, and must not move the record to another split.
+        return [
+            each._replace(grounded=Grounded([text], each.grounded.unit_of_objects if each.grounded else None))
+            for each in examples
+        ]
 
-    def _grounded(self, record: Record, example: Example) -> Example:
-        return self._grounding.completion(record, example) if self._grounding else example
+    def _running_text(self, record: Record, pieces: Sequence[str | Attachment]) -> Example:
+        return self._grounding.example(record, self._interleaved(_as_parts(pieces, trained=True), is_splittable=True))
 
     def _interleaved(self, parts: Sequence[Part], is_splittable: bool = False) -> Example:
         return Example(

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ..chat.messages import Mark, parsed
 from ..errors import RecipeError, shown
 from ..formats.records import Bad
-from ..media.base import SUFFIXES, Modality
+from ..media.base import Modality
 from ..recipe.sections import NO_MASK, NO_TEXT, Source
 from .answers import (
     BESIDE_ANSWERS,
@@ -62,7 +62,7 @@ from .guess import (
     usual_masks_beside,
 )
 from .masks import BESIDE_IDS
-from .media import MediaFields, MediaGuesser, fields_named_like
+from .media_fields import MediaFields, MediaGuesser, media_fields_in, refuse_unread_media
 from .points import has_points, pointing_chat
 from .questions import QuestionFields, as_calls, exchanges_in, find_exchanges, find_question
 from .read import ExampleReader
@@ -359,7 +359,7 @@ class PlainText(Shape):
     def find_caption(cls, schema: Schema) -> Shape | None:
         """Finds the words of a picture or a sound by a name such as `transcription`, if no field has a usual one."""
         name = first_called(schema, CAPTION_FIELDS)
-        if schema.media_fields and name and schema.kinds[name] is Kind.TEXT and not has_usual_text(schema):
+        if schema.has_media and name and schema.kinds[name] is Kind.TEXT and not has_usual_text(schema):
             return cls._of(schema, name)
         return None
 
@@ -687,7 +687,7 @@ class Fields:
 
     def columns(self, source: Source, schema: pa.Schema) -> list[str]:
         """Returns the columns of a table that must be read."""
-        media_names = [field.name for field in self.media.expected]
+        media_names = self.media.names_to_read()
         wanted = [*self.shape.names, *self.shape.optional_names, *media_names, *source.extra_fields(), *self.splits]
         return [column for column in schema.names if any(may_reach(name, column) for name in wanted)]
 
@@ -695,9 +695,12 @@ class Fields:
 def find_fields(schema: Schema, modalities: Sequence[Modality]) -> Fields:
     """Finds a shard's media fields, and then the shape of the others. Each field that the source names must exist."""
     source = schema.source
-    guesser = MediaGuesser(source, modalities)
+    found = media_fields_in(schema)
+    guesser = MediaGuesser(source, modalities, found)
     media = guesser.among(schema.all_kinds)
-    schema = replace(schema, media_fields=[field.name for field in media])
+    named = [name for key in FIELD_KEYS if (name := getattr(source, key))]
+    unread = [field for field in found if not any(may_reach(name, field) for name in named)]
+    schema = replace(schema, media_fields=[field.name for field in media], unread_media=unread)
 
     if Kind.CHAT not in schema.all_kinds.values():  # a chat's media may be missing from the first records
         for name in schema.media_fields:
@@ -712,18 +715,7 @@ def find_fields(schema: Schema, modalities: Sequence[Modality]) -> Fields:
     if shape.finds_own_media:
         media = []
         guesser.has_seen_media = True
-    if not shape.is_plain:
-        _refuse_unread_media(schema, modalities)
+    else:
+        refuse_unread_media(schema, modalities, found, is_plain=shape.is_plain and source.prompt_format != "chat")
     media_fields = MediaFields(guesser=guesser, expected=media, where=schema.where, listed=schema.listed)
     return Fields(shape, media_fields, [name for name in split_fields(schema.all_kinds) if name not in shape.names])
-
-
-def _refuse_unread_media(schema: Schema, modalities: Sequence[Modality]) -> None:
-    """Refuses answers about media that the model would never see. Captions, unlike these, may be wanted as text."""
-    for kind in SUFFIXES:
-        names = [name for name in fields_named_like(kind, schema.kinds) if name != "file_name"]
-        if names and not any(modality.name == kind for modality in modalities):
-            raise RecipeError(
-                f"{schema.where} has conversations with {names[0]!r}, but the recipe has no `{kind}` section. "
-                "Add one, or leave the field out with `map`."
-            )

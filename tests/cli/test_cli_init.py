@@ -10,7 +10,7 @@ from media_support import flat, write_tar
 from support import documents_of, texts_of, write_bin, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.cli import draft
+from megatron_mmdata.cli import draft, first_records
 from megatron_mmdata.cli.main import main
 
 mmdata = pytest.fixture(command)
@@ -103,7 +103,7 @@ def test_megatrons_pairs(init, tmp_path, monkeypatch):
         assert (recipe := init(path)).tokenizer.vocab_size == 901 and documents_of(recipe) == documents
     ids = init("corpus", "--vocab-size", 1000, "--objective", "mlm").tokenizer
     assert (ids.vocab_size, ids.mask_id) == (1001, 1000)
-    monkeypatch.setattr(draft, "MAX_IDS", 10)
+    monkeypatch.setattr(first_records, "MAX_IDS", 10)
     assert init("corpus").tokenizer.vocab_size == 8
     assert "in a sample is 7" in (tmp_path / "elsewhere" / "recipe.yaml").read_text()
 
