@@ -111,7 +111,7 @@ def part_for(name, processor_type, model_types):
 
 
 def wrapped_mark(processor, kind):
-    mark = str(getattr(processor, f"{kind}_token"))
+    mark = str(getattr(processor, f"{kind}_placeholder_token", None) or getattr(processor, f"{kind}_token"))
     if package_of(type(processor)) in ("ernie4_5_vl_moe", "hunyuan_vl"):
         return getattr(processor, f"{kind}_start_token") + mark + getattr(processor, f"{kind}_end_token")
     for pair in WRAPPERS[kind]:

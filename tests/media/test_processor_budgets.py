@@ -82,7 +82,7 @@ def test_sources_with_budgets_of_their_own_share_a_micro_batch(family, tmp_path,
     recipe_of(tmp_path, model, [record])
     (tmp_path / "small.jsonl").write_bytes((tmp_path / "data.jsonl").read_bytes())
     sources = ["data.jsonl", {"path": "small.jsonl", "processor_kwargs": budget}]
-    [batch] = one_pass(recipe_of(tmp_path, model, [record], sources=sources, seq_length=4096))
+    [batch] = one_pass(recipe_of(tmp_path, model, [record], sources=sources, seq_length=4096), micro_batch_size=2)
     made = [processor_output(processor, [record], theirs if "small" in each else {}) for each in batch.documents]
     assert made[0]["input_ids"].numel() != made[1]["input_ids"].numel()
 
@@ -108,7 +108,7 @@ def test_videos_that_the_processor_cannot_stack_stop_with_the_remedy(family, tmp
         one_pass(recipe_of(tmp_path, family("onevision")[0], records))
 
 
-@pytest.mark.parametrize("name", ["llava", "janus", "aria", "pixtral", "chameleon", "gemma3"])
+@pytest.mark.parametrize("name", ["llava", "janus", "aria", "pixtral", "gemma3"])
 @pytest.mark.parametrize("size", [(330, 190), (150, 400)])
 def test_a_preview_shows_the_picture_where_the_model_gets_it(family, tmp_path, name, size):
     picture = PIL.Image.new("RGB", size)

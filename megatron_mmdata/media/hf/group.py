@@ -189,14 +189,14 @@ class ProcessorGroup(ModalityGroup):
         self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
     ) -> dict[int, tuple[Measure, Pattern]]:
         group = _own(media[0][0]).own_group
-        kinds = {modality.name for modality, *_ in media}
+        kinds = {modality.name for modality, _, _ in media}
         for pair in group._unmixable:
             if kinds.issuperset(pair):
                 both = " and ".join(pair).replace("image", "pictures")
                 raise Bad(f"it has both {both}, which this processor cannot take in one sample")
 
         changing = (Company.NUMBERED, Company.TIED) if as_one else (Company.NUMBERED,)
-        companies = [group._behaviours[modality.name].company for modality, *_ in media]
+        companies = [group._behaviours[modality.name].company for modality, _, _ in media]
         indices = [index for index, company in enumerate(companies) if company in changing]
         if len(indices) < 2:
             return {}
@@ -323,8 +323,8 @@ class ProcessorGroup(ModalityGroup):
         """The processor's tensors with no rows, so that every micro-batch has the same names."""
         empty = {}
         for behaviour in self._behaviours.values():
-            for name, value in behaviour.outputs[0].media_features().items():
-                if getattr(value, "ndim", 0):
+            for name, value in (each for output in behaviour.outputs for each in output.media_features().items()):
+                if getattr(value, "ndim", 0) and name not in empty:
                     empty[name] = value.new_empty(0, *value.shape[1:])
         return empty
 
@@ -351,9 +351,3 @@ def _media_in(samples: list[list[_Decoded]]) -> list[list[Medium]]:
 
 def _described(items: Sequence[MediaItem]) -> str:
     return "; ".join(item.describe() for item in items[:MAX_ITEMS_IN_MESSAGE])
-
-
-def open_group(*arguments):  # type: ignore
-    import importlib
-
-    return importlib.import_module(__package__ + ".opening").open_group(*arguments)

@@ -39,12 +39,12 @@ def find_joint(apart: Sequence[torch.Tensor], together: torch.Tensor) -> Joint |
     for axis, size in enumerate(together.shape):
         if sum(tensor.shape[axis] for tensor in apart) != size:
             continue
-        for fill in FILLS:
+        is_padded = len({tensor.shape[:axis] + tensor.shape[axis + 1 :] for tensor in apart}) > 1
+        for fill in FILLS if is_padded else (None,):
             joined = Joint(axis, fill).join(apart)
             if joined.shape == together.shape and torch.equal(joined, together):
                 return Joint(axis, fill)
         # A sound is padded before its features are made, so their last values differ. A mask hides the padding.
-        is_padded = len({tensor.shape[:axis] + tensor.shape[axis + 1 :] for tensor in apart}) > 1
         if joined.shape == together.shape and is_padded:
             return Joint(axis, 0)
     return None

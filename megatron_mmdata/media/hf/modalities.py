@@ -157,7 +157,7 @@ class ProcessorModality(Modality, Generic[Shape]):
         """Returns what takes the place of an item that cannot be decoded."""
         return self.blank_of_shape(self.shape_of(measure), "cpu")
 
-    def blank_for(self, measure: Measure, blob: Blob = None) -> Medium:
+    def blank_for(self, measure: Measure, blob: Blob) -> Medium:
         """Returns the cheapest blank for which the processor writes the same text as for an item."""
         return self.blank_of_shape(self.shape_of(measure), self._blank_device)
 
@@ -223,7 +223,7 @@ class ProcessorImages(ProcessorModality[Size]):
 
     name = "image"
     values = TILES
-    probe_shapes = (Size(300, 517), Size(641, 233), Size(61, 61))
+    probe_shapes = (Size(300, 517), Size(1100, 620), Size(61, 61))  # Some processors tile only a large picture.
     EXTREME_SIZES = (Size(2000, 3001), Size(2900, 300), Size(199, 1100))
     """A processor's own count of placeholders is trusted only if it is right for these sizes too."""
 
@@ -275,7 +275,12 @@ class ProcessorImages(ProcessorModality[Size]):
 
     def _count_tokens(self, size: Size) -> int:
         # Transformers documents this method for serving engines. Without it, the results are the same but come later.
-        counts = self.processor.inner._get_num_multimodal_tokens([list(size)], **self.processor.call_options)
+        inner = self.processor.inner
+        group = KEYWORD_GROUPS[self.name]
+        options = self.processor.call_options[group]
+        if options and not hasattr(inner, group):
+            raise NotImplementedError("early versions would keep these keywords as the defaults of their class")
+        counts = inner._get_num_multimodal_tokens([list(size)], **({group: dict(options)} if options else {}))
         return int(counts.num_image_tokens[0])
 
     def blank_of_shape(self, shape: Size, device: str) -> Medium:
@@ -440,7 +445,7 @@ class ProcessorVideos(ProcessorModality[Footage]):
         lengths = range(step, longest + 1, step)
         return lengths[bisect.bisect_left(lengths, measure.tokens, key=count_tokens)] if longest else 0
 
-    def blank_for(self, measure: Measure, blob: Blob = None) -> Medium:
+    def blank_for(self, measure: Measure, blob: Blob) -> Medium:
         return self.blank_of_shape(self._footage_of(blob), self._blank_device)
 
     def _footage_of(self, blob: Blob) -> Footage:

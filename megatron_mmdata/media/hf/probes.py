@@ -47,7 +47,7 @@ class Behaviour:
 
     @property
     def feature_names(self) -> set[str]:
-        return set(self.outputs[0].media_features())
+        return {name for output in self.outputs for name in output.media_features()}
 
 
 def probe(modality: AnyModality) -> Behaviour:
@@ -142,6 +142,9 @@ def _probe_company(modality: AnyModality, media: Sequence[Medium], behaviour: Be
     else:  # A record with several items will then be bad, with the processor's reason.
         return Company.TIED
     alone = [behaviour.outputs[index] for index in pair]
+    for name, joint in behaviour.joints.items():
+        if joint == Joint() and together.features[name].shape[1:] != alone[0].features[name].shape[1:]:
+            behaviour.joints[name] = Joint(fill=0)  # It has a row for each sample, padded to the most items.
     company = _company_of([modality] * 2, alone, together)
     if modality.name == "audio" and _shapes_in(alone[0]) != _shapes_in(alone[1]):
         # Padding to the longest sound gives a shorter one another frame, and at some lengths another token.

@@ -379,7 +379,14 @@ class Processor:
         if not self.tokenizer:
             return {}
         marks = {kind: getattr(self.inner, f"{kind}_token", None) for kind in self.parts}
-        return {kind: str(mark) for kind, mark in marks.items() if mark}
+        found = {kind: str(mark) for kind, mark in marks.items() if mark}
+        # In some processors `image_token` is the placeholder, and the chat template writes another token as the mark.
+        in_template = self._template_text_for("image") if "image" in found else ""
+        for name in ("image_placeholder_token", "boi_token"):
+            other = getattr(self.inner, name, None)
+            if other and str(other) in in_template and found["image"] not in in_template:
+                found["image"] = str(other)
+        return found
 
     def _special_token_regex(self) -> str:
         """Returns a regular expression that matches any special token or mark, preferring the longest."""

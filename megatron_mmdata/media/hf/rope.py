@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ... import _native
-from ...errors import RecipeError
+from ...errors import DataError, RecipeError
 from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions, item_ids
 from .modalities import ProcessorModality
 from .processor import Output, Processor, Unsupported, quiet
@@ -102,6 +102,10 @@ class Rope:
             else:
                 for_the_model[document] = passages
 
+        for name, count in next_rows.items():
+            if count != len(loaded[name]):
+                raise Unsupported(f"{self._processor.name} makes a `{name}` whose rows cannot be matched to its items.")
+
         # Native code counts through the other documents as text, and the model's positions then replace those.
         positions = grid_positions(layout, grids)
         if self._axes != len(positions):
@@ -110,7 +114,13 @@ class Rope:
             ids = torch.from_numpy(layout.ids(document).astype(np.int64))
             slots = slice(layout.first_slot(document), layout.first_slot(document) + len(ids))
             own_type_ids = {name: values[slots] for name, values in type_ids.items()}
-            of_document = self._positions_of_document(ids, own_type_ids, passages, loaded)
+            try:
+                of_document = self._positions_of_document(ids, own_type_ids, passages, loaded)
+            except (StopIteration, IndexError, ValueError, RuntimeError) as error:  # The first would end the epoch.
+                raise DataError(
+                    f"The model of {self._processor.name} cannot find the positions of "
+                    f"{documents[document][0].describe()} ({type(error).__name__}: {error}). Exclude that document."
+                ) from error
             if of_document.is_floating_point():
                 positions = positions.to(of_document.dtype)
             positions[:, slots] = of_document
