@@ -119,8 +119,6 @@ class Grounding:
             texts = [part.text for part in example.parts if isinstance(part, Text) and part.trained]
         return example._replace(parts=parts, grounded=Grounded(texts, writer.unit_of_objects))
 
-    completion = example
-
     def _may_have_places(self, record: Record, texts: Sequence[str]) -> bool:
         if self.source.coordinates or record.get(OBJECTS) is not None:
             return True
