@@ -48,6 +48,8 @@ class CaptionEncoder:
                 return None
             if not media_fields:
                 return Encoded(self._tokenizer.tokenize_column(captions), lambda: content_of_column(captions))
+            if self._tokenizer.may_be_grounded(captions):
+                return None
             [(images, picture_name)] = media_fields
             return self._encode_with_pictures(samples, captions, images, picture_name)
         except Bad:

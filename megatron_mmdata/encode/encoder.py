@@ -31,6 +31,7 @@ from ..examples.grounding import Grounding
 from ..examples.masks import masks_say_nothing
 from ..examples.media import marks_of
 from ..examples.media_fields import MediaFields, MediaGuesser
+from ..examples.media_root import MediaRoot, folder_of
 from ..examples.named_files import NamedFiles, foreign_top
 from ..examples.read import ExampleReader, unused_cause
 from ..examples.shapes import TURN_FIELDS, Fields, NoText, Shape, find_fields
@@ -64,6 +65,8 @@ from .review import LabelReview
 from .tokenize import ExampleTokenizer
 
 GUESS_FROM_RECORDS = 64
+NEMO_MANIFESTS = "/sharded_manifests"
+"""The manifests of a tarred NeMo dataset may lie in this folder beside its tars."""
 DOCUMENT_KEYS = (
     *FIELD_KEYS,
     *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
@@ -217,8 +220,12 @@ class Encoder:
     def media_root(self, shard_path: str) -> str:
         """Returns the folder that the names of media files start from."""
         if self.source.media_root:
-            return self.spec.locate(self.source.media_root).rstrip("/")
-        return posixpath.dirname(shard_path)
+            return folder_of(self._given_root(self.source.media_root))
+        folder = posixpath.dirname(shard_path)
+        return folder.removesuffix(NEMO_MANIFESTS)
+
+    def _given_root(self, media_root: str) -> str:
+        return self.spec.locate(media_root).rstrip("/")
 
     def _digests(self) -> EncoderDigests:
         source = self.source
@@ -299,7 +306,8 @@ class Encoder:
             return NamedFiles(None)
         root = self.media_root(shard.path)
         bounds = self._foreign_top(shard.path)
-        return NamedFiles(root, root if bounds and self.source.media_root else bounds)
+        given = self._given_root(self.source.media_root) if self.source.media_root else None
+        return NamedFiles(root, root if bounds and given else bounds, MediaRoot(root, shard.path, given))
 
     def _rows(self, records: Records) -> Sequence[object]:
         table = records.table()

@@ -1,7 +1,7 @@
 """Finds a record's media: where its bytes are, which stretch of it is meant, and where it stands in the text."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from ..media.sound import wav_of_array
 from ..tokenize.base import Tokenizer
 from .example import Attachment
 from .fields import MISSING, Record, look_up, neighbours_hint
-from .media_fields import MediaField, MediaFields, MediaGuesser, media_in  # noqa: F401 INTERIM
+from .media_fields import MediaField, MediaFields, media_in
 from .named_files import WHOLE_FILE, NamedFiles, content_of_cell
 from .stretches import Role, Times, stretch_in, times_in
 
@@ -50,10 +50,6 @@ def marks_of(tokenizer: Tokenizer, modalities: Sequence[Modality]) -> dict[str, 
     """Returns the string that stands for each modality in a text that is about to be tokenized."""
     special = tokenizer.special_tokens()
     return {each.name: each.mark or special.get(each.token_id, f"<{each.name}>") for each in modalities}
-
-
-def fields_named_like(kind: str, names: Iterable[str]) -> list[str]:  # INTERIM
-    return [name for name in names if is_named_like(kind, str(name))]
 
 
 class MediaFinder:

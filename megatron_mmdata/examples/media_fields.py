@@ -10,13 +10,11 @@ from typing import NamedTuple
 from ..errors import RecipeError
 from ..formats.records import Blob
 from ..media.base import SUFFIXES, Modality, is_named_like
-from ..recipe.sections import Source
+from ..recipe.sections import NO_MEDIA, Source
 from ..storage.urls import is_url
 from .fields import FIELD_KEYS, Kind, Schema, is_called, several_fields
 from .stretches import STRETCH_FIELDS
 
-NO_MEDIA = ("none",)
-"""With this value, a source's `image`, `video` or `audio` leaves that kind of media out on purpose."""
 MAX_REMEMBERED_GUESSES = 1024
 MAX_NAME_CHARACTERS = 1024
 
@@ -58,10 +56,7 @@ def media_in(value: object, likely_kind: str | None = None) -> Media | None:
     `likely_kind` is what the field's name suggests. It settles what a URL, a GIF or a list of pictures stands for.
     """
     if isinstance(value, list):
-        first = next((item for item in value if item is not None), None)
-        if isinstance(first, float) and likely_kind == "audio":
-            return None  # It may as well be an embedding.
-        return media_in(first, likely_kind)
+        return media_in(next((item for item in value if item is not None), None), likely_kind)
     if isinstance(value, Mapping):
         if value.get("array") is not None and "sampling_rate" in value:
             return Media("audio", Held.CONTENT)

@@ -159,6 +159,8 @@ class Shard(abc.ABC):
             def head(count: int) -> bytes:
                 return read_range(path, offset, min(count, size), status, path)
 
+            if not is_url(path):
+                head(0)  # This raises unless it is the file that was indexed.
             return MediaBlob(size, head, path, offset, stretch)
         data = self.read_bytes(sections, number) if fetched is None else fetched
         if deflated_size:

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from ..errors import RecipeError
 from ..formats.records import Bad, Blob
 from ..storage.files import open_file
+from ..storage.retry import retried
 from .blobs import WHOLE, MediaData, as_blob, plain_path, stretch_of
 
 Result = TypeVar("Result")
@@ -73,21 +74,25 @@ def _open_bytes(blob: Blob, is_lazy: bool) -> Iterator[Any]:
         yield io.BytesIO(blob.read())
         return
     with open_file(path) as file:
-        yield _Window(file, blob.offset, blob.size)
+        yield _Window(file, path, blob.offset, blob.size)
 
 
 class _Window:
     """A _Window shows a range of a file to PyAV as a file of its own."""
 
-    def __init__(self, file: IO[bytes], offset: int, size: int) -> None:
+    def __init__(self, file: IO[bytes], path: str, offset: int, size: int) -> None:
         self._file = file
+        self._path = path
         self._offset = offset
         self._size = size
         self._position = 0
 
     def read(self, count: int) -> bytes:
-        self._file.seek(self._offset + self._position)
-        data = self._file.read(max(0, min(count, self._size - self._position)))
+        def read_once() -> bytes:
+            self._file.seek(self._offset + self._position)
+            return self._file.read(max(0, min(count, self._size - self._position)))
+
+        data = retried(read_once, self._path)  # A read that fails is no fault of the sample's.
         self._position += len(data)
         return data
 
