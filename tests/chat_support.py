@@ -50,10 +50,12 @@ def small_tokenizer():
     return json.dumps(settings)
 
 
-def write_tokenizer(folder):
+TOKENS = r"<\|\w+\|?>|<\w+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_\w+>|</?s>|\[/?(?:INST|TOOL_[A-Z]+)\]"  # noqa: RUF001
+
+
+def write_tokenizer(folder, sources=None, pattern=TOKENS):
     """With every template's tokens. Tags such as <think> are added but not special, as usual."""
-    settings, sources = json.loads(small_tokenizer()), "".join(map(source_of, NAMES))
-    pattern = r"<\|\w+\|?>|<\w+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_\w+>|</?s>|\[/?(?:INST|TOOL_[A-Z]+)\]"  # noqa: RUF001
+    settings, sources = json.loads(small_tokenizer()), sources or "".join(map(source_of, NAMES))
     known = {token["content"] for token in settings["added_tokens"]}
     plain = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
     for number, string in enumerate([*sorted({*re.findall(pattern, sources)} - known), *plain], 3000):
@@ -69,8 +71,18 @@ class ChatEncoder:
     """Renders and tokenizes conversations that are turns already, in two steps that a test can look between."""
 
     def __init__(self, spec, tokenizer):
-        self.render = ChatRenderer(spec, tokenizer, {}).render
+        self._renderer = ChatRenderer(spec, tokenizer, {})
         self._tokenizer = ExampleTokenizer(spec, Source(path=("any",)), tokenizer, ())
+
+    def sequences(self, turns, tools, own=None, in_pair=None):
+        """Afterwards, `unused` has what they lack."""
+        self.unused = set()
+        return self._renderer.sequences(turns, tools, own, self.unused, in_pair)
+
+    def render(self, turns, tools, own=None):
+        """The whole conversation as one sequence, as in a pair."""
+        [rendered] = self.sequences(turns, tools, own, "rejected")
+        return rendered
 
     def encode(self, rendered):
         examples = [chat_example(chat, []) for chat in rendered]
@@ -84,6 +96,30 @@ def encoder_for(tokenizer, template=None, train_on="assistant", **kwargs):
     keys = {"chat_template": template, "train_on": train_on, "chat_template_kwargs": keywords(kwargs, "kwargs")}
     spec = IndexSpec(tokenizer=str(tokenizer), objective="causal", folder=".", seq_length=8, **keys)
     return ChatEncoder(spec, load_tokenizer(spec))
+
+
+class Oracle:
+    """What Transformers makes of a chat with one template, or None if it refuses."""
+
+    def __init__(self, tokenizer, source, **kwargs):
+        self._tokenizer, self._options, self._parts = tokenizer, {"chat_template": source, **kwargs}, False
+        self.has_blocks = "endgeneration" in source
+        self._parts = "USER1x" not in (self.text([{"role": "user", "content": "USER1x"}], None) or "")
+
+    def _apply(self, messages, tools, **options):
+        if self._parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        try:
+            return self._tokenizer.apply_chat_template(messages, tools=tools, **self._options, **options)
+        except Exception:  # the template refuses it
+            return None
+
+    def text(self, messages, tools, prompt=False):
+        return self._apply(messages, tools, tokenize=False, add_generation_prompt=prompt)
+
+    def tokens(self, messages, tools):
+        found = self._apply(messages, tools, return_assistant_tokens_mask=True)
+        return found and (found["input_ids"], np.array(found["assistant_masks"], bool))
 
 
 def turns_from(messages):

@@ -3,7 +3,8 @@
 A template's own {% generation %} blocks say where the answers are, and get any stop token that they leave out. Most
 templates have none, so the conversation is rendered again with a numbered tracer in each turn's words. That shows where
 the words went, however the template rewrites, merges or reorders turns. An answer then reaches from the end of the
-prompt that follows the words before it, through the first stop token after its own words.
+prompt that follows the words before it, through the first stop token after its own words. An answer that has no stop
+token gets the tokenizer's EOS.
 """
 
 import bisect
@@ -14,8 +15,9 @@ from typing import NamedTuple
 
 from ..formats.records import Bad
 from ..tokenize.base import Span
-from .messages import Message, Tool, ToolCall, Turn
-from .probe import REASONING_KEYS, ProbedTemplate, TurnDelimiters
+from .delimiters import TurnDelimiters
+from .messages import REASONING_KEYS, Message, Tool, ToolCall, Turn
+from .probe import ProbedTemplate
 
 
 class _TurnSpan(NamedTuple):
@@ -24,6 +26,8 @@ class _TurnSpan(NamedTuple):
     turn: int
     start: int
     end: int
+    lacks_stop: bool = False
+    """This says whether it ends an answer, and the template has written no stop token there."""
 
 
 def render_with_labels(
@@ -32,11 +36,13 @@ def render_with_labels(
     """Returns the text of a conversation, and its trained spans in order."""
     messages = [template.message(turn) for turn in turns]
     text, blocks = template.render(messages, tools)
+    if messages and not text:
+        raise Bad("the chat template writes nothing for it")
     blocks = [(start, delimiters.end_with_stop(text, start, end)) for start, end in blocks]
     is_answer = [turn.role == "assistant" for turn in turns]
-    is_trained = _trained_turns(turns, train_on)
+    is_trained = trained_turns(turns, train_on)
     trains_all = train_on == "all"
-    if template.has_blocks and not trains_all and is_trained == is_answer:
+    if template.has_blocks and delimiters.has_stop and not trains_all and is_trained == is_answer:
         return text, _in_order(blocks)
 
     # The turns of other roles are harder to find, and matter only if the data makes an exception of one.
@@ -45,17 +51,25 @@ def render_with_labels(
     spans = finder.find(all_roles)
     if not template.has_blocks:
         text = finder.text
+    elif trains_all:
+        spans = [span._replace(lacks_stop=span.lacks_stop and not delimiters.has_stop) for span in spans]
+    else:
+        answers = _assign_blocks(blocks, [span for span in spans if is_answer[span.turn]])
+        if not delimiters.has_stop:
+            last_blocks = {block.turn: number for number, block in enumerate(answers)}
+            for number in last_blocks.values():
+                answers[number] = answers[number]._replace(lacks_stop=True)
+        others = [span for span in spans if not is_answer[span.turn]]
+        spans = sorted([*answers, *others], key=lambda span: span.start)
+    if any(span.lacks_stop for span in spans):
+        text, spans = _with_stops(text, spans, delimiters.eos)
 
     if trains_all:
         return text, _in_order(_outside([span for span in spans if not is_trained[span.turn]], len(text)))
-    if template.has_blocks:
-        answers = _assign_blocks(blocks, [span for span in spans if is_answer[span.turn]])
-        others = [span for span in spans if not is_answer[span.turn]]
-        spans = sorted([*answers, *others], key=lambda span: span.start)
     return text, _in_order((span.start, span.end) for span in spans if is_trained[span.turn])
 
 
-def _trained_turns(turns: Sequence[Turn], train_on: str) -> list[bool]:
+def trained_turns(turns: Sequence[Turn], train_on: str) -> list[bool]:
     """Returns whether each turn is trained. What the data says of a turn wins over `train_on`."""
     answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     if train_on == "all":
@@ -65,6 +79,22 @@ def _trained_turns(turns: Sequence[Turn], train_on: str) -> list[bool]:
     else:
         by_default = set(answers)
     return [index in by_default if turn.trained is None else turn.trained for index, turn in enumerate(turns)]
+
+
+def _with_stops(text: str, spans: list[_TurnSpan], stop: str) -> tuple[str, list[_TurnSpan]]:
+    """Returns the text and its spans, with a stop token at the end of each span that lacks one."""
+    pieces = []
+    moved = []
+    copied = 0
+    shift = 0
+    for span in spans:
+        start = span.start + shift
+        if span.lacks_stop:
+            pieces += [text[copied : span.end], stop]
+            copied = span.end
+            shift += len(stop)
+        moved.append(_TurnSpan(span.turn, start, span.end + shift))
+    return "".join([*pieces, text[copied:]]), moved
 
 
 def _outside(spans: list[_TurnSpan], length: int) -> list[Span]:
@@ -150,14 +180,19 @@ def _subtract(spans: list[Span], hole_start: int, hole_end: int) -> list[Span]:
 
 # Tracing the words of each turn
 
-_TRACER = re.compile(r"\^~@(\d+)@~\^")
+TRACER = re.compile(r"\^~@(\d+)@~\^")
 """A tracer is ASCII, so that no filter escapes it."""
 _TRAILING_COMMANDS = re.compile(r"(?:\s*(?:<[^<>]*>|/\w+))*\s*$")
 """Templates look for these at the end of a turn, such as </tool_response> or /nothink."""
 _MAX_COMMAND_CHARACTERS = 100
 
 
-class _Tracer(NamedTuple):
+def tracer_of(number: int) -> str:
+    return f"^~@{number}@~^"
+
+
+@dataclass(slots=True)
+class _Tracer:
     """A _Tracer records where one numbered tracer was put: in which turn, and between which words."""
 
     turn: int
@@ -183,7 +218,7 @@ class _TracerWriter:
             traced["content"] = self._parts(turn, content)
         elif content.strip() or not (calls or self._careful):
             traced["content"] = self._words(turn, content)
-        for key in REASONING_KEYS:
+        for key in REASONING_KEYS if len(message) > len(("role", "content")) else ():
             reasoning = message.get(key)
             if isinstance(reasoning, str) and reasoning.strip():
                 traced[key] = self._words(turn, reasoning)
@@ -214,7 +249,7 @@ class _TracerWriter:
                 return words
         tracer = _Tracer(turn, words[:cut], words[cut:], is_tool_name)
         self.tracers.append(tracer)
-        return f"{tracer.before}^~@{len(self.tracers) - 1}@~^{tracer.after}"
+        return tracer.before + tracer_of(len(self.tracers) - 1) + tracer.after
 
 
 @dataclass(slots=True)
@@ -268,7 +303,7 @@ class _TurnFinder:
         writer = _TracerWriter(careful)
         traced = [writer.message(turn, message) for turn, message in enumerate(self._messages)]
         try:
-            pieces = _TRACER.split(self._template.render(traced, self._tools).text)
+            pieces = TRACER.split(self._template.render(traced, self._tools).text)
         except Bad:
             return None
         texts = pieces[::2]
@@ -346,6 +381,8 @@ class _TurnFinder:
                     spans[-1] = spans[-1]._replace(end=prompt_start)
             elif follows_in_order and (previous_role == "assistant" or passage.ends_in_call):
                 start = position  # The template merges this turn with the one before it.
+                if previous_role == "assistant":
+                    spans[-1] = spans[-1]._replace(lacks_stop=False)
             else:
                 words_start = self._start_of_words(passage, position)
                 if words_start is None or passage.ends_in_call:
@@ -355,9 +392,12 @@ class _TurnFinder:
             words_end = start if passage.last_end is None else passage.last_end
             end = self._delimiters.find_stop_end(self.text, words_end, next_limit, passage.ends_in_call)
             previous_answer_stopped = end is not None
+            lacks_stop = not self._delimiters.has_stop
             if end is None:
+                length = len(self.text)
                 end = self._end_without_stop(passage, words_end, next_limit, next_role)
-            spans.append(_TurnSpan(passage.turn, start, end))
+                lacks_stop = len(self.text) == length and (lacks_stop or next_role != "assistant")
+            spans.append(_TurnSpan(passage.turn, start, end, lacks_stop))
             position = end
         return spans
 
@@ -408,12 +448,12 @@ class _TurnFinder:
             raise _not_found(turn)
         through = self._template.render(self._messages[: turn + 1], self._tools).text.rstrip()
         if self.text.startswith(through) and len(through) > len(before):
-            return _TurnSpan(turn, len(before), len(through))
+            return _TurnSpan(turn, len(before), len(through), lacks_stop=not self._delimiters.has_stop)
         has_calls = "tool_calls" in self._messages[turn]
         end = self._delimiters.find_stop_end(self.text, len(before), len(through) + self.MAX_STOP_DISTANCE, has_calls)
         if end is None:
             raise _not_found(turn)
-        return _TurnSpan(turn, len(before), end)
+        return _TurnSpan(turn, len(before), end, lacks_stop=not self._delimiters.has_stop)
 
 
 def _not_found(turn: int) -> Bad:

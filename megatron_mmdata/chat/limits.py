@@ -144,7 +144,8 @@ def _filtered(value: Any, name: str) -> nodes.Filter:
 @jinja2.pass_context
 def _charge_loop(_: Context, items: Iterable[T]) -> Iterable[T]:
     listed = items if isinstance(items, _SEQUENCES) else list(items)
-    _BUDGET.get().spend(len(listed))
+    if listed:
+        _BUDGET.get().spend(len(listed))
     return listed
 
 

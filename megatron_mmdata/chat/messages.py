@@ -50,6 +50,9 @@ ROLES = {
 }
 """This maps each name that data gives a speaker to its role."""
 
+_CALLERS = ("tool_call", "function_call")
+"""The content of these speakers is a tool call."""
+
 EXCHANGE_ROLES = {
     "system": "system",
     "user": "user",
@@ -73,6 +76,11 @@ MEDIA_PART_KINDS = {
     "input_audio": "audio",
 }
 """This maps the `type` of a content part to its kind of media."""
+
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_END_OF_REASONING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>")
+_EMPTY_REASONING = re.compile(r"\s*(?:<[^<>]*>|\[THINK\])?\s*")
 
 
 class Mark(NamedTuple):
@@ -103,7 +111,21 @@ class Turn:
     @property
     def text(self) -> str:
         """Returns the turn's words, without its media."""
-        return "".join(part for part in self.parts if isinstance(part, str))
+        return "".join([part for part in self.parts if isinstance(part, str)])
+
+    @property
+    def reasoning(self) -> object:
+        """Returns the reasoning that the turn holds beside its words, or None."""
+        for key in REASONING_KEYS:
+            if key in self.extras:
+                return self.extras[key]
+        return None
+
+
+def end_of_inline_reasoning(text: str) -> int:
+    """Returns where the tag stands that closes the reasoning in an answer's words, or 0 if they have none."""
+    tag = _END_OF_REASONING.search(text)
+    return 0 if tag is None or _EMPTY_REASONING.fullmatch(text, 0, tag.start()) else tag.start()
 
 
 def parsed(value: object, what: str) -> Any:
@@ -119,8 +141,12 @@ def parsed(value: object, what: str) -> Any:
     return result
 
 
+_MAPPINGS = (dict, Mapping)
+"""`isinstance` is several times quicker for a dict, which nearly all mappings are, if that comes first."""
+
+
 def _as_mapping(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+    return value if isinstance(value, _MAPPINGS) else {}
 
 
 def _without_nulls(value: Mapping[str, object]) -> Message:
@@ -151,7 +177,7 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
     items = parsed(messages, "its conversation")
     if isinstance(items, list):
         items = [parsed(item, "a turn") for item in items]
-    if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
+    if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
         raise Bad(f"{shown(items)} is not a list of messages")
 
     turns: list[Turn] = []
@@ -211,6 +237,9 @@ def _turn(speaker: str, message: Message, kinds: Collection[str], unused: set[st
     """Returns the Turn of one message. It pops the keys that it knows, and what remains becomes the `extras`."""
     role = ROLES[speaker]
     content = message.pop("content")
+    if not message and isinstance(content, str) and speaker not in _CALLERS:  # Most turns are only words.
+        return Turn(role, [content] if role == "assistant" else split_at_marks(content, kinds), message)
+
     turn = Turn(role, [], message, trained=_pop_trained(message, role, unused))
     if not content:
         content = message.pop("refusal", content)
@@ -218,7 +247,7 @@ def _turn(speaker: str, message: Message, kinds: Collection[str], unused: set[st
         message["reasoning_content"] = message.pop("reasoning")
 
     calls = _calls_of(message.pop("tool_calls", None) or message.pop("function_call", None) or None)
-    if speaker in ("tool_call", "function_call"):
+    if speaker in _CALLERS:
         calls_in_content = _calls_in_content(speaker, content)
         if calls_in_content is not None:
             calls += calls_in_content
@@ -468,12 +497,12 @@ def _tool(value: object) -> Tool:
 def _schema_without_nulls(schema: object) -> Any:
     """Returns a copy without the nulls that a table put in. A schema has null only as a default or a constant."""
     if isinstance(schema, list):
-        return list(map(_schema_without_nulls, schema))
-    if not isinstance(schema, Mapping):
+        return [item if isinstance(item, str) else _schema_without_nulls(item) for item in schema]
+    if not isinstance(schema, _MAPPINGS):
         return schema
     result = {}
     for key, value in schema.items():
-        if key in ("default", "const"):
+        if isinstance(value, str) or key in ("default", "const"):
             result[key] = value
         elif value is not None:
             result[key] = _schema_without_nulls(value)

@@ -7,36 +7,37 @@ import json
 import marshal
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
-from ..errors import RecipeError
+from ..errors import RecipeError, shown
 from ..formats.records import not_utf8
 from ..recipe.schema import suggestion
 from ..recipe.specs import IndexSpec
 from ..tokenize.base import Span, Tokenizer, any_of, escape_special
 from ..tokenize.load import load_tokenizer
-from .labels import render_with_labels, without_untrained_spans
-from .messages import Tool, Turn
-from .probe import ProbedTemplate, TurnDelimiters
+from .delimiters import TurnDelimiters
+from .labels import render_with_labels, trained_turns, without_untrained_spans
+from .messages import Mark, Tool, Turn
+from .probe import ProbedTemplate
+from .sequences import Share, divide_answers
 from .template import Template
+from .tools import undefined_tools
 
 MAX_PROBED_TEMPLATES = 256
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 """`chat_template_kwargs` cannot set these variables of a template."""
-_THINK_TAG = re.compile(r"\W+think\W+", re.IGNORECASE)
+_THINK_TAG = re.compile(r"\W+(\w+:)?think\W+", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
-    """A RenderedChat is the text of a conversation. Special strings in the record's own words are escaped in it."""
+    """A RenderedChat is one sequence of a conversation. Special strings in the record's own words are escaped in it."""
 
     text: str
     spans: list[Span]
     """These spans of the text are trained on. They are in order, and none is empty."""
-    unused: tuple[str, ...] = ()
-    """This has a phrase for each thing that the record holds and the template does not render."""
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[Turn]
+    """This is the whole conversation. The answers that its other sequences train are marked as not trained."""
     media_count: int | None = None
     """The text has only so many of the conversation's media, if it ends before the conversation does."""
 
@@ -88,6 +89,7 @@ class ChatRenderer:
         self._template = Template(source)
         self._tool_template = Template(tool_source) if tool_source else self._template
         self._marks = marks
+        self._tokenizer = tokenizer
         self._train_on = spec.train_on
         self._probed: dict[tuple[str, bool], tuple[ProbedTemplate, TurnDelimiters]] = {}
 
@@ -113,37 +115,60 @@ class ChatRenderer:
         tools: list[Tool] | None,
         template_kwargs: Mapping[str, object] | None,
         unused: set[str],
-        in_pair: Literal["chosen", "rejected"] | None = None,
+        in_pair: str | None = None,
     ) -> list[RenderedChat]:
-        """Returns the sequences of one conversation, and adds a phrase to `unused` for each thing that they lack."""
-        rendered = self.render(turns, tools, template_kwargs)
-        unused.update(rendered.unused)
-        return [replace(rendered, turns=turns)]
+        """Returns the sequences of one conversation, the longest first, or raises Bad. Most conversations have one.
 
-    def render(
-        self, turns: Sequence[Turn], tools: list[Tool] | None, template_kwargs: Mapping[str, object] | None = None
-    ) -> RenderedChat:
-        """Returns the text and the trained spans of one conversation, or raises Bad.
-
-        A record's own `template_kwargs` win over the recipe's.
+        A record's own `template_kwargs` win over the recipe's. A phrase is added to `unused` for each thing that the
+        answers need and would be trained without. `in_pair` is "chosen" or "rejected" for the
+        conversations of a pair, each of which must be one sequence.
         """
         template_kwargs = template_kwargs or {}
         template, delimiters = self._probed_template(template_kwargs, has_tools=tools is not None)
-        unused = template.unused(turns)
+        is_trained = trained_turns(turns, self._train_on)
+        unused.update(template.unused(turns, is_trained))
         for name in template_kwargs:
             if name not in self._settable:
-                unused.append(f"`chat_template_kwargs.{name}`, which the chat template does not read")
+                unused.add(f"`chat_template_kwargs.{name}`, which the chat template does not read")
 
-        escaped_turns = turns
+        escaped, escaped_tools = turns, tools
         if self._may_hold_special_string(turns, tools):
-            escaped_turns = [self._escaped(turn) for turn in turns]
-            tools = escape_special(tools, self._special)
-        text, spans = render_with_labels(template, delimiters, escaped_turns, tools, self._train_on)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise not_utf8(error) from None
-        return RenderedChat(text, without_untrained_spans(text, spans, turns), tuple(unused))
+            escaped = [self._escaped(turn) for turn in turns]
+            escaped_tools = escape_special(tools, self._special)
+
+        def text_of(some: Sequence[Turn]) -> str:
+            messages = [template.message(turn) for turn in template.adapted(some, escaped_tools)]
+            return template.render(messages, escaped_tools).text
+
+        def labelled(own: list[Turn], own_escaped: list[Turn], train_on: str) -> tuple[str, list[Span]]:
+            adapted = template.adapted(own_escaped, escaped_tools)
+            text, spans = render_with_labels(template, delimiters, adapted, escaped_tools, train_on)
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise not_utf8(error) from None
+            return text, without_untrained_spans(text, spans, own)
+
+        if in_pair != "rejected":  # To call a tool that does not exist is a fault that a pair may show.
+            for name in undefined_tools(turns, is_trained, tools, lambda end: text_of(escaped[:end]) if end else ""):
+                unused.add(f"a definition of the tool {shown(name)}, which it calls (add it to `tools`)")
+
+        shares = divide_answers(template, escaped, is_trained, text_of)
+        if shares and in_pair:
+            unused.add("the reasoning or the tools of a pair's earlier answers, which the chat template drops")
+        if not shares or in_pair:
+            return [RenderedChat(*labelled(turns, escaped, self._train_on), turns)]
+
+        sequences = []
+        for share in shares:
+            own = _marked(turns, is_trained, share)
+            if any(turn.trained for turn in own):
+                cut = own[: share.length]
+                train_on = self._train_on if share.length == len(turns) else "assistant"
+                text, spans = labelled(cut, _marked(escaped, is_trained, share)[: share.length], train_on)
+                media_count = sum(isinstance(part, Mark) for turn in cut for part in turn.parts)
+                sequences.append(RenderedChat(text, spans, own, media_count))
+        return sequences
 
     def _probed_template(
         self, template_kwargs: Mapping[str, object], has_tools: bool
@@ -161,11 +186,15 @@ class ChatRenderer:
             template = ProbedTemplate(
                 compiled, {**self._variables, **json.loads(variables_json)}, self._marks, has_tools
             )
-            probed = template, TurnDelimiters(template, self._possible_stops)
+            eos = self._tokenizer.named_tokens()["eos_token"]
+            probed = template, TurnDelimiters(template, self._possible_stops, self._is_token, eos)
             if len(self._probed) >= MAX_PROBED_TEMPLATES:
                 self._probed.clear()
             self._probed[key] = probed
         return probed
+
+    def _is_token(self, string: str) -> bool:
+        return bool(string) and (bool(self._special.fullmatch(string)) or self._tokenizer.token_id(string) is not None)
 
     def _may_hold_special_string(self, turns: Sequence[Turn], tools: list[Tool] | None) -> bool:
         """Returns False if no string in the conversation has a special string in it, as is true of nearly all.
@@ -186,6 +215,15 @@ class ChatRenderer:
             extras=escape_special(turn.extras, self._special),
             call=escape_special(turn.call, self._special),
         )
+
+
+def _marked(turns: Sequence[Turn], is_trained: Sequence[bool], share: Share) -> list[Turn]:
+    """Returns the turns, each marked with whether one sequence trains it. The whole one trains the other roles."""
+    is_whole = share.length == len(turns)
+    return [
+        replace(turn, trained=index in share.answers if turn.role == "assistant" else is_whole and is_trained[index])
+        for index, turn in enumerate(turns)
+    ]
 
 
 def _usable_template_source(spec: IndexSpec, tokenizer: Tokenizer, has_media: bool) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jinja2
 import jinja2.ext
@@ -25,6 +25,9 @@ _OUTPUT_VARIABLE = "the output"
 """The `generation` filter finds the current _Output under this name, which no template can spell."""
 _BLOCK_EDGE = "\U0010fff0"
 """This private-use character marks the start and the end of a block, where nothing else shows them."""
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class TemplateOutput(NamedTuple):
@@ -72,13 +75,15 @@ class Template:
     def _run(self, variables: Mapping[str, object], marks_edges: bool) -> "_Output":
         output = _Output(marks_edges)
         budget = Budget(variables)
-        context = self._compiled.new_context({**self._globals, **variables, _OUTPUT_VARIABLE: output}, shared=True)
+        names = {**self._globals, **variables, _OUTPUT_VARIABLE: output}
+        context = Context(self._compiled.environment, names, None, self._compiled.blocks)
+        write = output.pieces.append
         written = 0
         try:
             # The `generation` filter counts the pieces so far, so each must be added as soon as it is written.
             with budget:
                 for piece in self._compiled.root_render_func(context):
-                    output.pieces.append(piece)
+                    write(piece)
                     written += len(piece)
                     if written > budget.max_size:
                         budget.check_size(written)
@@ -101,6 +106,12 @@ class _Sandbox(LimitedSandbox):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
         self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Reads `message.role` without the AttributeError by which Jinja finds out that it is an item."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
         key = (type(obj), attr)

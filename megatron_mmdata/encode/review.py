@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ..chat.messages import Turn
 from ..errors import DataError, shown
 from ..media.base import Modality
-from ..tokenize.base import UNTRAINED, Tokenizer
+from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from .documents import Documents
 
 FIRST_REVIEWED = 128
@@ -25,7 +25,7 @@ MIN_REASONING_PHRASE = 16
 PHRASE = re.compile(r"\w(?:[\w ]{0,78}\w)?")
 """No template escapes or trims anything inside such a phrase."""
 TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
-INLINE_REASONING = re.compile(r"(?s).*(</think>|\[/THINK\])")
+INLINE_REASONING = re.compile(r"(?s).*(</(\w+:)?think(ing)?>|\[/THINK\]|<channel\|>)")
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,16 @@ class LabelReview:
     def fault_of(self, sequences: Sequence[np.ndarray], conversations: Sequence[Sequence[Turn]]) -> str | None:
         """Returns the first fault in the labels of a record, each of whose sequences has its conversation."""
         for tokens, turns in zip(sequences, conversations, strict=False):
-            cause = _find_wrong_label(stretches_of(tokens, self._tokenizer, self._modalities), turns, self._train_on)
+            stretches = stretches_of(tokens, self._tokenizer, self._modalities)
+            cause = _find_wrong_label(stretches, turns, self._train_on, self._respelled)
             if cause:
                 return cause
         return None
+
+    def _respelled(self, phrase: str) -> str:
+        """Returns a phrase as the tokenizer gives it back, which may be without the characters that it lacks."""
+        ids, _ = self._tokenizer.encode(as_array([phrase]))
+        return self._tokenizer.decode(ids.tolist())
 
 
 def stretches_of(tokens: np.ndarray, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> list[Stretch]:
@@ -104,7 +110,9 @@ def _ends_of_runs(values: np.ndarray) -> list[int]:
     return [*changes.tolist(), len(values)]
 
 
-def _find_wrong_label(stretches: Sequence[Stretch], turns: Sequence[Turn], train_on: str) -> str | None:
+def _find_wrong_label(
+    stretches: Sequence[Stretch], turns: Sequence[Turn], train_on: str, respelled: Callable[[str], str]
+) -> str | None:
     """Returns the first fault in a chat's labels.
 
     This is independent of the code that made the labels: it looks for each turn's words in the decoded text.
@@ -121,11 +129,17 @@ def _find_wrong_label(stretches: Sequence[Stretch], turns: Sequence[Turn], train
         for phrase in (*answer, *reasoning):
             if phrase in reasoning and len(phrase) < MIN_REASONING_PHRASE:
                 continue
-            if text.is_mislabelled(phrase, wanted):
+            if text.is_mislabelled(phrase, wanted) and (wanted or not _is_repeated(phrase, turns, train_on)):
                 return f"{name} is {'not ' if wanted else ''}trained on: {shown(phrase)}"
-        if wanted and answer and not any(text.has(phrase) for phrase in answer):
+        if wanted and answer and not any(text.has(phrase) or text.has(respelled(phrase)) for phrase in answer):
             return f"{name} is missing from what the template makes: {shown(answer[0])}"
     return None
+
+
+def _is_repeated(phrase: str, turns: Sequence[Turn], train_on: str) -> bool:
+    """Returns whether a trained turn has this phrase of an untrained one, which the sequence may not have at all."""
+    trained = [other for number, other in enumerate(turns) if _should_be_trained(turns, number, train_on)]
+    return any(_normalise(phrase) in _normalise(f"{other.text} {other.extras}") for other in trained)
 
 
 def _should_be_trained(turns: Sequence[Turn], number: int, train_on: str) -> bool:

@@ -66,8 +66,11 @@ class Collator:
     """Pads samples to [documents, length] (`bshd`), or packs them to [1, T] (`thd`), as tightly as the topology allows.
 
     A sample is a string, a list of ids, or a record of any text shape that a Loader reads, and gets the same tokens,
-    labels and weights. The arguments are the keys of a recipe or of a source, and `seq_length` truncates. The result
-    has whole rows, which `get_batch` slices for cp.
+    labels and weights. The arguments are the keys of a recipe or of a source, and the result has whole rows, which
+    `get_batch` slices for cp.
+
+    `seq_length` truncates a text. A chat keeps the whole answers that fit, and a sample that has none, or a pair that
+    does not fit, is an error. With `overlong="truncate"` those are cut anywhere, and left out if no label remains.
 
     MLM masks differ by dp rank, worker, call and epoch. Call `set_epoch` before each epoch, as for a
     DistributedSampler. All ranks of a tp/pp/cp group get the same masks if they have the same number of workers.
@@ -80,6 +83,7 @@ class Collator:
         objective: str = "causal",
         layout: str = "thd",
         seq_length: int | None = None,
+        overlong: str = "auto",
         pad: str = "tight",
         mlm: Mapping[str, float] | None = None,
         seed: int = 1234,
@@ -93,6 +97,11 @@ class Collator:
                     f"A Collator has no argument `{key}`.{suggestion(key, known)} It takes these further keys: "
                     f"{', '.join(known)}. For the others, use a Loader."
                 )
+        if overlong not in ("auto", "truncate"):
+            raise RecipeError(
+                f"A Collator's `overlong` is auto or truncate, not {shown(overlong)}. Use a Loader for that."
+            )
+        self._overlong = overlong
         pad = Recipe.read_key("pad", pad)
         if pad == "fixed" and seq_length is None:
             raise RecipeError("`pad` is fixed, but there is no `seq_length`. Give one.")
@@ -149,7 +158,7 @@ class Collator:
 
     def _build(self, groups: list[_Group]) -> Batch:
         """Makes a row of each document, in the order of the samples."""
-        fit = Fit(self._recipe.seq_length, self._align, "truncate")
+        fit = Fit(self._recipe.seq_length, self._align, self._overlong, self._recipe.objective == "causal")
         shards, records = zip(*(_as_shard(number, group, fit) for number, group in enumerate(groups)), strict=True)
         is_mlm = self._recipe.objective == "mlm"
         block = _native.Block(shards, EVERY_DOCUMENT, fit.seq_length, _native.Overlong.truncate, is_mlm)
@@ -194,9 +203,17 @@ def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list
         longest=int(documents.lengths.max()),
         has_cls_sep=documents.has_cls_sep,
         all_trained=documents.all_trained,
+        is_splittable=documents.is_splittable,
         paired=documents.paired,
     )
     kept = kept_lengths(summary, {"tokens": documents.tokens, "offsets": offsets}, fit)
+    if kept is not None and fit.overlong == "auto":
+        for sequence in np.flatnonzero((kept == 0) & (sequences.lengths > 0)).tolist():
+            what = "its pair does not fit" if documents.paired else "no whole answer fits"
+            raise DataError(
+                f"Sample {group.sample_numbers[sequences.records[sequence]]} of the batch is unusable: {what} in "
+                f"`seq_length` {fit.seq_length}. Raise that, filter the sample out, or pass `overlong='truncate'`."
+            )
     opened = _native.Shard(documents.tokens, offsets, number=number, has_cls_sep=documents.has_cls_sep, limits=kept)
     return opened, sequences.records.tolist()
 

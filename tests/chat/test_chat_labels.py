@@ -55,25 +55,30 @@ def test_reasoning_is_trained_on_less_what_the_prompt_writes(given, read):
     assert shown(source, messages, own={"open": False}, open=True) == shown(source, messages)
 
 
-def test_a_template_that_drops_earlier_reasoning():
-    found = shown(THINKING, chat("q", "<think>x</think>a", "r", "<think>y</think>b"), open=True)
-    assert found == "<user>q$<assistant>{a$}<user>r$<assistant><think>{y</think>b$}"
-    found = shown(THINKING, chat("q", "<think>x</think>", "r", "b"))
-    assert found == "<user>q$<assistant>{$}<user>r$<assistant>{b$}"
-
-
 def test_a_turn_that_ends_with_the_next_roles_token_gets_one_at_the_end():
-    source = template("<{{ m.role }}>{{ m.content }}" + CALLS)
-    assert shown(source, *chat_of("uca")) == (
-        "<user>USER1x<assistant>{tide(ARG3x)<tool>}RESULT4x<assistant>{SAID5x<user>}"
-    )
-    assert shown(source, *chat_of("u.")) == "<user>USER1x<assistant>{tide(ARG3x)<tool>}"
+    source = template("{{ '<eod>' }}{{ m.role }}:{{ m.content }}" + CALLS, "<eod>assistant:")
+    assert shown(source, chat("q", "a", "r", "b")) == "$user:q$assistant:{a$}user:r$assistant:{b$}"
 
 
-def test_a_template_with_no_stop_token():
-    source = template("{{ m.role }}: {{ m.content }}" + CALLS + "{{ '\n\n' }}", "assistant: ")
-    assert shown(source, *chat_of("uca")) == (
-        "user: USER1x\n\nassistant: {tide(ARG3x)}\n\ntool: RESULT4x\n\nassistant: {SAID5x}\n\n"
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ m.role }}: {{ m.content }}",
+        "{{ m.role }}: {% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}"
+        "{% endgeneration %}{% endif %}",
+    ],
+)
+def test_an_answer_that_has_no_stop_token_gets_eos(turn):
+    source, messages = template(turn + "{{ '\n\n' }}", "assistant: "), chat("q", "a", "r", "b")
+    assert shown(source, messages) == "user: q\n\nassistant: {a$}\n\nuser: r\n\nassistant: {b$}\n\n"
+    assert shown(source, messages, train_on="last") == "user: q\n\nassistant: a$\n\nuser: r\n\nassistant: {b$}\n\n"
+    assert shown(source, messages, train_on="all") == "{user: q\n\nassistant: a$\n\nuser: r\n\nassistant: b$\n\n}"
+
+
+def test_a_roles_tag_that_is_no_token_stops_nothing():
+    source = "{{ tools[0].function.name }}" + template("<{{ m.role }}>{{ m.content }}" + CALLS)
+    assert (
+        shown(source, *chat_of("uca")) == "tide<user>USER1x<assistant>{tide(ARG3x)$}<tool>RESULT4x<assistant>{SAID5x$}"
     )
 
 
@@ -125,27 +130,27 @@ def test_a_block_in_a_macro():
     source = "{% macro said(m) %}<a>{% generation %}{{ m.content }}{% endgeneration %}.{% endmacro %}" + template(
         "{{ said(m) if m.role == 'assistant' else m.content }}"
     )
-    assert shown(source, chat("x", "x", "a", "a")) == "x<a>{x}.a<a>{a}."
+    assert shown(source, chat("x", "x", "a", "a")) == "x<a>{x$}.a<a>{a$}."
 
 
 def test_what_the_template_leaves_out_is_named():
     def unused(source, script, own=None):
         messages, tools = chat_of(script)
-        return [
-            phrase.split(",")[0]
-            for phrase in encoder_for("bytes", source).render(turns_from(messages), tools, own).unused
-        ]
+        encoder = encoder_for("bytes", source)
+        encoder.render(turns_from(messages), tools, own)
+        return sorted(phrase.split(",")[0] for phrase in encoder.unused)
 
-    assert unused(PLAIN, "sua") == [] and unused("{{ tools }}" + PLAIN, "uca") == []
-    assert unused(PLAIN, "ucr", {"effort": 1}) == [
-        "`tools`",
-        "the last turn's reasoning",
-        "`chat_template_kwargs.effort`",
-    ]
+    assert unused(PLAIN, "sua") == [] and unused(PLAIN, "uca") == []
+    assert unused(PLAIN, "urua", {"effort": 1}) == ["`chat_template_kwargs.effort`", "an answer's reasoning"]
+    assert unused(PLAIN, "uCa") == ["the reasoning before a tool call"]
     deaf = template("{% if m.role in ('user', 'assistant') %}<{{ m.role }}>{{ m.content }}<eod>{% endif %}")
-    assert unused("{{ tools }}" + deaf, "suca") == ["the system turn", "tool results", "tool calls"]
-    first = "{{ tools }}" + PLAIN.replace("m.tool_calls", "(m.tool_calls or [])[:1]")
-    assert unused(first, "upa") == ["a turn's tool calls after its first"]
+    assert unused(deaf, "suca") == ["the system turn"]
+    assert unused(PLAIN.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), "upa") == [
+        "a turn's tool calls after its first"
+    ]
+    assert unused(PLAIN.replace("m.tool_calls", "m.tool_calls if not m.content"), "uxa") == [
+        "a tool call that follows text"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from support import X, one_pass, recipe_for, segments, write_parquet
 from tokenizer_support import SMOL, transformers
 
 import megatron_mmdata as mm
+from megatron_mmdata.chat.tools import HOW_TO_CALL, TOOLS_HEADING
 
 
 def write_lines(path, records):
@@ -56,7 +57,7 @@ def test_only_the_assistant_and_its_end_of_turn_are_trained_on(tmp_path):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("{% for m in messages %}{{ m.role[0] }}: {{ m.content | trim }} {% endfor %}", "u: q a: ONE u: r a: TWO "),
+        ("{% for m in messages %}{{ m.role[0] }}: {{ m.content | trim }} {% endfor %}", "u: q a: ONE$ u: r a: TWO$ "),
         (
             "{% for m in messages %}{{ 'last ' if loop.last }}{{ m.content }}{{ eos_token }}{% endfor %}",
             "q| ONE $r|last TWO$",
@@ -72,22 +73,6 @@ def test_templates_that_trim_or_want_parts(tmp_path, template, expected):
         tmp_path / "a.jsonl", [chat(("user", "q"), ("assistant", " one "), ("user", "r"), ("assistant", "two"))]
     )
     assert shown(rows_of(path, recipe_for, chat_template=template)[0]) == expected
-
-
-def test_tool_calls_are_never_lost(tmp_path):
-    record = chat(("user", "q"), ("assistant", None), ("tool", "r"), tools=[{"name": "t"}])
-    record["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
-    path = write_lines(tmp_path / "a.jsonl", [record])
-    with pytest.raises(mm.DataError, match="tool calls, which the chat template does not render"):
-        rows_of(path)
-    assert (
-        shown(rows_of(path, source={"unused_fields": "ignore"})[0])
-        == '[u]q|\n[a]{"NAME": "F", "ARGUMENTS": {}}$\n[t]r|\n'
-    )
-    aware = "{{ tools[0].function.name if tools }}" + TEMPLATE.replace(
-        "m.content", "m.tool_calls[0].function.name if m.tool_calls else m.content"
-    )
-    assert shown(rows_of(path, chat_template=aware)[0]) == "t[u]q|\n[a]F$\n[t]r|\n"
 
 
 def test_no_one_or_several_pictures(tmp_path):
@@ -120,7 +105,7 @@ def test_bad_conversations_say_why(tmp_path, caplog):
     (tmp_path / "1.png").write_bytes(flat(1))
     records = [
         chat(("user", "<image><image>"), ("assistant", "a"), image="1.png"),
-        chat(("user", "q"), ("assistant", "a"), image="1.png"),
+        chat(("user", "<image>"), ("assistant", "a"), images=["1.png", "1.png"]),
         chat(("user", "q")),
         chat(("narrator", "q"), ("assistant", "a")),
         chat(("user", [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]), ("assistant", "a")),
@@ -129,7 +114,7 @@ def test_bad_conversations_say_why(tmp_path, caplog):
     assert len(rows_of(write_lines(tmp_path / "a.jsonl", records), max_bad=1)) == 1
     causes = [
         "2 <image> marks, but 1",
-        "0 <image> marks, but 1",
+        "1 <image> marks, but 2",
         "no turn by the assistant",
         "'narrator'",
         "not fetched",
@@ -178,16 +163,19 @@ def test_truncation_never_cuts_placeholders(tmp_path, caplog, seq_length, expect
     assert ("1 left out" in caplog.text) == (expected is None)
 
 
-def test_real_tool_chats_tokenize_as_transformers_does(real_data):
+def test_real_tool_chats_tokenize_as_transformers_does_with_their_tools_in_the_system_turn(real_data):
     # This class takes tokenizer.json as it is. AutoTokenizer in Transformers 5 drops its rule for digits.
     theirs = transformers().PreTrainedTokenizerFast.from_pretrained(SMOL)
     roles = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
     expected = []
     for record in json.loads((real_data / "tool_chats.json").read_text()):
         messages = [{"role": roles[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
+        tools = [json.dumps(tool, ensure_ascii=False) for tool in json.loads(record["tools"])]
+        if tools:
+            messages.insert(0, {"role": "system", "content": "\n".join([TOOLS_HEADING, *tools, HOW_TO_CALL])})
         said = "".join(message["content"] + "<|im_end|>" for message in messages if message["role"] == "assistant")
         expected.append((theirs.apply_chat_template(messages, return_dict=False), said))
     keys = {"seq_length": 16384, "packing": "none", "pad": "tight", "max_bad": 0}
-    rows = one_pass(recipe_for(real_data / "tool_chats.json", SMOL, {"unused_fields": "ignore"}, **keys))
+    rows = one_pass(recipe_for(real_data / "tool_chats.json", SMOL, **keys))
     found = [(segments(row, pad=-1)[0], theirs.decode(row.labels[row.labels != X])) for row in rows]
     assert sorted(found) == sorted(expected) and len(found) == 300

@@ -17,6 +17,7 @@ from chat_support import (
     NAMES,
     SAID,
     THOROUGH,
+    Oracle,
     encoder_for,
     needs_trl,
     sample_chats,
@@ -53,27 +54,6 @@ def theirs(folder):
         yield tokenizer
 
 
-class Oracle:
-    def __init__(self, tokenizer, name, **kwargs):
-        self._tokenizer, self._options, self._parts = tokenizer, {"chat_template": source_of(name), **kwargs}, False
-        self._parts = "USER1x" not in (self.text([{"role": "user", "content": "USER1x"}], None) or "")
-
-    def _apply(self, messages, tools, **options):
-        if self._parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        try:
-            return self._tokenizer.apply_chat_template(messages, tools=tools, **self._options, **options)
-        except Exception:  # the template refuses it
-            return None
-
-    def text(self, messages, tools, prompt=False):
-        return self._apply(messages, tools, tokenize=False, add_generation_prompt=prompt)
-
-    def tokens(self, messages, tools):
-        found = self._apply(messages, tools, return_assistant_tokens_mask=True)
-        return found and (found["input_ids"], np.array(found["assistant_masks"], bool))
-
-
 def tokens_of(encoder, messages, tools):
     [tokens] = encoder.encode([encoder.render(turns_from(messages), tools)])
     return (tokens & ~np.uint32(UNTRAINED)).tolist(), tokens < UNTRAINED
@@ -83,9 +63,10 @@ def trained_text(rendered):
     return "|".join(rendered.text[start:end] for start, end in rendered.spans)
 
 
-def loses_calls(messages, text):
-    """We then write them as text, so ours differs."""
-    return any("tool_calls" in message for message in messages) and "ARG" not in text
+def is_left_to_us(messages, text, ours):
+    """Whether the template leaves out calls, tools or the last reasoning, which we then write as text."""
+    lost = re.findall(r"ARG\d+x", str(messages)) + re.findall(r"WHY\d+x", str(messages[-1])) + ["SYSTEM0x"]
+    return any(word in ours and word not in text for word in lost)
 
 
 def test_the_templates_are_there():
@@ -94,11 +75,14 @@ def test_the_templates_are_there():
 
 @pytest.mark.parametrize("name", sorted({*NAMES} - {*STOCK}))
 def test_generation_blocks_are_the_mask(folder, theirs, name):
-    encoder, oracle, compared = encoder_for(folder, source_of(name)), Oracle(theirs, name), 0
+    encoder, oracle, compared = encoder_for(folder, source_of(name)), Oracle(theirs, source_of(name)), 0
     for messages, tools in CHATS:
-        if (text := oracle.text(messages, tools)) is None or loses_calls(messages, text):
+        if (text := oracle.text(messages, tools)) is None:
             continue
-        assert encoder.render(turns_from(messages), tools).text == text
+        ours = encoder.render(turns_from(messages), tools).text
+        if is_left_to_us(messages, text, ours):
+            continue
+        assert ours == text
         ids, mask = oracle.tokens(messages, tools)
         found_ids, found_mask = tokens_of(encoder, messages, tools)
         assert found_ids == ids and found_mask.tolist() == mask.tolist(), text
@@ -123,8 +107,12 @@ def outside_thinking(tokens):
 
 
 def check_stock(folder, theirs, name, **kwargs):
-    encoder, oracle, compared = encoder_for(folder, source_of(name), **kwargs), Oracle(theirs, name, **kwargs), 0
-    twin = Oracle(theirs, f"{name}_training", **kwargs) if f"{name}_training" in NAMES else None
+    encoder, oracle, compared = (
+        encoder_for(folder, source_of(name), **kwargs),
+        Oracle(theirs, source_of(name), **kwargs),
+        0,
+    )
+    twin = Oracle(theirs, source_of(f"{name}_training"), **kwargs) if f"{name}_training" in NAMES else None
     for messages, tools in CHATS:
         if (text := oracle.text(messages, tools)) is None:
             continue
@@ -133,7 +121,7 @@ def check_stock(folder, theirs, name, **kwargs):
         trained = theirs.decode(np.array(ids)[mask])
         assert ids == theirs.encode(rendered.text, add_special_tokens=False)
         assert SAID.findall(trained) == SAID.findall(rendered.text) and not HEARD.search(trained), rendered
-        if loses_calls(messages, text):
+        if is_left_to_us(messages, text, rendered.text):
             assert set(re.findall(r"ARG\d+x", trained)) == set(re.findall(r"ARG\d+x", str(messages)))
             continue
         compared += 1
@@ -207,7 +195,7 @@ def published(record):
     "name", NAMES if THOROUGH else ["glm4_7", "gptoss", "nemotron_3_nano", "olmo3_instruct", "qwen3_5_think"]
 )
 def test_real_tool_chats_are_taken_wherever_transformers_renders_them(folder, theirs, real_data, tmp_path, name):
-    oracle, records = Oracle(theirs, name), json.loads((real_data / "tool_chats.json").read_text())
+    oracle, records = Oracle(theirs, source_of(name)), json.loads((real_data / "tool_chats.json").read_text())
     records = [record for record in records if oracle.text(*published(record)) is not None]
     (path := tmp_path / "chats.json").write_text(json.dumps(records))
     keys = {"seq_length": 2**15, "packing": "none", "pad": "tight", "max_bad": 0}

@@ -66,7 +66,7 @@ def test_each_sample_has_its_own_shape_and_keeps_its_place():
         {"prompt": "too long to keep a label", "completion": "d", "w": 1},
         {"prompt": "e", "chosen": "f", "rejected": "g", "w": 1},
     ]
-    batch = mm.Collator("bytes", seq_length=12, chat_template=TEMPLATE, loss_weight="w")(samples)
+    batch = mm.Collator("bytes", seq_length=12, overlong="truncate", chat_template=TEMPLATE, loss_weight="w")(samples)
     assert batch["input_ids"][0].tolist() == [256 if n == 36 else n for n in b"ab$u:q$a:r$cd$ef$eg$"]
     assert batch["loss_mask"][0].tolist() == [2, 2, 0, *[0] * 5, 1, 1, 0, 0.5, 0.5, 0, 1, 1, 0, 1, 1, 0]
     _, loss_inputs = mm.get_batch(external_batch=pickle.loads(pickle.dumps(batch)), style="hf", device="cpu")
@@ -143,7 +143,7 @@ def test_a_record_gives_what_the_loader_gives(tmp_path, shape):
         else:
             keys |= {"bos": rng.choice([None, 258]), "eos": rng.choice([None, False, 259])}
         recipe = recipe_for(write(tmp_path / str(trial), records), "bytes", source, overlong="truncate", **keys)
-        collator = mm.Collator("bytes", **keys, **source)
+        collator = mm.Collator("bytes", overlong="truncate", **keys, **source)
         expected = documents_in(one_pass(recipe))
         assert expected and documents_in(map(collator, (records[:1], records[1:8], records[8:]))) == expected
 
@@ -151,6 +151,23 @@ def test_a_record_gives_what_the_loader_gives(tmp_path, shape):
 def test_keys_that_need_a_loader_are_refused():
     with pytest.raises(mm.RecipeError, match=r"no argument `keep`.*use a Loader"):
         mm.Collator("bytes", keep=["score"])
+
+
+def test_a_chat_keeps_the_whole_answers_that_fit_and_is_refused_if_none_does():
+    def chat(*words):
+        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": each} for n, each in enumerate(words)]}
+
+    template = "{% for m in messages %}{{ m.content }}<eod>{% endfor %}"
+    collator = mm.Collator("bytes", chat_template=template, seq_length=8, layout="bshd")
+    assert collator([chat("q", "a", "r", "long answer")])["input_ids"].tolist() == [[113, 256, 97, 256]]
+    assert collator(["a long text"])["input_ids"].tolist() == [list(b"a long t")]
+    for sample in (chat("a long question", "a"), chat("q", "a long answer"), {"prompt": "12345678", "completion": "a"}):
+        with pytest.raises(mm.DataError, match=r"Sample 1 .* no whole answer fits in `seq_length` 8"):
+            collator([chat("q", "a"), sample])
+    with pytest.raises(mm.DataError, match="its pair does not fit"):
+        collator([{"prompt": "q", "chosen": "1234", "rejected": "5678"}])
+    with pytest.raises(mm.RecipeError, match="auto or truncate"):
+        mm.Collator("bytes", overlong="split")
 
 
 def test_truncation_keeps_sep():
