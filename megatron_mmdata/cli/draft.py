@@ -19,7 +19,7 @@ from ..encode.modalities import picture_family
 from ..errors import DataError, MMDataError, RecipeError
 from ..examples.coordinates import CONVENTIONS
 from ..examples.shapes import Question
-from ..formats.records import ShardFile
+from ..formats.records import ShardFile, suffix_of
 from ..formats.table import is_prose
 from ..index.catalog import Catalog
 from ..index.checks import too_many_bad
@@ -27,8 +27,9 @@ from ..media.base import SUFFIXES
 from ..recipe.recipe import Recipe
 from ..recipe.specs import IndexSpec
 from ..sources.discover import find_shards
+from ..sources.files import files_below
 from ..sources.media_files import files_beside_records
-from ..sources.selection import NOT_DATA, summarize_media
+from ..sources.selection import NOT_DATA, media_kind, summarize_media
 from ..sources.split_names import splits_of_paths
 from ..sources.splits import NoDefaultPart
 from ..storage.hub import ModelFiles
@@ -142,8 +143,7 @@ def _sort_paths(paths: list[str]) -> dict[str, list[str]]:
     if len(paths) == 1 or any(map(is_url, paths)) != all(map(is_url, paths)):
         return {"train": paths}
     folder = posixpath.commonprefix(paths).rpartition("/")[0]
-    beside = files_beside_records(folder, paths)
-    data = [path for path in paths if path not in beside and not NOT_DATA.fullmatch(file_name(path))]
+    data = _paths_with_records(folder, paths) or paths
     by_split = defaultdict(list)
     for path, split in splits_of_paths(folder, data).items():
         by_split[split].append(path)
@@ -153,6 +153,18 @@ def _sort_paths(paths: list[str]) -> dict[str, list[str]]:
             "of them, give it alone."
         )
     return by_split
+
+
+def _paths_with_records(folder: str, paths: list[str]) -> list[str]:
+    """Returns the paths without those that `folder/*` lists beside the records: notes, media, and folders of media."""
+    files = {path: files_below(path) if os.path.isdir(path) else [path] for path in paths}
+    beside = files_beside_records(folder, [file for own in files.values() for file in own])
+
+    def may_have_records(file: str) -> bool:
+        is_media = media_kind(suffix_of(file)) in SUFFIXES
+        return not (is_media or file in beside or file.endswith("/") or NOT_DATA.fullmatch(file_name(file)))
+
+    return [path for path, own in files.items() if not own or any(map(may_have_records, own))]
 
 
 def _draft_source(options: _Options) -> Draft:

@@ -30,6 +30,7 @@ from ..examples.guess import CAPTION_FIELDS
 from ..examples.marks import with_marks
 from ..examples.media_fields import media_fields_in
 from ..examples.shapes import Points, Shape, suggest_shape
+from ..formats.class_labels import ClassNames, class_names
 from ..formats.prose import evident_cut
 from ..formats.records import Bad, Records, ShardFile, suffix_of
 from ..formats.table import read_records
@@ -89,7 +90,8 @@ def sample_of(source: Source, shard: ShardFile) -> ShardSample | None:
     for batch in read_records(shard, lambda _: None):  # a tar's members can be read only within this loop
         records = list(itertools.islice(_readable(batch), MAX_RECORDS))
         if records:
-            return _describe(source, shard, records)
+            table = batch.table()
+            return _describe(source, shard, records, {} if table is None else class_names(table.schema))
     return None
 
 
@@ -97,9 +99,16 @@ def _readable(batch: Records) -> Iterator[Record]:
     return (row for row in batch.iter_rows() if isinstance(row, Mapping))
 
 
-def _describe(source: Source, shard: ShardFile, records: Sequence[Record]) -> ShardSample:
+def _describe(source: Source, shard: ShardFile, records: Sequence[Record], classes: ClassNames) -> ShardSample:
     kinds = kinds_in_records(records)
-    schema = Schema(source=source, path=shard.path, all_kinds=kinds, reads_text=True, first_records=lambda _: records)
+    schema = Schema(
+        source=source,
+        path=shard.path,
+        all_kinds=kinds,
+        class_names=classes,
+        reads_text=True,
+        first_records=lambda _: records,
+    )
     kind_by_field = media_fields_in(schema)
     media = {}
     for kind in SUFFIXES:

@@ -1,6 +1,7 @@
 """Reaches a record's values by the names of their fields, and tells what kind of thing each field of a shard holds."""
 
 import contextlib
+import dataclasses
 import enum
 import json
 import re
@@ -15,6 +16,7 @@ import pyarrow as pa
 from ..chat.messages import is_exchange, is_message
 from ..errors import RecipeError, shown
 from ..formats import zeros
+from ..formats.class_labels import ClassNames
 from ..formats.json import parse
 from ..formats.records import MAX_RECORD_BYTES, Bad, Blob
 from ..recipe.schema import suggestion
@@ -287,6 +289,8 @@ class Schema:
     """These fields are read as media."""
     unread_media: Collection[str] = ()
     """These fields hold media that the recipe does not read. They are no text either."""
+    class_names: ClassNames = dataclasses.field(default_factory=dict)
+    """These are the names that the integers of some fields stand for."""
     reads_text: bool
     """This is false if the tokenizer only describes ids."""
     first_records: Callable[[list[str]], Sequence[Record]]

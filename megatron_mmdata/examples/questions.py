@@ -75,6 +75,8 @@ class QuestionFields:
     choices: tuple[str, ...] = ()
     """This is one field with all the choices, or a field for each."""
     pointer: Pointer = Pointer.TEXT
+    classes: tuple[str, ...] = ()
+    """If the answers are stored as the numbers of classes, these are their names."""
 
     @property
     def names(self) -> list[str]:
@@ -93,7 +95,7 @@ class QuestionFields:
         )
         lines = [*contexts, question, *([] if is_listed else map(str, choices))]
 
-        given = required(record, self.answer)
+        given = self._answer(record)
         answer = words_of_answer(given)
         if choices and answer:
             chosen = _pointed_at(choices, answer, self.pointer)
@@ -108,12 +110,18 @@ class QuestionFields:
         are_numbers = False
         for record in records:
             with contextlib.suppress(Bad):
-                given = required(record, self.answer)
+                given = self._answer(record)
                 are_numbers = isinstance(given, numbers.Integral)
                 choices = self._choices(record)
                 fits.update(each for each in Pointer if _pointed_at(choices, words_of_answer(given), each))
         preferred = [Pointer.FROM_ZERO, *Pointer] if are_numbers else list(Pointer)
         return replace(self, pointer=max(preferred, key=lambda each: fits[each]))
+
+    def _answer(self, record: Record) -> object:
+        given = required(record, self.answer)
+        if not self.classes or not isinstance(given, int):
+            return given
+        return self.classes[given] if 0 <= given < len(self.classes) else ""  # -1 is a hidden answer
 
     def _choices(self, record: Record) -> list[Choice]:
         values = [look_up(record, name) for name in self.choices]
@@ -142,7 +150,10 @@ def find_question(schema: Schema) -> QuestionFields | None:
         if answer is None:
             continue
         contexts = tuple(name for name in _among(present, CONTEXT_FIELDS) if name not in (questions[0], answer))
-        fields = QuestionFields(question=questions[0], answer=answer, contexts=contexts, choices=choices)
+        classes = schema.class_names.get(answer, ())
+        fields = QuestionFields(
+            question=questions[0], answer=answer, contexts=contexts, choices=choices, classes=classes
+        )
         return fields.with_pointer_of(schema.first_records(fields.names)) if choices else fields
     return None
 
@@ -187,6 +198,8 @@ def _is_given(value: object) -> bool:
 
 def _holds_answers(schema: Schema, name: str, has_choices: bool) -> bool:
     """Returns whether some of a field's first values are answers. Numbers in a `label` are classes or ratings."""
+    if name in schema.class_names:
+        return True
     for value in schema.first_values(name):
         with contextlib.suppress(Bad):
             first = value[0] if isinstance(value, list | np.ndarray) and len(value) else value
@@ -212,8 +225,8 @@ def find_exchanges(schema: Schema) -> tuple[str, ...]:
     """Returns the field that has a list of questions with their answers, or else the two lists that have them apart."""
     for parent in dict.fromkeys(map(schema.parent_of, schema.kinds)):
         present = schema.fields_within(parent, any_kind=True)
-        questions = _among(present, ("questions", "question"))
-        answers = _among(present, ("answers", "answer"))
+        questions = _among(present, ("questions", "question", "user"))
+        answers = _among(present, ("answers", "answer", "assistant"))
         if questions and answers and any(map(is_list_of_texts, schema.first_values(questions[0]))):
             return questions[0], answers[0]
         for name in _among(present, EXCHANGE_FIELDS):

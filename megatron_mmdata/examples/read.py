@@ -98,7 +98,8 @@ class ExampleReader:
 
     def _read_row(self, row: object, read_record: ReadRecord) -> list[Example]:
         if isinstance(row, Mapping):
-            return read_record(row, self)
+            is_skipped = row.get("_skipme") and "audio_filepath" in row  # NeMo's tools mark faulty speech so
+            return self.left_out() if is_skipped else read_record(row, self)
         if isinstance(row, Bad):
             raise row
         if kind_of_value(row) is Kind.IDS:

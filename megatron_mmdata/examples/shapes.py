@@ -474,6 +474,8 @@ class Answers(Shape):
         fields = self.fields
         if fields.segments:
             return False
+        if schema.has_media and schema.names_fields and schema.kinds.get(fields.prompt or "") is Kind.TEXT:
+            return True
         if self.is_chat or any(holds_turns(value) for name in self.names for value in schema.first_values(name)):
             return True
         for record in schema.first_records([*self.names, *TEMPLATE_FIELDS]):
@@ -658,6 +660,11 @@ def suggest_shape(schema: Schema) -> Shape:
         if not keys:
             raise
         return find_shape(schema.with_keys(**keys))
+    if isinstance(shape, PlainText) and not shape.unused and schema.has_media and (asked := find_question(schema)):
+        raise RecipeError(
+            f"{schema.where} has both a text ({shape.field!r}) and a question with its answer. Choose with `--text "
+            f"{shape.field}`, or with `--prompt {asked.question} --completion {asked.answer}`."
+        )
     if isinstance(shape, NoText):
         keys = likeliest_keys(schema)
         if keys:

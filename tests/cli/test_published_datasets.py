@@ -9,7 +9,7 @@ import pytest
 import yaml
 from cli_support import command
 from media_support import flat, movie, tone, write_tar
-from record_support import TEMPLATE, assistant, decoded, sharegpt, turn, user
+from record_support import TEMPLATE, assistant, decoded, read, sharegpt, turn, user
 from support import texts_of
 
 import megatron_mmdata as mm
@@ -186,6 +186,7 @@ DATASETS = {
     ),
     "OCR-VQA": (about_picture(questions=["q", "r"], answers=["a", "b"]), ["u:@q$a:«a$»u:r$a:«b$»"]),
     "PixMo-Docs": (about_picture(questions={"question": ["q"], "answer": ["a"]}), ["u:@q$a:«a$»"]),
+    "exchanges as two lists": (about_picture(texts={"user": ["q"], "assistant": ["a"]}), ["u:@q$a:«a$»"]),
     "a list of questions": (about_picture(qa=[{"question": "q", "answer": "a"}]), ["u:@q$a:«a$»"]),
     "a question in a tar": (
         {"a.tar": [("1.png", flat(1)), ("1.json", json.dumps({"question": "q", "answers": ["a"]}))]},
@@ -197,11 +198,14 @@ DATASETS = {
     ),
     "NeMo": (
         {
-            "train_manifest.json": [{"audio_filepath": "a.wav", "offset": 0.5, "duration": 0.5, "text": "hi"}],
+            "train_manifest.json": [
+                {"audio_filepath": "a.wav", "offset": 0.5, "duration": 0.5, "text": "hi"},
+                {"audio_filepath": "a.wav", "text": "noise", "_skipme": 1},
+            ],
             "test_manifest.json": [{"audio_filepath": "a.wav", "duration": 0.5, "text": "held out"}],
             "a.wav": SOUND,
         },
-        ["@«hi$»"],
+        ["@«hi$»", ""],
     ),
     "NeMo in tars": (
         {
@@ -275,13 +279,29 @@ def test_a_folder_of_media_is_read_as_datasets_reads_it(mmdata, tmp_path, kind, 
         lines = "".join(f"{record['file_name']},{record['transcription']}\n" for record in records)
         files[f"{split}/metadata.{form}"] = f"file_name,transcription\n{lines}" if form == "csv" else records
     folder = lay_out(tmp_path / "set", files)
-    theirs = datasets.load_dataset(f"{kind}folder", data_dir=str(folder), split="train", streaming=True)
+    as_strings = datasets.Features(dict.fromkeys(records[0], datasets.Value("string")))  # so that it needs no decoder
+    theirs = datasets.load_dataset(f"{kind}folder", data_dir=str(folder), features=as_strings, streaming=True)["train"]
     marks = "@" * {"image": 1, "video": 2, "audio": 2}[kind]
-    expected = [f"{marks}«{row['transcription']}$»" for row in theirs.remove_columns(kind)]
+    expected = [f"{marks}«{row['transcription']}$»" for row in theirs]
 
     drafted = with_small_media(mmdata.json("init", folder, "--tokenizer", "bytes")["recipe"])
     assert len(expected) == 2 and trained_on(drafted) == expected
     assert trained_on(SECTIONS | {"sources": [{"path": str(folder)}]}) == expected
+
+
+def test_a_question_that_flags_name_goes_through_the_template(mmdata, tmp_path):
+    folder = lay_out(tmp_path / "set", about_picture(caption="c", asked="q", said="a"))
+    drafted = mmdata.json("init", folder, "--tokenizer", "bytes", "--prompt", "asked", "--completion", "said")
+    assert trained_on(with_small_media(drafted["recipe"])) == ["u:@q$a:«a$»"]
+
+
+def test_an_answer_that_is_stored_as_a_class_is_its_name(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        {"question": datasets.Value("string"), "answer": datasets.ClassLabel(names=["no", "yes"])}
+    )
+    datasets.Dataset.from_dict({"question": ["q", "r"], "answer": [1, -1]}, features).to_parquet(tmp_path / "a.parquet")
+    assert trained_on({"sources": [{"path": str(tmp_path / "a.parquet")}]}) == ["u:q$a:«yes$»", ""]
 
 
 def test_a_transcript_becomes_a_chat(tmp_path):
@@ -289,6 +309,14 @@ def test_a_transcript_becomes_a_chat(tmp_path):
     for keys, asked in [({}, "@@Say."), ({"text": "sentence", "caption_prompt": "Say <audio>."}, "Say @@.")]:
         source = {"path": str(folder), "caption_prompt": "Say.", "prompt_format": "chat", **keys}
         assert trained_on({"audio": SECTIONS["audio"], "sources": [source]}) == [f"u:{asked}$a:«hi$»"]
+
+
+def test_a_prompt_moves_no_caption_to_another_split(tmp_path):
+    folder = lay_out(tmp_path, {"a.parquet": [{"image": PICTURE, "text": str(number)} for number in range(8)]})
+    draws = []
+    for keys in ({}, {"caption_prompt": "Say.", "prompt_format": "chat"}):
+        draws.append(read(folder / "a.parquet", keys, image=SECTIONS["image"]).draws.tolist())
+    assert draws[0] == draws[1] and len(set(draws[0])) == 8
 
 
 def test_one_of_several_captions_is_drawn(mmdata, tmp_path):
@@ -305,6 +333,7 @@ def test_one_of_several_captions_is_drawn(mmdata, tmp_path):
         ({"a.jsonl": [{"talk": [{"asked": "q"}], "grades": [5, 4]}] * 2}, "not plainly token ids"),
         (about_picture(question="What is the name of it?"), "no field with a usual name for its answer"),
         (about_picture(title="The name of it", remarks="What was said of it"), "several fields"),
+        (about_picture(caption="c", question="q", answer="a"), "--prompt question --completion answer"),
         (about_picture(label=3), "plainly its text"),
         (one({"image": "gone.png", "text": "a"}), "gone.png"),
         (one({"image_url": "http://127.0.0.1:9/a.png", "caption": "a"}), "image_url"),
@@ -328,6 +357,13 @@ def test_parts_that_are_made_to_be_mixed_are_all_taken(mmdata, tmp_path):
     drafted = mmdata.json("init", lay_out(tmp_path / "vision", vision), "--tokenizer", "bytes")
     assert trained_on(with_small_media(drafted["recipe"])) == ["u:@x$a:«a$»", "u:@y$a:«a$»"] and drafted["remarks"]
 
+    chat = {"video": "a.mp4", "conversations": sharegpt(("human", "<image>q"), ("gpt", "a"))}
+    videos = {f"{name}/{part}.json": [chat] for name in "xy" for part in ("cap", "oe")}
+    videos |= {f"{name}/a.mp4": movie(4) for name in "xy"}
+    videos["README.md"] = card(**{n: {"caption": f"{n}/*cap*.json", "open_ended": f"{n}/*oe*.json"} for n in "xy"})
+    drafted = mmdata.json("init", lay_out(tmp_path / "videos", videos), "--tokenizer", "bytes")
+    assert trained_on(with_small_media(drafted["recipe"])) == ["u:@@q$a:«a$»"] * 4
+
     topics = {f"data/{n}-00000-of-00001.parquet": [{"messages": [user(n), assistant("a")]}] for n in ("chat", "math")}
     drafted = mmdata.json("init", lay_out(tmp_path / "topics", topics), "--tokenizer", "bytes")
     assert trained_on(drafted["recipe"]) == ["u:chat$a:«a$»", "u:math$a:«a$»"]
@@ -343,7 +379,7 @@ def test_parts_that_are_made_to_be_mixed_are_all_taken(mmdata, tmp_path):
 @pytest.mark.parametrize("pattern", ["{}.jsonl", "wiki_{}.jsonl", "{}/a.jsonl"])
 def test_files_that_a_shell_lists_keep_their_splits(mmdata, tmp_path, pattern, blend):
     folder = lay_out(tmp_path / "d", {pattern.format(name): [{"text": name}] for name in ("train", "val", "test")})
-    (folder / "README.md").write_text("About these files.")
+    lay_out(folder, {"README.md": "About these files.", "logo.png": flat(1), "figures/a.png": flat(1)})
     drafted = mmdata.json("init", *sorted(folder.iterdir()), "--tokenizer", "bytes", *blend)
     recipe = mm.Recipe.from_dict(drafted["recipe"], folder=tmp_path)
     assert [texts_of(recipe, split) for split in ("train", "valid", "test")] == [["train"], ["val"], ["test"]]

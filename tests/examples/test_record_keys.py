@@ -110,7 +110,7 @@ def test_bad_records_say_why(tmp_path, record, cause):
 @pytest.mark.parametrize(
     ("record", "source", "keys", "message"),
     [
-        ({"question": "q", "answer": "a"}, {}, {}, "two with `prompt` and `completion`"),
+        ({"asked": "q", "reply": "a"}, {}, {}, "two with `prompt` and `completion`"),
         ({"question": "q", "answer": "a"}, {"prompt": "question"}, {}, "only a part of a sample"),
         ({"prompt": "q", "completion": "a"}, {"completion": "completon"}, {}, "Did you mean `completion`"),
         ({"prompt": "q", "completions": ["a"], "labels": [True]}, {}, {}, "several completions"),
