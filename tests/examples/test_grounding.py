@@ -344,7 +344,8 @@ def test_under_a_processor(mmdata, tmp_path, family):
     if family == "omni":
         (tmp_path / "a.wav").write_bytes(tone(16_000, 0.5)[0])
         record = asked("<bbox>", "<audio><image>Where?", audios=["a.wav"], objects={"bbox": [BOX]})
-    source = {"path": str(write(tmp_path, [record]))}
+    budget = {"size": {"shortest_edge": 784, "longest_edge": 6272}} if family == "qwen2_5_vl" else {}
+    source = {"path": str(write(tmp_path, [record])), "processor_kwargs": budget}
     settings = {"seq_length": 128, "processor": "model", "sources": [source]}
     (tmp_path / "recipe.yaml").write_text(json.dumps(settings))
     shown = mmdata.json("show", "recipe.yaml", "--html", "a.html")
@@ -353,7 +354,7 @@ def test_under_a_processor(mmdata, tmp_path, family):
 
     sides = np.array([1000, 1000])
     if family in ("qwen2_5_vl", "omni"):
-        sides = 14 * processor.image_processor(scene())["image_grid_thw"][0].numpy()[[2, 1]]
+        sides = 14 * processor.image_processor(scene(), **budget)["image_grid_thw"][0].numpy()[[2, 1]]
         assert f"image {sides[0]}x{sides[1]}" in (tmp_path / "a.html").read_text()
     expected = np.round(np.array([0.4, 0.3, 0.6, 0.7]) * np.tile(sides, 2))
     assert list(map(int, re.findall(r"\d+", answer))) == expected.tolist()
