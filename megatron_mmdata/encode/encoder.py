@@ -46,6 +46,7 @@ from ..examples.split_fields import (
 )
 from ..formats.arrow import has_json, restored_rows
 from ..formats.base import damaged
+from ..formats.class_labels import ClassNames, class_names
 from ..formats.records import ChooseColumns, InPlace, Part, Records, ShardFile
 from ..formats.table import read_records
 from ..formats.zeros import Zeros
@@ -265,7 +266,11 @@ class Encoder:
         return read_records(shard, choose, part)
 
     def _find_fields(
-        self, shard: ShardFile, kinds: Kinds, first_records: Callable[[list[str]], Sequence[Record]]
+        self,
+        shard: ShardFile,
+        kinds: Kinds,
+        first_records: Callable[[list[str]], Sequence[Record]],
+        classes: ClassNames | None = None,
     ) -> Fields:
         schema = Schema(
             source=replace(self.source, **shard.field_keys()),  # type: ignore[arg-type]
@@ -273,6 +278,7 @@ class Encoder:
             all_kinds=kinds,
             reads_text=self.tokenizer.reads_text,
             first_records=first_records,
+            class_names=classes or {},
         )
         fields = find_fields(schema, self.modalities)
         if fields.shape.unused and self.source.unused_fields != "ignore":
@@ -298,7 +304,7 @@ class Encoder:
             # Metadata is no rival to a text, though it may hold strings, or authors with roles.
             if not has_usual_text or last_part(name) in TURN_FIELDS:
                 kinds[name] = kind
-        return self._find_fields(shard, kinds, first_records)
+        return self._find_fields(shard, kinds, first_records, class_names(schema))
 
     def _named_files(self, shard: ShardFile, is_archive: bool) -> NamedFiles:
         """Returns the opener of the files that a shard's records name. Only a user's own records may name any."""
