@@ -28,7 +28,7 @@ from ..recipe.recipe import Recipe
 from ..recipe.specs import IndexSpec
 from ..sources.discover import find_shards
 from ..sources.files import files_below
-from ..sources.media_files import files_beside_records
+from ..sources.media_files import files_beside_records, refuse_loose_caption
 from ..sources.selection import NOT_DATA, media_kind, summarize_media
 from ..sources.split_names import splits_of_paths
 from ..sources.splits import NoDefaultPart
@@ -36,7 +36,7 @@ from ..storage.hub import ModelFiles
 from ..storage.urls import file_name, is_url
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import BUILT_IN, load_tokenizer
-from .first_records import ShardSample, common_content, guess_sample_by, largest_id, media_beside, sample_of
+from .first_records import ShardSample, common_content, guess_sample_by, largest_id, sample_of
 
 MAX_SHARDS = 8
 """So many shards are looked at, evenly spread."""
@@ -254,8 +254,8 @@ class _Drafter:
         if self._options.no_media:
             self._left_out = _media_kinds(samples)
             samples = [sample._replace(media={}) for sample in samples]
-        else:
-            _refuse_loose_captions(samples)
+        elif not samples[0].media:
+            refuse_loose_caption(samples[0].shard.path, SUFFIXES, "add `--no-media`")
         settings = self._settings(samples, is_every_shard=len(chosen) == len(shards))
         trial = _try_recipe(settings, samples)
 
@@ -473,17 +473,6 @@ def _kinds_taken(settings: Settings) -> set[str]:
 
 def _media_kinds(samples: Sequence[ShardSample]) -> list[str]:
     return [kind for kind in SUFFIXES if any(kind in sample.media for sample in samples)]
-
-
-def _refuse_loose_captions(samples: Sequence[ShardSample]) -> None:
-    """Refuses files such as a.txt beside a.jpg, whose words would be trained on without their media."""
-    for sample in samples:
-        beside = None if sample.media else media_beside(sample.shard)
-        if beside:
-            raise DataError(
-                f"{sample.shard.path} seems to be the caption of {beside}, and loose files are not paired. Put them in "
-                "a tar (`tar --sort=name -cf data.tar FOLDER`) or, to train on the text alone, add `--no-media`."
-            )
 
 
 def _load_tokenizer(name: str) -> Tokenizer:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,7 +36,6 @@ from ..formats.table import read_records
 from ..formats.text import open_text
 from ..media.base import SUFFIXES
 from ..recipe.sections import Source
-from ..sources.selection import stem_of
 
 MAX_RECORDS = 128
 MAX_IDS = 1 << 22
@@ -147,7 +145,7 @@ def _filled_fields(names: Sequence[str], record: Record) -> tuple[str, ...]:
 
 def _media_in_turns(values: Iterable[object]) -> set[str]:
     """Returns the kinds of media that some conversations hold or name within their turns."""
-    kinds = set()
+    kinds: set[str] = set()
     for value in filter(holds_turns, values):
         with contextlib.suppress(Bad):
             for turn in with_marks(turns_of([value] if isinstance(value, Mapping) else value, (), set()), {}):
@@ -157,13 +155,6 @@ def _media_in_turns(values: Iterable[object]) -> set[str]:
 
 def _has_boxes(record: Record) -> bool:
     return "bbox" in str(record.get("objects"))
-
-
-def media_beside(shard: ShardFile) -> str | None:
-    """Returns a local media file that has the shard's own name, which makes the shard the caption of that file."""
-    stem = stem_of(shard.path)
-    paths = (f"{stem}.{suffix}" for suffixes in SUFFIXES.values() for suffix in suffixes)
-    return next(filter(os.path.exists, paths), None)
 
 
 def _values_of(records: Iterable[Record], names: Sequence[str]) -> Iterator[object]:

@@ -215,7 +215,7 @@ def _context(name: str, value: object) -> str:
     texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise Bad(f"its {name!r} is {shown(value)}, which is not text (write the question with `map`)")
-    return "\n".join(texts)
+    return "\n".join(map(str, texts))
 
 
 # Several questions in one record

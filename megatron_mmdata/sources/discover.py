@@ -23,7 +23,7 @@ from .files import Contents, expand_braces, files_below, matches_of, shards_of
 from .files import NoFiles as NoFiles
 from .held_out import HELD_OUT_BY, HeldOutFile, HeldOutFiles, remove_held_out, why_held_out
 from .manifests import UNKNOWN_FIELDS, described_file, described_folders, follow_manifest_above
-from .media_files import files_beside_records
+from .media_files import files_beside_records, refuse_loose_caption
 from .selection import MEDIA_KINDS, drop_copies, summarize_media
 from .split_names import has_held_out_word, with_named_splits
 from .splits import sort_into_splits
@@ -54,6 +54,9 @@ def find_shards(spec: IndexSpec, source: Source) -> Contents:
     used = {path for shard in found.shards for path in shard.all_paths()}
     found.passed_over = {path: reason for path, reason in sorted(found.passed_over.items()) if path not in used}
     summarize_media(found, _media_kinds(spec))
+    if found.shards and not source.map and is_named_as_prose(found.shards[0].path):
+        kinds = [kind for kind in _media_kinds(spec) if not getattr(source, kind)]
+        refuse_loose_caption(found.shards[0].path, kinds, "give the source `{}: none`")
     return found
 
 

@@ -3,15 +3,25 @@
 Nemotron-VLM, LLaVA-Video and NeMo put their media in tars beside the tables that name it. Such a tar is no shard.
 """
 
+import glob
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from ..errors import DataError
 from ..formats.records import suffix_of
 from ..formats.table import format_by_name
 from ..formats.tar import Tar
-from .selection import MAX_JUDGED_FILES, MEDIA_KINDS, SAMPLED_RECORDS, first_records, media_kind, select_by_name
+from .selection import (
+    MAX_JUDGED_FILES,
+    MEDIA_KINDS,
+    SAMPLED_RECORDS,
+    first_records,
+    media_kind,
+    select_by_name,
+    stem_of,
+)
 
 ONLY_MEDIA = "it holds only media, which records name"
 NEMO_MANIFEST = "tarred_audio_manifest.json"
@@ -42,6 +52,17 @@ def files_beside_records(folder: str, files: list[str]) -> dict[str, str | None]
         elif path.startswith(copies):
             found[path] = f"its records are in {NEMO_MANIFEST} too"
     return found
+
+
+def refuse_loose_caption(path: str, kinds: Collection[str], remedy: str) -> None:
+    """Refuses a local file such as a.txt beside a.jpg, whose words would be trained on without their media."""
+    for namesake in sorted(glob.glob(f"{glob.escape(stem_of(path))}.*")) if kinds else ():
+        kind = media_kind(suffix_of(namesake))
+        if kind in kinds:
+            raise DataError(
+                f"{path} seems to be the caption of {namesake}, and loose files are not paired. Put them in a tar "
+                f"(`tar --sort=name -cf data.tar FOLDER`) or, to train on the text alone, {remedy.format(kind)}."
+            )
 
 
 def _is_table(path: str) -> bool:

@@ -346,7 +346,7 @@ class _Folder:
 
     def _paths_of_topics(self) -> list[str]:
         """Returns the files and globs of all splits if those are topics, such as `math`, and none is held out."""
-        paths = set()
+        paths: set[str] = set()
         for config in self._configs or [DatasetConfig()]:
             for split, names in self._dataset_splits(config).items():
                 if has_held_out_word(split):

@@ -104,7 +104,7 @@ def test_check_allows_what_the_data_or_train_on_says(mmdata, tmp_path, train_on)
     ("record", "source", "message"),
     [
         ({"instruction": "q", "output": "a"}, {"text": "output"}, "`instruction`"),
-        ({"messages": [Q, A], "tools": [{"name": "tide"}]}, {}, "`tools`"),
+        ({"messages": [Q, A | {"reasoning_content": "why"}]}, {}, "reasoning"),
         ({"input_ids": [1, 2], "answer_mask": [0, 1]}, {}, "`answer_mask`"),
     ],
 )

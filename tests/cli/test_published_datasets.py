@@ -351,6 +351,13 @@ def test_captions_lose_their_media_only_if_asked(mmdata, tmp_path):
     assert trained_on(mmdata.json("init", folder, "--tokenizer", "bytes", "--no-media")["recipe"]) == ["«a$»"]
 
 
+def test_a_recipe_with_pictures_refuses_loose_captions(tmp_path):
+    source = {"path": str(lay_out(tmp_path, {"a.png": flat(1), "a.txt": "Grey."})), "sample_by": "file"}
+    with pytest.raises(mm.DataError, match=r"caption of .*a\.png.*`image: none`"):
+        trained_on(SECTIONS | {"sources": [source]})
+    assert trained_on(SECTIONS | {"sources": [source | {"image": "none"}]}) == ["«Grey.$»"]
+
+
 def test_parts_that_are_made_to_be_mixed_are_all_taken(mmdata, tmp_path):
     vision = {f"{n}/train-0.parquet": [{"images": [PICTURE], "texts": [{"user": n, "assistant": "a"}]}] for n in "xy"}
     vision["README.md"] = card(**{name: {"train": f"{name}/train-*"} for name in "xyz"})

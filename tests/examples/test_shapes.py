@@ -93,8 +93,12 @@ SHAPES = {
     "ms-swift's tools": with_tools(swift),
     "calls after text": [
         (
-            {"messages": [Q, A, turn("tool_call", json.dumps(ASK_TIDE)), turn("tool_call", json.dumps(ASK_MOON))]},
-            'u:q$a:«yestide{"port": "Brest"}moon{"day": "2024-07-26"}$»',
+            {
+                "messages": [Q, A, turn("tool_call", json.dumps(ASK_TIDE)), turn("tool_call", json.dumps(ASK_MOON))],
+                "tools": json.dumps([function(TIDE), function(MOON)]),
+            },
+            f"T{json.dumps([function(TIDE), function(MOON)])}"
+            + 'u:q$a:«yestide{"port": "Brest"}moon{"day": "2024-07-26"}$»',
         )
     ],
     "reasoning": [
