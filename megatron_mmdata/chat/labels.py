@@ -1,10 +1,10 @@
 """Finds the spans of a rendered conversation that are trained on.
 
 A template's own {% generation %} blocks say where the answers are, and get any stop token that they leave out. Most
-templates have none, so the conversation is rendered again with a numbered tracer in each turn's words. That shows where
-the words went, however the template rewrites, merges or reorders turns. An answer then reaches from the end of the
-prompt that follows the words before it, through the first stop token after its own words. An answer that has no stop
-token gets the tokenizer's EOS.
+templates have none, so each turn's words are looked for in the text. If that leaves any doubt, the conversation is
+rendered again with a numbered tracer in each turn's words. That shows where the words went, however the template
+rewrites, merges or reorders turns. An answer then reaches from the end of the prompt that follows the words before it,
+through the first stop token after its own words. An answer that has no stop token gets the tokenizer's EOS.
 """
 
 import bisect
@@ -218,7 +218,7 @@ class _TracerWriter:
             traced["content"] = self._parts(turn, content)
         elif content.strip() or not (calls or self._careful):
             traced["content"] = self._words(turn, content)
-        for key in REASONING_KEYS if len(message) > len(("role", "content")) else ():
+        for key in REASONING_KEYS:
             reasoning = message.get(key)
             if isinstance(reasoning, str) and reasoning.strip():
                 traced[key] = self._words(turn, reasoning)
@@ -266,6 +266,59 @@ class _Passage:
     ends_in_call: bool = False
 
 
+def _search_passages(messages: Sequence[Message], text: str) -> list[_Passage] | None:
+    """Returns the passages if the messages' words can lie in the text, in their order, in exactly one way.
+
+    That holds for most conversations, and saves rendering them again, which is a third or more of their cost.
+    """
+    passages = []
+    found = []
+    end = 0
+    for turn, message in enumerate(messages):
+        pieces = _pieces_of(message)
+        if not pieces:
+            return None
+        passage = _Passage(turn, first_words=pieces[0], ends_in_call="tool_calls" in message)
+        for words in pieces:
+            start = text.find(words, end)
+            if start < 0:
+                return None
+            end = start + len(words)
+            found.append((words, start))
+            passage.first_end = passage.first_end or end
+        passage.last_end = end
+        passages.append(passage)
+
+    # Each piece is at its earliest place. There is no other way if that is also its latest.
+    limit = len(text)
+    for words, start in reversed(found):
+        if text.find(words, start + 1, limit) >= 0:
+            return None
+        limit = start
+    return passages
+
+
+_MIN_DROPPABLE_CHARACTERS = 16
+"""A template may drop reasoning, or the text beside a call. If that is shorter, it could be found by chance."""
+
+
+def _pieces_of(message: Message) -> list[str]:
+    """Returns a message's reasoning, text and tools' names, or nothing if a search for them could mislead."""
+    content = message["content"]
+    if not isinstance(content, str):
+        return []
+    words = content.strip()
+    pieces = [words] if words else []
+    if len(message) == len(("role", "content")):
+        return pieces
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    reasoning = str(message.get(REASONING_KEYS[0], "")).strip()
+    droppable = [reasoning, words] if names else [reasoning]
+    if not (words or names) or any(0 < len(each) < _MIN_DROPPABLE_CHARACTERS for each in droppable) or "" in names:
+        return []
+    return [reasoning, *pieces, *names] if reasoning else [*pieces, *names]
+
+
 class _TurnFinder:
     """A _TurnFinder finds the turns of one conversation in the text that a template made of it."""
 
@@ -289,6 +342,9 @@ class _TurnFinder:
 
     def find(self, all_roles: bool) -> list[_TurnSpan]:
         """Returns the spans of the assistant's turns, or of all turns, in the order of the text."""
+        passages = _search_passages(self._messages, self.text)
+        if passages is not None:
+            return self._spans_of(passages, all_roles)
         answers = [turn for turn, message in enumerate(self._messages) if message["role"] == "assistant"]
         for careful in (False, True):
             passages = self._trace(careful)

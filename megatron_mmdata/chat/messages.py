@@ -93,7 +93,7 @@ class Mark(NamedTuple):
     """This is the content part that the mark was made of, if it says more than its media, such as a stretch of it."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Turn:
     """A Turn is one normalized message."""
 
@@ -111,6 +111,8 @@ class Turn:
     @property
     def text(self) -> str:
         """Returns the turn's words, without its media."""
+        if len(self.parts) == 1 and isinstance(self.parts[0], str):
+            return self.parts[0]
         return "".join([part for part in self.parts if isinstance(part, str)])
 
     @property
@@ -176,12 +178,16 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
     """
     items = parsed(messages, "its conversation")
     if isinstance(items, list):
-        items = [parsed(item, "a turn") for item in items]
+        items = [parsed(item, "a turn") if isinstance(item, str) else item for item in items]
     if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
         raise Bad(f"{shown(items)} is not a list of messages")
 
     turns: list[Turn] = []
     for item in items:
+        plain = _plain_turn(item, kinds)
+        if plain:
+            turns.append(plain)
+            continue
         for speaker, message in _split_item(_without_nulls(item)):
             turn = _turn(speaker, message, kinds, unused)
             # ms-swift gives each call a message of its own, after the text that leads up to them.
@@ -192,6 +198,17 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
             else:
                 turns.append(turn)
     return turns
+
+
+def _plain_turn(item: Mapping[str, Any], kinds: Collection[str]) -> Turn | None:
+    """Returns the Turn of an item that has only a speaker and words, as most have, or else None."""
+    if len(item) != len(("role", "content")):
+        return None
+    speaker, words = (item["role"], item.get("content")) if "role" in item else (item.get("from"), item.get("value"))
+    if not isinstance(words, str) or not isinstance(speaker, str) or speaker not in ROLES or speaker in _CALLERS:
+        return None
+    role = ROLES[speaker]
+    return Turn(role, [words] if role == "assistant" else split_at_marks(words, kinds))
 
 
 def _split_item(item: Message) -> Iterator[tuple[str, Message]]:
@@ -237,9 +254,6 @@ def _turn(speaker: str, message: Message, kinds: Collection[str], unused: set[st
     """Returns the Turn of one message. It pops the keys that it knows, and what remains becomes the `extras`."""
     role = ROLES[speaker]
     content = message.pop("content")
-    if not message and isinstance(content, str) and speaker not in _CALLERS:  # Most turns are only words.
-        return Turn(role, [content] if role == "assistant" else split_at_marks(content, kinds), message)
-
     turn = Turn(role, [], message, trained=_pop_trained(message, role, unused))
     if not content:
         content = message.pop("refusal", content)

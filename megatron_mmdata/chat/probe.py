@@ -62,6 +62,8 @@ _LATER_CALLS = "a turn's tool calls after its first"
 _REASONING = "an answer's reasoning"
 _REASONING_BESIDE_CALL = "the reasoning before a tool call"
 _THINK_BLOCK = "an answer's <think> block"
+_ONLY_IN_EXTRAS = {_TEXT_BESIDE_CALL, _CALL_BESIDE_TEXT, _LATER_CALLS, _REASONING, _REASONING_BESIDE_CALL}
+"""Turns that are only words hold none of these."""
 
 
 class _OmissionProbe(NamedTuple):
@@ -260,6 +262,8 @@ class ProbedTemplate:
     def unused(self, turns: Sequence[Turn], is_trained: Sequence[bool]) -> list[str]:
         """Returns a phrase for each thing that the turns hold, and the template does not render."""
         if not self._omissions:
+            return []
+        if self._omissions.keys() <= _ONLY_IN_EXTRAS and not any(turn.extras for turn in turns):
             return []
         held = set(_things_in(turns, is_trained))
         return [phrase for thing, phrase in self._omissions.items() if thing in held]

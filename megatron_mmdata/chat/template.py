@@ -27,6 +27,8 @@ _BLOCK_EDGE = "\U0010fff0"
 """This private-use character marks the start and the end of a block, where nothing else shows them."""
 
 
+_PIECES_AT_ONCE = 16
+"""The size of the output is checked after so many of its pieces."""
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -77,14 +79,15 @@ class Template:
         budget = Budget(variables)
         names = {**self._globals, **variables, _OUTPUT_VARIABLE: output}
         context = Context(self._compiled.environment, names, None, self._compiled.blocks)
-        write = output.pieces.append
+        # The `generation` filter counts the pieces so far, so for it each must be added as soon as it is written.
+        at_once = 1 if self.has_blocks else _PIECES_AT_ONCE
         written = 0
         try:
-            # The `generation` filter counts the pieces so far, so each must be added as soon as it is written.
             with budget:
-                for piece in self._compiled.root_render_func(context):
-                    write(piece)
-                    written += len(piece)
+                pieces = self._compiled.root_render_func(context)
+                while some := list(itertools.islice(pieces, at_once)):
+                    output.pieces += some
+                    written += sum(map(len, some))
                     if written > budget.max_size:
                         budget.check_size(written)
         except OverBudget as error:

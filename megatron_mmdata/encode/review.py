@@ -14,9 +14,9 @@ from ..media.base import Modality
 from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from .documents import Documents
 
-FIRST_REVIEWED = 128
-LATER_ONE_IN = 32
-"""Reviewing a chat costs about as much as encoding it. A faulty template is faulty in many, so a sample finds it."""
+FIRST_REVIEWED = 48
+LATER_ONE_IN = 64
+"""Reviewing a chat costs more than encoding it. A faulty template is faulty in many, so a sample finds it."""
 REMEDY = "Mend the chat template, or name another as `chat_template`."
 PHRASES_AT_EACH_END = 3
 """A turn is judged by so many phrases from its start and its end, so that the work grows only as the text does."""

@@ -160,6 +160,27 @@ def test_these_chats_are_taken(folder, theirs, name, scripts):
     assert scripts <= set(itertools.compress(SCRIPTS, taken_chats(folder, theirs, name)))
 
 
+@pytest.mark.processor
+@pytest.mark.parametrize("name", [name for name in SOURCES if not NOT_FOR_CHATS.search(name)])
+def test_searching_for_the_words_finds_what_tracers_do(folder, monkeypatch, name):
+    encoder = encoder_for(folder, SOURCES[name], **NEED_VARIABLES.get(name, {}))
+    # The last ones have words that the templates write too.
+    chats = [*sample_chats(200 if THOROUGH else 8), *(chat_of("uauca"), chat_of("suaua"))]
+    for messages, _ in chats[-2:]:
+        for message, words in zip(messages, ["user", "assistant", "a", "", "tide", ":"], strict=False):
+            message["content"] = words
+
+    def outcome(messages, tools):
+        try:
+            return encoder.sequences(turns_from(messages), tools)
+        except Bad as bad:
+            return bad.cause
+
+    searched = [outcome(*chat) for chat in chats]
+    monkeypatch.setattr("megatron_mmdata.chat.labels._search_passages", lambda *_: None)
+    assert [outcome(*chat) for chat in chats] == searched
+
+
 def test_a_refusal_names_the_variable_that_turns_reasoning_on(folder):
     source, turns = SOURCES["llama.cpp/deepseek-ai-DeepSeek-V3.2"], turns_from(chat_of("urur")[0])
     encoder = encoder_for(folder, source)

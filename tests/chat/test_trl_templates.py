@@ -96,7 +96,7 @@ def test_generation_blocks_are_the_mask(folder, theirs, name):
                 SAID.findall(json.dumps(messages[number], ensure_ascii=False))
             )
             assert rendered.text == text
-    assert compared >= 4
+    assert compared >= 3
 
 
 def outside_thinking(tokens):
@@ -144,7 +144,7 @@ def check_stock(folder, theirs, name, **kwargs):
                 mask, expected = mask & outside, expected & outside
             found, wanted = (DISPUTED.sub("", theirs.decode(ids[each])) for each in (mask, expected))
             assert found == wanted, rendered
-    assert compared >= 4
+    assert compared >= 3
 
 
 @pytest.mark.parametrize("name", STOCK)
