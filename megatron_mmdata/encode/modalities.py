@@ -205,10 +205,10 @@ def _refuse_idle_keys(kind: str, section: Image | Video, geometry: "Geometry") -
         reasons["tokens"] = "the processor gives each size its own number"
     else:
         reasons["min_pixels"] = reasons["max_pixels"] = "the size is fixed"
-    if section.buckets:
-        reasons["size"] = "the `buckets` give the sizes"
-    else:
+    if not section.buckets:
         reasons["bucket_run"] = "there are no `buckets`"
+    elif all(bucket.size != section.size for bucket in section.buckets):
+        reasons["size"] = "none of the `buckets` has that size"
     if isinstance(section, Video) and section.max_frames:
         fixed = max([section.frames or 0, *(bucket.frames or 0 for bucket in section.buckets)])
         if fixed > section.max_frames:

@@ -203,7 +203,7 @@ class MediaFinder:
             else:
                 blob = self._files.blob_of(value, modality.name)
             times = _times_of(record, found, number)
-            stretch = stretch_in(blob, modality.name, times, duration_cuts=NEMO_FIELD in record)
+            stretch = stretch_in(blob, modality.name, times, is_nemo=NEMO_FIELD in record)
             if stretch != WHOLE:
                 blob = with_stretch(blob, stretch)
         measure, pattern = modality.examine(blob)
@@ -283,10 +283,13 @@ def _times_of(record: Record, found: Sequence[_Found], number: int) -> Times:
 def _items_in(record: Record, field: MediaField) -> list[object]:
     """Returns the items of a record's media field. Bare samples get the rate that lies beside them."""
     value = look_up(record, field.name)
-    is_samples = isinstance(value, np.ndarray) or (isinstance(value, list) and value and type(value[0]) in (int, float))
-    if is_samples and field.modality.name == "audio":
+    if field.modality.name == "audio" and _are_samples(value):
         return [{"array": value, "sampling_rate": record.get("sampling_rate") or record.get("sample_rate")}]
     return _items_of(value)
+
+
+def _are_samples(value: object) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, list) and bool(value) and type(value[0]) in (int, float))
 
 
 def _items_of(value: object) -> list[object]:
@@ -299,7 +302,7 @@ def _items_of(value: object) -> list[object]:
 def _is_given(item: object) -> bool:
     if isinstance(item, str):
         return item != ""
-    if isinstance(item, Mapping):  # Some writers store a null cell as a cell of nulls.
+    if isinstance(item, dict):  # Some writers store a null cell as a cell of nulls.
         return any(value is not None for value in item.values())
     return item is not None and item is not MISSING
 

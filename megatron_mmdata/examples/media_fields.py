@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ..media.base import SUFFIXES, Modality, is_named_like
 from ..recipe.sections import NO_MEDIA, Source
 from ..storage.urls import is_url
 from .fields import FIELD_KEYS, Kind, Schema, is_called, several_fields
+from .named_files import read_start
 from .stretches import STRETCH_FIELDS
 
 MAX_REMEMBERED_GUESSES = 1024
@@ -27,7 +29,15 @@ KIND_WORDS = {
 FOLDER_FIELD = re.compile(r"(.*_)?file_names?")
 """The metadata of a Hugging Face folder names its files in such a field, whatever their kind."""
 FILE_FIELDS = ("path", "file", "filename", "filepath", "file_path", "media", "media_path")
+BARE_NAME = re.compile(r"[\w-]{1,200}(/[\w-]{1,200}){0,8}")
 NUMBERED_FIELD = re.compile(r"(image|img|video|audio)[_ ]?\d+")
+RARER_SUFFIXES = {
+    "image": ("jfif", "jpe", "pgm", "pnm", "jp2", "jxl", "heic", "heif", "dcm"),
+    "video": ("mpg", "mpeg", "flv", "ogv", "3gp", "m2ts", "wmv"),
+    "audio": ("aif", "aiff", "oga", "w64", "mka", "sph", "wma", "amr"),
+}
+"""A name with one of these is media too. If it cannot be decoded, its record is bad, and is not taken for text."""
+SIGNATURE_BYTES = 16
 SIGNATURES = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|....ftypavif",
     "audio": rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xfb]|....ftypM4A",
@@ -62,7 +72,7 @@ def media_in(value: object, likely_kind: str | None = None) -> Media | None:
             return Media("audio", Held.CONTENT)
         return media_in(value.get("bytes") or value.get("path"), likely_kind)
     if isinstance(value, Blob):
-        value = value.head(16)
+        value = value.head(SIGNATURE_BYTES)
 
     if isinstance(value, bytes):
         held = Held.CONTENT
@@ -79,7 +89,7 @@ def media_in(value: object, likely_kind: str | None = None) -> Media | None:
     else:
         held = Held.NAME
         suffix = value.strip().rpartition(".")[2].lower() if "." in value else ""
-        kind = next((kind for kind, suffixes in SUFFIXES.items() if suffix in suffixes), None)
+        kind = next((kind for kind in SUFFIXES if suffix in (*SUFFIXES[kind], *RARER_SUFFIXES[kind])), None)
     if (likely_kind, kind) in (("video", "image"), ("audio", "video")):
         kind = likely_kind
     return Media(kind, held) if kind else None
@@ -109,7 +119,17 @@ def _media_of_field(schema: Schema, name: str) -> Media | None:
     counts = collections.Counter(media_in(value, likely_kind) for value in values)
     if 2 * counts.pop(None, 0) < len(values):
         return counts.most_common(1)[0][0]
+    if isinstance(values[0], str) and FOLDER_FIELD.fullmatch(name) and BARE_NAME.fullmatch(values[0]):
+        return _media_of_bare_name(schema, values[0])
     return None
+
+
+def _media_of_bare_name(schema: Schema, name: str) -> Media | None:
+    """Returns what a file without a suffix holds. A source that has a `media_root` is taken to name pictures."""
+    if schema.source.media_root:
+        return Media("image", Held.NAME)
+    media = media_in(read_start(posixpath.join(posixpath.dirname(schema.path), name), SIGNATURE_BYTES)[1])
+    return media._replace(held=Held.NAME) if media else None
 
 
 def _unusual_fields(schema: Schema) -> dict[str, Media]:
@@ -232,6 +252,7 @@ class MediaGuesser:
         self._modalities = modalities
         self._found = found or {}
         self._guesses: dict[tuple[str, ...], list[MediaField]] = {}
+        self._unread: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         self.has_seen_media = bool(source.image or source.video or source.audio or found)
         """This says whether some record so far has a field that a media section of a recipe would read."""
 
@@ -265,14 +286,16 @@ class MediaGuesser:
 
     def unread_among(self, field_names: Iterable[str]) -> list[tuple[str, str]]:
         """Returns the name and the kind of each field with a usual name for media that the recipe does not take."""
-        unread = [kind for kind in SUFFIXES if not getattr(self.source, kind)]
-        unread = [kind for kind in unread if all(modality.name != kind for modality in self._modalities)]
-        return [
-            (name, kind)
-            for name in map(str, field_names)
-            for kind in unread
-            if is_named_like(kind, name) and not _is_kept(self.source, name)
-        ]
+        names = tuple(field_names)
+        unread = self._unread.get(names)
+        if unread is None:
+            taken = {modality.name for modality in self._modalities}
+            kinds = [kind for kind in SUFFIXES if kind not in taken and not getattr(self.source, kind)]
+            unkept = [name for name in map(str, names) if not _is_kept(self.source, name)]
+            unread = [(name, kind) for name in unkept for kind in kinds if is_named_like(kind, name)]
+            if len(self._unread) < MAX_REMEMBERED_GUESSES:
+                self._unread[names] = unread
+        return unread
 
     def copy(self) -> "MediaGuesser":
         guesser = MediaGuesser(self.source, self._modalities, self._found)

@@ -23,7 +23,7 @@ ROUNDING_SECONDS = 0.1
 """A time that is within so many seconds of a file's end means that end."""
 MAX_OVERSHOOT_SECONDS = 1.0
 MAX_OVERSHOOT_SHARE = 0.05
-"""Annotations, and cuts at keyframes, may be off by up to these seconds and this share of their length."""
+"""A stretch may end after its file by these seconds and this share of its length. A cut video may miss by half."""
 CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d*)?)")
 
 
@@ -130,12 +130,12 @@ def _as_number(value: object) -> float | None:
     return amount if math.isfinite(amount) else None
 
 
-def stretch_in(blob: Blob, kind: str, times: Times, *, duration_cuts: bool) -> Stretch:
+def stretch_in(blob: Blob, kind: str, times: Times, *, is_nemo: bool) -> Stretch:
     """Returns the stretch of a file that some times mean, and raises Bad if they do not fit it.
 
-    A duration with no start only describes the file, unless `duration_cuts`, as it does in NeMo's manifests.
+    A duration with no start only describes the file. In a NeMo manifest it cuts, and no file is already cut.
     """
-    if not times or (times.keys() == {Role.DURATION} and not duration_cuts):
+    if not times or (times.keys() == {Role.DURATION} and not is_nemo):
         return WHOLE
     if times.keys() == {Role.DURATION} and _wav_seconds(blob) <= times[Role.DURATION].seconds(1) + ROUNDING_SECONDS:
         return WHOLE  # This spares the usual manifest a second look at each file.
@@ -155,7 +155,9 @@ def stretch_in(blob: Blob, kind: str, times: Times, *, duration_cuts: bool) -> S
         tolerance = MAX_OVERSHOOT_SECONDS + MAX_OVERSHOOT_SHARE * (end - start)
         overshoot = end - length
         error_if_cut = abs(length - (end - start))
-        if error_if_cut <= min(overshoot, tolerance, (end - start) / 2) or (start == 0 and overshoot <= tolerance):
+        cut_tolerance = 2 * ROUNDING_SECONDS if kind == "audio" else tolerance / 2
+        is_cut = not is_nemo and error_if_cut <= min(overshoot, cut_tolerance, (end - start) / 2)
+        if is_cut or (start == 0 and overshoot <= tolerance):
             return WHOLE
         if start < length and overshoot <= min(tolerance, length - start):
             return Stretch(start)

@@ -18,6 +18,7 @@ CELL = {"bytes": flat(1), "path": None}
 
 def documents_of(folder, records, source=None, **keys):
     (folder / "a.png").write_bytes(flat(1))
+    (folder / "bare").write_bytes(flat(1))
     (folder / "a.wav").write_bytes(tone(16_000, 0.1)[0])
     try:
         path = folder / "a.jsonl"
@@ -32,6 +33,8 @@ def documents_of(folder, records, source=None, **keys):
     ("fields", "count"),
     [
         ({"file_name": "a.png"}, 1),
+        ({"file_name": "bare"}, 1),
+        ({"file_name": "Makefile"}, 0),
         ({"input_file_name": "a.png"}, 1),
         ({"file_names": ["a.png", "a.png"]}, 2),
         ({"img_path": "a.png", "image_id": "17"}, 1),

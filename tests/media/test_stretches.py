@@ -140,7 +140,14 @@ def test_a_record_gives_the_sound_that_it_means(tmp_path, record, seconds):
 
 
 @pytest.mark.parametrize(
-    "times", [{"start": 7, "end": 8}, {"start": 1000, "end": 3000}, {"start": 3, "end": 2}, {"offset": -1}]
+    "times",
+    [
+        {"start": 7, "end": 8},
+        {"start": 1000, "end": 3000},
+        {"start": 3, "end": 2},
+        {"offset": -1},
+        {"offset": 4, "duration": 5},
+    ],
 )
 def test_times_that_do_not_fit_make_a_record_bad(tmp_path, times):
     (tmp_path / "a.wav").write_bytes(WAV)
