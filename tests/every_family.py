@@ -27,6 +27,7 @@ LLAVA = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_add
 ARGUMENTS = {
     "blip_2": {"num_query_tokens": 4},
     "granite4_vision": LLAVA | {"downsample_rate": "4/8"},
+    "instructblip": {"num_query_tokens": 4},
     "llava": LLAVA,
     "llava_next": LLAVA,
     "llava_next_video": LLAVA,
@@ -35,15 +36,34 @@ ARGUMENTS = {
 }
 """A released model saves these arguments of its processor, which have no default."""
 PART_ARGUMENTS = {
+    ("nemotron_h_omni", "video_processor"): {
+        "norm_mean": [0.5] * 3,
+        "norm_std": [0.3] * 3,
+        "video_target_num_patches": 16,
+        "video_maintain_aspect_ratio": False,
+    },
+    ("minimax_m3_vl", "video_processor"): {"do_resize": True},
+    ("perception_lm", "image_processor"): {"max_num_tiles": 4},
+    ("smolvlm", "video_processor"): {"fps": 1, "num_frames": 4},
     ("ernie4_5_vl_moe", "video_processor"): {"draw_on_frames": False},
     ("paligemma", "image_processor"): {"image_seq_length": 4},
 }
 NOT_OFFLINE = ("fun_asr_nano", "granite_speech", "higgs_audio_v2")
 """These need torchaudio, or a model that tokenizes sound."""
-STACKS_VIDEOS = ("llava_next_video", "llava_onevision", "video_llava", "smolvlm", "perception_lm", "instructblipvideo")
+STACKS_VIDEOS = (
+    "llava_next_video",
+    "llava_onevision",
+    "video_llava",
+    "internvl",
+    "perception_lm",
+    "nemotron_h_omni",
+    "instructblipvideo",
+)
 """These give a tensor with an axis for the frames, so their videos must have one length."""
 SMALL_AREA = 64 * 64
 """Some processors enlarge each frame to a hundred times this many pixels, which would only take time."""
+NO_DEFAULT_MODEL = ("cohere_compass", "hunyuan_vl")
+"""No model can be made from their default config, so there is none to ask for positions."""
 MORE_TOKENS = {"fuyu": ["|SPEAKER|", "|NEWLINE|"]}
 WRAPPERS = {
     "image": [
@@ -91,6 +111,8 @@ def tokenizer_for(processor_type):
         spelled |= {"<|end_of_video|>", "<|begin_of_image|>", "<|end_of_image|>"}
     asked = set(re.findall(r"tokenizer(?:\.|, [\"'])(\w+_token)(?:_id)?\b", source))
     asked -= {*hf.PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES, "add_bos_token", "add_eos_token"}
+    if package_of(processor_type) in ("blip_2", "instructblip", "instructblipvideo", "vibevoice"):
+        asked = set()  # Their released tokenizers name no such token.
     named = {name: f"<|{name}|>" for name in sorted(asked)}
     more = sorted(spelled | {*MORE_TOKENS.get(package_of(processor_type), ())})
     return families.tokenizer(more=more, **named)

@@ -99,11 +99,11 @@ def processor_output(processor, records, keywords=None):
                 frames, metadata = decoded_movie(data)
                 given.setdefault("videos", []).append(frames)
                 given.setdefault("video_metadata", []).append(metadata)
+    if type(processor).__name__ == "GotOcr2Processor":  # To it, a list for a sample is the pages of a document.
+        given["images"] = [picture for pictures in given["images"] for picture in pictures]
     if "videos" in given:
         given["return_metadata"] = True  # Some processors read it themselves.
-        if given.keys() & {"num_frames", "fps"}:
-            given = {"do_sample_frames": True, "fps": None} | given
-    texts = [processor.apply_chat_template(each["messages"], processor.chat_template) for each in records]
+    texts = [processor.apply_chat_template(each["messages"], chat_template=processor.chat_template) for each in records]
     if len(records) > 1:
         given["text_kwargs"] = {"padding": True}
     made = dict(processor(text=texts, **given, return_tensors="pt"))

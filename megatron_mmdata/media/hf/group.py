@@ -188,7 +188,7 @@ class ProcessorGroup(ModalityGroup):
     def measure_together(
         self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
     ) -> dict[int, tuple[Measure, Pattern]]:
-        group = _own(media[0][0]).own_group
+        group = _group_of(media[0][0])
         kinds = {modality.name for modality, _, _ in media}
         for pair in group._unmixable:
             if kinds.issuperset(pair):
@@ -217,7 +217,7 @@ class ProcessorGroup(ModalityGroup):
     # Loading
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
-        runs = itertools.groupby(items, lambda item: _own(item.modality).own_group)
+        runs = itertools.groupby(items, lambda item: _group_of(item.modality))
         try:
             calls = [(group, group._load_own(list(run))) for group, run in runs]
             # Compact tiles are finished by this group's fast path, and only if all the pictures are such.
@@ -261,7 +261,8 @@ class ProcessorGroup(ModalityGroup):
         """Groups the items into the samples that the processor gets, in the way in which they were measured."""
         samples = []
         for of_document in _by_document(items).values():
-            could_be_tied = any(self._behaviours[item.modality.name].company is Company.TIED for item in of_document)
+            has_pictures = any(item.modality.name == "image" for item in of_document)
+            could_be_tied = has_pictures and self._behaviours["image"].company is Company.TIED
             if could_be_tied and not any(item.measure.bucket == TIED for item in of_document):
                 samples += [[item] for item in of_document]
             else:
@@ -339,6 +340,13 @@ class ProcessorGroup(ModalityGroup):
 def _own(modality: Modality) -> AnyModality:
     assert isinstance(modality, ProcessorModality)
     return modality
+
+
+def _group_of(modality: Modality) -> ProcessorGroup:
+    """Returns the group that has the keywords of a modality's source."""
+    group = _own(modality).own_group
+    assert isinstance(group, ProcessorGroup)
+    return group
 
 
 def _by_document(items: Sequence[MediaItem]) -> dict[int, list[MediaItem]]:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -34,11 +34,9 @@ from ..decode import (
 from ..sound import Samples, count_samples, decode_sound, sound_of_video
 from ..tiler import stretched
 from .fast_paths import MIN_SIDE, TILES, FastPath
+from .keywords import Keywords
 from .processor import Medium, Output, Processor, Unsupported
 from .views import Fit, find_fit, fitted_view, only_picture, shown_in, size_of_grid, whole_view
-
-if TYPE_CHECKING:
-    from .group import ProcessorGroup
 
 MAX_CACHED_PATTERNS = 4096
 MAX_CACHED_SIZES = 16384
@@ -61,6 +59,18 @@ class _SkipInPlaceArithmetic(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class OwnGroup(Protocol):
+    """An OwnGroup is what a modality needs of its ProcessorGroup."""
+
+    modalities: dict[str, "AnyModality"]
+
+    def for_keywords(self, keywords: Keywords) -> "OwnGroup":
+        """Returns the group for a source whose own `processor_kwargs` are these."""
+
+    def ignores_company(self, kind: str) -> bool:
+        """Returns whether an item of this kind has the same tokens whatever else its sample has."""
+
+
 class ProcessorModality(Modality, Generic[Shape]):
     """A ProcessorModality is a kind of media whose placeholders and tensors a Transformers processor decides."""
 
@@ -68,7 +78,7 @@ class ProcessorModality(Modality, Generic[Shape]):
     has_plain_placeholders = False
     probe_shapes: Sequence[Shape]
     """The shapes of the items from which we learn what the processor does."""
-    own_group: "ProcessorGroup"
+    own_group: OwnGroup
     """The group that has the same keywords. For a source with keywords of its own, `group` is the recipe's."""
 
     def __init__(self, processor: Processor, augment: Augment | None) -> None:
@@ -117,7 +127,9 @@ class ProcessorModality(Modality, Generic[Shape]):
     def learn_from(self, probes: Sequence[Output]) -> None:
         """Finds the placeholder, and the cheapest blanks that stand for the probes. Raises Unsupported if none do."""
         counts = collections.Counter(self.pattern_of(probes[0]).ids.tolist())
-        self.token_id = counts.most_common(1)[0][0]
+        special_ids = set(self.processor.tokenizer.get_added_vocab().values())
+        # The words among a small video's placeholders may outnumber them.
+        self.token_id = max(counts, key=lambda token: (token in special_ids, counts[token]))
         with contextlib.suppress(Bad):
             if self.ask(self.probe_shapes[:1]).expansions == probes[0].expansions:
                 return

@@ -230,7 +230,7 @@ def check_budget_has_effect(processor: Processor, modalities: Sequence[AnyModali
         key = "`video.frames` or `num_frames`" if name == "num_frames" else f"`{name}`"
         hint = " Choose frames by `fps`." if "frames" in name else ""
         raise RecipeError(
-            f"{key} has no effect, since {processor.name} ignores it with these settings.{hint} Remove it."
+            f"{key} has no effect, since {processor.name} ignores it with these settings. Remove it.{hint}"
         )
 
 

@@ -207,7 +207,7 @@ class Processor:
         self.digest = digest_of([files.settings(name) for name in SETTINGS_FILES])[:16]
         self.name = f"`{files.key}` {files.name!r} ({type(self.inner).__name__})"
         self.parts = _parts_of(self.inner)
-        self.tokenizer = getattr(self.inner, "tokenizer", None)
+        self.tokenizer: Any = getattr(self.inner, "tokenizer", None)
         self.marks = self._find_marks()
         """The mark of each kind of media. An image processor without a tokenizer has none."""
         self.wrapped_marks: dict[str, str] = {}
