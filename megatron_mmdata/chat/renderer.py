@@ -116,12 +116,14 @@ class ChatRenderer:
         template_kwargs: Mapping[str, object] | None,
         unused: set[str],
         in_pair: str | None = None,
+        needs_tools: bool = True,
     ) -> list[RenderedChat]:
         """Returns the sequences of one conversation, the longest first, or raises Bad. Most conversations have one.
 
         A record's own `template_kwargs` win over the recipe's. A phrase is added to `unused` for each thing that the
         answers need and would be trained without. `in_pair` is "chosen" or "rejected" for the
-        conversations of a pair, each of which must be one sequence.
+        conversations of a pair, each of which must be one sequence. Unless it `needs_tools`, a template that renders
+        none is not given them as text.
         """
         template_kwargs = template_kwargs or {}
         template, delimiters = self._probed_template(template_kwargs, has_tools=tools is not None)
@@ -136,12 +138,14 @@ class ChatRenderer:
             escaped = [self._escaped(turn) for turn in turns]
             escaped_tools = escape_special(tools, self._special)
 
+        listed_tools = escaped_tools if needs_tools else None
+
         def text_of(some: Sequence[Turn]) -> str:
-            messages = [template.message(turn) for turn in template.adapted(some, escaped_tools)]
+            messages = [template.message(turn) for turn in template.adapted(some, listed_tools)]
             return template.render(messages, escaped_tools).text
 
         def labelled(own: list[Turn], own_escaped: list[Turn], train_on: str) -> tuple[str, list[Span]]:
-            adapted = template.adapted(own_escaped, escaped_tools)
+            adapted = template.adapted(own_escaped, listed_tools)
             text, spans = render_with_labels(template, delimiters, adapted, escaped_tools, train_on)
             try:
                 text.encode()

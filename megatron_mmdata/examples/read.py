@@ -218,6 +218,10 @@ class ExampleReader:
         if counts and [[turn.role for turn in turns] for turns in conversations] == [["assistant"]]:
             return self.text(record, "messages", conversations[0][0].text)  # ms-swift's form for pretraining
         renderer = self._renderer()
+        # `ignore` may leave out only tools that are never called.
+        needs_tools = self.source.unused_fields != "ignore" or any(
+            "tool_calls" in turn.extras for turns in conversations for turn in turns
+        )
         examples = []
         sides = ("chosen", "rejected") if len(conversations) == 2 else (None,)
         for given_turns, side in zip(conversations, sides, strict=True):
@@ -226,7 +230,7 @@ class ExampleReader:
             if _is_left_out(turns):
                 return self.left_out()
             turns, grounded = self._grounding.conversation(record, turns, media)
-            for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side):
+            for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side, needs_tools):
                 own_media = media[: rendered.media_count]
                 marks = self._find_marks(rendered.text, own_media) if own_media else []
                 example = chat_example(rendered, rendered.turns, list(zip(marks, own_media, strict=True)))

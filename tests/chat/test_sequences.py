@@ -170,6 +170,15 @@ def test_the_tools_follow_a_records_own_system_turn(tmp_path):
     assert found.startswith(f"s:Hi\n\n{LISTING}$u:q$")
 
 
+def test_ignore_leaves_out_only_the_tools_of_a_chat_that_calls_none(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps({"messages": each, "tools": TIDE}) for each in ([user("q"), answer("a")], ASKS_TIDE))
+    )
+    keys = {"chat_template": template(WORDS + CALLS), "packing": "none", "seq_length": 400}
+    for source, count in (({}, 2), ({"unused_fields": "ignore"}, 1)):
+        assert sum(LISTING in shown(row) for row in one_pass(recipe_for(path, "bytes", source, **keys))) == count
+
+
 def test_a_call_is_trained_after_the_tools_even_if_the_template_moves_them(tmp_path):
     source = template("{% if loop.index0 == asked.last %}" + TOOLS + "{% endif %}" + WORDS + CALLS)
     assert sequences(tmp_path, source, *ASKS_TIDE, user("t"), answer("b"), tools=TIDE) == [
