@@ -58,6 +58,8 @@ def probe(modality: AnyModality) -> Behaviour:
         for output in behaviour.outputs:
             _check_ids(modality, output)
         _check_features(behaviour.outputs)
+        for token in modality.processor.replaced_template_tokens(media[0]):
+            raise Unsupported(f"it replaces the {token} that its chat template writes. Use a template without it")
     _check_call_in_training(modality, media[0], behaviour.outputs[0])
     if modality.mark:
         modality.learn_from(behaviour.outputs)

@@ -375,6 +375,18 @@ class Processor:
                 settings[name] = SizeDict(**get_size_dict(settings[name]))
         return settings
 
+    def replaced_template_tokens(self, medium: Medium) -> list[str]:
+        """Returns the special tokens, other than its mark, that the template writes for an item and a call replaces."""
+        in_template = self._template_text_for(medium.kind)
+        beside_mark = in_template.replace(self.wrapped_marks[medium.kind], "")
+        tokens = re.findall(self._special_token, beside_mark)
+        if not tokens or beside_mark == in_template:
+            return []
+        as_in_chat = copy.copy(self)
+        as_in_chat.wrapped_marks = {medium.kind: in_template}
+        [text] = as_in_chat.run([[medium]], with_ids=True).texts
+        return [token for token in tokens if token not in text]
+
     def _find_marks(self) -> dict[str, str]:
         if not self.tokenizer:
             return {}
