@@ -124,6 +124,8 @@ def part_for(name, processor_type, model_types):
     for candidate in filter(None, candidates):
         if isinstance(candidate, dict):
             candidate = candidate.get("torchvision") or candidate["pil"]
+        if isinstance(candidate, tuple):  # Early versions list the slow class, and then the fast one.
+            candidate = candidate[-1] or candidate[0]
         if hasattr(hf, candidate):
             part = getattr(hf, candidate)(**PART_ARGUMENTS.get((package_of(processor_type), name), {}))
             if hasattr(part, "merge_size") and (dict(part.size or {}).get("shortest_edge") or 0) > SMALL_AREA:
