@@ -207,8 +207,6 @@ def _refuse_idle_keys(kind: str, section: Image | Video, geometry: "Geometry") -
         reasons["min_pixels"] = reasons["max_pixels"] = "the size is fixed"
     if not section.buckets:
         reasons["bucket_run"] = "there are no `buckets`"
-    elif all(bucket.size != section.size for bucket in section.buckets):
-        reasons["size"] = "none of the `buckets` has that size"
     if isinstance(section, Video) and section.max_frames:
         fixed = max([section.frames or 0, *(bucket.frames or 0 for bucket in section.buckets)])
         if fixed > section.max_frames:
@@ -234,7 +232,8 @@ class _BuiltInFactory:
         if not (section.processor or section.size or section.buckets):
             raise RecipeError("The processor takes no pictures. Give `image` a `size` and `tokens`, or remove it.")
         geometry = geometry_of(section, _processor_files(self._spec, "image") if section.processor else None)
-        _refuse_idle_keys("image", section, geometry)
+        if not self._spec.allows_idle_keys:
+            _refuse_idle_keys("image", section, geometry)
         images = Images(geometry, self.image_token_id(), section, _augment(self._spec, "image"))
         max_tokens = max((bucket.tokens or 0 for bucket in geometry.buckets), default=0)
         if max_tokens > self._spec.seq_length:
@@ -254,7 +253,8 @@ class _BuiltInFactory:
             raise RecipeError("The processor takes no video. Give `video` a `size` and `tokens`, or remove it.")
         files = _processor_files(self._spec, "video") if frame.processor else None
         geometry = geometry_of(frame, files, "video")
-        _refuse_idle_keys("video", section, geometry)
+        if not self._spec.allows_idle_keys:
+            _refuse_idle_keys("video", section, geometry)
         token_id = self._claim_token_id(Videos, section.token_id)
         tokens_per_second = _tokens_per_second(files) if files else None
         videos = Videos(geometry, token_id, section, _augment(self._spec, "video"), tokens_per_second)
@@ -269,7 +269,8 @@ class _BuiltInFactory:
             files = ModelFiles("audio.processor", section.processor, self._spec.locate(section.processor))
             given, section = section, with_whisper_settings(section, files)
             for key in ("sample_rate", "mels", "max_seconds"):
-                if getattr(given, key) not in (getattr(section, key), getattr(Audio(), key)):
+                is_overruled = getattr(given, key) not in (getattr(section, key), getattr(Audio(), key))
+                if is_overruled and not self._spec.allows_idle_keys:
                     raise RecipeError(f"`audio.{key}` has no effect, since `audio.processor` decides that. Remove it.")
         return Sounds(self._claim_token_id(Sounds, section.token_id), section)
 

@@ -385,6 +385,7 @@ class Recipe(Settings):
             max_bad=DEFAULT_MAX_BAD if self.max_bad is None else self.max_bad,
             shuffle=self.settled_shuffle,
             sample_by=self.sample_by or "auto",
+            allows_idle_keys=all(source.unused_fields == "ignore" for source in self.sources if source.weight != 0),
             held_out_sources=tuple(source for source in self.sources if source.split in ("valid", "test")),
             exclude=(*self.exclude, *(entry for phase in self.phases for entry in phase.exclude)),
         )

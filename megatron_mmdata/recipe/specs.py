@@ -38,6 +38,8 @@ class IndexSpec:
     """Under `shards`, a unit is a whole file."""
     sample_by: str = "auto"
     """This says what a document is in plain text files whose source does not say."""
+    allows_idle_keys: bool = False
+    """A key of a media section that has no effect is accepted, since every source has `unused_fields: ignore`."""
     held_out_sources: tuple[Source, ...] = ()
     """These have `split: valid` or `split: test`, and their files leave all other sources."""
     exclude: tuple[str | ExcludeFile, ...] = field(default=(), repr=False, compare=False)

@@ -255,7 +255,6 @@ def test_a_source_has_its_own_budget(tmp_path):
     ("sections", "key"),
     [
         ({"image": IMAGE | {"bucket_run": 2}}, "image.bucket_run"),
-        ({"image": IMAGE | {"buckets": [4]}}, "image.size"),
         ({"image": IMAGE, "video": {"frames": 8, "max_frames": 4}}, "video.max_frames"),
     ],
 )

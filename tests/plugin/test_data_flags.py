@@ -9,11 +9,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from plan_support import shrink_blocks
 from support import X, documents_of, ids_recipe, numbered, one_pass, random_lengths, take, texts_of, zigzag
 from trainer_support import OURS, TINY, losses_in, train
 
 import megatron_mmdata as mm
-from megatron_mmdata.plan import windows
 from megatron_mmdata.plugin import flags as data_flags
 from megatron_mmdata.plugin import flags as flag_recipe
 from megatron_mmdata.plugin.flags import recipe_of
@@ -133,8 +133,7 @@ def test_split_counts_sequences_and_holds_out_a_parted_document_whole(tmp_path, 
 def test_a_range_runs_through_all_files_of_raw_text(tmp_path, tokenizer, monkeypatch, capsys):
     from megatron_mmdata.cli.main import main
 
-    monkeypatch.setattr(windows, "BLOCK_SHARDS", 2)  # so that the source would be indexed block by block
-    monkeypatch.setattr(windows, "BLOCK_DOCUMENTS", 10)
+    shrink_blocks(monkeypatch, window_segments=8192)  # so that the source would be indexed block by block
     texts = ["" if number % 7 == 3 else f"text {number:03}" for number in range(96)]
     for first in range(0, 96, 8):
         lines = [json.dumps({"text": texts[n], "n": n}) + "\n" for n in range(first, first + 8)]

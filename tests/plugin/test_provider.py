@@ -253,7 +253,8 @@ def test_a_flag_that_asks_for_other_rows_stops_a_new_run_but_no_resume(tmp_path,
     folders = {"save": str(tmp_path / "saved"), "load": str(tmp_path / "saved")}
     mm.provider(COUNTS, args=flags_for(tmp_path, keys, **folders))
     mm.provider(COUNTS, args=flags_for(tmp_path, keys, **folders, **flags, consumed_train_samples=4))
-    assert named in caplog.text
+    is_met_by_the_saved_run = "tokenizer_hf_no_include_special_tokens" in flags  # which has recorded `bos: false`
+    assert (named in caplog.text) != is_met_by_the_saved_run
 
 
 def test_flags_that_say_what_the_recipe_says_pass_in_silence(tmp_path, caplog):
@@ -373,7 +374,9 @@ def test_a_flag_that_hangs_on_a_text_only_rank_is_refused(tmp_path):
 
 
 def test_megatrons_scripts_get_weights_but_no_pairs(tmp_path, caplog):
-    path = write_parquet(tmp_path / "p.parquet", prompt=["a"] * 20, chosen=["b"] * 20, rejected=["c"] * 20)
+    path = write_parquet(
+        tmp_path / "p.parquet", prompt=list("abcdefghijklmnopqrst"), chosen=["b"] * 20, rejected=["c"] * 20
+    )
     keys = {"tokenizer": "bytes", "sources": [str(path)]}
     with pytest.raises(mm.RecipeError, match="would train on the rejected answers"):
         mm.provider(COUNTS, args=flags_for(tmp_path, keys))
