@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import stat
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -111,6 +112,8 @@ class _Head:
 
     content_hash: str | None = None
     fields: Fields | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """One thread reads the first records for all, since they may be very large."""
 
 
 _heads: "weakref.WeakKeyDictionary[Encoder, dict[str, _Head]]" = weakref.WeakKeyDictionary()
@@ -297,8 +300,9 @@ class Task:
 
     def _fields(self) -> Fields | None:
         head = self._head()
-        if head.fields is None:
-            head.fields = self.encoder.fields_of(self.file.file)
+        with head.lock:
+            if head.fields is None:
+                head.fields = self.encoder.fields_of(self.file.file)
         return head.fields
 
     def _write_index(self, draft: Draft, full_hash: str, text_only_hash: str, worker: Worker) -> str:
