@@ -15,11 +15,11 @@ from ..errors import RecipeError
 from ..formats.records import Bad
 
 MAX_STEPS = 1 << 20
-"""One run may take so many turns of its loops."""
+"""The most turns that a template's loops may take while it renders one conversation."""
 STEPS_PER_CALL = 8
 """A call of a macro or a method costs about as much as so many turns."""
 MAX_SIZE = 1 << 24
-"""One run may write so many characters, and no string or list that it makes may be longer."""
+"""The most characters that a template may write for one conversation, or hold in a string or a list."""
 ALLOWANCE = 32
 """Each character of the conversation raises both limits by this much."""
 MAX_POWER_BITS = 1 << 12

@@ -31,9 +31,9 @@ class Opener(enum.IntEnum):
     """An Opener says from where the name of an input starts."""
 
     RECORD = 0
-    """It starts from the source's media root."""
+    """A record names the file, relative to the source's media root."""
     MAP = 1
-    """It starts from the recipe's folder."""
+    """The user's `map` opens the file, and its name is relative to the recipe's folder."""
 
 
 class Input(NamedTuple):

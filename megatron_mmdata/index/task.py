@@ -113,7 +113,7 @@ class _Head:
     content_hash: str | None = None
     fields: Fields | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
-    """One thread reads the first records for all, since they may be very large."""
+    """The lock lets one thread read the first records for all, since they may be very large."""
 
 
 _heads: "weakref.WeakKeyDictionary[Encoder, dict[str, _Head]]" = weakref.WeakKeyDictionary()

@@ -112,7 +112,7 @@ class Workers(abc.ABC):
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        """They are given at most so many tasks at a time."""
+        """The most tasks that these workers are given at a time."""
         self._given: list[Future[Outcome]] = []
 
     def has_room(self) -> bool:

@@ -96,7 +96,7 @@ class Entry(SubsetPosition):
     source: str
     bucket: int | None
     weight: int
-    """Its weight in the blend's present stage, or 0 if that takes no row from it."""
+    """The subset's weight in the blend's present stage, or 0 if that stage takes no row from it."""
     is_exhausted: bool
     """Whether it has made its `max_epochs`."""
 

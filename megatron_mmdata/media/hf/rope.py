@@ -28,7 +28,7 @@ class _Passage(NamedTuple):
     end: int
     """The index of the token after its last."""
     rows: dict[str, slice]
-    """Its rows in each of the micro-batch's tensors of media."""
+    """The passage's rows in each of the micro-batch's tensors of media."""
     is_heard: bool = False
     """Whether its videos have their sound in them."""
 
