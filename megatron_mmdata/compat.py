@@ -177,6 +177,11 @@ class Patch(enum.Enum):
         "Bridge 0.8",
         "A save calls this with its folder before it announces the checkpoint, when our record must be there.",
     )
+    BRIDGE_OMNI_SOUNDS = Row(
+        "megatron.bridge.models.qwen_omni.modeling_qwen3_omni.thinker_model:Qwen3OmniThinkerModel.get_audio_features",
+        "Bridge 0.8",
+        "It trims the nth sound to the placeholders of the nth row, so it fails unless every row has exactly one.",
+    )
 
     # Transformers.
     GEMMA_PACKED_PICTURES = Row(

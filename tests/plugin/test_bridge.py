@@ -73,7 +73,8 @@ class Data:
         return recipe | {"train.global_batch_size": 16}
 
     def with_pictures(self, rows, name):
-        return rows(name, sources="few.tar", processor=str(self.qwen), tokenizer=None) | {"qwen": self.qwen}
+        recipe = rows(name, sources="few.tar", processor=str(self.qwen), tokenizer=None)
+        return recipe | {"family": "qwen2_5_vl", "folder": self.qwen}
 
     def saving(self, name, interval=3):
         return {"checkpoint.save": self.folder / name, "checkpoint.save_interval": interval}
@@ -151,7 +152,7 @@ def every_step_keeps_documents_apart_or_is_refused(data):
     from megatron_mmdata.plugin.bridge.steps import STEPS
 
     steps = list(steps_of_bridge())
-    listed = [name for name, takes in STEPS.items() if takes.packed]
+    listed = [name for name, takes in STEPS.items() if takes.packed or takes.packed_by]
     assert set(listed) < set(STEPS) < set(steps)
     runs = {"padded": data.padded() | SHORT}
     for name in steps:

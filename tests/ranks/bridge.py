@@ -8,6 +8,7 @@ import importlib.util
 import json
 import logging
 import pkgutil
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -103,15 +104,11 @@ TINY |= dict.fromkeys(("gradient_accumulation_fusion", "masked_softmax_fusion", 
 TINY |= {"apply_rope_fusion": False, "cross_entropy_loss_fusion": False, "pipeline_dtype": torch.float32}
 
 
-def model_of(folder):
-    if not folder:
-        return GPTModelProvider(**TINY, position_embedding_type="rope")
-    from megatron.bridge.models.qwen_vl.qwen25_vl_provider import Qwen25VLModelProvider
-    from transformers import AutoConfig
+PROVIDERS = runpy.run_path(str(Path(__file__).with_name("bridge_models.py")))["PROVIDERS"]
 
-    theirs = AutoConfig.from_pretrained(folder)
-    ids = {name: getattr(theirs, name) for name in ("image_token_id", "video_token_id", "vision_start_token_id")}
-    return Qwen25VLModelProvider(**TINY, **ids, vision_config=theirs.vision_config, mrope_section=[2, 1, 1])
+
+def model_of(family, folder):
+    return PROVIDERS[family](folder, TINY) if family else GPTModelProvider(**TINY, position_embedding_type="rope")
 
 
 def calls_gpt_step(state, data_iterator, model):
@@ -173,12 +170,30 @@ class CompareGradients(Callback):
         print(f"gradient error {(found - self.expected).norm() / self.expected.norm():.8f}")
 
 
-def train(recipe, qwen=None, step=None, drop=None, documents=None, saved_dataset=None, **settings):
+class LossOfEachAlone(Callback):
+    """Prints the untrained model's mean loss on a file of samples, each of which it gets as its own `forward` wants."""
+
+    def __init__(self, path):
+        self.samples = torch.load(path)
+
+    @torch.no_grad()
+    def on_train_start(self, context):
+        model = unwrap_model(context.model[0])
+        losses = []
+        for inputs, trained in self.samples:
+            output = model(**inputs, attention_mask=None, labels=inputs["input_ids"].roll(-1, 1))
+            losses.append((output[0] if isinstance(output, tuple) else output)[0, trained])
+        print(f"loss of each alone {torch.cat(losses).mean():.8f}")
+
+
+def train(
+    recipe, family=None, folder=None, step=None, drop=None, documents=None, alone=None, saved_dataset=None, **settings
+):
     is_remote = any(str(value).startswith("msc://") for value in settings.values())
     MultiStorageClientFeature.enable() if is_remote else MultiStorageClientFeature.disable()
     dataset = mm.bridge_dataset(recipe, num_workers=0, persistent_workers=False)
     config = c.ConfigContainer(
-        model=model_of(qwen),
+        model=model_of(family, folder),
         dataset=instantiate(saved_dataset | {"recipe": recipe}) if saved_dataset else dataset,
         train=c.TrainingConfig(train_iters=6, micro_batch_size=2, global_batch_size=8),
         validation=c.ValidationConfig(eval_iters=1, eval_interval=100),
@@ -194,7 +209,8 @@ def train(recipe, qwen=None, step=None, drop=None, documents=None, saved_dataset
         section, key = name.split(".")
         setattr(getattr(config, section), key, value)
     callbacks = [DropInput(drop)] if drop else [CompareGradients(documents)] if documents else None
-    forward_step = STEPS[step or ("vlm" if qwen else "gpt")]
+    callbacks = [LossOfEachAlone(alone)] if alone else callbacks
+    forward_step = STEPS[step or ("vlm" if family else "gpt")]
     pretrain(config, object.__new__(forward_step) if isinstance(forward_step, type) else forward_step, callbacks)
 
 

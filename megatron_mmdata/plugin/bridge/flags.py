@@ -74,6 +74,13 @@ def flags_of(config: Config) -> Namespace:
     flags["load"] = config.checkpoint.load or config.checkpoint.save or config.checkpoint.non_persistent_global_ckpt_dir
     if model.get("ernie_per_row_loss"):  # the model asks for a mean of its own
         flags["mmdata_mean_loss"] = True
-    if model.get("freeze_vision_model") and model.get("freeze_vision_projection"):  # no rank waits for their gradients
+    if _has_frozen_encoders(model):  # no rank waits for their gradients
         flags.update(overlap_grad_reduce=False, use_megatron_fsdp=False, use_torch_fsdp2=False)
     return Namespace(**flags)
+
+
+def _has_frozen_encoders(model: dict[str, Any]) -> bool:
+    """Returns whether the model has encoders of media, and trains none of them nor of their projections."""
+    prefixes = ("freeze_vision_", "freeze_audio_", *(["freeze_sound_"] if model.get("has_sound") else []))
+    frozen = [value for name, value in model.items() if name.startswith(prefixes)]
+    return bool(frozen) and all(frozen)

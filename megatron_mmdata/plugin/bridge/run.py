@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +12,14 @@ from megatron.bridge.training.callbacks import Callback, CallbackContext, Callba
 from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 
-from ...compat import Patch, wrap
-from ...errors import MMDataError
+from ...compat import Patch, wrap, wrap_if_imported
+from ...errors import MMDataError, RecipeError
 from ...recipe.recipe import Recipe
 from ...recipe.sections import SPLITS
 from ...recipe.topology import Topology
+from ...runtime import process
 from ..dataset import torch_lets_dicts_pin_themselves
+from ..job import Job
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
 from ..reporting import Reporter
@@ -25,8 +27,9 @@ from ..resume import Tracker
 from ..trainer import warn_if_untested
 from . import records
 from .flags import ConfigWording, flags_of, has_scheduler, shape_of, transformer_of
+from .model import Model, give_thinkers_our_positions
 from .rows import Converter
-from .steps import ForwardStep
+from .steps import ForwardStep, kinds_in
 from .watch import WatchedStep
 
 log = logging.getLogger("megatron_mmdata")
@@ -35,13 +38,24 @@ log = logging.getLogger("megatron_mmdata")
 class Run:
     """Connects Bridge's state with the job's data."""
 
-    def __init__(self, state: Any, step: ForwardStep) -> None:
+    _converter: Converter
+
+    def __init__(self, state: Any, step: ForwardStep, *, packed: bool) -> None:
         self.config = state.cfg
         self.tracker: Tracker | None = None
         self._state = state
         self._step = step
-        self._converter = Converter(transformer_of(self.config))
+        self._packed = packed
         self._reporter: Reporter | None = None
+
+    def note_model(self, chunks: Sequence[Any]) -> None:
+        """Fits the rows to the model, which Bridge builds before the datasets."""
+        transformer = transformer_of(self.config)
+        model = Model.of(chunks[0])
+        model.check_rows(self._step, packed=self._packed, cp_size=transformer.context_parallel_size)
+        give_thinkers_our_positions(chunks)
+        wrap_if_imported(Patch.BRIDGE_OMNI_SOUNDS, _keep_sounds_whole)
+        self._converter = Converter(transformer, model, self._step)
 
     def build_datasets(self, context: DatasetBuildContext) -> tuple[object, ...]:
         config, done = self.config, self._state.train_state
@@ -64,6 +78,8 @@ class Run:
         train, valid, test = map(data.data, SPLITS)
         for dataset in filter(None, (train, valid, test)):
             self._step.check_stream(dataset.stream)
+        if train is not None:
+            _check_both_encoders_run(data.job, kinds_in(train.stream))
         self.tracker = data.tracker
         if train is not None and (config.logger.tensorboard_dir or config.logger.wandb_project):
             self._reporter = Reporter(data.job, data.topology, train, data.dealing)
@@ -89,6 +105,22 @@ class Run:
             self._reporter.report(done.step + 1, end, state.tensorboard_logger, state.wandb_logger)
 
 
+def _check_both_encoders_run(job: Job, kinds: set[str]) -> None:
+    """Refuses the settings under which a rank that has only pictures would wait for one that has only sound."""
+    name = job.first_given("overlap_grad_reduce", "use_megatron_fsdp", "use_torch_fsdp2")
+    if name and "audio" in kinds and len(kinds) > 1:
+        raise RecipeError(
+            f"Some micro-batches may lack sound or pictures, and {job.flag(name)} hangs if a rank skips a trained "
+            "encoder. Turn it off."
+        )
+
+
+def _keep_sounds_whole(get_audio_features: Callable[..., object], call: inspect.BoundArguments) -> object:
+    if _run:  # our rows never cut a sound, so there is nothing to trim
+        call.arguments["expected_audio_token_counts"] = None
+    return get_audio_features(*call.args, **call.kwargs)
+
+
 _run: Run | None = None
 
 
@@ -103,11 +135,21 @@ def pretrain_with_our_data(pretrain: Callable[..., object], call: inspect.BoundA
     config = state.cfg
     warn_if_untested()
     recipe = Recipe.load(config.dataset.recipe)
+    packed = recipe.layout == "thd"
     step = ForwardStep(given)
+    if packed and (twin := step.twin_for_packed_rows()):
+        asked = step
+        given = call.arguments["forward_step_func"] = twin
+        step = ForwardStep(twin)
+        if process.rank() == 0:
+            log.warning("megatron-mmdata: `%s` takes no packed rows, so `%s` runs in its place.", asked.name, step.name)
     step.check_recipe(recipe, config)
+    if packed and step.packs_for_itself:
+        # Bridge's check of the configuration, which is over, allows this only with several rows in a micro-batch.
+        config.dataset.enable_in_batch_packing = True
     if not config.dataset.trust_step:
         bound = prepare_forward_step_func(given, state)
-        watched = WatchedStep(bound, step, packed=recipe.layout == "thd", scheduled=has_scheduler(config))
+        watched = WatchedStep(bound, step, packed=packed, scheduled=has_scheduler(config))
         call.arguments["forward_step_func"] = watched
 
     manager = call.arguments.get("callback_manager") or CallbackManager()
@@ -117,7 +159,7 @@ def pretrain_with_our_data(pretrain: Callable[..., object], call: inspect.BoundA
     wrap(Patch.BRIDGE_NOTE_A_SAVE, _hooks.save)
     wrap(Patch.BRIDGE_RECORD_IN_CHECKPOINT, _hooks.write_record)
 
-    _run = Run(state, step)
+    _run = Run(state, step, packed=packed)
     if transformer_of(config).calculate_per_token_loss:
         count_tokens_exactly(recipe, "bridge", ConfigWording(config))
     try:
@@ -131,6 +173,10 @@ class _Hooks(Callback):
     """Passes Bridge's events on to the current run. It does nothing during a run on other data."""
 
     _saving: inspect.BoundArguments | None = None
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        if _run:
+            _run.note_model(context.model)
 
     def on_train_start(self, context: CallbackContext) -> None:
         if _run:  # Bridge does not announce the first step if that is among `iterations_to_skip`

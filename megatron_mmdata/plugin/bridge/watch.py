@@ -14,6 +14,7 @@ from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_q_cu_
 from megatron.bridge.training.utils.pg_utils import get_pg_collection
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.utils import get_model_config
 from torch.nn import Module
@@ -23,6 +24,7 @@ from ...batch.batch import cp_slots
 from ...errors import RecipeError
 from ...models.inputs import Arguments
 from ...models.padding import UnmaskedPadding
+from .model import unwrapped
 from .rows import MicroBatch
 from .steps import PADDED_ROWS, ForwardStep
 
@@ -96,9 +98,23 @@ class _ChunkWatch:
                 f"apart. Use {PADDED_ROWS}. {TRUST_STEP}"
             )
         self._mixers = [mixer for model in models for mixer in _mixers_of(model)]
+        if packed:
+            self._check_attention_can_pack()
         if self._config.num_moe_experts:
             for model in models:
                 self._hook_padding_mask(model)
+
+    def _check_attention_can_pack(self) -> None:
+        """Refuses the layers that cannot use the boundaries, even if they get them. Gemma 4 has both kinds."""
+        text_config = getattr(self._config, "text_config", None)
+        if getattr(text_config, "use_bidirectional_attention", None) == "vision":
+            cause = "lets the tokens of a picture see each other through one mask for the whole row"
+        elif any(isinstance(getattr(mixer, "core_attention", None), DotProductAttention) for mixer in self._mixers):
+            cause = "uses Megatron's own attention, and not Transformer Engine's"
+        else:
+            return
+        name = type(unwrapped(self._chunk)).__name__
+        raise RecipeError(f"{name} {cause}, so it cannot keep packed documents apart. Use {PADDED_ROWS}. {TRUST_STEP}")
 
     def begin_micro_batch(self) -> None:
         self._slots = self._boundaries = self._padding_mask = None
@@ -123,7 +139,7 @@ class _ChunkWatch:
         inputs = [*positional, *named.values()]
         if self._packed:
             params = next((value for value in inputs if isinstance(value, PackedSeqParams)), None)
-            if params is None or not self._has_our_boundaries(params):
+            if not self._has_our_boundaries(params):
                 raise RecipeError(
                     f"Under {self._step_and_model()}, {type(mixer).__name__} does not get the boundaries of the packed "
                     f"rows, so documents would attend to each other. Use {PADDED_ROWS}, or give the model "
@@ -136,9 +152,13 @@ class _ChunkWatch:
                 f"would train on all tokens at wrong positions. Set `model.context_parallel_size=1`. {TRUST_STEP}"
             )
 
-    def _has_our_boundaries(self, params: PackedSeqParams) -> bool:
-        if self._boundaries is None or len(self._boundaries) == 2:
+    def _has_our_boundaries(self, params: PackedSeqParams | None) -> bool:
+        if self._boundaries is None:
+            return params is not None
+        if len(self._boundaries) == 2:  # one document needs none, and Nemotron-Omni drops them
             return True
+        if params is None:
+            return False
         _, theirs = get_packed_seq_q_cu_seqlens(params)
         # The end is left out, because a step may add padding there or cut it off.
         return theirs is not None and set(self._boundaries[:-1].tolist()) <= set(theirs.flatten().tolist())
@@ -151,10 +171,7 @@ class _ChunkWatch:
         return bool(hidden_states.shape[:2].numel() * shares == self._slots)
 
     def _step_and_model(self) -> str:
-        model: Any = self._chunk
-        while hasattr(model, "module"):
-            model = model.module
-        return f"`{self._step.name}` with {type(model).__name__}"
+        return f"`{self._step.name}` with {type(unwrapped(self._chunk)).__name__}"
 
     def _hook_padding_mask(self, model: LanguageModule) -> None:
         model.decoder.register_forward_pre_hook(self._give_decoder_the_mask, with_kwargs=True)
