@@ -14,9 +14,8 @@ from media_support import noise, saved, tone
 from test_bridge import CP, MICRO_BATCH, PADDED, PP, TP, USE_PADDED_ROWS, assert_same_losses, pretrain, refusal_in
 from trainer_support import losses_in
 
-if not os.environ.get("MEGATRON_BRIDGE"):
-    pytest.skip("MEGATRON_BRIDGE, a folder with Bridge, is not set", allow_module_level=True)
-
+pytest.importorskip("torchvision")
+pytest.importorskip("av")
 import every_family
 import families
 import transformers as hf
@@ -27,6 +26,9 @@ pytestmark = [
     pytest.mark.launch,
     pytest.mark.processor,
     pytest.mark.timeout(1200),
+    pytest.mark.skipif(
+        not os.environ.get("MEGATRON_BRIDGE"), reason="MEGATRON_BRIDGE, a folder with Bridge, is not set"
+    ),
     every_family.QUIET,
 ]
 QWEN3_VL_STEP = {"step": "models.qwen_vl.qwen3_vl_step.forward_step"}
