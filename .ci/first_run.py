@@ -18,11 +18,21 @@ from pathlib import Path
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+HOW_TO_CALL = 'To call a tool, answer with {"name": <its name>, "arguments": <its arguments>}.'
 NO_LABEL = -100
 
 
 def blocks(language: str) -> list[str]:
     return re.findall(rf"^```{language}\n(.*?)^```", Path("README.md").read_text(), re.DOTALL | re.MULTILINE)
+
+
+def turns_of(record: dict) -> list[dict[str, str]]:
+    """Returns a chat with its tools as text, as the manual describes that for a template that lists none."""
+    turns = []
+    if tools := json.loads(record["tools"]):
+        lines = ["You can call these tools:", *(json.dumps(tool, ensure_ascii=False) for tool in tools), HOW_TO_CALL]
+        turns.append({"role": "system", "content": "\n".join(lines)})
+    return turns + [{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
 
 
 def prepare(readme: Path, data: Path) -> None:
@@ -50,7 +60,7 @@ def prepare(readme: Path, data: Path) -> None:
 
     tokenizer, answers["chats"] = PreTrainedTokenizerFast.from_pretrained(CHAT_MODEL), []
     for record in json.loads(Path("chats.json").read_bytes()):
-        turns = [{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
+        turns = turns_of(record)
         said = "".join(turn["content"] + "<|im_end|>" for turn in turns if turn["role"] == "assistant")
         answers["chats"].append([tokenizer.apply_chat_template(turns, return_dict=False), tokenizer.encode(said)])
     Path("answers.json").write_text(json.dumps(answers))

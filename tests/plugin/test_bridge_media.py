@@ -5,6 +5,7 @@ The independent answer is the model's loss on what the processor makes of each r
 
 import os
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,10 @@ import yaml
 from media_support import noise, saved, tone
 from test_bridge import CP, MICRO_BATCH, PADDED, PP, TP, USE_PADDED_ROWS, assert_same_losses, pretrain, refusal_in
 from trainer_support import losses_in
+
+from megatron_mmdata.errors import RecipeError
+from megatron_mmdata.plugin.bridge.model import Model
+from megatron_mmdata.plugin.bridge.steps import ForwardStep
 
 pytest.importorskip("torchvision")
 pytest.importorskip("av")
@@ -297,3 +302,13 @@ def test_every_layout_gives_the_loss_of_each_record_alone(printed):
     assert len(losses_in(printed["qwen3_omni: sound excluded"])) == 2
     for name, reason in REFUSALS.items():
         assert re.search(reason, refusal_in(printed[name])), printed[name]
+
+
+def test_qwen25_omni_is_refused_pictures_beside_video():
+    """Bridge's model would give a video the features of a picture that comes after it."""
+    model = Model("Qwen25OmniModel", frozenset({"pixel_values", "pixel_values_videos"}), False, has_thinker=True)
+    step = ForwardStep(test_qwen25_omni_is_refused_pictures_beside_video)
+    pictures = {"pixel_values": torch.ones(4, 3)}
+    assert model.media_of(SimpleNamespace(media=pictures), step).keys() == {"pixel_values"}
+    with pytest.raises(RecipeError, match="both pictures and video"):
+        model.media_of(SimpleNamespace(media=pictures | {"pixel_values_videos": torch.ones(4, 3)}), step)

@@ -87,6 +87,11 @@ class Model:
             tensors["feature_attention_mask"] = tensors.pop("input_features_mask")
         if not step.is_own:
             self._check_media(tensors, step)
+        if self.name == "Qwen25OmniModel" and {"pixel_values", "pixel_values_videos"} <= tensors.keys():
+            raise RecipeError(
+                f"The rows have both pictures and video, but Bridge's {self.name} fills their placeholders with all "
+                "the pictures first, whatever their order. Train on one of the two kinds at a time."
+            )
         if self.has_thinker and POSITIONS in batch.media:
             tensors[POSITIONS] = batch.media[POSITIONS]
         return {name: value for name, value in tensors.items() if name not in NOT_MODEL_INPUTS}
