@@ -23,11 +23,11 @@ def secret_of(user):
 
 class Seaweed:
     def __init__(self, endpoint):
-        import boto3
+        import botocore.session
 
         self.endpoint = endpoint
         keys = {"aws_access_key_id": "admin", "aws_secret_access_key": secret_of("admin")}
-        self.client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+        self.client = botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=endpoint, **keys)
 
     def environment(self, user="admin"):
         return {
@@ -68,7 +68,6 @@ class Seaweed:
 
 @contextlib.contextmanager
 def running_seaweed():
-    pytest.importorskip("boto3")
     pytest.importorskip("s3fs")
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed")

@@ -168,7 +168,7 @@ def test_objects_in_every_place(train):
     assert train(
         two_pictures,
         located('{"bbox_2d": <bbox>, "label": "<ref-object>"}', ref=["it"]),
-        located(bbox=[[100, 50]]) | {"messages": [user("<image>Click."), call]},
+        located(bbox=[[100, 50]]) | {"messages": [user("<image>Use click."), call]},
         asked("Write <bbox> tags."),
         asked("A square.", objects={"bbox": [[1, 2, 3, 4]], "category": [7]}),
         family="Qwen3VL",
@@ -225,7 +225,7 @@ def test_the_key_says_how_to_read_any_numbers(train):
     call = {"role": "tool_call", "content": json.dumps({"name": "click", "arguments": {"coordinate": [400, 300]}})}
     records = [
         asked("In [0, 1000], it is [400, 300, 600, 700], at (500, 500) or x=400, y=300. a[1, 2]"),
-        asked("") | {"messages": [user("<image>Click."), call]},
+        asked("") | {"messages": [user("<image>Use click."), call]},
     ]
     assert train(*records, family="Qwen2_5_VL", coordinates=1000) == [
         "In [0, 1000], it is [40, 15, 60, 35], at (50, 25) or x=40, y=15. a[1, 2]",
