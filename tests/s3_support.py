@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from support import free_port
 
 RIGHTS = {"admin": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}
 """These are the users. A user's access key is its name, and its secret key is `secret_of` it."""
@@ -103,8 +104,10 @@ def running_seaweed():
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return ports
 
 
 def _wait_for_port(port, server, log):

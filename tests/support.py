@@ -1,5 +1,6 @@
 """What the tests share: making data, reading batches back, and launching ranks."""
 
+import contextlib
 import os
 import random
 import re
@@ -131,9 +132,11 @@ def assert_same(left, right):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port below the range of outgoing connections, which could take it before its server does."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def run(command, *, timeout=500, env=None, cwd=None, check=True):

@@ -75,6 +75,6 @@ def _cache_key(files: ModelFiles, path: str) -> Hashable:
     """Returns a key that changes when a local tokenizer is saved again."""
     if files.folder is None:
         return files.name
-    saved = sorted([*files.folder.glob("*token*"), *files.folder.glob("*template*")])
+    saved = sorted(file for pattern in ("*token*", "*template*", "*templates/*") for file in files.folder.glob(pattern))
     change_times = tuple(file.stat().st_ctime_ns for file in saved)
     return path, files.name, change_times, os.stat(path) if files.file else None
