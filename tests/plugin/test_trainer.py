@@ -70,7 +70,8 @@ def test_a_source_that_is_indexed_as_it_is_trained_on_resumes_in_a_new_index_fol
     rng, script = random.Random(0), ROOT / "launch" / "pretrain_gpt.py"
     (tmp_path / "data").mkdir()
     for shard in range(2100):
-        (tmp_path / "data" / f"{shard:04}.jsonl").write_text(f'{{"text": "{"".join(rng.choices("abcd", k=9))}"}}\n')
+        text = "".join(rng.choices("abcd", k=5)) + f"{shard:04}"  # Equal shards would share an index file.
+        (tmp_path / "data" / f"{shard:04}.jsonl").write_text(f'{{"text": "{text}"}}\n')
 
     def losses(ranks, index, *flags):
         keys = {"sources": "data", "split": None, "packing": "none", "seq_length": 16, "index_dir": index}

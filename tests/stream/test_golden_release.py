@@ -71,6 +71,9 @@ class Pinned:
         expected = self.release.pins[self.name]["rows"][str(start)]
         if self.is_relabelled:
             expected = {field: digest for field, digest in expected.items() if field not in ("labels", "loss_mask")}
+        if self.name == "onevision":  # Its rows have no video. The pin has the frames of a probe in the empty shape.
+            assert floats["pixel_values_videos"].size == 0
+            expected = {field: digest for field, digest in expected.items() if field != "pixel_values_videos"}
         assert {field: digests.get(field) for field in expected} == expected, f"from {start}"
         for field in expected:
             key = f"{self.name}, {start}, {field}"
