@@ -385,6 +385,6 @@ def test_the_gpt_script_has_the_same_validation_loss_on_gpt_dataset(tmp_path, ch
     flags = [*TINY, "--num-layers", "1", "--train-iters", "1", "--lr", "0", "--seq-length", SEQ_LENGTH]
     flags += ["--max-position-embeddings", SEQ_LENGTH, "--tokenizer-type", "NullTokenizer", "--vocab-size", "64"]
     flags += ["--data-path", write_sequences(tmp_path / "web", [[each] for each in documents])]
-    flags += ["--reset-position-ids", "--reset-attention-mask", "--eod-mask-loss"]
+    flags += ["--reset-position-ids", "--reset-attention-mask", "--eod-mask-loss", "--transformer-impl", "local"]
     theirs, ours = (losses_in(train(1, checkout / "pretrain_gpt.py", *flags, *more)) for more in ([], OURS))
     assert ours["valid"] == pytest.approx(theirs["valid"], abs=1e-5)
