@@ -59,15 +59,15 @@ class LabelReview:
         """Returns the first fault in the labels of a record, each of whose sequences has its conversation."""
         for tokens, turns in zip(sequences, conversations, strict=False):
             stretches = stretches_of(tokens, self._tokenizer, self._modalities)
-            cause = _find_wrong_label(stretches, turns, self._train_on, self._respelled)
+            cause = _find_wrong_label(stretches, turns, self._train_on, self._is_legible)
             if cause:
                 return cause
         return None
 
-    def _respelled(self, phrase: str) -> str:
-        """Returns a phrase as the tokenizer gives it back, which may be without the characters that it lacks."""
+    def _is_legible(self, phrase: str) -> bool:
+        """Returns whether the tokenizer gives a phrase back. It may lack some characters, or have no decoder."""
         ids, _ = self._tokenizer.encode(as_array([phrase]))
-        return self._tokenizer.decode(ids.tolist())
+        return _normalise(self._tokenizer.decode(ids.tolist())) == _normalise(phrase)
 
 
 def stretches_of(tokens: np.ndarray, tokenizer: Tokenizer, modalities: Sequence[Modality]) -> list[Stretch]:
@@ -111,7 +111,7 @@ def _ends_of_runs(values: np.ndarray) -> list[int]:
 
 
 def _find_wrong_label(
-    stretches: Sequence[Stretch], turns: Sequence[Turn], train_on: str, respelled: Callable[[str], str]
+    stretches: Sequence[Stretch], turns: Sequence[Turn], train_on: str, is_legible: Callable[[str], bool]
 ) -> str | None:
     """Returns the first fault in a chat's labels.
 
@@ -129,9 +129,11 @@ def _find_wrong_label(
         for phrase in (*answer, *reasoning):
             if phrase in reasoning and len(phrase) < MIN_REASONING_PHRASE:
                 continue
-            if text.is_mislabelled(phrase, wanted) and (wanted or not _is_repeated(phrase, turns, train_on)):
+            if not text.is_mislabelled(phrase, wanted) or not is_legible(phrase):
+                continue
+            if wanted or not _is_repeated(phrase, turns, train_on):
                 return f"{name} is {'not ' if wanted else ''}trained on: {shown(phrase)}"
-        if wanted and answer and not any(text.has(phrase) or text.has(respelled(phrase)) for phrase in answer):
+        if wanted and not any(map(text.has, answer)) and any(map(is_legible, answer)):
             return f"{name} is missing from what the template makes: {shown(answer[0])}"
     return None
 
