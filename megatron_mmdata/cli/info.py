@@ -46,7 +46,7 @@ EXAMPLES = """
 """
 MAX_EXACT_BYTES = 1 << 26
 MAX_EXACT_DOCUMENTS = 20_000_000
-"""With more bytes that lack an index, or more documents, the figures are estimates unless `--exact` is passed."""
+"""The most unindexed bytes, and the most documents, that `info` counts exactly without `--exact`."""
 USUAL_STEP_ROWS = 512
 SAMPLE_TOKENS = 4_000_000
 """The samples of all sources together have about so many."""

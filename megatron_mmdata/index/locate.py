@@ -45,7 +45,7 @@ LOOK_UP_THREADS = 16
 MAX_SERIAL_WAIT_SECONDS = 0.25
 """Once looking up files one by one has waited this long for the file system, threads look up the rest."""
 MANY_FILES = 64
-"""One rank looks at the files of a source that has so many, and the other ranks of its job take its word."""
+"""The number of files from which one rank lists a source for its whole job."""
 LISTING_TRUSTED_SECONDS = 600
 POLL_SECONDS = 0.25
 

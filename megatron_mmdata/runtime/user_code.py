@@ -55,7 +55,7 @@ class UserFunction(NamedTuple):
     followed_files: frozenset[str]
     """These are the user's modules that it may import, and the files that those read when they are imported."""
     shared_files: Versions
-    """Its caller adds the files that it reads when it runs, and may keep in memory."""
+    """The files that the user's function reads when it runs, and may keep in memory. Its caller adds them."""
 
 
 class _Loaded(NamedTuple):

@@ -27,7 +27,7 @@ MAX_NUMBERED_FILES = 1 << 20
 MAX_REMEMBERED_LISTS = 8
 
 IsGone = Callable[[str], bool]
-"""It says whether the recipe excludes the shard of this path, which then need not be there."""
+"""An IsGone says whether the recipe excludes the shard at a path, which then need not be there."""
 
 
 class ExcludedShards(Collection[str]):

@@ -15,7 +15,7 @@ MicroBatch = dict[str, Any]
 """The values are tensors, except for `visual_inputs` and `audio_inputs`."""
 
 NEMOTRON_OMNI_KEYS = ("imgs_sizes", "num_frames", "sound_clips", "sound_length")
-"""Its step reads these beside `visual_inputs`, and not within it."""
+"""The keys that `nemotron_omni_step` reads beside `visual_inputs`, and not within it."""
 
 
 class VisualInputs(GenericVisualInputs):
