@@ -1,10 +1,14 @@
 """How the benchmarks measure and report: CPU time of all threads, rivals in turn, and the median of the rounds."""
 
+import ctypes
+import functools
 import json
 import multiprocessing
 import os
 import platform
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -61,6 +65,33 @@ def rates(
                 units += step()
             measured[name].append(units / (clock() - began))
     return {name: statistics.median(values) for name, values in measured.items()}
+
+
+def gil_share(work: Callable[[], object], seconds: float = 2.0) -> float:
+    """Returns the share of this process's CPU time that `work` spends under the GIL, in whichever threads it runs.
+
+    One process can keep at most 1 / share cores busy. `work` is repeated for so many CPU-seconds, so warm it up first.
+    """
+    sampler = _gil_sampler()
+    end = time.process_time() + seconds
+    sampler.start_sampling()
+    try:
+        work()
+        while time.process_time() < end:
+            work()
+    finally:
+        share = sampler.stop_sampling()
+    return share
+
+
+@functools.cache
+def _gil_sampler() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/gil_sampler.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("gil_sampler.c")], check=True)
+        sampler = ctypes.CDLL(library)
+    sampler.stop_sampling.restype = ctypes.c_double
+    return sampler
 
 
 def cpu_with_workers() -> float:
