@@ -1,0 +1,254 @@
+"""The record of a run's losses, which lies beside its checkpoints: each source's loss, and each step's worst documents.
+
+It is one file of JSON lines. A line is appended for each step, so a crash loses at most the line that was being
+written. The file stays bounded: the older steps are merged into stretches, and only those that stand out most from the
+steps before them are also kept whole.
+"""
+
+import itertools
+import json
+import logging
+import math
+import os
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import DataError
+from ..storage.atomic import publish
+
+log = logging.getLogger("megatron_mmdata")
+
+FILE = "mmdata_losses.jsonl"
+VERSION = 1
+RECENT_STEPS = 2000
+"""At least so many of the latest steps are kept whole, and at most twice as many."""
+MAX_OLD_STEPS = 1000
+MAX_STRETCHES = 1000
+SPIKE = 6.0
+"""A step whose `rise` is at least this counts as a spike."""
+UPLOAD_SECONDS = 60
+"""An object in a bucket cannot be appended to, so it is written anew this often."""
+
+
+class MeanLoss(NamedTuple):
+    """A MeanLoss is the mean loss of some trained tokens. Each token counts with its `loss_weight`."""
+
+    loss: float
+    tokens: float
+
+
+def mean_of(parts: Iterable[MeanLoss]) -> MeanLoss:
+    """Returns the mean over the tokens of all the parts, of which there must be some."""
+    total = tokens = 0.0
+    for part in parts:
+        total += part.loss * part.tokens
+        tokens += part.tokens
+    return MeanLoss(total / tokens, tokens)
+
+
+class WorstDocument(NamedTuple):
+    """A WorstDocument is a document with a high loss, or the part of one that lay in a row."""
+
+    name: str
+    """The name that `exclude` takes."""
+    source: str
+    row: int
+    position: int
+    """The document's place in the row, as in `stream[row].documents`."""
+    loss: float
+    tokens: float
+
+
+class StepLosses(NamedTuple):
+    """StepLosses are the losses of one step, over all ranks."""
+
+    step: int
+    sources: Mapping[str, MeanLoss]
+    """The sources that had trained tokens in this step."""
+    worst: Sequence[WorstDocument]
+    """The worst document comes first."""
+    rise: float
+    """How far the loss is above that of the steps before, in multiples of their usual change from step to step."""
+
+    @property
+    def loss(self) -> float:
+        return mean_of(self.sources.values()).loss
+
+    @property
+    def is_spike(self) -> bool:
+        return self.rise >= SPIKE
+
+
+class Stretch(NamedTuple):
+    """A Stretch has each source's loss over the steps from `first` to `last`."""
+
+    first: int
+    last: int
+    sources: Mapping[str, MeanLoss]
+
+
+@dataclass
+class LossRecord:
+    """A LossRecord is what is known of a run's losses. Both lists are in the order of the steps."""
+
+    stretches: list[Stretch] = field(default_factory=list)
+    """These cover the older steps."""
+    steps: list[StepLosses] = field(default_factory=list)
+    """These are the older steps that rose most, and then all the steps after the last stretch."""
+
+    def step(self, number: int) -> StepLosses | None:
+        """Returns a step, or None if it is not kept whole."""
+        return next((each for each in self.steps if each.step == number), None)
+
+    def spikes(self) -> list[StepLosses]:
+        return [each for each in self.steps if each.is_spike]
+
+    def curve(self) -> list[Stretch]:
+        """Returns each source's loss over the whole run. Each recent step is a Stretch of its own."""
+        return [*self.stretches, *(Stretch(each.step, each.step, each.sources) for each in self.recent_steps())]
+
+    def recent_steps(self) -> list[StepLosses]:
+        """Returns the steps that no stretch covers."""
+        return [each for each in self.steps if not self.stretches or each.step > self.stretches[-1].last]
+
+
+def read_losses(folder: Path) -> LossRecord | None:
+    """Returns the record in a run's folder, or None if it has none."""
+    path = folder / FILE
+    try:
+        if not path.exists():
+            return None
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error}). Check its permissions.") from error
+    record = LossRecord()
+    for line in lines:
+        try:
+            stored = json.loads(line)
+            if "version" in stored:
+                if stored["version"] > VERSION:
+                    raise DataError(f"{path} is from a later megatron-mmdata. Upgrade, or move the file away.")
+                continue
+            stored["sources"] = {name: MeanLoss(*each) for name, each in stored["sources"].items()}
+            if "step" in stored:
+                stored["worst"] = [WorstDocument(*each) for each in stored["worst"]]
+                record.steps.append(StepLosses(**stored))
+            else:
+                record.stretches.append(Stretch(**stored))
+        except (ValueError, KeyError, TypeError):  # a crash has cut the line short
+            continue
+    return record
+
+
+class LossWriter:
+    """A LossWriter adds steps to the record in a folder. Only one process of a job may have one.
+
+    A job that resumes `after_step`, from the checkpoints of an `earlier` folder, goes on with that folder's record.
+    The steps of the branch that it leaves stay readable until it adds its first.
+    """
+
+    def __init__(self, folder: Path, *, after_step: int | None = None, earlier: Path | None = None) -> None:
+        self._folder = folder
+        self._after_step = after_step
+        self._record = (read_losses(earlier) if earlier else None) or read_losses(folder) or LossRecord()
+        self._recent = len(self._record.recent_steps())
+        self._may_append = False  # the file may end in half a line
+        self._is_written = True
+        self._written_at = -math.inf
+        self._has_failed = False
+
+    def add(self, step: int, sources: Mapping[str, MeanLoss], worst: Sequence[WorstDocument]) -> None:
+        """Records a step. It replaces whatever is recorded from that step on."""
+        record = self._record
+        last_kept = step - 1 if self._after_step is None else min(step - 1, self._after_step)
+        self._after_step = None
+        if record.steps and record.steps[-1].step > last_kept:
+            record.stretches = [each for each in record.stretches if each.last <= last_kept]
+            record.steps = [each for each in record.steps if each.step <= last_kept]
+            self._recent = len(record.recent_steps())
+            self._may_append = False
+
+        # After a long rollback, the steps that are left are spikes, and say nothing of the usual loss.
+        before = [each.loss for each in record.steps[-32:] if each.step >= step - 64]
+        record.steps.append(StepLosses(step, sources, worst, _rise(mean_of(sources.values()).loss, before)))
+        self._recent += 1
+        if self._recent >= 2 * RECENT_STEPS:
+            self._merge_older_steps()
+        self._is_written = False
+        if isinstance(self._folder, Path) or time.monotonic() - self._written_at > UPLOAD_SECONDS:
+            self.write()
+
+    def write(self) -> None:
+        """Brings the file up to date. A failure does not stop the training, and the next call tries again."""
+        if self._is_written:
+            return
+        path, record = self._folder / FILE, self._record
+        self._written_at = time.monotonic()
+        try:
+            if self._may_append:
+                with open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as appended:  # it must still exist
+                    appended.write(_line(record.steps[-1]))
+            else:
+                text = "".join([f'{{"version":{VERSION}}}\n', *map(_line, record.stretches), *map(_line, record.steps)])
+                _write_whole(path, text)
+        except OSError as error:
+            self._may_append = False
+            if not self._has_failed:
+                log.warning("megatron-mmdata: %s cannot be written (%s). Training goes on.", path, error)
+            self._has_failed = True
+        else:
+            self._is_written = True
+            self._may_append = isinstance(path, Path)
+
+    def _merge_older_steps(self) -> None:
+        record = self._record
+        older, recent = record.steps[:-RECENT_STEPS], record.steps[-RECENT_STEPS:]
+        record.stretches = _merged(record.curve()[:-RECENT_STEPS])
+        highest = sorted(older, key=lambda each: each.rise, reverse=True)[:MAX_OLD_STEPS]
+        record.steps = [*sorted(highest, key=lambda each: each.step), *recent]
+        self._recent = RECENT_STEPS
+        self._may_append = False
+
+
+def _write_whole(path: Path, text: str) -> None:
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with publish(path) as file:
+            file.write(text.encode())
+    else:  # a path of the Multi-Storage Client, whose objects appear whole in any case
+        path.write_text(text)
+
+
+def _line(entry: StepLosses | Stretch) -> str:
+    return json.dumps(entry._asdict(), separators=(",", ":")) + "\n"
+
+
+def _rise(loss: float, before: Sequence[float]) -> float:
+    """Returns how far a loss is above those `before` it, in multiples of their usual change."""
+    if not math.isfinite(loss):  # only the first such step is of interest
+        return math.inf if not before or math.isfinite(before[-1]) else 0.0
+    before = [each for each in before if math.isfinite(each)]
+    if len(before) < 3:
+        return 0.0
+    # The few latest steps follow a loss that falls fast, and all of them outlast a spike of several steps.
+    usual = min(statistics.median(before[-3:]), statistics.median(before))
+    change = statistics.median(abs(later - earlier) for earlier, later in itertools.pairwise(before))
+    return (loss - usual) / max(change, 0.005 * abs(usual), 1e-9)
+
+
+def _merged(stretches: Sequence[Stretch]) -> list[Stretch]:
+    """Merges neighbours into at most MAX_STRETCHES, whose width is a power of two."""
+    width = 1
+    while (stretches[-1].last - 1) // width - (stretches[0].first - 1) // width >= MAX_STRETCHES:
+        width *= 2
+    merged = []
+    for _, neighbours in itertools.groupby(stretches, lambda each: (each.first - 1) // width):
+        group = list(neighbours)
+        names = dict.fromkeys(name for each in group for name in each.sources)
+        sources = {name: mean_of(each.sources[name] for each in group if name in each.sources) for name in names}
+        merged.append(Stretch(group[0].first, group[-1].last, sources))
+    return merged
