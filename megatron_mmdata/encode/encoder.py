@@ -71,7 +71,7 @@ NEMO_MANIFESTS = "/sharded_manifests"
 DOCUMENT_KEYS = (
     *FIELD_KEYS,
     *("image", "video", "audio", "media_root", "prompt_format", "caption_prompt", "special_strings"),
-    *("loss_weight", "keep", "untrained", "chunk_length", "unused_fields", "coordinates"),
+    *("loss_weight", "keep", "untrained", "chunk_length", "unused_fields", "coordinates", "sound_length"),
 )
 """These keys of a source shape its documents, as do `map` and `map_args`."""
 

@@ -4,6 +4,7 @@ The modules of `media` that import torch are imported only where they are needed
 wait seconds for them.
 """
 
+import copy
 import json
 import weakref
 from collections.abc import Sequence
@@ -58,9 +59,22 @@ def load_modalities(spec: IndexSpec, tokenizer: Tokenizer) -> list[Modality]:
 
 
 def modalities_for(source: Source, modalities: Sequence[Modality]) -> Sequence[Modality]:
-    """Returns the recipe's modalities with a source's own budget of pixels and frames."""
-    if not source.processor_kwargs:
-        return modalities
+    """Returns the recipe's modalities as they measure a source's items."""
+    if source.processor_kwargs:
+        modalities = _with_budget_of(source, modalities)
+    if source.sound_length == "decoded":
+        modalities = [_distrusting_headers(each) if each.name == "audio" else each for each in modalities]
+    return modalities
+
+
+def _distrusting_headers(modality: Modality) -> Modality:
+    changed = copy.copy(modality)
+    changed.trusts_headers = False
+    return changed
+
+
+def _with_budget_of(source: Source, modalities: Sequence[Modality]) -> list[Modality]:
+    """Returns the modalities with a source's own budget of pixels and frames."""
     built_in = [modality for modality in modalities if isinstance(modality, BuiltInModality)]
     if len(built_in) == len(modalities):  # Otherwise the processor judges the keywords.
         known = tuple(dict.fromkeys(keyword for modality in built_in for keyword in modality.budget_keywords))

@@ -18,7 +18,7 @@ from ..storage.hub import ModelFiles
 from .base import BuiltInModality, Measure, MediaItem, Previews, StoredItem, Tensors, decode_or_blank
 from .blobs import MediaData
 from .decode import ceil_div
-from .sound import Samples, decode_sound
+from .sound import Samples, count_samples, decode_sound, fitted_to_index
 from .tracks import require_av
 
 WINDOW = 400
@@ -76,22 +76,19 @@ class Sounds(BuiltInModality):
         self._max_samples = self._max_frames * HOP
 
     def measure(self, blob: Blob) -> Measure:
-        """Returns a sound's measure. It decodes the sound, because the header of an MP3 or Ogg only has a guess."""
-        frames = ceil_div(len(self._samples_of(blob)), HOP)
+        count = count_samples(blob, self._settings.sample_rate, self._max_samples, trusts_header=self.trusts_headers)
+        if count > self._max_samples:
+            # If it were cut, it would no longer say what its text says.
+            raise Bad(f"its audio is longer than `audio.max_seconds` ({self._settings.max_seconds:g})")
+        frames = ceil_div(count, HOP)
         tokens = ceil_div(frames, ENCODER_STRIDE) // self._settings.pool
         if tokens == 0:
             raise Bad("its audio is too short for one token")
         return Measure(tokens, frames=frames)
 
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Samples:
-        return self._samples_of(data)
-
-    def _samples_of(self, data: MediaData) -> Samples:
-        samples = decode_sound(data, self._settings.sample_rate, self._max_samples)
-        if len(samples) > self._max_samples:
-            # If it were cut, it would no longer say what its text says.
-            raise Bad(f"its audio is longer than `audio.max_seconds` ({self._settings.max_seconds:g})")
-        return samples
+        rate = self._settings.sample_rate
+        return fitted_to_index(decode_sound(data, rate, self._max_samples + rate), measure.frames * HOP, rate)
 
     def _blank(self, measure: Measure) -> Samples:
         return np.zeros(0, np.float32)

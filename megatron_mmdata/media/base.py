@@ -205,6 +205,8 @@ class Modality:
     """The mark, with the tokens that a chat template writes around it."""
     buckets: tuple[Bucket, ...] = ()
     """The sizes that the recipe fixes. It is empty if each item gets a size of its own."""
+    trusts_headers = True
+    """Whether a sound's length is taken from its header where that is exact. Otherwise indexing decodes it."""
     has_one_shape = False
     """Whether every picture, frame or sound gives a tensor of the same shape."""
     frame_rate = 2.0

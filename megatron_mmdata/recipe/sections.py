@@ -194,6 +194,12 @@ def _field_or_number(value: object, key: str) -> str | float:
     return real(0)(value, key)
 
 
+def _keep_per(values: object, key: str) -> Keywords:
+    """Reads a mapping from the names of kept fields to what each has a value for."""
+    read_kind = choice("token", "label", "document")
+    return keywords({name: read_kind(kind, f"{key}.{name}") for name, kind in keywords(values, key).items()}, key)
+
+
 def _mask(value: object, key: str) -> str:
     return NO_MASK if normalise(value) in (NO_MASK, "false") else _name(value, key)
 
@@ -366,11 +372,13 @@ class Source(Settings):
     mask: str | None = setting(_mask, None)
     loss_weight: str | float | None = setting(_field_or_number, None)
     keep: tuple[str, ...] = setting(several(_name, may_be_empty=True), ())
+    keep_per: Keywords = setting(_keep_per, Keywords())
     unused_fields: str | None = setting(choice("stop", "ignore"), None)
     special_strings: str | None = setting(auto_or(choice("text", "tokens")), None)
     image: tuple[str, ...] = setting(several(_name), ())
     video: tuple[str, ...] = setting(several(_name), ())
     audio: tuple[str, ...] = setting(several(_name), ())
+    sound_length: str | None = setting(choice("header", "decoded"), None)
     media_root: str | None = setting(_name, None)
     map: str | None = setting(function_name, None)
     map_args: Keywords = setting(keywords, Keywords())
@@ -397,6 +405,11 @@ class Source(Settings):
                 f"The source {shown(self.path[0])} has `text` and `prompt_format`, but no `caption_prompt`. Add one, "
                 "or remove `prompt_format`."
             )
+        for name in self.keep_per:
+            if not any(name == kept or name.startswith(f"{kept}.") for kept in self.keep):
+                raise RecipeError(
+                    f"The source {shown(self.path[0])} has {shown(name)} in `keep_per`, but not in `keep`. Add it."
+                )
         for key, others in EXCLUSIVE_KEYS.items():
             for other in others:
                 if getattr(self, key) and getattr(self, other):

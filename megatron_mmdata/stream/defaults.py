@@ -16,7 +16,7 @@ from ..tokenize.load import load_tokenizer
 from .fim import cut_of
 
 PLAIN_KEYS = ("shuffle", "sample_by", "exclude_keeps_inputs", "max_bad")
-PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings", "unused_fields")
+PLAIN_KEYS_OF_SOURCE = ("unit_bytes", "special_strings", "unused_fields", "sound_length")
 """These keys take the saved value as it is."""
 
 Values = dict[str, Any]

@@ -18,7 +18,12 @@ SETTINGS_BEFORE_RECORDED = {
 """These values applied to every stream whose fingerprint lacks the key."""
 
 DEFAULTS_BEFORE_RECORDED = {"bos": False, "eos": True, "sample_by": "line"}
-SOURCE_DEFAULTS_BEFORE_RECORDED = {"fim.cut": "tokens", "special_strings": "text", "unused_fields": "ignore"}
+SOURCE_DEFAULTS_BEFORE_RECORDED = {
+    "fim.cut": "tokens",
+    "special_strings": "text",
+    "unused_fields": "ignore",
+    "sound_length": "decoded",
+}
 """Unset keys had these values in every stream whose fingerprint has no `defaults`."""
 
 

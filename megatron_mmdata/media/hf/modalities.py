@@ -31,7 +31,7 @@ from ..decode import (
     size_of,
     upright_size,
 )
-from ..sound import Samples, count_samples, decode_sound, sound_of_video
+from ..sound import Samples, count_samples, decode_sound, fitted_to_index, sound_of_video
 from ..tiler import stretched
 from .fast_paths import MIN_SIDE, TILES, FastPath
 from .keywords import Keywords
@@ -575,7 +575,7 @@ class ProcessorSounds(ProcessorModality[int]):
             raise Bad(f"its audio is longer than the {window / self.rate:g} seconds at which the processor cuts")
 
     def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
-        samples = count_samples(blob, self.rate)
+        samples = count_samples(blob, self.rate, trusts_header=self.trusts_headers)
         self.check_length(samples)
         expansion = self._expansion_for(samples)
         try:
@@ -610,10 +610,7 @@ class ProcessorSounds(ProcessorModality[int]):
         return expansion
 
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
-        samples = decode_sound(data, self.rate)
-        if len(samples) != measure.frames:
-            raise Bad("its audio is not as long as its header gave")
-        return Medium(self.name, samples)
+        return Medium(self.name, fitted_to_index(decode_sound(data, self.rate), measure.frames, self.rate))
 
     def _preview(self, medium: Medium, measure: Measure) -> Previews:
         return []
