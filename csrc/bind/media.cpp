@@ -8,8 +8,8 @@
 
 #include <numeric>
 
-#include "../media/jpeg_batch.h"
 #include "../media/normalise.h"
+#include "../media/picture_batch.h"
 #include "../media/positions.h"
 #include "arrays.h"
 
@@ -43,8 +43,7 @@ Bytes fit(const Fitting& fitting, Rgb<> pixels, Header stored, int64_t shrink, S
   Bytes fitted = pooled<uint8_t>({size.first, size.second, 3});
   nb::gil_scoped_release released;
   const Fitter fitter(fitting, picture, {fitted.data(), size.first, size.second});
-  const int64_t down = pixels.stride(0), across = pixels.stride(1);
-  fitter.fit({pixels.data() + fitter.down.begin * down + fitter.across.begin * across, down, across});
+  fitter.fit({pixels.data(), pixels.stride(0), pixels.stride(1)});
   return fitted;
 }
 
@@ -67,37 +66,47 @@ void paint(Fitting fitting, Rgb<> pixels, Size resized, Size size, Size patches,
   fitting.resized = resized;
   nb::gil_scoped_release released;
   const Fitter fitter(fitting, picture, canvas);
-  const int64_t down = pixels.stride(0), across = pixels.stride(1);
-  fitter.fit({pixels.data() + fitter.down.begin * down + fitter.across.begin * across, down, across});
+  fitter.fit({pixels.data(), pixels.stride(0), pixels.stride(1)});
 }
 
-// Decodes a whole JPEG to RGB, as it is stored.
-Bytes decode(const libjpeg::Library& library, nb::bytes data, Header header, int64_t shrink) {
-  const ImageHeader stored = checked(header, shrink);
-  const size_t height = Side{stored.height, shrink}.pixels(), width = Side{stored.width, shrink}.pixels();
+// Decodes a whole picture to RGB, as it is stored, and returns that with its orientation.
+std::pair<Bytes, uint32_t> decode(const Decoders& decoders, nb::bytes data, int64_t shrink) {
+  require(shrink > 0, "the picture is empty");
   const std::string_view bytes = view(data);
-  Bytes pixels = pooled<uint8_t>({height, width, 3});
+  Pooled rgb;
+  ImageHeader stored;
+  size_t height, width;
   try {
     nb::gil_scoped_release released;
-    JpegRows<uint8_t> jpeg(library, bytes, stored, shrink, 0, 0, width);
-    jpeg.read(pixels.data(), 3 * width, height);
-    jpeg.finish();
-  } catch (const JpegError& error) {
+    const Picture picture(decoders, bytes);
+    stored = picture.header;
+    height = Side{stored.height, shrink}.pixels(), width = Side{stored.width, shrink}.pixels();
+    rgb = Pooled(3 * height * width);
+    picture.decode(shrink, static_cast<uint8_t*>(rgb.get()));
+  } catch (const DecodeError& error) {
     throw std::invalid_argument(error.what());
   }
-  return pixels;
+  return {adopt<uint8_t>(rgb.release(), {height, width, 3}), stored.orientation};
 }
 
-// Constructs a JpegBatch whose pictures fill `out` one after another. Each source is either bytes or a file range. A
+// A Layout has the upright size that a picture must have, or zeros, and its canvases. Each of those has the size to
+// resize to, or zeros for the fitting's own rule, and the size to which that is cropped or padded.
+using Layout = std::pair<Size, std::vector<std::pair<Size, Size>>>;
+
+// Constructs a PictureBatch whose canvases fill `out` one after another. Each source is either bytes or a file range. A
 // tuple cannot change, so keeping `sources` alive keeps the bytes in it alive too.
-void make_batch(JpegBatch* self, const libjpeg::Library& library, const Fitting& fitting, bool fast, nb::tuple sources,
-                const std::vector<Size>& sizes, Size patches, Out out) {
-  require(sources.size() == sizes.size(), "each picture needs a size");
-  std::vector<JpegBatch::Job> jobs(sizes.size());
+void make_batch(PictureBatch* self, const Decoders& decoders, const Fitting& fitting, bool fast, nb::tuple sources,
+                const std::vector<Layout>& layouts, Size patches, Out out) {
+  require(sources.size() == layouts.size(), "each picture needs a layout");
+  std::vector<PictureBatch::Job> jobs(layouts.size());
   size_t used = 0;
   for (size_t i = 0; i < jobs.size(); ++i) {
-    jobs[i].canvas = canvas_at(out.data() + used, sizes[i], patches);
-    used += size_t(3) * sizes[i].first * sizes[i].second;
+    std::tie(jobs[i].height, jobs[i].width) = layouts[i].first;
+    for (const auto& [resized, size] : layouts[i].second) {
+      require(!resized.first == !resized.second, "a size is empty");
+      jobs[i].targets.push_back({resized, canvas_at(out.data() + used, size, patches)});
+      used += size_t(3) * size.first * size.second;
+    }
     if (nb::isinstance<nb::bytes>(sources[i])) {
       jobs[i].bytes = view(nb::borrow<nb::bytes>(sources[i]));
     } else {
@@ -107,7 +116,7 @@ void make_batch(JpegBatch* self, const libjpeg::Library& library, const Fitting&
     }
   }
   require(used == out.size(), "the pictures do not fill the array");
-  new (self) JpegBatch(library, fitting, fast, std::move(jobs));
+  new (self) PictureBatch(decoders, fitting, fast, std::move(jobs));
 }
 
 // Normalises [pictures, pixels, 3] into [pictures, 3, repeats, pixels]. If `counts` is given, the pictures come in
@@ -155,14 +164,23 @@ void bind_media(nb::module_& module) {
             return fitting.max_shrink(checked(stored, 1), size.first, size.second);
           },
           "stored"_a, "size"_a);
-  nb::class_<libjpeg::Library>(module, "Libjpeg").def("decode", decode, "data"_a, "stored"_a, "shrink"_a);
-  module.def("find_libjpeg", [](nb::bytes path) { return libjpeg::find(path.c_str()); }, "path"_a);
-  nb::class_<JpegBatch>(module, "JpegBatch")
-      .def("__init__", make_batch, "library"_a, "fitting"_a, "fast"_a, "sources"_a, "sizes"_a, "patches"_a,
+  nb::class_<Decoders>(module, "Decoders")
+      .def(
+          "__init__",
+          [](Decoders* self, nb::bytes jpeg, nb::bytes png, nb::bytes webp) {
+            new (self) Decoders{libjpeg::find(jpeg.c_str()), libdeflate::find(png.c_str()), libwebp::find(webp.c_str())};
+          },
+          "jpeg"_a, "png"_a, "webp"_a)
+      .def_prop_ro("has_jpeg", [](const Decoders& decoders) { return bool(decoders.jpeg); })
+      .def_prop_ro("has_png", [](const Decoders& decoders) { return bool(decoders.png); })
+      .def_prop_ro("has_webp", [](const Decoders& decoders) { return bool(decoders.webp); })
+      .def("decode", decode, "data"_a, "shrink"_a);
+  nb::class_<PictureBatch>(module, "PictureBatch")
+      .def("__init__", make_batch, "decoders"_a, "fitting"_a, "fast"_a, "sources"_a, "layouts"_a, "patches"_a,
            "out"_a.noconvert(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 8>())
-      .def("work", &JpegBatch::work, "seconds"_a, WithoutGil())
-      .def("reading", &JpegBatch::reading)
-      .def_ro("left_over", &JpegBatch::left_over);
+      .def("work", &PictureBatch::work, "seconds"_a, WithoutGil())
+      .def("reading", &PictureBatch::reading)
+      .def_ro("left_over", &PictureBatch::left_over);
   module.def("recycled_bytes", [](size_t count) { return pooled<uint8_t>({count}); }, "count"_a);
   module.def("normalise", normalised, "rgb"_a.noconvert(), "repeats"_a, "centre"_a, "scale"_a, "divide"_a = false,
              "counts"_a = std::vector<size_t>());

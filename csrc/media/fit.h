@@ -96,12 +96,36 @@ struct Strided {
   Strided transposed() const { return {data, across, down}; }
 };
 
+#ifdef __x86_64__
+// Copies pixels four at a time from one step to the other, of which one is 3 bytes and one is 4. It stops before it
+// would touch the last pixel, and returns how many it has copied.
+template <int kFromStep, int kToStep>
+__attribute__((target("avx2"))) int64_t repack(const uint8_t* from, uint8_t* to, int64_t count) {
+  const __m128i order = kFromStep == 3 ? _mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0)
+                                       : _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+  int64_t done = 0;
+#pragma GCC unroll 4
+  for (; done < count - 6; done += 4) {
+    const __m128i four = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + kFromStep * done));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + kToStep * done), _mm_shuffle_epi8(four, order));
+  }
+  return done;
+}
+#endif
+
 // Copies `count` pixels between two strides. Copying four bytes is faster than three, and is safe because the fourth
 // lies before another pixel. That may not hold at the two ends, so those pixels are copied exactly.
 inline void copy_pixels(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step, int64_t count) {
+  if (from_step == 4 && to_step == 4) return void(std::memcpy(to, from, 4 * count - 1));
+  int64_t done = 0;
+#ifdef __x86_64__
+  if (simd() != Simd::baseline && from_step == 3 && to_step == 4) done = repack<3, 4>(from, to, count);
+  if (simd() != Simd::baseline && from_step == 4 && to_step == 3) done = repack<4, 3>(from, to, count);
+#endif
   std::memcpy(to, from, 3);
 #pragma GCC unroll 4
-  for (int64_t i = 1; i < count - 1; ++i) std::memcpy(to + i * to_step, from + i * from_step, 4);
+  for (int64_t i = std::max<int64_t>(done, 1); i < count - 1; ++i)
+    std::memcpy(to + i * to_step, from + i * from_step, 4);
   std::memcpy(to + (count - 1) * to_step, from + (count - 1) * from_step, 3);
 }
 
@@ -145,10 +169,11 @@ class Fitter {
     const Taps &first = down_first ? down : across, &second = down_first ? across : down;
     const int64_t long_side = whole_bands(second.span() + second.size), lines = whole_bands(first.count());
     const auto halfway = scratch(lines * long_side), done = scratch(second.count() * lines);
+    const BandResampler first_pass(first), second_pass(second);
     for (int64_t line = 0; line < second.span(); line += kBand)
-      resample_band(next_band(std::min(kBand, second.span() - line)), stride, first, &halfway[line], long_side);
+      first_pass(next_band(std::min(kBand, second.span() - line)), stride, &halfway[line], long_side);
     for (int64_t line = 0; line < lines; line += kBand)
-      resample_band(&halfway[line * long_side], long_side, second, &done[line], lines);
+      second_pass(&halfway[line * long_side], long_side, &done[line], lines);
     Strided fitted{reinterpret_cast<const uint8_t*>(done.get()), 4 * lines, 4};
     if (down_first) fitted = fitted.transposed();
     paint([&](int64_t row, uint8_t* out) {
@@ -156,8 +181,13 @@ class Fitter {
     });
   }
 
-  // Resizes a picture that is in memory. `needed` starts at the first pixel that the taps need.
-  void fit(Strided needed) const {
+  // Resizes a whole upright picture that is in memory.
+  void fit(Strided picture) const {
+    fit_part({picture.data + down.begin * picture.down + across.begin * picture.across, picture.down, picture.across});
+  }
+
+  // Resizes a part of an upright picture that is in memory. `needed` starts at the first pixel that the taps need.
+  void fit_part(Strided needed) const {
     const Taps& first = down_first ? down : across;
     if (down_first) needed = needed.transposed();
     const int64_t stride = first.span() + first.size;

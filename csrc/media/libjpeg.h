@@ -1,15 +1,13 @@
 // This file calls the libjpeg-turbo that Pillow has loaded. So we link nothing, and our pixels are Pillow's own.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <csetjmp>
 #include <cstddef>
 #include <cstdio>
 #include <optional>
-#include <stdexcept>
-#include <type_traits>
 #include <utility>
+
+#include "shared_object.h"
 
 #if __has_include(<jconfig.h>) && __has_include(<jpeglib.h>)
 #include <jconfig.h>
@@ -21,12 +19,6 @@
 #endif
 
 namespace mmdata {
-
-// A JpegError carries the message of any error or warning from the library.
-struct JpegError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 namespace libjpeg {
 
 // These are the versions of the library's interface, each with its size of jpeg_decompress_struct. Wheels and Debian
@@ -75,14 +67,14 @@ class Decompressor {
   Decompressor(const Decompressor&) = delete;
   ~Decompressor() { destroy_(&state); }
 
-  // Calls a function of the library, and throws JpegError if that fails. The longjmp crosses only the library's own
+  // Calls a function of the library, and throws DecodeError if that fails. The longjmp crosses only the library's own
   // frames, so it skips no destructor.
   template <class Result, class... Parameters, class... Arguments>
   Result call(Result (*function)(j_decompress_ptr, Parameters...), Arguments... arguments) {
     if (setjmp(errors_.escape)) {
       char text[JMSG_LENGTH_MAX];
       errors_.format_message(reinterpret_cast<j_common_ptr>(&state), text);
-      throw JpegError(text);
+      throw DecodeError(text);
     }
     return function(&state, arguments...);
   }
@@ -94,10 +86,7 @@ class Decompressor {
 
 // Returns the library that the shared object at `path` links to, if it is a libjpeg-turbo whose layout we know.
 inline std::optional<Library> find(const char* path) {
-  void* handle = sizeof(void*) == 8 ? ::dlopen(path, RTLD_LAZY) : nullptr;  // it is never closed
-  auto bind = [&](auto& function, const char* name) {
-    return handle && (function = reinterpret_cast<std::decay_t<decltype(function)>>(::dlsym(handle, name)));
-  };
+  const SharedObject bind(path);
   Library library;
   if (!(bind(library.std_error, "jpeg_std_error") && bind(library.create, "jpeg_CreateDecompress") &&
         bind(library.destroy, "jpeg_destroy_decompress") && bind(library.mem_src, "jpeg_mem_src") &&
@@ -111,7 +100,7 @@ inline std::optional<Library> find(const char* path) {
     try {
       Decompressor accepted(library);
       return library;
-    } catch (const JpegError&) {
+    } catch (const DecodeError&) {
     }
   }
   return {};

@@ -1,6 +1,5 @@
-// This file does the second pass of a resize as weighted sums of whole rows. It gives the same pixels as
-// `resample_band` but is faster: it wastes no vector lane on a fourth byte or on a tap of zero weight, and what it
-// reads stays in the cache.
+// This file does the second pass of a resize as weighted sums of whole rows. It gives the same pixels as a second
+// BandResampler but is faster, since what it reads stays in the cache.
 #pragma once
 
 #include <memory>
@@ -19,9 +18,10 @@ class Rows {
   Rows(const Taps& across, const Taps& down)
       : across_(across),
         down_(down),
+        first_pass_(across),
         // A stride of an odd number of cache lines spreads the rows over the cache's sets.
         stride_((3 * across.count() + 2 * kSlack + 63) / 64 * 64 | 64),
-        kept_((down.size + 2 * kBand - 1) / kBand * kBand),
+        kept_(power_of_two_from(down.size + kBand)),
         columns_((across.count() + kBand) * kBand),
         rows_(new uint8_t[kept_ * stride_]) {}
 
@@ -29,16 +29,15 @@ class Rows {
   // the callback that `Fitter::fit_bands` describes.
   template <class NextBand>
   void write(int64_t row, uint8_t* out, int64_t in_stride, NextBand& next_band) {
-    const int64_t start = down_.starts[row], stop = std::min(start + down_.size, down_.span());
+    const int64_t start = down_.starts[row], stop = down_.stops[row];
     for (; lines_ < stop; lines_ += kBand) {
-      resample_band(next_band(std::min(kBand, down_.span() - lines_)), in_stride, across_, columns_.data(), kBand);
+      first_pass_(next_band(std::min(kBand, down_.span() - lines_)), in_stride, columns_.data(), kBand);
       turn(line(lines_));
     }
     pairs_.clear();
     for (int64_t at = start, half = 0; at < stop; ++at) {
-      const int64_t tap = row * down_.size + at - start;
-      const Quad& quad = down_.quads[tap / 4];
-      const int16_t high = quad.high[tap % 4], low = down_.narrow_bits ? down_.narrow[tap] : quad.low[tap % 4];
+      const int64_t tap = down_.first_tap(row) + at - start;
+      const int16_t high = down_.high[tap], low = down_.narrow_bits ? down_.narrow[tap] : down_.low[tap];
       if (!high && !low) continue;
       if (!half) pairs_.push_back({{line(at), line(at)}});
       Pair& pair = pairs_.back();
@@ -55,17 +54,12 @@ class Rows {
     int16_t high[2] = {}, low[2] = {};
   };
 
-  uint8_t* line(int64_t number) const { return &rows_[number % kept_ * stride_]; }
+  static int64_t power_of_two_from(int64_t least) { return int64_t(2) << (63 - __builtin_clzll(least - 1)); }
+
+  uint8_t* line(int64_t number) const { return &rows_[(number & (kept_ - 1)) * stride_]; }
 
   __attribute__((target("avx2"))) static __m256i load(const void* from) {
     return _mm256_loadu_si256(static_cast<const __m256i*>(from));
-  }
-
-  // Returns a vector that repeats two 16-bit weights.
-  __attribute__((target("avx2"))) static __m256i twice(const int16_t* weights) {
-    int32_t both;
-    std::memcpy(&both, weights, 4);
-    return _mm256_set1_epi32(both);
   }
 
   // Transposes the band that the first pass wrote as columns into rows of RGB, four columns at a time.
@@ -89,6 +83,7 @@ class Rows {
   // Writes the weighted sum of the rows in `pairs_`. The weights have `bits` bits after the point.
   template <bool kNarrow>
   __attribute__((target("avx2"))) void sum(uint8_t* out, int bits) const {
+    using resampling::twice;
     const __m256i zero = _mm256_setzero_si256();
     const Pair *first = pairs_.data(), *stop = first + pairs_.size();
     for (int64_t x = 0, bytes = 3 * across_.count(); x < bytes; x += 32) {
@@ -112,6 +107,7 @@ class Rows {
   }
 
   const Taps &across_, &down_;
+  const BandResampler first_pass_;
   const int64_t stride_, kept_;
   int64_t lines_ = 0;
   std::vector<Pixel> columns_;

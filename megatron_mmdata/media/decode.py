@@ -4,6 +4,7 @@ A picture comes out upright, as uint8 RGB of shape [height, width, 3].
 """
 
 import functools
+import importlib.util
 import io
 import itertools
 import logging
@@ -72,12 +73,24 @@ def size_of(pixels: Pixels) -> Size:
 
 
 @functools.cache
-def libjpeg() -> _native.Libjpeg | None:
-    """Returns the libjpeg-turbo that Pillow links to, so that native code decodes the same pixels as Pillow."""
-    library = _native.find_libjpeg(os.fsencode(getattr(PIL.Image.core, "__file__", "")))
-    if library is None:
+def decoders() -> _native.Decoders:
+    """Returns the libraries with which native code decodes. Those for JPEG and WebP are the ones that Pillow uses."""
+    found = _native.Decoders(
+        jpeg=_file_of("PIL._imaging"), png=_file_of("deflate._deflate"), webp=_file_of("PIL._webp")
+    )
+    if not found.has_jpeg:
         log.warning("This Pillow does not link to libjpeg-turbo, so JPEGs load more slowly. Its wheel on PyPI does.")
-    return library
+    if not found.has_png:
+        log.warning("This `deflate` does not expose libdeflate, so PNGs load more slowly. Its wheel on PyPI does.")
+    if not found.has_webp:
+        log.warning("This Pillow does not link to libwebp, so WebPs load more slowly or not at all. Its wheel does.")
+    return found
+
+
+def _file_of(module: str) -> bytes:
+    """Returns the path of an extension module, or nothing if its package was built without it."""
+    spec = importlib.util.find_spec(module)
+    return os.fsencode(spec.origin or "") if spec else b""
 
 
 def upright_size(blob: Blob) -> Size:
@@ -127,10 +140,15 @@ def decode_picture(data: MediaData, shrink: int = 1) -> Pixels:
     data = as_bytes(data)
     header = Header(*_native.image_header(data))
     _check_size(header.height, header.width)
-    pixels = _decode_with_libjpeg(data, shrink)
-    if pixels is not None:
-        return _turned_upright(pixels, header.orientation)
+    try:
+        return _turned_upright(*decoders().decode(data, shrink))
+    except ValueError as error:
+        # Only the text tells libjpeg's errors apart, since their codes depend on how it was built.
+        if "premature end" in str(error).lower():
+            # Pillow would fill in the missing rows if anything in the process has set LOAD_TRUNCATED_IMAGES.
+            raise Bad("its picture is cut short") from None
 
+    # Pillow knows more formats than native code does, and forgives more.
     picture = _open_picture(data)
     _check_size(picture.height, picture.width)
     orientation = header.orientation if header.height else _orientation_of(picture)
@@ -144,24 +162,6 @@ def decode_picture(data: MediaData, shrink: int = 1) -> Pixels:
 def ceil_div(dividend: int, divisor: int) -> int:
     """Returns the quotient, rounded up."""
     return -(-dividend // divisor)
-
-
-def _decode_with_libjpeg(data: bytes, shrink: int) -> Pixels | None:
-    """Returns the pixels of a JPEG as they are stored, or None if Pillow has to decode the picture."""
-    header = jpeg_header(data)
-    if header is None:
-        return None
-    library = libjpeg()
-    if library is None:
-        return None
-    try:
-        return library.decode(data, header, shrink)
-    except ValueError as error:
-        # Only the text tells libjpeg's errors apart, since their codes depend on how it was built.
-        if "premature end" in str(error).lower():
-            # Pillow would fill in the missing rows if anything in the process has set LOAD_TRUNCATED_IMAGES.
-            raise Bad("its picture is cut short") from None
-        return None  # Pillow forgives more than we do.
 
 
 def _open_picture(data: bytes) -> PIL.Image.Image:

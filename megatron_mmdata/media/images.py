@@ -386,7 +386,7 @@ class Images(Visual):
         if self._augment and any(item.seed is not None for item in items):
             left_over: dict[int, bytes | None] = dict.fromkeys(range(len(items)))
         else:
-            left_over = self._tiler.fit_jpegs(items, tiles, fast=self._shrinks_jpegs)
+            left_over = self._tiler.fit_items(items, tiles, fast=self._shrinks_jpegs)
         for index, data in left_over.items():
             tiles[offsets[index] : offsets[index + 1]] = decode_or_blank(items[index], self.decode, self._blank, data)
         return self._compact(tiles, items)

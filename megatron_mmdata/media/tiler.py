@@ -16,7 +16,7 @@ from .. import _native
 from ..runtime.threads import sleep_or_cancel, watched
 from .base import FileRange, MediaItem
 from .blobs import as_bytes
-from .decode import UPRIGHT, Header, Pixels, Size, libjpeg, size_of
+from .decode import UPRIGHT, Header, Pixels, Size, decoders, size_of
 
 CANCEL_CHECK_SECONDS = 0.5
 """Native code works for this long before it returns to see whether the Loader has been closed."""
@@ -35,6 +35,24 @@ class Tiling(NamedTuple):
 
 
 WHOLE = Tiling()
+
+
+class Canvas(NamedTuple):
+    """A Canvas is one resized copy of a picture, which fills one tile or is cut into several."""
+
+    resized: Size
+    size: Size
+    """The size to which the resized picture is cropped or padded."""
+
+
+class Layout(NamedTuple):
+    """A Layout has the canvases that the caller has chosen for an upright picture of some size."""
+
+    size: Size
+    canvases: Sequence[Canvas]
+
+
+UNSPECIFIED = Size(0, 0)
 
 
 class Normalization(NamedTuple):
@@ -111,18 +129,29 @@ class Tiler:
         self.paint(pixels, size, size, out)
         return out
 
-    def fit_jpegs(self, items: Sequence[MediaItem], out: Pixels, *, fast: bool) -> dict[int, bytes | None]:
-        """Reads, decodes and fits the ordinary JPEGs among the items, each into its own part of `out`.
+    def fit_items(self, items: Sequence[MediaItem], out: Pixels, *, fast: bool) -> dict[int, bytes | None]:
+        """Does as `paint_items`, but gives each picture the size of its measure by the fitting's own rule.
+
+        With `fast`, JPEGs are shrunk while they are decoded.
+        """
+        layouts = [_fitted_to(item.measure.height, item.measure.width) for item in items]
+        return self._run_batch(items, layouts, out, fast)
+
+    def paint_items(
+        self, items: Sequence[MediaItem], layouts: Sequence[Layout], out: Pixels
+    ) -> dict[int, bytes | None]:
+        """Reads and decodes the ordinary JPEGs, PNGs and WebPs among the items, and paints their canvases into `out`.
 
         A thread that gives up the GIL can wait 5 ms to get it back, so this gives it up once for the whole
         micro-batch. Returns the indices of the items that it left to the caller, each with its bytes if they were read.
         """
-        library = libjpeg()
-        if library is None:
-            return dict.fromkeys(range(len(items)))
+        return self._run_batch(items, layouts, out, fast=False)
+
+    def _run_batch(
+        self, items: Sequence[MediaItem], layouts: Sequence[Layout], out: Pixels, fast: bool
+    ) -> dict[int, bytes | None]:
         sources = tuple(_range_or_bytes(item) for item in items)
-        sizes = [(item.measure.height, item.measure.width) for item in items]
-        batch = _native.JpegBatch(library, self.fitting, fast, sources, sizes, self.tiling, out)
+        batch = _native.PictureBatch(decoders(), self.fitting, fast, sources, layouts, self.tiling, out)
 
         def current_read() -> tuple[str, float] | None:
             reading = batch.reading()
@@ -140,6 +169,12 @@ class Tiler:
             source = sources[index]
             left_over[index] = source if isinstance(source, bytes) else None
         return left_over
+
+
+@functools.lru_cache(maxsize=1024)
+def _fitted_to(height: int, width: int) -> Layout:
+    """Returns the layout that takes a picture of any size, and leaves the resizing to the fitting's own rule."""
+    return Layout(UNSPECIFIED, [Canvas(UNSPECIFIED, Size(height, width))])
 
 
 def _range_or_bytes(item: MediaItem) -> FileRange | bytes:

@@ -19,6 +19,8 @@ from megatron_mmdata import _native
 from megatron_mmdata.media import images, tiler
 from megatron_mmdata.media.decode import Size
 
+PNG_AND_WEBP_TESTS = ROOT / "tests" / "media" / "test_png_webp.py"
+
 
 def turned(orientation):
     exif = Image.Exif()
@@ -51,6 +53,10 @@ def upright(data):
     return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
 
 
+def no_decoders():
+    return _native.Decoders(b"", b"", b"")
+
+
 def forbid_the_other_path(monkeypatch):
     monkeypatch.setattr(images.Images, "decode", None)
 
@@ -76,7 +82,16 @@ def test_pixels_of_the_bilinear_filter_and_of_views_are_pillows():
 
 @pytest.mark.launch
 def test_pixels_are_the_same_without_avx2():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "are_pillows or normalised_alike"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        PNG_AND_WEBP_TESTS,
+        "-k",
+        "are_pillows or normalised_alike",
+    ]
     assert "passed" in run(command, env={"MMDATA_SIMD": "baseline"}, timeout=200)
 
 
@@ -89,9 +104,9 @@ def test_every_path_gives_the_same_pixels(tmp_path, monkeypatch, decode):
     native = loaded(path, **settings)
     cells = write_parquet(tmp_path / "a.parquet", image=files, text=[str(n) for n in range(len(files))])
     assert torch.equal(loaded(cells, **settings), native) and torch.equal(native[0], native[-1])
-    monkeypatch.setattr(tiler, "libjpeg", lambda: None)
+    monkeypatch.setattr(tiler, "decoders", no_decoders)
     assert torch.equal(loaded(path, **settings), native)  # one by one, and whole
-    monkeypatch.setattr("megatron_mmdata.media.decode.libjpeg", lambda: None)
+    monkeypatch.setattr("megatron_mmdata.media.decode.decoders", no_decoders)
     assert torch.equal(loaded(path, **settings), native)  # by Pillow
 
 
@@ -106,7 +121,8 @@ def test_patches_are_laid_out_as_for_other_formats(tmp_path, monkeypatch):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "Qwen2VLImageProcessor"}))
     files = [saved(noise(*size), "JPEG") for size in ((150, 70), (60, 110), (20, 30))]
     image = {"processor": str(tmp_path), "token_id": 300}
-    [expected] = one_pass(recipe_for(tar_of(tmp_path / "png", [saved(upright(data)) for data in files]), image=image))
+    bitmaps = [saved(upright(data), "BMP") for data in files]
+    [expected] = one_pass(recipe_for(tar_of(tmp_path / "bmp", bitmaps), image=image))
     forbid_the_other_path(monkeypatch)
     assert_same(one_pass(recipe_for(tar_of(tmp_path / "jpeg", files), image=image))[0], expected)
 
@@ -144,8 +160,10 @@ def test_work_goes_on_where_a_stint_ended(tmp_path, monkeypatch):
     assert_same(take(recipe, 1, micro_batch_size=3, workers=2)[0], expected)
 
 
-def test_a_library_that_is_not_libjpeg_is_not_used():
-    assert _native.find_libjpeg(os.fsencode(_native.__file__)) is None is _native.find_libjpeg(b"/no/such/file")
+@pytest.mark.parametrize("path", [os.fsencode(_native.__file__), b"/no/such/file", b""])
+def test_a_library_that_is_no_decoder_is_not_used(path):
+    found = _native.Decoders(path, path, path)
+    assert not (found.has_jpeg or found.has_png or found.has_webp)
 
 
 @pytest.mark.launch

@@ -1,5 +1,5 @@
-// This file reads, decodes and resizes the ordinary JPEGs of a micro-batch without the GIL. Any other picture, and any
-// failure, is left to Python, which tries again and says what is wrong.
+// This file reads, decodes and resizes the ordinary pictures of a micro-batch without the GIL. Any other picture, and
+// any failure, is left to Python, which tries again and says what is wrong.
 #pragma once
 
 #include <fcntl.h>
@@ -10,12 +10,9 @@
 #include <chrono>
 #include <string>
 
-#include "jpeg.h"
+#include "picture.h"
 
 namespace mmdata {
-
-// This is the size at which Pillow refuses a picture as a decompression bomb.
-inline constexpr int64_t kMaxPixels = 178'956'970;
 
 // A FileRange says where a picture's bytes lie in a local file.
 struct FileRange {
@@ -44,18 +41,20 @@ struct FileRange {
   }
 };
 
-// A JpegBatch works through the pictures of one micro-batch.
-class JpegBatch {
+// A PictureBatch works through the pictures of one micro-batch.
+class PictureBatch {
  public:
   struct Job {
     std::optional<FileRange> range;
     std::string_view bytes;  // the picture itself, if there is no range
-    Canvas canvas;
+    std::vector<Target> targets;
+    // If these are not 0, the targets were chosen for an upright picture of this size, and fit no other.
+    int64_t height, width;
   };
   std::vector<size_t> left_over;  // the indices of the jobs that are left to Python
 
-  JpegBatch(const libjpeg::Library& library, const Fitting& fitting, bool fast, std::vector<Job> jobs)
-      : library_(library), fitting_(fitting), fast_(fast), jobs_(std::move(jobs)) {}
+  PictureBatch(const Decoders& decoders, const Fitting& fitting, bool fast, std::vector<Job> jobs)
+      : decoders_(decoders), fitting_(fitting), fast_(fast), jobs_(std::move(jobs)) {}
 
   // Works on the next pictures, and returns whether all are done. It starts no further picture after `seconds`, so that
   // the caller can be cancelled.
@@ -92,19 +91,18 @@ class JpegBatch {
       if (!was_read) return false;
       bytes = {buffer_.data(), size_t(job.range->size)};
     }
-    const ImageHeader stored = bytes.substr(0, 2) == "\xff\xd8" ? read_image_header(bytes) : ImageHeader{};
-    const int64_t pixels = int64_t(stored.height) * stored.width;
-    if (pixels == 0 || pixels > kMaxPixels) return false;
-    const int64_t shrink = fast_ ? fitting_.max_shrink(stored, job.canvas.height, job.canvas.width) : 1;
     try {
-      fit_jpeg(library_, bytes, stored, shrink, fitting_, job.canvas);
+      const Picture picture(decoders_, bytes);
+      const Upright upright(picture.header, 1);
+      if (job.height && (job.height != upright.down.length || job.width != upright.across.length)) return false;
+      picture.fit(fitting_, fast_, job.targets);
       return true;
-    } catch (const JpegError&) {
+    } catch (const DecodeError&) {
       return false;
     }
   }
 
-  const libjpeg::Library library_;
+  const Decoders decoders_;
   const Fitting fitting_;
   const bool fast_;
   const std::vector<Job> jobs_;
