@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 
@@ -23,28 +23,41 @@ NO_STEP_SECONDS = 1e-4
 """A consumer that comes back sooner than this has no work for the threads to hide behind."""
 
 Item = TypeVar("Item")
+StageOnly = bool | Literal["media"]
+"""True gives a pipeline stage only the fields that it reads, and False gives it all. With "media", a middle stage gets
+all but the pixels and sounds, and so decodes nothing."""
 
 
 class Batcher:
     """A Batcher makes a Batch in two steps: `prepare`, in any thread at any time, and `finish`, in the consumer's."""
 
     def __init__(
-        self, stream: Stream, topology: Topology, *, device: torch.device, whole_rows: bool, stage_only: bool = False
+        self,
+        stream: Stream,
+        topology: Topology,
+        *,
+        device: torch.device,
+        whole_rows: bool,
+        stage_only: StageOnly = False,
     ) -> None:
         self._reader = stream.reader
         self._topology = topology
         self._device = device
-        self._stage_only = stage_only
+        self._drops_fields = stage_only is True
         self._builder = stream.builder(topology, whole_rows=whole_rows)
+        own_stages = Stages.of(topology, topology.pp_rank)
+        self._stages = own_stages if self._drops_fields else Stages.ALL
         # The last stage decodes too, to learn of any picture that fails: it must not train on its caption.
-        self._decode = not (stage_only and Stages.of(topology, topology.pp_rank) == Stages.MIDDLE)
+        self._decode = not (stage_only and own_stages == Stages.MIDDLE)
         self.readers = topology.dp_size
         """The number of processes that share the stream's rows."""
         has_kernels(device)  # so that its warning comes at the start
 
     def read(self, rows: Sequence[int], fetch: Fetch | None = None) -> Compact:
-        """Returns the rows with the fields of all pipeline stages."""
-        return self._reader.read(self._builder, rows, decode=self._decode, readers=self.readers, fetch=fetch)
+        """Returns the rows with the fields of this pipeline stage. The first has those of all stages."""
+        return self._reader.read(
+            self._builder, rows, decode=self._decode, stages=self._stages, readers=self.readers, fetch=fetch
+        )
 
     def fetch_ahead(self, rows_of: Callable[[int], Sequence[int]], end: int | None) -> FetchAhead:
         """Returns a fetcher of the remote media of micro-batches 0, 1, 2, ..., whose rows `rows_of` gives."""
@@ -52,7 +65,7 @@ class Batcher:
 
     def for_stage(self, compact: Compact, pp_rank: int) -> Compact:
         """Returns what is sent to a pipeline stage."""
-        if self._stage_only and pp_rank > 0:
+        if self._drops_fields and pp_rank > 0:
             return compact.for_stages(Stages.of(self._topology, pp_rank))
         return compact
 

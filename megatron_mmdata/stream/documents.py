@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from .. import _native
 from ..batch.builder import Compact
+from ..batch.fields import Stages
 from ..errors import DataError
 from ..index.checks import TOLERATED_BAD, allowed_bad, too_many_bad
 from ..index.lookup import document_id
@@ -72,7 +73,9 @@ class Documents:
     invalid: Sequence[int]
     """The positions of the documents that have an id outside the vocabulary."""
     decode: bool
-    """Whether the media is wanted."""
+    """Whether the media is read. A middle pipeline stage does without it."""
+    stages: Stages
+    """The pipeline stages whose fields are wanted."""
     readers: int
     """The number of processes that share the reading of the stream."""
     fetch: Callable[[Sequence[Segment]], Mapping[Range, bytes]]

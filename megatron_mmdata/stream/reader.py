@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .. import _native
 from ..batch.builder import Builder, Compact
+from ..batch.fields import Stages
 from ..encode.padding import Padding
 from ..encode.tokenize import delimiters_of
 from ..index.catalog import Catalog
@@ -93,13 +94,15 @@ class Reader:
         rows: Sequence[int],
         *,
         decode: bool = True,
+        stages: Stages = Stages.ALL,
         readers: int = 1,
         fetch: Fetch | None = None,
     ) -> Compact:
         """Returns the rows of one micro-batch. Rows past the stream's end become fillers, which come last.
 
-        Without `decode`, media is not read. `readers` is the number of processes that share the stream's rows. `fetch`
-        is for a caller that has fetched remote media ahead.
+        Without `decode`, media is not read. A field that none of the pipeline `stages` reads may be left out. `readers`
+        is the number of processes that share the stream's rows. `fetch` is for a caller that has fetched remote media
+        ahead.
         """
         located = self._plan.locate(rows)
         if self.on_growth:
@@ -113,7 +116,7 @@ class Reader:
             self.bad_samples.count_read(located)
         if invalid or self._always_runs_stages:
             fetch_segments = functools.partial(_fetch_segments, fetch or self._fetcher.fetch)
-            documents = Documents(compact, located, self._shards, invalid, decode, readers, fetch_segments)
+            documents = Documents(compact, located, self._shards, invalid, decode, stages, readers, fetch_segments)
             for stage in self._stages:
                 stage(documents)
         return compact

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _native
+from ..batch.fields import Stages
 from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
@@ -237,7 +238,7 @@ class LossInputsStage:
         if self._has_weights:
             weights = [shard.weight(shard.held_arrays(), document) for _, shard, document, _, _ in documents.segments]
             extras["loss_weights"] = torch.tensor(weights, dtype=torch.float32)
-        if self._kept_names and documents.decode:
+        if self._kept_names and documents.stages & Stages.ENDS:
             records = [_kept_fields(documents, segment) for segment in documents.segments]
             for position in documents.blanked:
                 records[position] = {name: _blank_like(value) for name, value in records[position].items()}
