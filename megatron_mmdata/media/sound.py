@@ -9,6 +9,7 @@ import math
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ LEAD_IN_SECONDS = 0.5
 """Decoding starts so much before a stretch, since a frame of a lossy codec depends on those before it."""
 MAX_MISSING_SECONDS = 0.1
 """Versions of FFmpeg differ by less than this in what they drop at the ends of a lossy sound."""
+MAX_AAC_PADDING = 4096
+"""An AAC encoder adds fewer samples than this before and after a sound."""
 FLOAT_WAV_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 FRAME_LIST_MAGIC = b"MMFRAMES"
 """A video that a record gives as a list of pictures starts with this, and has no sound."""
@@ -50,14 +53,10 @@ def sound_of_video(data: MediaData, rate: int) -> Samples | None:
     """Returns the sound that goes with a video's frames, from the first frame's time on, or None if it has none."""
     if as_blob(data).head(len(FRAME_LIST_MAGIC)) == FRAME_LIST_MAGIC:
         return None
-    start, end = stretch_of(data)
     try:
         with open_track(data, "audio") as track:
-            videos = track.container.streams.video
-            video_lead = track.origin() - Track(track.container, videos[0]).origin() if videos else 0.0
-            silence = np.zeros(min(MAX_SAMPLES, max(0, round((min(video_lead, end) - start) * rate))), np.float32)
-            stretch = Stretch(max(0.0, start - video_lead), end - video_lead)
-            return np.concatenate([silence, _decode_stretch(track, stretch, rate, MAX_SAMPLES)])
+            silence, stretch = _beside_frames(track, stretch_of(data), rate)
+            return np.concatenate([np.zeros(silence, np.float32), _decode_stretch(track, stretch, rate, MAX_SAMPLES)])
     except NoTrack:
         return None
 
@@ -68,14 +67,57 @@ def count_samples(blob: Blob, rate: int, max_samples: int = MAX_SAMPLES, *, trus
     It decodes the sound only if the header is not exact.
     """
     length = length_in_header(blob) if trusts_header else None
+    if length is None and trusts_header and blob.head(8).endswith(b"ftyp"):
+        with open_track(blob, "audio") as track:
+            length = _length_of_mp4_track(track)
     if length is None or length.rate > MAX_RATE:
         count = len(decode_sound(blob, rate, max_samples))
     else:
-        first, stop = _bounds_of(stretch_of(blob), length.rate)
-        count = _resampled_length(SoundLength(max(0, min(stop, length.samples) - first), length.rate), rate)
+        count = _resampled_length(length, stretch_of(blob), rate)
     if count > MAX_SAMPLES:
         raise Bad(f"its audio has more than the limit of {MAX_SAMPLES:,} samples")
     return count
+
+
+def count_samples_of_video(data: MediaData, rate: int) -> int:
+    """Returns the length of `sound_of_video`, or 0 if there is none. It decodes the sound only if it must."""
+    if as_blob(data).head(len(FRAME_LIST_MAGIC)) == FRAME_LIST_MAGIC:
+        return 0
+    try:
+        with open_track(data, "audio") as track:
+            silence, stretch = _beside_frames(track, stretch_of(data), rate)
+            length = _length_of_mp4_track(track)
+            if length is None:
+                return silence + len(_decode_stretch(track, stretch, rate, MAX_SAMPLES))
+            return silence + _resampled_length(length, stretch, rate)
+    except NoTrack:
+        return 0
+
+
+def _beside_frames(track: Track, of_video: Stretch, rate: int) -> tuple[int, Stretch]:
+    """Returns the samples of silence before a video's sound begins, and the stretch of the sound that follows."""
+    start, end = of_video
+    videos = track.container.streams.video
+    video_lead = track.origin() - Track(track.container, videos[0]).origin() if videos else 0.0
+    silence = min(MAX_SAMPLES, max(0, round((min(video_lead, end) - start) * rate)))
+    return silence, Stretch(max(0.0, start - video_lead), end - video_lead)
+
+
+def _length_of_mp4_track(track: Track) -> SoundLength | None:
+    """Returns the length of AAC in an MP4, or None, with nothing read, if its times may not count its samples.
+
+    The last packets are decoded, since versions of FFmpeg differ in whether they drop the padding at the end.
+    """
+    container, stream = track
+    codec = stream.codec_context
+    is_timed_in_samples = codec.sample_rate and stream.time_base == Fraction(1, codec.sample_rate)
+    if "mp4" not in container.format.name or codec.name != "aac" or not is_timed_in_samples or not stream.duration:
+        return None
+    padding = stream.frames * codec.frame_size - stream.duration
+    if not 0 <= padding <= MAX_AAC_PADDING:  # The recording has gaps, or an edit list leaves out a part.
+        return None
+    frames, position = _decode_from(track, stream.duration / codec.sample_rate)
+    return SoundLength(position + sum(frame.samples for frame in frames), codec.sample_rate)
 
 
 def fitted_to_index(samples: Samples, indexed: int, rate: int) -> Samples:
@@ -217,12 +259,14 @@ def _mono_output(graph: Any, inputs: Iterable[Any], max_samples: int) -> Samples
     return samples
 
 
-def _resampled_length(length: SoundLength, rate: int) -> int:
-    """Returns the number of samples that resampling gives.
+def _resampled_length(whole: SoundLength, stretch: Stretch, rate: int) -> int:
+    """Returns the number of samples that resampling gives for a stretch of a sound.
 
     How the resampler rounds depends on its filter, and repeats with each period in which both rates have a whole number
     of samples. So it is asked about a short sound that ends at the same place in a period.
     """
+    first, stop = _bounds_of(stretch, whole.rate)
+    length = SoundLength(max(0, min(stop, whole.samples) - first), whole.rate)
     if length.rate == rate or not length.samples:
         return length.samples
     common = math.gcd(length.rate, rate)

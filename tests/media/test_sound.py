@@ -9,7 +9,7 @@ import pytest
 
 from megatron_mmdata.formats.records import Bad, Blob
 from megatron_mmdata.media.blobs import Stretch, with_stretch
-from megatron_mmdata.media.sound import count_samples, decode_sound
+from megatron_mmdata.media.sound import count_samples, count_samples_of_video, decode_sound, sound_of_video
 from megatron_mmdata.media.sound_headers import length_in_header
 
 av = pytest.importorskip("av")
@@ -78,6 +78,16 @@ def test_a_stretch_has_the_length_that_its_header_promises(rate):
     for start, seconds in np.random.default_rng(rate).uniform(0.05, 1.5, (4, 2)).tolist():
         blob = with_stretch(Blob.of(data), Stretch(start, start + seconds))
         assert count_samples(blob, 16000) == len(decode_sound(blob, 16000))
+
+
+def test_the_sound_of_an_mp4_is_counted_without_decoding_it_all(real_data, monkeypatch):
+    files = [encoded("ipod", "aac", rate, "mono", 2 * rate + 123) for rate in (16000, 44100)]
+    files.append((real_data / "sync_test.mp4").read_bytes())
+    blobs = [with_stretch(Blob.of(data), stretch) for data in files for stretch in (Stretch(), Stretch(0.7, 9))]
+    expected = [(len(decode_sound(blob, 16000)), len(sound_of_video(blob, 16000))) for blob in blobs]
+    monkeypatch.delattr("megatron_mmdata.media.sound._decode_whole")
+    monkeypatch.delattr("megatron_mmdata.media.sound._decode_stretch")
+    assert [(count_samples(blob, 16000), count_samples_of_video(blob, 16000)) for blob in blobs] == expected
 
 
 def odd_files():
