@@ -1,9 +1,10 @@
 """The Loader, which yields the micro-batches of one rank, and works out where a new or resumed one starts."""
 
+import json
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,16 +27,25 @@ TASK_SLOTS = 1 << 19
 """A prefetching task makes micro-batches of about so many slots in all, since waking a thread costs as much as one."""
 MAX_BATCHES_PER_TASK = 16
 REST = "rest_of_step"
-"""The key under which a state from within a dealt step lists the rows that the step has left."""
+"""The key under which a state lists the rows that a dealt step has left. Between two steps, the list is empty."""
 
 State = Mapping[str, Any]
 """A Loader's state, as `state_dict` returns it."""
 
 
+class _Dealing(NamedTuple):
+    """A _Dealing holds the arguments of a Loader that deals its steps by cost."""
+
+    global_batch_size: int | BatchSizes
+    cost: Cost | RowCost | None
+    whole_micro_batches: bool
+
+
 class Loader:
     """A Loader yields this rank's micro-batches, endlessly or, with `once`, until every document has come once.
 
-    Micro-batch k holds the rows from `consumed + (k * dp_size + dp_rank) * micro_batch_size` on.
+    Micro-batch k holds the rows from `consumed + (k * dp_size + dp_rank) * micro_batch_size` on. A Loader is a
+    `Stateful` of `torch.distributed.checkpoint`.
 
     Args:
         recipe: The recipe, or a Stream that is open already, which then gives `split` and `once`.
@@ -83,41 +93,53 @@ class Loader:
         self.waited = 0.0
         """The seconds spent in `next`."""
         consumed = check_count("consumed", consumed, 0)
-        workers = process.default_workers() if workers is None else check_count("workers", workers, 0)
+        self._workers = process.default_workers() if workers is None else check_count("workers", workers, 0)
+        self._broadcasts = bool(broadcast)
+        self._closed = False
         if broadcast not in (False, True, "pp"):
             raise RecipeError(f"`broadcast` is {shown(broadcast)}. Use True (across tp and cp), 'pp' or False.")
         if global_batch_size is None and (cost is not None or whole_micro_batches):
             raise RecipeError("`cost` and `whole_micro_batches` are for dealing steps. Pass `global_batch_size` too.")
 
-        resume = None if state is None else _resume_of(state, allow_changed_stream)
-        self.stream = _open_stream(recipe, split, once, source, self.topology, resume)
-        sampler = _make_sampler(self.stream, self.topology, self.micro_batch_size, consumed, state)
-        if global_batch_size is not None:
-            has_ended = self.stream.once and sampler.start >= len(self.stream)
-            is_at_step = state is not None or has_ended
-            dealing = _make_dealing(sampler, global_batch_size, cost, whole_micro_batches, is_at_step=is_at_step)
-            sampler = sampler._replace(balancer=self.stream.balancer(dealing))
-        if self.stream.split != "train":
-            self.stream.plan.prepare()
-        self.stream.reach(sampler.start)
-        self._sampler = sampler
-        self._length = sampler.micro_batches(len(self.stream)) if self.stream.once else None
-        self._taken = self._tokens = self._slots = 0
-        self._closed = False
-
-        if stage_only is None:
-            stage_only = bool(broadcast)
-        self._batcher = Batcher(
-            self.stream, self.topology, device=self.device, whole_rows=whole_rows, stage_only=stage_only
+        self._open = partial(
+            _open_rows,
+            recipe,
+            split,
+            once=once,
+            source=source,
+            topology=self.topology,
+            micro_batch_size=self.micro_batch_size,
+            allows_changes=allow_changed_stream,
+            dealing=None if global_batch_size is None else _Dealing(global_batch_size, cost, whole_micro_batches),
         )
+        self._make_batcher = partial(
+            Batcher,
+            topology=self.topology,
+            device=self.device,
+            whole_rows=whole_rows,
+            stage_only=bool(broadcast) if stage_only is None else stage_only,
+        )
+        self._start(*self._open(consumed=consumed, state=state))
         self._channel = Channel(self.topology, across_stages=broadcast == "pp") if broadcast else None
-        self._fetch_ahead = self._batcher.fetch_ahead(sampler.rows, self._length)
-        self._prefetcher = self._make_prefetcher(workers)
 
-    def _make_prefetcher(self, workers: int) -> Prefetcher[Any]:
+    def _start(self, stream: Stream, sampler: Sampler) -> None:
+        self.stream = stream
+        self._sampler = sampler
+        self._length = sampler.micro_batches(len(stream)) if stream.once else None
+        self._taken = self._tokens = self._slots = 0
+        self._batcher = self._make_batcher(stream)
+        self._fetch_ahead = self._batcher.fetch_ahead(sampler.rows, self._length)
+        self._prefetcher = self._make_prefetcher()
+
+    def _stop(self) -> None:
+        self._prefetcher.close()
+        self._fetch_ahead.close()
+        self.stream.plan.close()
+
+    def _make_prefetcher(self) -> Prefetcher[Any]:
         # The threads must not hold this Loader, so that one which is forgotten is collected, and ends them.
         sampler, fetch_ahead = self._sampler, self._fetch_ahead
-        read = self._batcher.read if self._channel else self._batcher.prepare
+        read = self._batcher.read if self._broadcasts else self._batcher.prepare
 
         plan = self.stream.plan
         shares_rows = sampler.dp_size > 1 and not self.stream.once
@@ -132,7 +154,7 @@ class Loader:
         else:
             slots = self.micro_batch_size * self.stream.recipe.seq_length_at(sampler.start)
             per_task = max(1, min(MAX_BATCHES_PER_TASK, TASK_SLOTS // slots))
-        return Prefetcher(make, workers, self._length, per_task)
+        return Prefetcher(make, self._workers, self._length, per_task)
 
     @property
     def consumed(self) -> int:
@@ -149,11 +171,18 @@ class Loader:
     def state_at(self, consumed: int) -> dict[str, Any]:
         """Returns what `state_dict` gave when `consumed` had this value."""
         rest = self._sampler.rest_of_step(consumed)
-        state = {"consumed": consumed, "fingerprint": self.stream.fingerprint_at(min([consumed, *rest]))}
-        if rest:
-            state[REST] = rest
+        fingerprint = self.stream.fingerprint_at(min([consumed, *rest]))
         self.stream.plan.save()
-        return state
+        # `torch.distributed.checkpoint` flattens nested dicts, and loads only the keys that a new Loader's state has.
+        # So every state has the same three keys, and the fingerprint is one text.
+        return {"consumed": consumed, "fingerprint": json.dumps(fingerprint), REST: list(rest)}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Goes on from a state, as a Loader would that was made with it. If that is refused, nothing changes."""
+        self._check_open()
+        stream, sampler = self._open(consumed=0, state=state_dict)
+        self._stop()
+        self._start(stream, sampler)
 
     def stats(self) -> dict[str, Any]:
         """Returns the stream's statistics, as plain JSON values.
@@ -173,9 +202,12 @@ class Loader:
     def __iter__(self) -> "Loader":
         return self
 
-    def __next__(self) -> Batch:
+    def _check_open(self) -> None:
         if self._closed:
             raise MMDataError("This Loader is closed. Make a new one, with `state=loader.state_dict()` to go on.")
+
+    def __next__(self) -> Batch:
+        self._check_open()
         if self._taken == self._length:
             raise StopIteration
         began = time.perf_counter()
@@ -204,9 +236,7 @@ class Loader:
 
     def close(self) -> None:
         self._closed = True
-        self._prefetcher.close()
-        self._fetch_ahead.close()
-        self.stream.plan.close()
+        self._stop()
         if self._channel:
             self._channel.close()
 
@@ -215,6 +245,33 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _open_rows(
+    recipe: Recipe | Stream,
+    split: str,
+    *,
+    once: bool,
+    source: str | None,
+    topology: Topology,
+    micro_batch_size: int,
+    allows_changes: bool,
+    dealing: _Dealing | None,
+    consumed: int,
+    state: State | None,
+) -> tuple[Stream, Sampler]:
+    """Returns the stream, and the sampler that gives this rank's rows from `consumed` or from `state` on."""
+    resume = None if state is None else _resume_of(state, allows_changes)
+    stream = _open_stream(recipe, split, once, source, topology, resume)
+    sampler = _make_sampler(stream, topology, micro_batch_size, consumed, state)
+    if dealing:
+        has_ended = stream.once and sampler.start >= len(stream)
+        spec = _balance_spec(sampler, dealing, is_at_step=state is not None or has_ended)
+        sampler = sampler._replace(balancer=stream.balancer(spec))
+    if stream.split != "train":
+        stream.plan.prepare()
+    stream.reach(sampler.start)
+    return stream, sampler
 
 
 def _end_of_step(state: State) -> int:
@@ -297,10 +354,9 @@ def _check_buckets(stream: Stream, rows: list[int], micro_batch_size: int) -> No
             )
 
 
-def _make_dealing(
-    sampler: Sampler, global_batch_size: int | BatchSizes, cost: Cost | RowCost | None, whole: bool, *, is_at_step: bool
-) -> BalanceSpec:
+def _balance_spec(sampler: Sampler, dealing: _Dealing, *, is_at_step: bool) -> BalanceSpec:
     """Returns how the steps are dealt. Unless the start `is_at_step` for certain, the sizes must put a step there."""
+    global_batch_size, cost, whole = dealing
     start = sampler.start + len(sampler.resumed_step)
     sizes = check_batch_sizes(global_batch_size, sampler.dp_size * sampler.micro_batch_size, start)
     if not (cost is None or isinstance(cost, Cost) or callable(cost)):

@@ -5,6 +5,7 @@ bytes. It has an entry for each file and none for a unit. What it says after som
 not on how far a rank has indexed.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -326,6 +327,9 @@ def saved_fingerprint(state: object) -> Fingerprint:
     saved = None
     if isinstance(state, Mapping) and "consumed" in state:
         saved = state.get("fingerprint")
+    if isinstance(saved, str):  # a Loader's state has it as text, and a checkpoint's record as a mapping
+        with contextlib.suppress(ValueError):
+            saved = json.loads(saved)
     if isinstance(saved, Mapping) and saved.get("version", VERSION) not in range(VERSION + 1):
         raise RecipeError(f"The saved state has version {saved['version']}, from a later megatron-mmdata. Upgrade.")
     if not isinstance(saved, Mapping) or not saved.keys() >= {"settings", "sources", "phases", "exclude"}:

@@ -146,7 +146,7 @@ def test_bad_samples_are_judged_against_the_whole_source(tmp_path, recipe, caplo
 
 def test_the_state_grows_with_the_rows_taken_and_a_resume_indexes_nothing(recipe):
     def known(state):
-        return sum(digest is not None for _, digest in state["fingerprint"]["sources"]["data"]["shards"])
+        return sum(digest is not None for _, digest in json.loads(state["fingerprint"])["sources"]["data"]["shards"])
 
     one, other = (mm.Loader(on_demand(recipe), workers=0, micro_batch_size=100) for _ in range(2))
     assert known(one.state_dict()) == 32

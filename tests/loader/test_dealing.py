@@ -97,7 +97,7 @@ def test_what_cannot_resume_exactly_is_refused(small):
         for _ in range(5):
             next(loader)
         between = loader.state_dict()
-    assert between.keys() == {"consumed", "fingerprint"}
+    assert between["rest_of_step"] == []
     assert sorted(rows_in(ranks_of(small, 4, 2, state=between, global_batch_size=8))) == list(range(12, 20))
     assert sorted(rows_in(ranks_of(small, 4, 2, consumed=2, global_batch_size={2: 8}))) == list(range(2, 10))
     for changes, message in [

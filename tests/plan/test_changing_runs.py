@@ -141,7 +141,7 @@ def test_no_token_is_repeated_or_lost_while_the_files_change(tmp_path, seed):
         resumed, state = state_after(recipe, end - state["consumed"], state=state)
         for batch in resumed:
             assert_same(batch, rows[batch.rows[0]])
-    assert state["fingerprint"]["position"] == last_state["fingerprint"]["position"]
+    assert json.loads(state["fingerprint"])["position"] == json.loads(last_state["fingerprint"])["position"]
 
     (tmp_path / "stage1.json").write_text(json.dumps(state))
     sources = [{"name": name, "path": sorted(ledger.files[name]), "weight": rng.randint(1, 3), **own} for name in "ab"]
@@ -160,6 +160,7 @@ def test_a_resume_works_out_no_earlier_stage_of_the_blend(tmp_path, monkeypatch)
     )
     _, state = state_after(recipe, 1, consumed=500)
     [expected] = take(recipe, 1, consumed=501)
-    assert sum(entry["is_exhausted"] for entry in state["fingerprint"]["position"]["subsets"]) == len(paths) - 1
+    subsets = json.loads(state["fingerprint"])["position"]["subsets"]
+    assert sum(entry["is_exhausted"] for entry in subsets) == len(paths) - 1
     monkeypatch.delattr(stages.PhasedOrder, "_begin_stage")
     assert_same(take(recipe, 1, state=state)[0], expected)

@@ -293,6 +293,7 @@ def test_a_run_from_before_these_keys_keeps_its_rows(tmp_path, tokenizer, monkey
     settings |= {"sources": "synthetic:text" if "mock_data" in flags else path}
     then = mm.Recipe.from_dict(settings | ({} if "sft" in flags else {"layout": "bshd", "packing": "concat"}))
     state = state_of(then)
+    state["fingerprint"] = json.loads(state["fingerprint"])
     del state["fingerprint"]["defaults"]
     for key in ("shuffle", "split.by", "reset_position_ids", "eod_mask_loss", "eod_id"):
         del state["fingerprint"]["settings"][key]

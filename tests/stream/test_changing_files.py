@@ -129,7 +129,7 @@ def save(state, folder, form):
     elif form == "torch":
         torch.save(state, path)
     else:
-        write_record(iteration_folder(path, 7), Record().with_stream(0, state["fingerprint"]))
+        write_record(iteration_folder(path, 7), Record().with_stream(0, json.loads(state["fingerprint"])))
         (path / TRACKER).write_text("7\n")
     return str(iteration_folder(path, 7) if form == "checkpoint" else path)
 

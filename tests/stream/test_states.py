@@ -31,7 +31,7 @@ def known_units(loader):
 
 def resumed_on_demand(recipe, state, **options):
     """Returns a Loader that indexes nothing ahead. Opening its Stream with the state spares the first block too."""
-    resume = Resume(state["fingerprint"], state["consumed"])
+    resume = Resume(json.loads(state["fingerprint"]), state["consumed"])
     return mm.Loader(mm.Stream(recipe, indexing="on_demand", resume=resume), state=state, workers=0, **options)
 
 
@@ -53,7 +53,7 @@ def test_a_new_node_needs_no_consumed_block_and_saves_the_same_states(corpus, ke
 
     corpus.move_to_a_new_node()
     with resumed_on_demand(recipe, state) as loader:
-        in_use = units_in_use(state["fingerprint"]["position"])
+        in_use = units_in_use(json.loads(state["fingerprint"])["position"])
         assert known_units(loader) == sum(map(len, in_use.values())) < len(loader.stream.shards["web"])
         assert json.loads(json.dumps(loader.state_dict())) == state
         assert [token for _ in range(30) for token in tokens_of(next(loader))] == expected
@@ -95,7 +95,7 @@ def test_saving_a_state_never_waits_for_the_index(corpus, monkeypatch, rank):
 
 def test_a_state_does_not_grow_with_the_units(corpus):
     few, many = (run(corpus.recipe([{"path": "web", "unit_bytes": size}]), rows=1)[1] for size in (1500, 15))
-    assert sum(many["fingerprint"]["sources"]["web"]["units"]) > 2000
+    assert sum(json.loads(many["fingerprint"])["sources"]["web"]["units"]) > 2000
     assert len(json.dumps(many)) < len(json.dumps(few)) + 200
 
 

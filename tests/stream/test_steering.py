@@ -219,7 +219,7 @@ def test_a_refusal_lists_a_dozen_changes_and_counts_the_rest(tmp_path):
     for number in range(1, 16):
         (tmp_path / "data" / f"{number:02}.parquet").unlink()
 
-    changes = mm.Stream(recipe).changes_since(state["fingerprint"], 1)
+    changes = mm.Stream(recipe).changes_since(json.loads(state["fingerprint"]), 1)
     assert [(change.source, change.key) for change in changes] == [("data", "shards")] * 15
     with pytest.raises(mm.RecipeError, match=r"shard 12\.parquet is gone\n  and 3 more\n"):
         mm.Loader(recipe, state=state)
