@@ -11,7 +11,7 @@ import math
 import numbers
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,9 @@ from ..storage.retry import is_transient
 from .example import Extras
 from .fields import MISSING, Record, last_part, look_up, required
 from .named_files import WHOLE_FILE, NamedFiles
+
+if TYPE_CHECKING:
+    import torch
 
 ARRAY_SUFFIXES = ("npy", "npz", "safetensors")
 PICKLE_SUFFIXES = ("pickle", "pkl", "pyd", "pt", "pth")
@@ -79,6 +82,19 @@ class Payload(NamedTuple):
     @classmethod
     def of(cls, array: NDArray[np.generic]) -> "Payload":
         return cls(array.dtype.str, array.shape, Blob.of(array.tobytes()))
+
+
+def tensor_of(data: bytes | None, dtype: str, shape: Sequence[int], is_transposed: bool) -> "torch.Tensor":
+    """Returns the bytes of a Payload as a tensor. Without them it returns zeros, which take no memory."""
+    import torch
+
+    is_torch_type = dtype in TORCH_ITEM_BYTES  # such a type is read as integers of the same size
+    stored_type = np.dtype(f"<i{TORCH_ITEM_BYTES[dtype]}" if is_torch_type else dtype)
+    if data is None:
+        return tensor_of(bytes(stored_type.itemsize), dtype, (), False).expand(tuple(shape))
+    array = np.frombuffer(data, stored_type).reshape(shape, order="F" if is_transposed else "C")
+    tensor = torch.from_numpy(array.astype(stored_type.newbyteorder("="), order="C"))
+    return tensor.view(getattr(torch, dtype)) if is_torch_type else tensor
 
 
 def read_extras(source: Source, rows: Sequence[object], files: NamedFiles) -> tuple[Extras, dict[int, Bad]]:
@@ -152,6 +168,8 @@ def _storable(name: str, value: object) -> object:
     """Returns a value as what JSON can hold, with a Payload for each array."""
     if value is None or value is MISSING:
         return None
+    if isinstance(value, Payload):
+        return value
     if isinstance(value, Blob):
         return _payloads_in(name, value)
     if isinstance(value, bytes):

@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
 from ..errors import DataError
-from ..examples.extras import TORCH_ITEM_BYTES
+from ..examples.extras import tensor_of
 from ..formats.megatron_bin import check_stored_tokens
 from ..formats.records import Blob, ShardFile
 from ..formats.zeros import MIN_DATA_RUN_BYTES
@@ -48,9 +48,6 @@ from .manifest import Entry, SourceFile
 from .overlong import Fit, kept_lengths, media_spans
 from .units import Start, Units
 from .values import Hashes
-
-if TYPE_CHECKING:
-    import torch
 
 MAX_HELD_SHARDS = 2048
 """Sections keep their file mapped, so all the streams of a process together hold those of only so many shards."""
@@ -203,15 +200,18 @@ class Shard(abc.ABC):
             return 1.0
         return sections["weights"].item(record_of(sections, document))
 
-    def kept(self, sections: Sections, document: int, read_payload: Callable[[int], bytes]) -> dict[str, Any]:
-        """Returns a document's `keep` fields. `read_payload` gives the bytes of the PAYLOAD entry of that number."""
+    def kept(self, sections: Sections, document: int, read_payload: Callable[[int], bytes] | None) -> dict[str, Any]:
+        """Returns a document's `keep` fields.
+
+        `read_payload` gives the bytes of the PAYLOAD entry of that number. Without it, each array has only zeros.
+        """
         record = record_of(sections, document)
         payload_numbers = iter(payloads_of(sections, record))
 
         def restore_array(value: dict[str, Any]) -> object:
             if ARRAY_NOTE not in value:
                 return value
-            return _tensor_of(read_payload(next(payload_numbers)), *value[ARRAY_NOTE])
+            return tensor_of(read_payload(next(payload_numbers)) if read_payload else None, *value[ARRAY_NOTE])
 
         values = json.loads(string_at(sections, "kept", record) or "[]", object_hook=restore_array)
         return dict(zip(self.summary.kept, values, strict=True))
@@ -424,14 +424,3 @@ def _search_for_zeros(path: str, start: int, dtype: np.dtype, offsets: NDArray[n
         if not ids.any() and not np.fromfile(path, dtype, SEARCHED_TOKENS_AT_ONCE).any():
             return
         check_stored_tokens(path, ids, offsets, first)
-
-
-def _tensor_of(data: bytes, dtype: str, shape: list[int], is_transposed: bool) -> "torch.Tensor":
-    """Returns a kept array as a tensor. A type that only torch has is read as integers of the same size."""
-    import torch
-
-    is_torch_type = dtype in TORCH_ITEM_BYTES
-    stored_type = np.dtype(f"<i{TORCH_ITEM_BYTES[dtype]}" if is_torch_type else dtype)
-    array = np.frombuffer(data, stored_type).reshape(shape, order="F" if is_transposed else "C")
-    tensor = torch.from_numpy(array.astype(stored_type.newbyteorder("="), order="C"))
-    return tensor.view(getattr(torch, dtype)) if is_torch_type else tensor
