@@ -60,6 +60,7 @@ from .captions import CaptionEncoder
 from .documents import Documents, Statistics
 from .draws import Encoded, content_of_column, content_of_examples, content_of_rows, draws_of
 from .inputs import find_change, list_inputs, sample_size
+from .map_copy import MapCopy
 from .modalities import modalities_for, picture_family
 from .record_map import Mapped, RecordMap, TransientError
 from .review import LabelReview
@@ -85,14 +86,6 @@ class Unencoded(NamedTuple):
     mapped: Mapped | None = None
     """This is what `map` made of the records, if that was needed to find the fields."""
 
-    @property
-    def is_serial(self) -> bool:
-        """Returns whether the reader's own thread should encode it.
-
-        An archive's members are read from the file, which must still be open, and a chat template holds the GIL.
-        """
-        return self.records.archived or (self.fields is not None and self.fields.shape.is_chat)
-
 
 class EncoderDigests(NamedTuple):
     """EncoderDigests cover all that shapes a source's documents, apart from the shard itself."""
@@ -105,7 +98,14 @@ class EncoderDigests(NamedTuple):
 class Encoder:
     """An Encoder makes the Documents of one source. Threads may encode a shard's batches side by side."""
 
-    def __init__(self, spec: IndexSpec, source: Source, tokenizer: Tokenizer, media: Sequence[Modality]) -> None:
+    def __init__(
+        self,
+        spec: IndexSpec,
+        source: Source,
+        tokenizer: Tokenizer,
+        media: Sequence[Modality],
+        map_copy: MapCopy | None = None,
+    ) -> None:
         self.spec = spec
         self.source = source
         self.tokenizer = tokenizer
@@ -116,25 +116,43 @@ class Encoder:
         self._captions = CaptionEncoder(self._example_tokenizer, media)
         self.label_review: LabelReview | None = LabelReview(tokenizer, media, spec.train_on)
         """This is None for a caller that reviews every chat itself."""
-        self._map = RecordMap(source.map, spec.folder, source.map_args) if source.map else None
+        self.record_map = RecordMap(source.map, spec.folder, source.map_args, map_copy) if source.map else None
         self._foreign_top = functools.lru_cache(maxsize=64)(foreign_top)
-        self.is_portable = self._map is None or self._map.is_portable
-        """This says whether another process would make the same documents."""
         self.grounding = Grounding(source, convention_of(picture_family(spec), tokenizer), media)
         self.digests = self._digests()
+
+    @property
+    def is_portable(self) -> bool:
+        """Returns whether another process can be asked for the same documents. A copied `map` must have run first."""
+        copier = self.record_map and self.record_map.copier
+        return copier is None or copier.is_ready()
+
+    def map_obstacle(self) -> str:
+        """Returns why the source's `map` can run only in this process, or an empty string."""
+        copier = self.record_map and self.record_map.copier
+        return copier.obstacle() if copier else ""
 
     def documents(self, shard: ShardFile) -> Iterator[tuple[Documents, Records]]:
         """Yields a shard's documents in order, each batch with the records that it was made of."""
         for batch in self.read(shard):
             yield self.encode(shard, batch), batch.records
 
-    def read(self, shard: ShardFile, part: Part | None = None, fields: Fields | None = None) -> Iterator[Unencoded]:
-        """Yields the batches of a shard. A `part` is read with the `fields` of its whole shard."""
+    def read(
+        self,
+        shard: ShardFile,
+        part: Part | None = None,
+        fields: Fields | None = None,
+        map_batch: Callable[[Records], Mapped] | None = None,
+    ) -> Iterator[Unencoded]:
+        """Yields the batches of a shard. A `part` is read with the `fields` of its whole shard.
+
+        `map_batch` stands in for `map_records`, which is needed to find the fields.
+        """
         fields = fields.for_another_part() if fields else None
 
         def choose_columns(schema: pa.Schema) -> list[str] | None:
             nonlocal fields
-            if self._map:
+            if self.record_map:
                 return None
             fields = fields or self._fields_of_table(shard, schema)
             return fields.columns(self.source, schema)
@@ -142,20 +160,36 @@ class Encoder:
         with _reporting_faults(shard):
             for records in self._read_records(shard, choose_columns, part):
                 mapped = None
-                if fields is None and self._map:
-                    mapped = self._map.apply(records)  # this is kept, so that `map` sees each record once
+                if fields is None and self.record_map:
+                    # This is kept, so that `map` sees each record once.
+                    mapped = map_batch(records) if map_batch else self.record_map.apply(records)
                     fields = self.fields_of_rows(shard, mapped.rows)
                 elif fields is None:
                     fields = self.fields_of_rows(shard, records.iter_rows())
                 yield Unencoded(records, fields, mapped)
+
+    def map_records(self, shard: ShardFile, records: Records) -> Mapped:
+        """Returns what the source's `map` makes of some records."""
+        assert self.record_map is not None
+        with _reporting_faults(shard):
+            return self.record_map.apply(records)
+
+    def holds_gil(self, batch: Unencoded) -> bool:
+        """Returns whether encoding a batch will probably run Python for each of its records."""
+        fields = batch.fields
+        if fields is None or batch.records.stored_tokens() is not None:
+            return False
+        source = self.source
+        has_more_than_text = fields.media.expected or source.extra_fields() or source.mask or source.caption_prompt
+        return bool(self.record_map or has_more_than_text or fields.shape.text_column is None)
 
     def encode(self, shard: ShardFile, batch: Unencoded) -> Documents:
         """Returns a document for each record of a batch, with all that an index stores beside them."""
         records, fields, mapped = batch
         files = self._named_files(shard, records.archived)
         with _reporting_faults(shard):
-            if self._map and mapped is None:
-                mapped = self._map.apply(records)
+            if self.record_map and mapped is None:
+                mapped = self.record_map.apply(records)
             by_columns = self._encode_columns(records, fields) if fields and not mapped else None
             if by_columns:
                 encoded, marks = by_columns
@@ -197,13 +231,13 @@ class Encoder:
         """Returns the fields that `read` would find, or None if the shard has no usable record."""
 
         def choose_columns(schema: pa.Schema) -> None:
-            if not self._map:
+            if not self.record_map:
                 raise _FieldsFound(self._fields_of_table(shard, schema))
 
         with _reporting_faults(shard):
             try:
                 for records in self._read_records(shard, choose_columns):
-                    rows = self._map.apply(records).rows if self._map else records.iter_rows()
+                    rows = self.record_map.iter_rows(records) if self.record_map else records.iter_rows()
                     fields = self.fields_of_rows(shard, rows)
                     if fields:
                         return fields
@@ -237,7 +271,7 @@ class Encoder:
             self._example_tokenizer.delimiters,
             # Keys that are not set are left out, so that adding one orphans no stored index.
             {key: value for key in DOCUMENT_KEYS if (value := getattr(source, key)) not in (None, ())},
-            self._map.digest if self._map else None,
+            self.record_map.digest if self.record_map else None,
             dict(source.map_args),
         )
         of_chats = (template_source(self.spec, tokenizer), chat_settings(self.spec))

@@ -3,7 +3,9 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..runtime import user_files
 from ..runtime.threads import sleep_or_cancel
 from ..runtime.user_code import import_function
 from ..storage.retry import causes_of, is_transient
+from .map_copy import MapCopier, MapCopy
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -46,18 +49,43 @@ class Mapped(NamedTuple):
     files: set[str]
     """The rows depend on these files."""
 
+    @classmethod
+    def joined(cls, slices: Sequence["Mapped"]) -> "Mapped":
+        """Returns what the function made of a batch, from what it made of the batch's slices."""
+        marks = None
+        if any(each.marks is not None for each in slices):
+            marks = np.concatenate(
+                [np.full(len(each.rows), Mark.train, np.uint8) if each.marks is None else each.marks for each in slices]
+            )
+        return cls(
+            rows=[row for each in slices for row in each.rows],
+            marks=marks,
+            dropped=sum(each.dropped for each in slices),
+            files=set().union(*(each.files for each in slices)),
+        )
+
 
 class RecordMap:
     """A RecordMap is a source's `map` function. Threads may apply it side by side."""
 
-    def __init__(self, name: str, folder: str, keywords: Mapping[str, object] | None) -> None:
+    def __init__(
+        self, name: str, folder: str, keywords: Mapping[str, object] | None, copy: MapCopy | None = None
+    ) -> None:
+        """A `copy` from another process takes the place of the function that the name would import."""
         self._name = name
         self._folder = folder
-        self._function = import_function("map", name, folder, keywords)
+        self._function = copy.load() if copy else import_function("map", name, folder, keywords)
         self.digest = self._function.digest
-        self.is_portable = self._function.is_portable
+        self.copier = None if copy or self._function.is_portable else MapCopier(self._function)
+        """A function that only this process can import reaches the others through its copier."""
+        self._run = self.copier.call if self.copier else self._function.call
+        self.seconds_per_record: float | None = None
+        """This is how long the last call of `apply` took."""
+        if copy:
+            copy.check(lambda record: self._call(record, dict(record), user_files.Opened(folder)))
 
     def apply(self, records: Records) -> Mapped:
+        began = time.monotonic()
         marks: list[Mark | None] = []
         dropped = 0
         files = user_files.Opened(self._folder)
@@ -75,6 +103,7 @@ class RecordMap:
             return mapped
 
         rows = records.mapped_rows(apply_to)
+        self.seconds_per_record = (time.monotonic() - began) / max(1, len(rows))
         for path in files.written:
             self._function.shared_files.pop(path, None)
         has_marks = any(mark is not None for mark in marks)
@@ -84,6 +113,12 @@ class RecordMap:
             dropped=dropped,
             files={*files.read, *self._function.shared_files} - files.written - self._function.followed_files,
         )
+
+    def iter_rows(self, records: Records) -> Iterator[object]:
+        """Yields the mapped rows, and maps only a few more than the caller takes."""
+        step = 16
+        for start in range(0, records.count, step):
+            yield from self.apply(slice_of(records, start, start + step)).rows
 
     def _on_record(self, stored: Record, files: user_files.Opened) -> tuple[Mark | None, object]:
         """Returns a record's split and what the function makes of it, and raises Bad only if the record is to blame.
@@ -117,7 +152,7 @@ class RecordMap:
         files.on_first_read = functools.partial(self._share_file, stored)
         user_files.watch(files)
         try:
-            return self._function.call(record)
+            return self._run(record)
         finally:
             user_files.watch(None)
 
@@ -150,6 +185,11 @@ class RecordMap:
                     raise TransientError(cause) from error
                 files.read.setdefault(path, None)
         raise MapFailure(cause) from None
+
+
+def slice_of(records: Records, start: int, stop: int) -> Records:
+    """Returns some of a batch's records, in a form that serves `RecordMap.apply` alone."""
+    return replace(records, data=records.data[start:stop], keys=None)  # type: ignore[arg-type]
 
 
 def _mark_of(record: Record) -> Mark | None:

@@ -5,6 +5,7 @@ A thread gives them the units of whichever request is due first, and ends with t
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -14,15 +15,16 @@ from concurrent import futures
 from typing import Any
 
 from ..runtime import process, timeouts
+from ..runtime.helpers import HelperError
 from ..runtime.threads import GRACE_SECONDS
 from .task import Task
-from .workers import HelperWorker, ThreadWorkers, Workers
+from .workers import HelperWorker, ThreadWorkers, Workers, close_all
 from .worklist import POLL_SECONDS, Share, Worklist
 
-MAX_HELPERS = 4
+MAX_HELPERS = 32
 """A rank divides its spare cores among at most so many helpers, each of which loads a tokenizer."""
-BYTES_PER_HELPER = 1 << 25
-"""A further helper is started for so many bytes that are left to index."""
+SECONDS_PER_HELPER = 5.0
+"""A further helper is started for so many seconds of work that are left."""
 SEAT_RETRY_SECONDS = 1.0
 
 
@@ -31,7 +33,7 @@ class Request:
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.worklist = Worklist(tasks, Share.of_rank(), is_urgent=False)
-        self.is_portable = tasks[0].encoder.is_portable
+        self.encoder = tasks[0].encoder
         self.began = time.monotonic()
         self.due = self.began
         """Training is expected to need the units at this time. Whoever made the request keeps it up to date."""
@@ -39,6 +41,23 @@ class Request:
         self.is_withdrawn = False
         self._ended = threading.Event()
         _pool.add(self)
+
+    @property
+    def is_portable(self) -> bool:
+        return self.encoder.is_portable
+
+    def own_seconds_left(self) -> float:
+        """Returns how long one worker would take for this rank's share of the rest.
+
+        Until a unit is done, each is taken to need as long as the first has had.
+        """
+        worklist = self.worklist
+        seconds_per_byte = worklist.seconds_per_byte()
+        if seconds_per_byte is None:
+            seconds = len(worklist.left) * max(0, time.monotonic() - self.began - SECONDS_PER_HELPER)
+        else:
+            seconds = (worklist.total_bytes - worklist.done_bytes) * seconds_per_byte
+        return seconds / process.world_size()
 
     def has_ended(self) -> bool:
         """Returns whether all tasks are done, by whomever, or there is an `error`."""
@@ -121,6 +140,13 @@ class _Pool:
             if worklist.left and worklist.has_ready_tasks():
                 for workers in self._workers_for(request):
                     worklist.deal(workers)
+        except HelperError as error:
+            copier = request.encoder.record_map and request.encoder.record_map.copier
+            if copier:  # The fault may be the copy's, and a thread has the function itself.
+                copier.failure = str(error)
+                return True
+            request.error = error
+            return False
         except Exception as error:  # Whoever made the request reports it, and the other requests go on.
             request.error = error
             return False
@@ -131,12 +157,13 @@ class _Pool:
             self._thread_worker = self._thread_worker or ThreadWorkers(1, cores=1, is_ahead=True)
             return [self._thread_worker]
         self._close_helpers([each for each in self._helpers if each.helper.has_ended()])
-        own_bytes_left = (request.worklist.total_bytes - request.worklist.done_bytes) // process.world_size()
-        if len(self._helpers) <= own_bytes_left // BYTES_PER_HELPER and time.monotonic() >= self._next_try_for_seats:
-            self._start_helper()
+        needs_another = len(self._helpers) <= request.own_seconds_left() / SECONDS_PER_HELPER
+        are_all_busy = not any(each.has_room() for each in self._helpers)
+        if needs_another and are_all_busy and time.monotonic() >= self._next_try_for_seats:
+            self._start_helper(own_units=math.ceil(len(request.worklist.left) / process.world_size()))
         return self._helpers
 
-    def _start_helper(self) -> None:
+    def _start_helper(self, own_units: int) -> None:
         """Starts one more helper, if this rank has a core to spare and the node has a seat."""
         spare_cores = max(1, process.cores() - 1)
         max_helpers = min(MAX_HELPERS, spare_cores)
@@ -145,7 +172,7 @@ class _Pool:
         cores = cores[: max(1, len(cores) - process.ranks_on_node())]
         helper = None
         if len(self._helpers) < max_helpers:
-            helper = HelperWorker.start(cores, spare_cores // max_helpers, is_ahead=True)
+            helper = HelperWorker.start(cores, spare_cores // min(max_helpers, own_units), is_ahead=True)
         if helper:
             self._helpers.append(helper)
         else:
@@ -154,17 +181,17 @@ class _Pool:
     def _close_spare_workers(self, requests: Sequence[Request]) -> None:
         """Closes the workers that no request can use, and any helper that is still on a unit that nobody wants."""
         in_use = {each.workers for request in requests for each in request.worklist.running.values()}
-        if any(request.is_portable for request in requests):
+        if any(request.is_portable for request in requests) or in_use.intersection(self._helpers):
             self._close_helpers([each for each in self._helpers if each.busy() and each not in in_use])
         else:
             self._close_helpers(self._helpers)
-        if self._thread_worker and all(request.is_portable for request in requests):
+        needs_thread = self._thread_worker in in_use or not all(request.is_portable for request in requests)
+        if self._thread_worker and not needs_thread:
             self._thread_worker.close()
             self._thread_worker = None
 
     def _close_helpers(self, helpers: Sequence[HelperWorker]) -> None:
-        for helper in helpers:
-            helper.close()
+        close_all(helpers)
         self._helpers = [helper for helper in self._helpers if helper not in helpers]
 
 

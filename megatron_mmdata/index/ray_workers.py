@@ -16,9 +16,10 @@ from typing import Any
 
 from ..errors import RecipeError
 from ..runtime.helpers import Answer, answer
-from .crew import Crew, work_through
+from .crew import Crew, warn_of_slow_tokenizers, work_through
+from .errands import Errand
 from .task import Task
-from .workers import Errand, Outcome, Workers
+from .workers import Outcome, Workers, attempt_in_worker
 from .worklist import EVERYTHING, Worklist
 
 MAX_RETRIES = 5
@@ -72,6 +73,7 @@ def build_on_ray(tasks: Iterable[Task]) -> None:
     """Has the cluster that is `connected` do the tasks, and returns when every one is done, by whomever."""
     worklist = Worklist(tasks, EVERYTHING)
     worklist.look_at_store()
+    warn_of_slow_tokenizers(worklist)
     folders = {store.work_folder() for store in {task.store for task in worklist.left.values()} if not store.is_remote}
     with contextlib.ExitStack() as stack:
         # A worker that does not see these files would write its units to a folder of the same name on its own disk.
@@ -104,7 +106,8 @@ class RayWorkers(Workers):
             self._ray.cancel(reference)
 
     def _submit(self, task: Task) -> Future[Outcome]:
-        errand = pickle.dumps(Errand.of(task, threads=1, is_ahead=False))
+        call = functools.partial(attempt_in_worker, task, threads=1, is_ahead=False)
+        errand = pickle.dumps(Errand.of(call, task.encoder, sent_keys=set()))
         reference = self._remote.remote(errand, self._variables, self._markers)
         future: Future[Outcome] = Future()
         self._references[future] = reference

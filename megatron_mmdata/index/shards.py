@@ -26,7 +26,8 @@ from .crew import build_missing
 from .format import Summary
 from .manifest import Entry, EntryTable, SourceFile, UnitList
 from .shard import IndexedShard, Shard
-from .task import PATH_MARK, LoneWorker, Task, fetch_checked, sweep, unfinished
+from .spread import LoneWorker
+from .task import PATH_MARK, Task, fetch_checked, sweep, unfinished
 from .units import Units
 
 WHY_ONE_MAJOR = "The two give different ids for a few rare characters, so a source must not mix them."
@@ -239,7 +240,7 @@ class FileShards(Shards):
 
     @property
     def is_portable(self) -> bool:
-        return self._encoder.is_portable
+        return not self._encoder.map_obstacle()
 
     def summary(self, number: int) -> Summary:
         entry = self.units.entries.get(number)

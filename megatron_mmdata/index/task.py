@@ -11,21 +11,20 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from ..encode.documents import Documents
-from ..encode.encoder import Encoder, Unencoded
+from ..encode.encoder import Encoder
 from ..errors import DataError
 from ..examples.shapes import Fields
-from ..formats.records import BATCH_BYTES, Part, Records, all_columns, nth_part
+from ..formats.records import BATCH_BYTES, Part, all_columns, nth_part
 from ..formats.table import content_hash, count_part
 from ..keys import digest_of
-from ..runtime.threads import run_in_order, sleep_or_cancel
+from ..runtime.threads import sleep_or_cancel
 from ..storage.atomic import sealed
 from ..storage.file_cache import LocalFile
 from ..storage.files import remembering_reads
@@ -34,12 +33,12 @@ from ..storage.store import Draft, Store
 from .format import VERSION, IndexFile, is_intact_index, open_index
 from .locate import as_it_is, look_up_each
 from .manifest import Entry, SourceFile, parse_entry
+from .spread import Spread, Worker
 from .values import Hashes
 from .writer import Writer, hash_field, make_filter
 
 PATH_MARK = "\0path"
 """In a task's refusal, this stands for the path of its file."""
-MAX_ENCODING_THREADS = 16
 MAX_REMEMBERED_FILES = 256
 MAX_CHECKED_FILES = 1 << 16
 MIN_TASKS_TO_LIST = 4096
@@ -47,26 +46,6 @@ MIN_TASKS_TO_LIST = 4096
 
 _checked_files: set[tuple[int, ...]] = set()
 """This process has found these index files to match their checksums. A write to one gives it another identity."""
-
-
-class Worker(Protocol):
-    """A Worker is what a task needs of whoever runs it."""
-
-    def encoding_threads(self) -> int:
-        """Returns how many threads may encode for one task just now."""
-
-    def count_work(self, bytes_read: float, bytes_written: int) -> None:
-        """Is told of each batch that the task has done."""
-
-
-class LoneWorker:
-    """A LoneWorker runs a task in the calling thread, and reports to nobody."""
-
-    def encoding_threads(self) -> int:
-        return 1
-
-    def count_work(self, bytes_read: float, bytes_written: int) -> None:
-        pass
 
 
 class CheckedIndex(NamedTuple):
@@ -222,7 +201,7 @@ class Task:
             if index and (digest == self.encoder.digests.full or index.file.footer.summary.is_text_only):
                 if not self.store.is_remote:  # It may have been made of a more public copy.
                     narrow_permissions(index.file.path, self.permissions)
-                worker.count_work(self.size, 0)
+                worker.count_work(self.size)
                 return self._entry_of(index_hash, index)
             free_hashes.append(index_hash)
         if self.refusal:
@@ -283,7 +262,7 @@ class Task:
 
         def hash_of(part: Part) -> str:
             choose = all_columns if self.encoder.source.map else choose_columns
-            return content_hash(shard, part, choose, on_piece=lambda: worker.count_work(0, 0))
+            return content_hash(shard, part, choose, on_piece=lambda: worker.count_work(0))
 
         if self.file.parts == 1:
             return hash_of(self.part())
@@ -312,7 +291,12 @@ class Task:
         library_major = self.encoder.tokenizer.library_major or 0
         with Writer(draft.file, self.file.file, self.encoder.media_root(self.path), library_major) as writer:
             try:
-                self._encode_into(writer, self.encoder.read(self.file.file, part, fields), worker)
+                with contextlib.closing(
+                    Spread(self.encoder, self.file.file, part, worker).documents(fields)
+                ) as batches:
+                    for documents, records in batches:
+                        sleep_or_cancel()
+                        writer.add(documents, records)
             except DataError:
                 self._raise_with_true_line(fields)
                 raise
@@ -331,33 +315,6 @@ class Task:
         if lines:
             for _ in self.encoder.read(self.file.file, replace(part, lines_before=lines), fields):
                 sleep_or_cancel()
-
-    def _encode_into(self, writer: Writer, batches: Iterator[Unencoded], worker: Worker) -> None:
-        """Encodes the batches and writes them in order. Threads help to encode if the worker has cores to spare."""
-        is_serial = False
-
-        def encode(batch: Unencoded) -> tuple[Documents, Records]:
-            return self.encoder.encode(self.file.file, batch), batch.records
-
-        def calls() -> Iterator[Callable[[], tuple[Documents, Records]]]:
-            nonlocal is_serial
-            for batch in batches:
-                is_serial = batch.is_serial
-                yield functools.partial(encode, batch)
-
-        def threads_now() -> int:
-            return 1 if is_serial else worker.encoding_threads()
-
-        last_done = 0.0
-        last_size = writer.size()
-        with contextlib.closing(run_in_order(calls(), threads_now, MAX_ENCODING_THREADS, "mmdata-encode")) as encoded:
-            for documents, records in encoded:
-                sleep_or_cancel()
-                writer.add(documents, records)
-                size = writer.size()
-                worker.count_work((records.done - last_done) * self.size, size - last_size)
-                last_done = records.done
-                last_size = size
 
     @contextlib.contextmanager
     def _explaining_write_errors(self) -> Iterator[None]:

@@ -34,7 +34,8 @@ from .locate import (
     write_directory,
 )
 from .manifest import Entry, EntryTable, Manifest, SourceFile, UnitList, parse_manifest
-from .task import CheckedIndex, LoneWorker, Task, fetch_checked, narrow_permissions
+from .spread import LoneWorker
+from .task import CheckedIndex, Task, fetch_checked, narrow_permissions
 from .values import Hashes
 
 log = logging.getLogger("megatron_mmdata")

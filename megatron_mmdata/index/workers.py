@@ -6,30 +6,25 @@ Wherever it runs, a worker does the same thing with each task that it is given, 
 import abc
 import contextlib
 import functools
-import io
 import pickle
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ..encode.encoder import Encoder
-from ..encode.modalities import load_modalities
-from ..errors import MMDataError
-from ..media.base import Modality
 from ..runtime.helpers import Helper, take_seats
 from ..runtime.threads import ThreadPool, patience, sleep_or_cancel
-from ..storage.access import Access, access, grant
 from ..storage.atomic import Claim, claim, has_locks
 from ..storage.cache import cache_folder
 from ..storage.store import Store
-from ..tokenize.base import Tokenizer
-from ..tokenize.load import load_tokenizer
+from .errands import Errand
 from .task import Task
 
 RENEWALS_PER_PATIENCE = 5
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -44,6 +39,15 @@ CountWork = Callable[[Task, float, float], None]
 """A CountWork is told how many of a task's bytes a batch has read, and how many seconds that took."""
 
 
+class Cores(NamedTuple):
+    """Cores are what the work on one task may use."""
+
+    threads: Callable[[], int]
+    """This returns how many threads may encode for the task just now."""
+    run_anywhere: Callable[[Encoder, Callable[[], Any]], Any] = lambda _, call: call()
+    """This is `Worker.run_anywhere`."""
+
+
 def claims_folder(store: Store) -> Path | None:
     """Returns the folder in which all workers of a store claim their tasks. A bucket has none, and takes no locks."""
     if store.is_remote:
@@ -52,7 +56,7 @@ def claims_folder(store: Store) -> Path | None:
     return folder if has_locks(folder) else None
 
 
-def attempt(task: Task, threads: Callable[[], int], is_ahead: bool, count_work: CountWork | None = None) -> Outcome:
+def attempt(task: Task, cores: Cores, is_ahead: bool, count_work: CountWork | None = None) -> Outcome:
     """Indexes a unit, unless it is done or someone else has claimed it. It never waits for another worker.
 
     Work that `is_ahead` of training has a low priority, so its claim does not hold up a rank that needs the unit now.
@@ -68,7 +72,7 @@ def attempt(task: Task, threads: Callable[[], int], is_ahead: bool, count_work: 
             return Outcome(is_done=True)
         began = time.monotonic()
         try:
-            task.run(_Worker(task, held, threads, count_work))
+            task.run(_Worker(task, held, cores, count_work))
         except _Overtaken:
             return Outcome(is_done=True)
         return Outcome(is_done=True, seconds=time.monotonic() - began)
@@ -81,18 +85,21 @@ class _Overtaken(CancelledError):
 class _Worker:
     """A _Worker is what a running task reports to. It keeps the task's claim alive as long as batches come."""
 
-    def __init__(self, task: Task, held: Claim, threads: Callable[[], int], count_work: CountWork | None) -> None:
+    def __init__(self, task: Task, held: Claim, cores: Cores, count_work: CountWork | None) -> None:
         self._task = task
         self._claim = held
-        self._threads = threads
+        self._cores = cores
         self._count_work = count_work
         self._last_batch = time.monotonic()
         self._last_renewal = self._last_batch
 
     def encoding_threads(self) -> int:
-        return self._threads()
+        return self._cores.threads()
 
-    def count_work(self, bytes_read: float, bytes_written: int) -> None:
+    def run_anywhere(self, encoder: Encoder, call: Callable[[], T]) -> T:
+        return cast(T, self._cores.run_anywhere(encoder, call))
+
+    def count_work(self, bytes_read: float) -> None:
         sleep_or_cancel()
         now = time.monotonic()
         if self._count_work:
@@ -120,6 +127,9 @@ class Workers(abc.ABC):
             self._given = [future for future in self._given if not future.done()]
         return len(self._given) < self.capacity
 
+    def accepts(self, task: Task) -> bool:
+        return True
+
     def give(self, task: Task) -> Future[Outcome]:
         future = self._submit(task)
         self._given.append(future)
@@ -142,7 +152,8 @@ class ThreadWorkers(Workers):
     is_in_this_process = True
 
     def __init__(self, count: int, cores: int, *, is_ahead: bool, count_work: CountWork | None = None) -> None:
-        super().__init__(capacity=2 * count)  # Each has its next task waiting.
+        super().__init__(capacity=count)
+        self.task_cores = Cores(self._encoding_threads)
         self.count = count
         self.cores = cores
         self.pool = ThreadPool(count, "mmdata-index")
@@ -153,7 +164,7 @@ class ThreadWorkers(Workers):
         self.pool.close()
 
     def _submit(self, task: Task) -> Future[Outcome]:
-        return self.pool.submit(attempt, task, self._encoding_threads, self._is_ahead, self._count_work)
+        return self.pool.submit(attempt, task, self.task_cores, self._is_ahead, self._count_work)
 
     def _encoding_threads(self) -> int:
         """Returns each running task's share of the cores, so that one large unit can use them all."""
@@ -166,6 +177,9 @@ class HelperWorker(Workers):
     def __init__(self, helper: Helper, is_ahead: bool) -> None:
         super().__init__(capacity=1)
         self.helper = helper
+        self.is_borrowed = False
+        """This is true while it encodes a batch for a thread of this process."""
+        self._sent_recipes: set[bytes] = set()
         self._is_ahead = is_ahead
 
     @classmethod
@@ -174,80 +188,33 @@ class HelperWorker(Workers):
         seats = take_seats(cache_folder(), cores, threads)
         return cls(Helper(seats, idle=is_ahead), is_ahead) if seats else None
 
+    def has_room(self) -> bool:
+        return not self.is_borrowed and super().has_room()
+
+    def accepts(self, task: Task) -> bool:
+        return task.encoder.is_portable
+
+    def call(self, function: Callable[[], T], encoder: Encoder) -> Future[T]:
+        """Has the process load the encoder if it has not yet, and call a function that may refer to it."""
+        return self.helper.submit(pickle.dumps(Errand.of(function, encoder, self._sent_recipes)))
+
     def close(self) -> None:
         self.capacity = 0
         self.helper.close()
 
     def _submit(self, task: Task) -> Future[Outcome]:
-        return self.helper.submit(pickle.dumps(Errand.of(task, self.helper.threads, self._is_ahead)))
+        return self.call(functools.partial(attempt_in_worker, task, self.helper.threads, self._is_ahead), task.encoder)
 
 
-class Errand(NamedTuple):
-    """An Errand is a call of `attempt` for a process that has nothing else, on this machine or on another."""
-
-    pickled_task: bytes
-    granted: Access
-    threads: int
-    is_ahead: bool
-
-    @classmethod
-    def of(cls, task: Task, threads: int, is_ahead: bool) -> "Errand":
-        pickled = io.BytesIO()
-        _TaskPickler(pickled).dump(task)
-        return cls(pickled.getvalue(), access(), threads, is_ahead)
-
-    def __call__(self) -> Outcome:
-        grant(self.granted)
-        task = _TaskUnpickler(io.BytesIO(self.pickled_task)).load()
-        return attempt(task, lambda: self.threads, self.is_ahead)
+def close_all(workers: Sequence[Workers]) -> None:
+    """Closes some workers. Their processes end side by side, since each takes a moment."""
+    for each in workers:
+        if isinstance(each, HelperWorker):
+            each.helper.terminate()
+    for each in workers:
+        each.close()
 
 
-class _EncoderRecipe(NamedTuple):
-    """An _EncoderRecipe stands for an Encoder in a pickle. Its parts are bytes, so that they can be keys of caches."""
-
-    spec: bytes
-    source: bytes
-    encoding: str
-
-
-_recipes: "weakref.WeakKeyDictionary[Encoder, _EncoderRecipe]" = weakref.WeakKeyDictionary()
-
-
-class _TaskPickler(pickle.Pickler):
-    """A _TaskPickler leaves out a task's Encoder, which each process loads once for all of its tasks."""
-
-    def persistent_id(self, value: object) -> _EncoderRecipe | None:
-        if not isinstance(value, Encoder):
-            return None
-        if value not in _recipes:
-            recipe = _EncoderRecipe(pickle.dumps(value.spec), pickle.dumps(value.source), _encoding_of(value))
-            _recipes[value] = recipe
-        return _recipes[value]
-
-
-class _TaskUnpickler(pickle.Unpickler):
-    def persistent_load(self, recipe: _EncoderRecipe) -> Encoder:
-        return _load_encoder(recipe)
-
-
-def _encoding_of(encoder: Encoder) -> str:
-    """Returns what is equal in two processes only if they make the same documents of a source."""
-    return f"{encoder.digests} {encoder.tokenizer.library_major}"
-
-
-@functools.cache
-def _load_encoder(recipe: _EncoderRecipe) -> Encoder:
-    encoder = Encoder(pickle.loads(recipe.spec), pickle.loads(recipe.source), *_load_tokenizer(recipe.spec))
-    if _encoding_of(encoder) != recipe.encoding:
-        raise MMDataError(
-            "A worker has another tokenizer, chat template or module of `map` than the program had at its start. Give "
-            "every machine the same files and packages, and do not edit them meanwhile."
-        )
-    return encoder
-
-
-@functools.cache
-def _load_tokenizer(pickled_spec: bytes) -> tuple[Tokenizer, Sequence[Modality]]:
-    spec = pickle.loads(pickled_spec)
-    tokenizer = load_tokenizer(spec)
-    return tokenizer, load_modalities(spec, tokenizer)
+def attempt_in_worker(task: Task, threads: int, is_ahead: bool) -> Outcome:
+    """Is `attempt` for a process that has been started to do nothing else."""
+    return attempt(task, Cores(lambda: threads), is_ahead)

@@ -82,10 +82,17 @@ class Worklist:
     def has_ready_tasks(self) -> bool:
         return bool(self._ready)
 
+    def seconds_per_byte(self) -> float | None:
+        """Returns how long one worker has taken for a byte, once this process has had a unit done."""
+        return self._timed_seconds / self._timed_bytes if self._timed_bytes else None
+
     def deal(self, workers: Workers) -> None:
         """Gives the workers as many tasks as they have room for."""
         while self._ready and workers.has_room():
-            task = self._ready.popleft()
+            task = next(filter(workers.accepts, self._ready), None)
+            if task is None:
+                return
+            self._ready.remove(task)
             if task.key in self.left:
                 self._last_given[task.key] = time.monotonic()
                 self.running[workers.give(task)] = _Attempt(task, workers)
@@ -147,10 +154,7 @@ class Worklist:
 
     def _seconds_allowed(self, task: Task) -> float:
         """Returns how long a worker whose progress cannot be seen gets for a task. It doubles with each takeover."""
-        if self._timed_bytes:
-            expected = task.size * self._timed_seconds / self._timed_bytes
-        else:
-            expected = task.size / ASSUMED_BYTES_PER_SECOND
+        expected = task.size * (self.seconds_per_byte() or 1 / ASSUMED_BYTES_PER_SECOND)
         return (patience() + 2 * expected) * 2.0 ** self._takeovers[task.key]
 
 

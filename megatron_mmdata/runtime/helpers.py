@@ -131,6 +131,7 @@ class Helper:
     def __init__(self, seats: Sequence[Seat], *, idle: bool) -> None:
         """Starts the process, or raises OSError. An `idle` one gets only the CPU time that nothing else wants."""
         self.threads = len(seats)
+        self._parent_pid = os.getpid()
         connection, childs_end = Pipe()
         arguments = [idle, [os.fspath(folder) for folder in sys.path], os.getpid(), childs_end.fileno()]
         thread_limits = {"RAYON_NUM_THREADS": str(self.threads), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -159,6 +160,11 @@ class Helper:
 
     def has_ended(self) -> bool:
         return not self._finalizer.alive or self._child.poll() is not None
+
+    def terminate(self) -> None:
+        """Asks the process to end, and does not wait for that as `close` does."""
+        if self._parent_pid == os.getpid():
+            self._child.terminate()
 
     def close(self) -> None:
         self._finalizer()

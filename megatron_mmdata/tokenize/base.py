@@ -159,6 +159,10 @@ class Tokenizer:
         """Returns a tokenizer that gives the same ids, but may be faster over much text and hold more memory."""
         return self
 
+    def slow_path(self, text_bytes: int) -> str | None:
+        """Returns why indexing about so much text is slow with this tokenizer, and what to change, if it is."""
+        return None
+
     def untrained(self, strings: pa.LargeStringArray, kinds: Collection[str]) -> NDArray[np.bool_]:
         """Returns whether each id of `encode` is of one of the `kinds` that a source's `untrained` lists."""
         raise TypeError(f"the tokenizer {self.name} has no kinds of untrained letters")

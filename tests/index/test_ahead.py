@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import types
 from dataclasses import replace
 
 import psutil
@@ -147,7 +149,7 @@ def test_a_lost_helper_holds_up_no_reader(corpus, recipe, usual_priority, monkey
 def test_a_block_that_will_be_late_is_announced(corpus, recipe, monkeypatch, caplog):
     monkeypatch.syspath_prepend(corpus.folder)
     monkeypatch.setattr(ahead, "FORECAST_SECONDS", 0.3)
-    __import__("noting")
+    __import__("noting").time = types.SimpleNamespace(sleep=time.sleep, lock=threading.Lock())  # No copy can hold that.
     try:
         stream = mm.Stream(recipe)
         assert "indexed in a thread" in caplog.text
@@ -159,6 +161,23 @@ def test_a_block_that_will_be_late_is_announced(corpus, recipe, monkeypatch, cap
         monkeypatch.delenv("SECONDS_A_RECORD")
         assert_same(stream[BLOCK_ROWS], complete(recipe)[BLOCK_ROWS])
         assert "is due, and has no index yet" in caplog.text and not helpers()
+        stream.plan.close()
+    finally:
+        del sys.modules["noting"]
+
+
+@pytest.mark.launch
+def test_a_map_that_the_program_has_set_up_is_copied_to_the_helper(corpus, recipe, usual_priority, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(corpus.folder)
+    module = __import__("noting")
+    try:
+        note = module.note
+        module.note = lambda record: {"text": note(record)["text"].upper()}
+        stream = mm.Stream(recipe)
+        corpus.take_notes()
+        read_until(stream, 0, lambda: missing(stream) == FILES - 4)
+        assert os.getpid() not in corpus.take_notes() and "in a thread" not in caplog.text
+        assert_same(stream[BLOCK_ROWS], complete(recipe)[BLOCK_ROWS])
         stream.plan.close()
     finally:
         del sys.modules["noting"]

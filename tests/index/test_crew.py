@@ -1,12 +1,11 @@
 """How the workers of a start share units, use the node's cores, and give up on work that would idle the GPUs."""
 
+import math
 import os
-import sys
 import threading
 
 import pytest
-from support import texts_of
-from worker_support import Corpus, helpers
+from worker_support import Corpus
 
 import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
@@ -14,7 +13,6 @@ from megatron_mmdata.formats import records
 from megatron_mmdata.index import crew
 from megatron_mmdata.index.catalog import Catalog
 from megatron_mmdata.index.worklist import Share
-from megatron_mmdata.runtime import process
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -54,28 +52,11 @@ def test_slow_work_keeps_its_claim_while_batches_come(tmp_path, monkeypatch):
     assert len(corpus.take_notes()[os.getpid()]) == 60
 
 
-@pytest.mark.launch
-@pytest.mark.parametrize("imported_by_the_program", [False, True])
-def test_long_work_goes_to_other_processes_too(tmp_path, monkeypatch, imported_by_the_program):
-    corpus = Corpus(tmp_path, files=30)
-    if imported_by_the_program:  # It may have set the module up.
-        monkeypatch.syspath_prepend(tmp_path)
-        __import__("noting")
-    monkeypatch.setenv("SECONDS_A_RECORD", "0.02" if imported_by_the_program else "0.1")
-    monkeypatch.setattr(process, "cores", lambda: 2)
-    monkeypatch.setattr(crew, "WORK_SECONDS_PER_HELPER", 0.01)
-    monkeypatch.setattr(crew, "CPU_SAMPLE_SECONDS", 0.2)
-    try:
-        assert texts_of(mm.Recipe.load(corpus.recipe)) == sorted(corpus.texts)
-    finally:
-        sys.modules.pop("noting", None)
-    assert len(corpus.take_notes()) == 2 - imported_by_the_program and not helpers()
-
-
 def test_a_job_stops_rather_than_idle_for_long(tmp_path, monkeypatch):
     corpus = Corpus(tmp_path)
     recipe = mm.Recipe.load(corpus.recipe)
     monkeypatch.setenv("SECONDS_A_RECORD", "0.02")
+    monkeypatch.setattr(crew, "MIN_SECONDS_LEFT", math.inf)
     monkeypatch.setattr(crew, "BUDGET_SAMPLE_SECONDS", 0.01)
     monkeypatch.setattr(crew, "MAX_IDLE_SECONDS", 0.01)
     with pytest.raises(mm.MMDataError, match=r"minutes.*mmdata index.*MMDATA_INDEX_ANYWAY"):

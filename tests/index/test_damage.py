@@ -21,7 +21,7 @@ import megatron_mmdata as mm
 from megatron_mmdata.cli.main import main
 from megatron_mmdata.encode import record_map
 from megatron_mmdata.index.catalog import Catalog
-from megatron_mmdata.index.task import LoneWorker
+from megatron_mmdata.index.spread import LoneWorker
 from megatron_mmdata.index.writer import Writer
 
 RNG = random.Random(0)

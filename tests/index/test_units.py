@@ -4,23 +4,18 @@ import functools
 import gzip
 import json
 import random
-import threading
 
 import numpy as np
 import pytest
-from chat_support import write_tokenizer
 from media_support import captioned, image_recipe, write_tar
 from support import documents_of, recipe_for, write_bin, write_parquet
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.encoder import Encoder
-from megatron_mmdata.formats import records
 from megatron_mmdata.formats.records import ShardFile
 from megatron_mmdata.index import shard as shard_module
 from megatron_mmdata.index.catalog import Catalog
 from megatron_mmdata.index.locate import unit_bytes_of
 from megatron_mmdata.index.manifest import SourceFile
-from megatron_mmdata.index.task import LoneWorker
 from megatron_mmdata.storage.files import Status
 
 
@@ -51,20 +46,6 @@ def check_units(make_recipe, unit_bytes, has_units=True, **source):
     assert (sum(map(bool, units.documents)) > 2) == has_units and sum(units.sizes) == whole.status.size
     assert units.total._replace(digest=whole.summary.digest, draws_digest=whole.summary.draws_digest) == whole.summary
     return whole
-
-
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_text_is_encoded_by_threads_and_chats_by_their_reader(tmp_path, monkeypatch, is_chat):
-    record = {"messages": [{"role": "assistant", "content": "Yes."}]} if is_chat else {"text": "Yes."}
-    (path := tmp_path / "data.jsonl").write_text(f"{json.dumps(record)}\n" * 64)
-    tokenizer, template = write_tokenizer(tmp_path), "{% for each in messages %}{{ each.content }}{% endfor %}"
-    threads, encode = set(), Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda *given: threads.add(threading.current_thread()) or encode(*given))
-    monkeypatch.setattr(records, "BATCH_ROWS", 16)
-    monkeypatch.setattr(LoneWorker, "encoding_threads", lambda _: 4)
-    keys = {"chat_template": template, "train_on": "all"} if is_chat else {}
-    found(recipe_for(path, str(tokenizer), **keys)).tasks([0])[0].run(LoneWorker())
-    assert {each.name.startswith("mmdata-encode") for each in threads} == {not is_chat}
 
 
 def untidy_lines(seed):
