@@ -18,7 +18,7 @@ from measure import RESULTS, Comparison, Table, machine
 HERE = Path(__file__).parent
 OUTPUT = HERE.parent / "build" / "benchmarks"
 BENCHMARKS = (
-    *("codon_mlm", "causal", "fim", "images", "processors", "single", "remote", "reads"),  # reading rows
+    *("codon_mlm", "causal", "fim", "images", "sound", "processors", "single", "remote", "reads"),  # reading rows
     *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats"),  # indexing
     *("start", "scale", "exclude", "resume"),  # starting
     *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees

@@ -136,9 +136,12 @@ def _decode_whole(data: bytes, rate: int, max_samples: int) -> Samples:
         options = f"fd={descriptor}:protocol_whitelist=fd:format_whitelist={DEMUXERS}"
         if data.startswith(b"RIFF"):
             options += ":max_probe_packets=1"  # The search for another codec in a WAV costs more than all the rest.
-        source = ("amovie", {"filename": "fd:", "streams": "a:0", "dec_threads": "1", "format_opts": options})
+        reader = {"filename": "fd:", "streams": "a:0", "dec_threads": "1", "format_opts": options}
+        if data.startswith(b"fLaC"):
+            reader["format_name"] = "flac"  # This spares asking every other demuxer.
+        joined = ("asetnsamples", {"n": str(BLOCK_SAMPLES // 4), "p": "0"})  # The resampler is faster on long frames.
         try:
-            with _resampler(source, rate) as graph:
+            with _resampler(("amovie", reader), rate, joined) as graph:
                 return _mono_output(graph, (), max_samples)
         except (av.FFmpegError, ValueError) as error:
             with open_track(data, "audio"):  # A filter does not say why it cannot open a file, and this does.

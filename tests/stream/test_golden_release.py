@@ -92,7 +92,7 @@ class Pinned:
         else:
             loader = self.case.open(recipe, state=self.state)
             saved_again = json.loads(json.dumps(loader.state_dict()))
-            assert_kept(self.state, saved_again)
+            assert_kept(self.state, saved_again | {"fingerprint": json.loads(saved_again["fingerprint"])})
             if again:
                 loader.close()
                 loader = self.case.open(recipe, state=saved_again)
