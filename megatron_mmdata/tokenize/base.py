@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TypedDict, TypeVar, cast
+from typing import Protocol, TypedDict, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -103,6 +103,18 @@ class Alignment:
         raise NotImplementedError
 
 
+class BatchAligner(Protocol):
+    """A BatchAligner finds the tokens in the spans of many texts at once, with no Python for each token."""
+
+    def mask_all(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], sizes: NDArray[np.int64], tokens: Tokens
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Returns `Alignment.mask` for all tokens, and whether that is right for each text. The others need `align`.
+
+        `sizes` are the texts' lengths in bytes, and `tokens` is what `encode` gives for them.
+        """
+
+
 class Tokenizer:
     """A Tokenizer turns text into ids, and ids back into text.
 
@@ -147,6 +159,10 @@ class Tokenizer:
     def align(self, texts: Sequence[str]) -> list[Alignment | Bad]:
         """Returns the ids of each text with their positions, or why it has none. It needs `reads_special_strings`."""
         raise TypeError(f"the tokenizer {self.name} reads no conversations")
+
+    def batch_aligner(self) -> BatchAligner | None:
+        """Returns what finds the labels of most texts faster than `align`, if there is such a way."""
+        return None
 
     def matching_special(self, extra: Sequence[str] = ()) -> "Tokenizer":
         """Returns a copy that encodes special strings as their tokens, and has `extra` as more special tokens.

@@ -7,6 +7,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 import re
 import unicodedata
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..errors import shown
 from ..formats.records import Bad
-from .base import AddedToken, Alignment, Span, SpecialToken, any_of, common_prefix_length
+from .base import AddedToken, Alignment, Span, SpecialToken, Tokens, any_of, common_prefix_length
 
 Json = dict[str, Any]
 """Json is an object in a tokenizer.json, whose keys depend on its `type`."""
@@ -100,7 +101,7 @@ class ByteLengthAligner:
         self._id_to_token = id_to_token
         self._special_ids = [token_id for token_id, token in added.items() if token["special"]]
         # A token's length is looked up when it is first met, since listing a large vocabulary takes half a second.
-        self._lengths = np.zeros(size, np.int64)
+        self._lengths = np.zeros(size, np.int32)
         for token_id, token in added.items():
             self._lengths[token_id] = len(token["content"].encode())
 
@@ -128,11 +129,7 @@ class ByteLengthAligner:
         `ids` and `counts` are what `encode` gives for the texts.
         """
         ids = ids.astype(np.uint32, copy=False)
-        is_new = self._lengths[ids] == 0
-        for token_id in np.unique(ids[is_new]).tolist():
-            # Byte-level BPE writes each byte as one character.
-            self._lengths[token_id] = len(self._id_to_token(token_id) or "")
-
+        self._lengths_of(ids)
         alignments = []
         start = 0
         for text, end in zip(texts, counts.cumsum().tolist(), strict=True):
@@ -140,13 +137,68 @@ class ByteLengthAligner:
             start = end
         return alignments
 
+    def mask_all(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], sizes: NDArray[np.int64], tokens: Tokens
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Is `BatchAligner.mask_all`."""
+        ids, counts = tokens
+        byte_bounds = np.zeros(len(ids) + 1, np.int64)
+        np.cumsum(self._lengths_of(ids), out=byte_bounds[1:])
+        text_bounds = byte_bounds[np.append(0, counts.cumsum())]
+        is_spelled = np.diff(text_bounds) == sizes
+
+        edges = []
+        for number, text, start in zip(itertools.count(), texts, text_bounds.tolist(), strict=False):
+            if not self._is_unchanged(text):
+                is_spelled[number] = False
+            elif is_spelled[number]:
+                edges += _byte_edges(text, spans[number], start)
+        return _mask_between(byte_bounds[1:], edges), is_spelled
+
+    def _lengths_of(self, ids: NDArray[np.integer]) -> NDArray[np.int32]:
+        lengths = self._lengths.take(ids)
+        if lengths.all():
+            return lengths
+        for token_id in np.flatnonzero(np.bincount(ids[lengths == 0])).tolist():
+            # Byte-level BPE writes each byte as one character.
+            self._lengths[token_id] = len(self._id_to_token(token_id) or "")
+        return self._lengths.take(ids)
+
+    def _is_unchanged(self, text: str) -> bool:
+        """Returns whether the tokenizer's normalizer leaves a text as it is."""
+        return not self._normalizes or text.isascii() or unicodedata.is_normalized("NFC", text)
+
     def _align_text(self, text: str, ids: NDArray[np.uint32]) -> Alignment | None:
-        byte_ends = self._lengths[ids].cumsum()
-        if not len(ids) or byte_ends[-1] != len(text.encode()):
-            return None
-        if self._normalizes and not unicodedata.is_normalized("NFC", text):
+        byte_ends = self._lengths[ids].cumsum(dtype=np.int64)
+        if not len(ids) or byte_ends[-1] != len(text.encode()) or not self._is_unchanged(text):
             return None
         return _ByteLengthAlignment(text, ids, byte_ends, self._special_ids)
+
+
+def _byte_edges(text: str, spans: Sequence[Span], first_byte: int) -> list[int]:
+    """Returns the first and the last byte of each span that is not empty, if the text starts at `first_byte`."""
+    edges = []
+    is_ascii = text.isascii()
+    position = 0
+    byte_position = first_byte
+    for start, end in spans:
+        start = start if start > position else position
+        end = end if end < len(text) else len(text)
+        if start < end:
+            first = byte_position + (start - position if is_ascii else len(text[position:start].encode()))
+            byte_position = first + (end - start if is_ascii else len(text[start:end].encode()))
+            edges += (first, byte_position - 1)
+            position = end
+    return edges
+
+
+def _mask_between(byte_ends: NDArray[np.int64], edges: list[int]) -> NDArray[np.bool_]:
+    """Returns whether each token, given by its end, has a byte of a span whose `_byte_edges` these are."""
+    bounds = np.concatenate([[0], byte_ends.searchsorted(edges, "right"), [len(byte_ends)]])
+    bounds[2:-1:2] += 1
+    # The tokens are runs outside a span and inside one, in turn. Two spans may share a token.
+    run_lengths = np.diff(np.maximum.accumulate(bounds))
+    return (np.arange(len(run_lengths)) % 2 == 1).repeat(run_lengths)
 
 
 class _ByteLengthAlignment(Alignment):
@@ -161,25 +213,7 @@ class _ByteLengthAlignment(Alignment):
         self._special_ids = special_ids
 
     def mask(self, spans: Sequence[Span]) -> NDArray[np.bool_]:
-        first_and_last_bytes = []
-        position = 0
-        byte_position = 0
-        for start, end in spans:
-            start = max(start, position)
-            end = min(end, len(self._text))
-            if start >= end:
-                continue
-            byte_position += len(self._text[position:start].encode())
-            first_and_last_bytes.append(byte_position)
-            byte_position += len(self._text[start:end].encode())
-            first_and_last_bytes.append(byte_position - 1)
-            position = end
-
-        tokens = self._byte_ends.searchsorted(first_and_last_bytes, "right").tolist()
-        mask = np.zeros(len(self.ids), bool)
-        for first, last in zip(tokens[::2], tokens[1::2], strict=True):
-            mask[first : last + 1] = True
-        return mask
+        return _mask_between(self._byte_ends, _byte_edges(self._text, spans, 0))
 
     def special_tokens(self) -> list[SpecialToken]:
         data = self._text.encode()
