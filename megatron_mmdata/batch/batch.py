@@ -63,7 +63,10 @@ class Batch:
     cp_size: int = 1
     """A Batch of whole rows has a `cp_size` of 1."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """Each `keep` field has an entry for each document. It is a tensor if the entries stack, and otherwise a list."""
+    """A `keep` field with a value for each token has the shape of `input_ids`, followed by that of one value. Any other
+    has an entry for each document, and is a tensor if the entries stack, and otherwise a list."""
+    field_masks: dict[str, Any] = field(default_factory=dict)
+    """Each field with a value for each token has a mask here, which is true on the slots that have one."""
     _documents: Names = field(default_factory=list, repr=False)
     _fillers: Sequence[int] = field(default=(), repr=False)
     _document_index: torch.Tensor | None = field(default=None, repr=False)
@@ -143,6 +146,13 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], object]) -> Any:
     if isinstance(value, list):
         return [map_tensors(item, change) for item in value]
     return value
+
+
+def map_token_fields(fields: Any, masks: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Returns a copy of some `keep` fields in which `change` has replaced those that have one of the `masks`."""
+    if isinstance(masks, torch.Tensor):
+        return change(fields)
+    return fields | {name: map_token_fields(fields[name], mask, change) for name, mask in masks.items()}
 
 
 def to_device(value: Nested, device: torch.device) -> Nested:

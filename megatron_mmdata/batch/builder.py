@@ -1,6 +1,7 @@
 """Gathers rows into one compact buffer, and expands that to a Batch on the host or on a GPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from ..plan.source import RowRange
 from ..recipe.specs import BatchSpec
 from ..recipe.topology import Topology
 from ..tokenize.base import Vocabulary
-from .batch import Batch, Namer, slots_of, to_device
+from .batch import Batch, Namer, map_tensors, map_token_fields, slots_of, to_device
 from .fields import BUILT, FIELDS, ITEM, Field, Stages
 from .kernels import check_against_host, has_kernels, masking_of, queue_of
 
@@ -166,6 +167,7 @@ class Builder:
             **tensors,
             "media": {},
             "fields": {},
+            "field_masks": {},
             "rows": tuple(compact.rows),
             "max_seqlen": compact.max_seqlen,
             "tokens": compact.tokens,
@@ -183,7 +185,11 @@ class Builder:
     def _add_extras(self, batch: Batch, compact: Compact) -> None:
         """Puts what the document stages have added into a new Batch, on the Batch's device."""
         extras = to_device(compact.extras, batch.position_ids.device)
-        vars(batch).update(fields=extras.pop("fields", {}), _pairs=extras.pop("pairs", None))
+        fields, masks = extras.pop("fields", {}), extras.pop("field_masks", {})
+        if masks:
+            shape = partial(_shape_kept_like_tokens, batch, slots_of(batch) if batch.cp_size > 1 else None)
+            fields, masks = map_token_fields(fields, masks, shape), map_tensors(masks, shape)
+        vars(batch).update(fields=fields, field_masks=masks, _pairs=extras.pop("pairs", None))
         weights = extras.pop("loss_weights", ())
         if len(weights):
             batch.loss_mask.mul_(weights[batch.document_index])  # the mask is 0 wherever the index is -1
@@ -197,6 +203,12 @@ class Builder:
                 getattr(batch, name).copy_(value)
             else:
                 batch.media[name] = value
+
+
+def _shape_kept_like_tokens(batch: Batch, cp_slots: torch.Tensor | None, flat: torch.Tensor) -> torch.Tensor:
+    """Returns the values of a `keep` field with the Batch's tokens as their first two axes."""
+    value = flat.unflatten(0, (len(batch.position_ids), -1))
+    return value if cp_slots is None else value.index_select(1, cp_slots)
 
 
 def _shape_like_tokens(batch: Batch, field: Field, flat: torch.Tensor) -> torch.Tensor:

@@ -86,7 +86,7 @@ FIELDS = {
     "mrope_position_ids": Field("token", torch.int64, Stages.ALL, whole="whole_mrope_position_ids"),
     **{f"{kind}_token_index": Field("token", torch.int64, padding=-1, mask=f"{kind}_mask") for kind in _KINDS},
     **{f"{kind}_mask": Field("token", torch.bool, padding=False, hf=True) for kind in _KINDS},
-    **dict.fromkeys(("fields", "pairs", "loss_weights"), Field("document")),
+    **dict.fromkeys(("fields", "field_masks", "pairs", "loss_weights"), Field("document")),
     **dict.fromkeys(_MEDIA_ITEMS, ITEM),
 }
 

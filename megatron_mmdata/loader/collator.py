@@ -14,15 +14,20 @@ import torch
 
 from .. import _native
 from ..batch.batch import Batch
-from ..batch.builder import Builder
+from ..batch.builder import Builder, Compact
+from ..batch.kept import KeptFields, KeptSegment
+from ..batch.token_values import KeptRecord
 from ..encode.documents import Documents
 from ..encode.encoder import Encoder
+from ..encode.tokenize import Delimiters, delimiters_of
 from ..errors import DataError, RecipeError, shown
+from ..examples.extras import TORCH_ITEM_BYTES, Payload, tensor_of
 from ..examples.fields import FIELD_KEYS, USUAL_TEXT_FIELDS, Kind, Record, kind_of_value, kinds_in_records
 from ..examples.shapes import Fields
-from ..formats.records import ShardFile
+from ..formats.records import Blob, ShardFile
 from ..index.format import Summary
 from ..index.overlong import Fit, kept_lengths
+from ..index.writer import summary_of
 from ..keys import key_of
 from ..models.inputs import Collated
 from ..recipe.recipe import Recipe
@@ -35,7 +40,7 @@ from ..tokenize.load import load_tokenizer
 RECIPE_KEYS = ("align", "bos", "eos", "chat_template", "chat_template_kwargs", "train_on")
 SOURCE_KEYS = (
     *("text", "messages", "prompt", "completion", "chosen", "rejected", "prompt_format"),
-    *("mask", "loss_weight", "special_strings", "untrained", "unused_fields"),
+    *("mask", "loss_weight", "keep", "keep_per", "special_strings", "untrained", "unused_fields"),
 )
 EVERY_DOCUMENT = (0, 2**32)
 """This range of a split's draws holds no document out."""
@@ -58,6 +63,9 @@ class _Row(NamedTuple):
 
     sample_number: int
     number_in_block: int
+    group: int
+    sequence: int
+    """The document's number within its group."""
     weight: float
     is_paired: bool
 
@@ -128,6 +136,7 @@ class Collator:
         self._align = self.topology.settle_align(self._recipe)
         self.set_epoch(0)
         self._builder  # noqa: B018 - so that a bad tokenizer fails here, not in a worker
+        self._kept = KeptFields(self._recipe.sources[0].keep, self._encoder.tokenizer.vocabulary.special_ids)
 
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch on which the MLM masks depend."""
@@ -170,7 +179,7 @@ class Collator:
             sample_numbers, documents = groups[shard]
             record = records[shard][document]
             weight = documents.weights[record] if documents.weights else 1.0
-            rows.append(_Row(sample_numbers[record], number, weight, documents.paired))
+            rows.append(_Row(sample_numbers[record], number, shard, document, weight, documents.paired))
         rows.sort()
 
         # If no document is left, the batch is one filler row, as at the end of a Loader's pass.
@@ -181,7 +190,28 @@ class Collator:
         if any(group.documents.paired for group in groups):
             answers = [place for place, row in enumerate(rows) if row.is_paired]
             compact.extras["pairs"] = torch.tensor(answers, dtype=torch.int64).view(-1, 2)
+        if self._recipe.sources[0].keep:
+            self._add_kept(compact, groups, rows, window)
         return replace(self._builder.expand(compact), _documents=[f"sample {row.sample_number}" for row in rows])
+
+    def _add_kept(self, compact: Compact, groups: list[_Group], rows: list[_Row], window: _native.Window) -> None:
+        """Adds the `keep` fields. The first batch that has a field settles whether it has a value for each token."""
+        source = self._recipe.sources[0]
+        of_groups = [_kept_records(group.documents, self._encoder.delimiters) for group in groups]
+        records = dict.fromkeys(record for of_group in of_groups for record, _ in of_group if len(record.tokens))
+        self._kept.learn(source, "The Collator's samples", list(records))
+
+        table = _native.SegmentTable(compact.words.numpy(), compact.segments)
+        segments = []
+        for position, row in enumerate(rows):
+            record, document = of_groups[row.group][row.sequence]
+            [(_, _, start, length)] = window.segments(row.number_in_block)
+            [flags] = window.flags(row.number_in_block, 1)
+            segments.append(KeptSegment(source, record, document, start, length, flags, table.first_slot(position)))
+        fields, masks, faults = self._kept.assemble(segments, compact.slots)
+        for position, cause in faults.items():
+            raise DataError(f"Sample {rows[position].sample_number} of the batch is unusable: {cause}. Filter it out.")
+        compact.extras.update(fields=fields, field_masks=masks)
 
     def _mask_key(self, groups: list[_Group]) -> int:
         """Returns the key from which this call's MLM masks are drawn."""
@@ -218,6 +248,30 @@ def _as_shard(number: int, group: _Group, fit: Fit) -> tuple[_native.Shard, list
     return opened, sequences.records.tolist()
 
 
+def _kept_records(documents: Documents, delimiters: Delimiters) -> list[tuple[KeptRecord, int]]:
+    """Returns the record of each of a group's documents, and the document's number within it."""
+    sequences = documents.split_at_breaks()
+    summary = summary_of(documents, sequences.lengths)
+    lengths = np.split(sequences.lengths, np.flatnonzero(np.diff(sequences.records)) + 1)
+    tokens = np.split(documents.tokens, documents.lengths.cumsum()[:-1])
+    found = []
+    for number, (own_tokens, own_lengths) in enumerate(zip(tokens, lengths, strict=True)):
+        kept = {name: _with_tensors(values[number]) for name, values in documents.kept.items()}
+        record = KeptRecord(kept, own_tokens, [0, *own_lengths.cumsum().tolist()], summary, delimiters)
+        found += [(record, document) for document in range(len(own_lengths))]
+    return found
+
+
+def _with_tensors(value: object) -> object:
+    """Returns a kept value as an index would give it back."""
+    if isinstance(value, Payload):
+        data = value.blob.head(value.start + value.size)[value.start :]
+        return tensor_of(data, value.dtype, value.shape, value.is_transposed)
+    if isinstance(value, dict):
+        return {key: _with_tensors(item) for key, item in value.items()}
+    return [_with_tensors(item) for item in value] if isinstance(value, list) else value
+
+
 class _SampleEncoder:
     """A _SampleEncoder reads samples that are already in memory, with the Encoder that reads files.
 
@@ -228,6 +282,8 @@ class _SampleEncoder:
     def __init__(self, spec: IndexSpec, source: Source) -> None:
         self.tokenizer = load_tokenizer(spec)
         self._encoder = Encoder(spec, source, self.tokenizer, ())
+        self.delimiters = delimiters_of(spec, self.tokenizer)
+        self._kept_names = source.keep
         self._guesses_fields = not any(getattr(source, key) for key in FIELD_KEYS)
         self._fields: dict[_Signature, Fields | None] = {}
 
@@ -254,7 +310,9 @@ class _SampleEncoder:
     def _as_row(self, sample: object) -> object:
         if not isinstance(sample, Mapping):
             return sample
-        row = {name: _as_stored(value) for name, value in sample.items()}
+        row = {
+            name: _as_kept(value) if name in self._kept_names else _as_stored(value) for name, value in sample.items()
+        }
         if self._guesses_fields and row.get("input_ids") is not None:
             # `datasets` keeps a text beside the ids that `map` made of it.
             return {name: value for name, value in row.items() if name == "input_ids" or name not in USUAL_TEXT_FIELDS}
@@ -283,6 +341,17 @@ class _SampleEncoder:
             first = min(causes)
             number = group.sample_numbers[first]
             raise DataError(f"Sample {number} of the batch is unusable: {causes[first]}. Filter it out.")
+
+
+def _as_kept(value: object) -> object:
+    """Returns a `keep` field's value in a form that the Encoder reads, in which a tensor keeps its type."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor = value.detach().cpu().contiguous()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in TORCH_ITEM_BYTES:
+        return tensor.numpy()
+    return Payload(dtype, tuple(tensor.shape), Blob.of(tensor.flatten().view(torch.uint8).numpy().tobytes()))
 
 
 def _as_stored(value: object) -> object:

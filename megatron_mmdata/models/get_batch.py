@@ -18,7 +18,7 @@ from .megatron import has_scheduler, scheduled_arguments
 from .styles import STYLES
 
 LOSS_FIELDS = [name for name, field in FIELDS.items() if field.loss]
-ON_REQUEST = ("documents", "document_index", "fields", "pairs")
+ON_REQUEST = ("documents", "document_index", "fields", "field_masks", "pairs")
 
 
 def get_batch(
@@ -37,7 +37,7 @@ def get_batch(
     """Returns `(model_inputs, loss_inputs)` for `external_batch`, or else for the iterator's next batch.
 
     A batch is a Batch, or any mapping with `input_ids` and `labels`, whose labels are passed on unchanged. For a
-    Batch, `loss_inputs` also answers to `documents`, `document_index`, `fields` and `pairs`.
+    Batch, `loss_inputs` also answers to `documents`, `document_index`, `fields`, `field_masks` and `pairs`.
 
     Args:
         style: The kind of model: `megatron`, `mimo` or `hf`.
@@ -173,6 +173,8 @@ def _make_on_request(name: str, inputs: Inputs) -> object:
         return names_of(origin.names, origin.rows)
     if name == "fields":
         return origin.kept_fields
+    if name == "field_masks":
+        return origin.field_masks
     if name == "pairs":
         return inputs.values["position_ids"].new_empty((0, 2)) if origin.pairs is None else origin.pairs
     return document_index(

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..batch.batch import Batch, Names, cp_slots, real_tokens_of, to_device
+from ..batch.batch import Batch, Names, cp_slots, map_tensors, map_token_fields, real_tokens_of, to_device
 from ..batch.fields import FIELDS, PER_TOKEN
 from ..errors import RecipeError, shown
 
@@ -43,6 +44,7 @@ class Origin:
     fillers: Sequence[int]
     pairs: torch.Tensor | None
     kept_fields: dict[str, Any]
+    field_masks: dict[str, Any]
     pad: str
 
     @classmethod
@@ -54,8 +56,15 @@ class Origin:
             fillers=batch._fillers,
             pairs=batch._pairs,
             kept_fields=batch.fields,
+            field_masks=batch.field_masks,
             pad=batch.pad,
         )
+
+    def at_slots(self, slots: torch.Tensor) -> "Origin":
+        """Returns a copy in which the `keep` fields with a value for each token have only these slots of each row."""
+        take = partial(torch.index_select, dim=1, index=slots)
+        fields = map_token_fields(self.kept_fields, self.field_masks, take)
+        return replace(self, kept_fields=fields, field_masks=map_tensors(self.field_masks, take))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +151,8 @@ class Inputs:
             values[name] = whole.index_select(axis, slots)
             if name_when_whole := FIELDS[name].whole:
                 values[name_when_whole] = whole
-        return replace(self, values=values, cp_rank=cp_rank, cp_size=cp_size)
+        origin = self.origin.at_slots(slots) if self.origin else None
+        return replace(self, values=values, origin=origin, cp_rank=cp_rank, cp_size=cp_size)
 
 
 class Collated(dict[str, Any]):
@@ -171,6 +181,9 @@ class Collated(dict[str, Any]):
         if batch._pairs is not None:
             collated["pairs"] = batch.pairs
             collated["document_index"] = batch.document_index
+        if batch.fields:
+            collated["fields"] = batch.fields
+            collated["field_masks"] = batch.field_masks
         collated.padded_for_cp = cp_size
         collated.origin = Origin.of(batch)
         collated.token_mask = real_tokens_of(batch)

@@ -89,6 +89,11 @@ class Documents:
         return list(segments_of(self.located, self.shards))
 
     @cached_property
+    def flags(self) -> list[int]:
+        """Returns the flags CONTINUED, OPENED and CLOSED of the segment at each position."""
+        return [flags for _, _, (window, first, count) in self.located for flags in window.flags(first, count)]
+
+    @cached_property
     def table(self) -> _native.SegmentTable:
         """Returns the view through which the gathered tokens are read and edited in place."""
         return _native.SegmentTable(self.compact.words.numpy(), self.compact.segments)

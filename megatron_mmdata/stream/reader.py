@@ -21,6 +21,7 @@ from ..storage.prefetch import Fetch, Fetcher
 from .documents import BadSamples, Documents, Segment, Stage, segments_of
 from .exclusions import Exclusions, ExclusionStage
 from .fim import speller_for
+from .kept import KeptStage
 from .media import MediaStage, remote_ranges
 from .stages import AugmentStage, EodStage, InvalidIdsStage, LossInputsStage
 
@@ -84,6 +85,8 @@ class Reader:
         loss_inputs = LossInputsStage(self._shards)
         if loss_inputs.is_needed:
             stages.append(loss_inputs)
+        if any(source.keep for source in sources):
+            stages.append(KeptStage(catalog, self._shards, self.bad_samples))
         if catalog.modalities:
             stages.append(MediaStage(catalog, self.bad_samples, is_training))
         return stages
@@ -151,8 +154,8 @@ def _pad_rule(sources: Sequence[Source], catalog: Catalog) -> _native.PadRule | 
 
 
 def _may_have_bad_samples(shards: Shards) -> bool:
-    """Returns whether a source may have what indexing does not check: tokens that are read in place, or media."""
-    return bool(shards.missing) or shards.total.in_place or shards.total.media > 0
+    """Returns whether a source may have what indexing does not check: tokens read in place, media or `keep`."""
+    return bool(shards.missing) or shards.total.in_place or shards.total.media > 0 or bool(shards.source.keep)
 
 
 def _with_fillers(located: Sequence[Located], size: int) -> list[int]:

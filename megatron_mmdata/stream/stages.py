@@ -1,4 +1,4 @@
-"""The document stages other than that for media. Each changes a micro-batch's documents, or adds fields for them."""
+"""The document stages but those for media and `keep`. Each changes a micro-batch's documents, or adds fields."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _native
-from ..batch.fields import Stages
 from ..encode.tokenize import delimiters_of
 from ..errors import DataError, RecipeError, shown
 from ..index.catalog import Catalog
@@ -16,11 +15,9 @@ from ..index.shards import Shards
 from ..recipe.recipe import Recipe
 from ..recipe.sections import Source
 from ..runtime.user_code import import_function
-from ..storage.files import Range
 from ..tokenize.base import UNTRAINED, Vocabulary
 from ..tokenize.builtin import NO_COMPLEMENT, complements_of
 from .documents import BadSamples, Documents, Segment
-from .media import source_of
 
 Tokens = NDArray[np.uint32]
 """Tokens are ids as the index stores them, where the top bit says that a token is never a label."""
@@ -62,11 +59,8 @@ class AugmentStage:
             self._complements = complements_of(catalog.tokenizer)
 
     def __call__(self, documents: Documents) -> None:
-        all_flags = [
-            flags for _, _, (window, first, count) in documents.located for flags in window.flags(first, count)
-        ]
         invalid = set(documents.invalid)
-        for position, (segment, flags) in enumerate(zip(documents.segments, all_flags, strict=True)):
+        for position, (segment, flags) in enumerate(zip(documents.segments, documents.flags, strict=True)):
             augmentation = self._augmentations.get(segment.source)
             if augmentation is None:
                 continue
@@ -219,7 +213,7 @@ class EodStage:
 
 
 class LossInputsStage:
-    """Adds what a loss function needs of each document: pairs, weights and the fields under `keep`.
+    """Adds what a loss function needs of each document: pairs and weights.
 
     Every micro-batch of a stream gets the same fields, whichever sources its rows are from.
     """
@@ -228,8 +222,7 @@ class LossInputsStage:
         summaries = [shard.summary for shards in sources.values() for shard in shards.examples()]
         self._has_pairs = any(summary.paired for summary in summaries)
         self._has_weights = any(summary.weighted for summary in summaries)
-        self._kept_names = sorted({name for summary in summaries for name in summary.kept})
-        self.is_needed = self._has_pairs or self._has_weights or bool(self._kept_names)
+        self.is_needed = self._has_pairs or self._has_weights
 
     def __call__(self, documents: Documents) -> None:
         extras = documents.compact.extras
@@ -238,51 +231,3 @@ class LossInputsStage:
         if self._has_weights:
             weights = [shard.weight(shard.held_arrays(), document) for _, shard, document, _, _ in documents.segments]
             extras["loss_weights"] = torch.tensor(weights, dtype=torch.float32)
-        if self._kept_names and documents.stages & Stages.ENDS:
-            records = [_kept_fields(documents, segment) for segment in documents.segments]
-            for position in documents.blanked:
-                records[position] = {name: _blank_like(value) for name, value in records[position].items()}
-            extras["fields"] = {name: _stack([record.get(name) for record in records]) for name in self._kept_names}
-
-
-def _kept_fields(documents: Documents, segment: Segment) -> Mapping[str, object]:
-    """Returns the fields under `keep` of a document's record."""
-    shard = segment.shard
-    arrays = shard.held_arrays()
-
-    def read_payload(number: int) -> bytes:
-        location = source_of(segment, arrays, number, "payloads")
-        if isinstance(location, Range):
-            return documents.fetched(location)
-        return shard.read_bytes(arrays, number, "payloads")
-
-    return shard.kept(arrays, segment.document, read_payload)
-
-
-def _blank_like(value: object) -> object:
-    """Returns a kept value with zeros and empty strings in place of its content, so that it stacks as before."""
-    if isinstance(value, torch.Tensor):
-        return torch.zeros_like(value)
-    if isinstance(value, dict):
-        return {key: _blank_like(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_blank_like(item) for item in value]
-    return type(value)()
-
-
-def _stack(values: list[object]) -> torch.Tensor | list[object]:
-    """Returns one field of all documents as a tensor, or as the list that it is if a tensor would lose anything."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if tensors:
-        are_alike = len(tensors) == len(values) and len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
-        return torch.stack(tensors) if are_alike else values
-    if any(isinstance(value, dict) for value in values):
-        return values
-    try:
-        array = np.asarray(values)
-    except ValueError:  # their shapes differ
-        return values
-    # NumPy makes floats of whole numbers that no one integer type holds, and so would round a 64-bit hash.
-    is_rounded = array.dtype.kind == "f" and any(isinstance(value, int) and value >= 2**63 for value in values)
-    is_numeric = array.dtype.kind in "bif"
-    return torch.from_numpy(array) if is_numeric and not is_rounded else values

@@ -149,8 +149,8 @@ def test_a_record_gives_what_the_loader_gives(tmp_path, shape):
 
 
 def test_keys_that_need_a_loader_are_refused():
-    with pytest.raises(mm.RecipeError, match=r"no argument `keep`.*use a Loader"):
-        mm.Collator("bytes", keep=["score"])
+    with pytest.raises(mm.RecipeError, match=r"no argument `where`.*use a Loader"):
+        mm.Collator("bytes", where=["score", ">", 1])
 
 
 def test_a_chat_keeps_the_whole_answers_that_fit_and_is_refused_if_none_does():
