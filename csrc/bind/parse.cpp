@@ -1,6 +1,8 @@
 // This file binds the code in ../parse, which reads tar, FASTA, JSON Lines, Megatron's .idx and the headers of
 // pictures.
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "../parse/fasta.h"
 #include "../parse/idx.h"
@@ -102,6 +104,7 @@ void bind_parse(nb::module_& module) {
       .def_prop_ro("place", place_of)
       .def_prop_ro("is_past_end", &SampleScanner::is_past_end)
       .def("select", select_samples, "start"_a, "end"_a, "place"_a)
+      .def("skip_bodies", &SampleScanner::skip_bodies, "suffixes"_a, "min_size"_a, "head_bytes"_a)
       .def("finish", &SampleScanner::finish)
       .def("scan", scan_samples, "piece"_a)
       .def("take", [](SampleScanner& scanner) { return to_tuple(scanner.take()); });

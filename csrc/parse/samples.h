@@ -49,6 +49,12 @@ class SampleScanner {
     tar_ = TarScanner(from);
   }
 
+  // Keeps only `head_bytes` of a member that has at least `min_size` bytes, if its field ends with one of the suffixes,
+  // which are in lower case.
+  void skip_bodies(std::vector<std::string> suffixes, int64_t min_size, int64_t head_bytes) {
+    skipped_suffixes_ = std::move(suffixes), min_skipped_size_ = min_size, skipped_head_bytes_ = head_bytes;
+  }
+
   // Returns where the latest sample before `end` begins.
   TarScanner::Place place() const { return place_; }
   // Returns whether a sample at or beyond `end` has begun, so that the rest of the file does not matter.
@@ -105,8 +111,15 @@ class SampleScanner {
     const auto [known, is_new] = field_numbers_.try_emplace(std::string(field), batch_.fields.size());
     if (is_new) batch_.fields.emplace_back(field);
     batch_.members.insert(batch_.members.end(), {known->second, last_.offset, last_.size});
-    awaited_ = std::min(last_.size, head_bytes_);
+    awaited_ = std::min(last_.size, is_body_skipped(field) ? skipped_head_bytes_ : head_bytes_);
     return true;
+  }
+
+  bool is_body_skipped(std::string_view field) const {
+    if (last_.size < min_skipped_size_) return false;
+    std::string suffix(field.substr(field.rfind('.') + 1));
+    for (char& letter : suffix) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+    return std::find(skipped_suffixes_.begin(), skipped_suffixes_.end(), suffix) != skipped_suffixes_.end();
   }
 
   void add_head(std::string_view bytes) {
@@ -119,6 +132,8 @@ class SampleScanner {
   const int64_t head_bytes_;
   const size_t batch_bytes_, batch_samples_;
   int64_t start_ = 0, end_ = INT64_MAX;
+  std::vector<std::string> skipped_suffixes_;
+  int64_t min_skipped_size_ = INT64_MAX, skipped_head_bytes_ = 0;
   bool is_past_end_ = false;
   std::string key_;  // this and `place_` are those of the current sample, selected or not
   TarScanner::Place place_;

@@ -115,6 +115,9 @@ class MediaFinder:
     def of_conversation(self, record: Record, turns: Sequence[Turn]) -> list[Attachment]:
         """Returns an attachment for each mark in the turns."""
         marks = [part for turn in turns for part in turn.parts if isinstance(part, Mark)]
+        if not marks and not self._fields.guesser.among(record):
+            self._refuse_unread(record)
+            return []
         lacking = {mark.kind for mark in marks} - self._by_name.keys()
         if lacking:
             raise Bad(f"it has {min(lacking)} parts, and the recipe has no `{min(lacking)}`")
@@ -206,6 +209,10 @@ class MediaFinder:
             stretch = stretch_in(blob, modality.name, times, is_nemo=NEMO_FIELD in record)
             if stretch != WHOLE:
                 blob = with_stretch(blob, stretch)
+        if modality.name == "video":
+            from ..media.clips import with_timeline
+
+            blob = with_timeline(blob)
         measure, pattern = modality.examine(blob)
         return Attachment(self._modalities.index(modality), modality.token_id, measure, blob, pattern)
 

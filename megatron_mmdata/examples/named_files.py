@@ -18,7 +18,7 @@ from ..formats.base import is_compressed
 from ..formats.members import UNREADABLE, ZIP_HEADER, gzip_reader, is_zip, zip_data_start
 from ..formats.records import MAX_MEDIA_BYTES, Bad, Blob
 from ..media.blobs import MediaBlob, files_behind, inflated
-from ..storage.files import open_file, open_if_exists
+from ..storage.files import open_file, open_if_exists, range_reader
 from ..storage.retry import is_transient, retried
 from ..storage.urls import is_url
 from .media_root import MediaRoot, Member, is_named_after
@@ -224,8 +224,9 @@ class NamedFiles:
         def unpacked(count: int) -> bytes:
             return inflated(stored(2 * count + MAX_DEFLATE_OVERHEAD), min(count, size))
 
-        head = unpacked if deflated_size else stored
-        return MediaBlob(size, head, path, offset, archive_size=archive.size, deflated_size=deflated_size)
+        if deflated_size:
+            return MediaBlob(size, unpacked, path, offset, archive_size=archive.size, deflated_size=deflated_size)
+        return MediaBlob(size, stored, path, offset, archive_size=archive.size, read_ranges=range_reader(path, offset))
 
     def _member_of_gzip(self, member: Member) -> Blob:
         """Returns a member of a tar.gz. No range of the file holds it, so it will be copied into the index."""
@@ -268,7 +269,7 @@ class NamedFiles:
             with open_file(path) as file:
                 return file.read(min(count, state.size))
 
-        return Blob(state.size, head, path)
+        return Blob(state.size, head, path, read_ranges=range_reader(path))
 
     def _path_of(self, name: str) -> str | None:
         """Returns where a name leads, or None if that is out of bounds."""

@@ -2,9 +2,8 @@
 
 import functools
 import io
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -15,7 +14,7 @@ from .. import _native
 from ..errors import shown
 from ..storage import compression
 from ..storage.compression import MAGIC_BYTES, codec_of, unpacked
-from ..storage.files import pieces
+from ..storage.files import ReadRanges, pieces
 from ..storage.urls import file_name
 
 BATCH_BYTES = 1 << 20
@@ -122,6 +121,17 @@ class Blob:
     path: str | None = None
     """The file that holds the bytes at `offset`. If there is none, they must be copied into the index."""
     offset: int = 0
+    read_ranges: ReadRanges | None = field(default=None, kw_only=True)
+    """A function that returns any ranges of the bytes. A Blob that is in memory, or is compressed, has none."""
+
+    @classmethod
+    def by_ranges(cls, size: int, read_ranges: ReadRanges, path: str | None = None, offset: int = 0) -> "Blob":
+        """Returns a Blob of which any part can be read alone."""
+
+        def head(count: int) -> bytes:
+            return read_ranges([range(min(count, size))])[0] if count and size else b""
+
+        return cls(size, head, path, offset, read_ranges=read_ranges)
 
     @classmethod
     def of(cls, data: bytes, path: str | None = None, offset: int = 0) -> "Blob":
@@ -130,9 +140,13 @@ class Blob:
 
     def read(self, max_bytes: int = MAX_MEDIA_BYTES) -> bytes:
         """Returns all the bytes, or raises Bad if there are too many."""
+        self.check_size(max_bytes)
+        return self.head(self.size)
+
+    def check_size(self, max_bytes: int = MAX_MEDIA_BYTES) -> None:
+        """Raises Bad if there are too many bytes."""
         if self.size > max_bytes:
             raise Bad(f"one of its fields has {self.size:,} bytes, more than the limit of {max_bytes >> 20} MiB")
-        return self.head(self.size)
 
     def decompressed(self) -> "Blob":
         """Returns the decompressed content, or the Blob itself if it is not compressed."""
@@ -206,8 +220,8 @@ class Samples(Sequence[Row]):
     head is its first bytes, which were read with its header.
     """
 
-    def __init__(self, columns: SampleColumns, path: str | None, descriptor: int | None) -> None:
-        """`path` becomes that of the Blobs. Bytes beyond a member's head are read from the open file `descriptor`."""
+    def __init__(self, columns: SampleColumns, path: str | None, read_at: Callable[[int, int], bytes]) -> None:
+        """`path` becomes that of the Blobs. `read_at` takes an offset and a size, and reads what the heads lack."""
         self.keys = columns.keys
         self.path = path
         self._field_numbers, self.offsets, self.sizes = columns.members.reshape(-1, 3).T
@@ -215,7 +229,7 @@ class Samples(Sequence[Row]):
         self._field_names = [name.lower() for name in columns.field_names]
         self._heads = columns.heads
         self._head_starts = columns.head_starts
-        self._descriptor = descriptor
+        self._read_at = read_at
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -266,11 +280,17 @@ class Samples(Sequence[Row]):
         size = self.sizes.item(member)
         head_start = self._head_starts.item(member)
         head_end = self._head_starts.item(member + 1)
-        descriptor = self._descriptor
-        if descriptor is None or head_end - head_start == size:
-            head = self._heads.data[head_start:head_end]
+        head = self._heads.data[head_start:head_end]
+        if len(head) == size:
             return Blob(size, lambda count: bytes(head[:count]), self.path, offset)
-        return Blob(size, lambda count: os.pread(descriptor, min(size, count), offset), self.path, offset)
+        read_at = self._read_at
+
+        def read(wanted: range) -> bytes:
+            if wanted.stop <= len(head):
+                return bytes(head[wanted.start : wanted.stop])
+            return read_at(offset + wanted.start, len(wanted))
+
+        return Blob.by_ranges(size, lambda ranges: [read(wanted) for wanted in ranges], self.path, offset)
 
     def contents(self, members: NDArray[np.int64]) -> pa.LargeBinaryArray:
         """Returns the bytes of these members, or raises Bad if one is too large."""

@@ -13,7 +13,7 @@ import xxhash
 from .. import _native
 from ..errors import PastLimit
 from ..storage.compression import ARCHIVE_SUFFIXES, tail_of, unpacked
-from ..storage.files import open_file, status_of
+from ..storage.files import RemoteFile, open_file, status_of
 from ..storage.urls import is_url
 from .base import Content, FileVersion, Format, is_compressed
 from .parquet import Parquet
@@ -45,6 +45,10 @@ MIN_READ_BYTES = 1 << 13
 MAX_READ_BYTES = 1 << 18
 PICTURE_FIELDS = ("jpg", "jpeg", "png", "webp")
 """A hash covers only the size and the head of such a member, since indexing reads no more of most pictures."""
+CLIP_SUFFIXES = ("mp4", "mov", "mkv", "webm", "avi", "m4v", "flac", "wav", "mp3", "ogg", "opus", "m4a", "aac")
+"""The same holds for a video or a sound. Nor does the scan of a remote archive fetch the rest of a large one."""
+MIN_SKIPPED_BYTES = 1 << 18
+"""Fetching fewer bytes than these costs less than the request that would skip them."""
 MIN_PLACE_DISTANCE = 1 << 20
 MAX_REMEMBERED_ARCHIVES = 256
 
@@ -101,7 +105,7 @@ class Tar(Format):
                 yield from super().content(ShardFile(path), choose)
                 continue
             with open_file(path) as file:
-                yield from _content_of(_batches(path, file, BATCH_ROWS, part), whole_pictures=choose is all_columns)
+                yield from _content_of(_batches(path, file, BATCH_ROWS, part), whole_media=choose is all_columns)
 
     def probe(self, shard: ShardFile) -> str | None:
         """Returns the fields of the first sample."""
@@ -151,7 +155,7 @@ def _bytes_in_memory(row: Row, path: str) -> int:
     return total
 
 
-def _content_of(batches: Iterator[Samples], whole_pictures: bool) -> Iterator[Content]:
+def _content_of(batches: Iterator[Samples], whole_media: bool) -> Iterator[Content]:
     """Yields hashes of the samples' names, places and bytes. They do not depend on where the batches end."""
     keys, fields, places, heads, bodies = (xxhash.xxh3_128() for _ in range(5))
     for samples in batches:
@@ -162,11 +166,12 @@ def _content_of(batches: Iterator[Samples], whole_pictures: bool) -> Iterator[Co
         kept, starts = samples.heads()
         if (np.diff(starts) <= HEAD_BYTES).all():
             heads.update(kept.data)
-        else:  # a remote archive's members are kept whole
+        else:  # most members of a remote archive are kept whole
             for member in range(len(member_fields)):
                 heads.update(samples.blob(member).head(HEAD_BYTES))
         for member in np.flatnonzero(samples.sizes > HEAD_BYTES).tolist():
-            if whole_pictures or not member_fields[member].endswith(PICTURE_FIELDS):
+            field = member_fields[member]
+            if whole_media or not (field.endswith(PICTURE_FIELDS) or field.rpartition(".")[2] in CLIP_SUFFIXES):
                 bodies.update(samples.blob(member).head(MAX_MEDIA_BYTES))
         yield b""  # the caller sees that the work goes on
     for hashed in (keys, fields, places, heads, bodies):
@@ -186,6 +191,9 @@ def _batches(path: str, file: IO[bytes], batch_rows: int, part: Part | None = No
     stream = unpacked(file)
     is_local = stream is file and not is_url(path)
     scanner = _native.SampleScanner(HEAD_BYTES if is_local else MAX_MEDIA_BYTES + 1, BATCH_BYTES, batch_rows)
+    if isinstance(stream, RemoteFile):
+        scanner.skip_bodies(CLIP_SUFFIXES, MIN_SKIPPED_BYTES, HEAD_BYTES)
+    read_at = file.read_at if isinstance(file, RemoteFile) else functools.partial(_read_at, file)
     places = _known_places(FileVersion.of(path)) if part else _Places()
     if part:
         scanner.select(part.start, part.end, places.last_before(part.start))
@@ -193,7 +201,14 @@ def _batches(path: str, file: IO[bytes], batch_rows: int, part: Part | None = No
         places.add(scanner.place, is_wanted=scanner.is_past_end)
         for columns in map(SampleColumns._make, batches):
             if columns.keys:
-                yield Samples(columns, path if stream is file else None, file.fileno() if is_local else None)
+                yield Samples(columns, path if stream is file else None, read_at)
+
+
+def _read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    data = os.pread(file.fileno(), size, offset)
+    if len(data) < size:
+        raise ValueError("it shrank while it was being read")
+    return data
 
 
 class _Places:
@@ -247,10 +262,22 @@ def _scan_headers(file: IO[bytes], scanner: _native.SampleScanner) -> Iterator[S
 
 
 def _scan_in_order(stream: IO[bytes], scanner: _native.SampleScanner) -> Iterator[Sequence[tuple]]:
-    """Reads an archive once, in order, keeps each member whole, and yields the batches that each read completes."""
+    """Reads an archive in order, skips only what the scanner does, and yields the batches that each read completes."""
     piece = b""
-    piece_end = stream.seek(scanner.position) if scanner.position else 0
-    while not scanner.is_past_end and (more := stream.read(max(MAX_READ_BYTES, scanner.wanted - len(piece)))):
+    piece_end = 0
+    read_bytes = MIN_READ_BYTES
+    while not scanner.is_past_end:
+        if scanner.position > piece_end and (not piece_end or isinstance(stream, RemoteFile)):
+            if isinstance(stream, RemoteFile) and scanner.position > stream.size:
+                piece_end = stream.seek(stream.size)
+                break
+            is_near = scanner.position - piece_end < MIN_READ_BYTES
+            read_bytes = read_bytes if is_near else MIN_READ_BYTES
+            piece_end = stream.seek(scanner.position)
+        more = stream.read(max(read_bytes, scanner.wanted - len(piece)))
+        if not more:
+            break
+        read_bytes = min(2 * read_bytes, MAX_READ_BYTES)
         piece_end += len(more)
         piece = _rest_from(scanner.position, piece + more, piece_end)
         del more  # it may be a gigabyte

@@ -12,6 +12,7 @@ has a second one, NAME_ends, which says where each string ends.
     kept (strings)            each record's `keep` fields as JSON, with an ARRAY_NOTE in the place of each array
     media                     a MEDIA entry for each picture, video or sound, in the documents' order
     media_details             a DETAILS entry for each MEDIA entry that is a stretch, or a member of a named archive
+    timelines, video_numbers  the stored Timeline of each video (strings), and the number of its MEDIA entry
     payloads                  a PAYLOAD entry for each array in the `keep` fields
     files, payload_files      the file of each MEDIA and each PAYLOAD entry (strings)
     blobs                     media and arrays that cannot be read from the user's files by a byte range
@@ -290,6 +291,18 @@ def details_of(sections: Sections, number: int) -> Details:
         return NO_DETAILS
     _, start, end, archive_size, deflated_size = table.item(row)
     return Details(Stretch(start, end), archive_size, deflated_size)
+
+
+def timeline_at(sections: Sections, number: int) -> bytes:
+    """Returns the stored Timeline of the MEDIA entry of that number, or nothing if that is no video."""
+    numbers = sections.get("video_numbers")
+    if numbers is None:
+        return b""
+    row = int(numbers.searchsorted(number))
+    if row == len(numbers) or numbers[row] != number:
+        return b""
+    ends = sections["timelines_ends"]
+    return sections["timelines"][ends[row - 1] if row else 0 : ends[row]].tobytes()
 
 
 def payloads_of(sections: Sections, record: int) -> range:

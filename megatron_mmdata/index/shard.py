@@ -8,7 +8,7 @@ import posixpath
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +23,8 @@ from ..formats.records import Blob, ShardFile
 from ..formats.zeros import MIN_DATA_RUN_BYTES
 from ..keys import key_of
 from ..media.base import Modality
-from ..media.blobs import WHOLE, MediaBlob, MediaData, inflated, with_stretch
-from ..storage.files import Status, read_range
+from ..media.blobs import WHOLE, MediaData, as_media_blob, inflated
+from ..storage.files import Fetch, Status, range_reader, read_range, read_ranges
 from ..storage.urls import is_url
 from .format import (
     ARRAY_NOTE,
@@ -43,6 +43,7 @@ from .format import (
     payloads_of,
     record_of,
     string_at,
+    timeline_at,
 )
 from .manifest import Entry, SourceFile
 from .overlong import Fit, kept_lengths, media_spans
@@ -146,23 +147,28 @@ class Shard(abc.ABC):
         """Returns the modalities with its source's own settings, or None if it has those of the recipe."""
         return None
 
-    def read_media(self, sections: Sections, number: int, fetched: bytes | None = None) -> MediaData:
-        """Returns what is decoded for a MEDIA entry. `fetched` is its stored bytes, if the caller has them."""
+    def read_media(
+        self, sections: Sections, number: int, fetched: bytes | None = None, fetch: Fetch = read_ranges
+    ) -> MediaData:
+        """Returns what is decoded for a MEDIA entry. `fetched` is its stored bytes, if the caller has them.
+
+        Of a video or a stretch nothing is read yet, since not all of it will be needed. `fetch` then gets the ranges.
+        """
         stretch, _, deflated_size = details_of(sections, number)
-        place = self.find_bytes(sections, number) if stretch != WHOLE and not deflated_size else None
-        if place and fetched is None:  # A long recording has many stretches, and none needs all of it.
-            path, offset, size, status, _ = place
-
-            def head(count: int) -> bytes:
-                return read_range(path, offset, min(count, size), status, path)
-
-            if not is_url(path):
-                head(0)  # This raises unless it is the file that was indexed.
-            return MediaBlob(size, head, path, offset, stretch)
-        data = self.read_bytes(sections, number) if fetched is None else fetched
-        if deflated_size:
-            data = inflated(data, sections["media"]["size"].item(number))
-        return data if stretch == WHOLE else with_stretch(Blob.of(data), stretch)
+        timeline = timeline_at(sections, number)
+        is_needed_in_part = stretch != WHOLE or bool(timeline)
+        place = self.find_bytes(sections, number) if is_needed_in_part and not deflated_size else None
+        if place and fetched is None:
+            reader = range_reader(place.path, place.offset, place.status, fetch)
+            blob = Blob.by_ranges(place.size, reader, place.path, place.offset)
+        else:
+            data = self.read_bytes(sections, number) if fetched is None else fetched
+            if deflated_size:
+                data = inflated(data, sections["media"]["size"].item(number))
+            if not is_needed_in_part:
+                return data
+            blob = Blob.of(data)
+        return replace(as_media_blob(blob), stretch=stretch, timeline=timeline)
 
     def read_bytes(self, sections: Sections, number: int, section: str = "media") -> bytes:
         """Returns the stored bytes of a MEDIA entry or, if the section is `payloads`, of a PAYLOAD entry."""

@@ -227,6 +227,10 @@ class Writer:
         if blob.stretch != WHOLE or blob.archive_size:
             entry = (number, *blob.stretch, blob.archive_size, blob.deflated_size)
             self._append("media_details", np.array([entry], DETAILS))
+        if blob.timeline:
+            start = self._append("timelines", np.frombuffer(blob.timeline, np.uint8))
+            self._append("timelines_ends", np.array([start + len(blob.timeline)], np.int64))
+            self._append("video_numbers", np.array([number], np.int64))
         if blob.stretch != WHOLE:
             self._has_stretches = True
             self._hashes["stretches"].update(np.array([number, *blob.stretch], "<f8").tobytes())

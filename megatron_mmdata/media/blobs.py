@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..formats.records import Bad, Blob
 
 MediaData = bytes | Blob
-"""An item is read as bytes, unless it is a stretch. Then it is a MediaBlob, of which only what is needed is read."""
+"""A picture or a whole sound is read as bytes. A video or a stretch is a MediaBlob, which is read only as needed."""
 
 
 class Stretch(NamedTuple):
@@ -32,6 +32,8 @@ class MediaBlob(Blob):
     """If a zip has compressed it, it takes so many bytes at `offset`."""
     copied_from: tuple[str, ...] = ()
     """If it has no `path`, these are the named files whose content it holds."""
+    timeline: bytes = b""
+    """If it is a video that has been examined, this is its stored Timeline."""
 
 
 def as_blob(data: MediaData) -> Blob:
@@ -42,9 +44,16 @@ def as_bytes(data: MediaData) -> bytes:
     return data.read() if isinstance(data, Blob) else data
 
 
+def as_media_blob(blob: Blob) -> MediaBlob:
+    if isinstance(blob, MediaBlob):
+        return blob
+    return MediaBlob(blob.size, blob.head, blob.path, blob.offset, read_ranges=blob.read_ranges)
+
+
 def data_of(blob: Blob) -> MediaData:
     """Returns what is decoded for a blob."""
-    return blob.read() if stretch_of(blob) == WHOLE else blob
+    is_needed_in_part = isinstance(blob, MediaBlob) and (blob.stretch != WHOLE or blob.timeline)
+    return blob if is_needed_in_part else blob.read()
 
 
 def stretch_of(data: MediaData) -> Stretch:
@@ -52,9 +61,7 @@ def stretch_of(data: MediaData) -> Stretch:
 
 
 def with_stretch(blob: Blob, stretch: Stretch) -> MediaBlob:
-    if isinstance(blob, MediaBlob):
-        return replace(blob, stretch=stretch)
-    return MediaBlob(blob.size, blob.head, blob.path, blob.offset, stretch)
+    return replace(as_media_blob(blob), stretch=stretch, timeline=b"")
 
 
 def plain_path(blob: Blob) -> str | None:

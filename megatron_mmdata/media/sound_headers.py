@@ -4,10 +4,11 @@ FFmpeg gives a duration for every file, but does not say whether it has read it 
 """
 
 import struct
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from ..formats.records import Blob
-from .tracks import _open_bytes, open_track
+from .blob_file import BlobFile, open_blob
+from .tracks import open_track
 
 WAV_FORMAT = struct.Struct("<HHIIHH")
 WAV_CODECS_OF_FIXED_WIDTH = (1, 3, 6, 7)
@@ -36,7 +37,7 @@ class SoundLength(NamedTuple):
 
 def length_in_header(blob: Blob) -> SoundLength | None:
     """Returns the length of a WAV, FLAC, MP3 or Ogg file, or None if only decoding can tell it."""
-    with _open_bytes(blob, is_lazy=True) as file:
+    with open_blob(blob) as file:
         start = _end_of_id3(file)
         magic = _read(file, start, 4)
         try:
@@ -53,12 +54,12 @@ def length_in_header(blob: Blob) -> SoundLength | None:
     return length if length and length.samples > 0 and length.rate > 0 else None
 
 
-def _read(file: IO[bytes], offset: int, count: int) -> bytes:
+def _read(file: BlobFile, offset: int, count: int) -> bytes:
     file.seek(offset)
     return file.read(count)
 
 
-def _end_of_id3(file: IO[bytes]) -> int:
+def _end_of_id3(file: BlobFile) -> int:
     """Returns where the sound starts, after any ID3v2 tag."""
     head = _read(file, 0, 10)
     if len(head) < 10 or not head.startswith(b"ID3"):
@@ -69,7 +70,7 @@ def _end_of_id3(file: IO[bytes]) -> int:
     return len(head) + size
 
 
-def _wav_length(file: IO[bytes], start: int, file_size: int) -> SoundLength | None:
+def _wav_length(file: BlobFile, start: int, file_size: int) -> SoundLength | None:
     rate = bytes_per_sample = 0
     offset = start + len(b"RIFFsizeWAVE")
     for _ in range(MAX_WAV_CHUNKS):
@@ -90,13 +91,13 @@ def _wav_length(file: IO[bytes], start: int, file_size: int) -> SoundLength | No
     return None
 
 
-def _flac_length(file: IO[bytes], start: int) -> SoundLength:
+def _flac_length(file: BlobFile, start: int) -> SoundLength:
     """Reads STREAMINFO, whose number of samples is 0 if the encoder could not go back to write it."""
     (bits,) = struct.unpack(">Q", _read(file, start + 18, 8))
     return SoundLength(samples=bits & (1 << 36) - 1, rate=bits >> 44)
 
 
-def _mp3_length(file: IO[bytes], start: int, file_size: int) -> SoundLength | None:
+def _mp3_length(file: BlobFile, start: int, file_size: int) -> SoundLength | None:
     """Reads the tag that LAME and FFmpeg write into the first frame, if it describes the whole file."""
     (header,) = struct.unpack(">I", _read(file, start, 4))
     version, layer, rate_index = header >> 19 & 3, header >> 17 & 3, header >> 10 & 3
@@ -120,7 +121,7 @@ def _mp3_length(file: IO[bytes], start: int, file_size: int) -> SoundLength | No
     return SoundLength(samples, MP3_RATES[version][rate_index])
 
 
-def _ogg_length(file: IO[bytes], blob: Blob) -> SoundLength | None:
+def _ogg_length(file: BlobFile, blob: Blob) -> SoundLength | None:
     """Returns what the last page says, if that page closes the stream with which the file begins."""
     first_serial = OGG_PAGE.unpack(_read(file, 0, OGG_PAGE.size))[4]
     tail = _read(file, max(0, blob.size - MAX_OGG_PAGE_BYTES), MAX_OGG_PAGE_BYTES)
@@ -129,7 +130,7 @@ def _ogg_length(file: IO[bytes], blob: Blob) -> SoundLength | None:
     page_bytes = OGG_PAGE.size + segments + sum(page[OGG_PAGE.size : OGG_PAGE.size + segments])
     if serial != first_serial or not flags & OGG_LAST_PAGE or page_bytes != len(page):
         return None
-    with open_track(blob, "audio", only_header=True) as (_, stream):
+    with open_track(blob, "audio") as (_, stream):
         codec = stream.codec_context
         if stream.start_time or not stream.duration:
             return None

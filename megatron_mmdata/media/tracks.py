@@ -1,16 +1,15 @@
 """This module opens the video or audio stream of a file with PyAV. Any failure of FFmpeg's becomes Bad."""
 
 import contextlib
-import io
 import os
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import RecipeError
-from ..formats.records import Bad, Blob
-from ..storage.files import open_file
-from ..storage.retry import retried
-from .blobs import WHOLE, MediaData, as_blob, plain_path, stretch_of
+from ..formats.records import Bad
+from .blob_file import open_blob
+from .blobs import MediaData
 
 Result = TypeVar("Result")
 
@@ -47,62 +46,52 @@ def require_av(key: str) -> None:
 
 
 @contextlib.contextmanager
-def open_track(data: MediaData, kind: str, *, only_header: bool = False) -> Iterator[Track]:
-    """Opens a file's first "video" or "audio" stream. For a stretch or a header, the file is not read whole."""
-    require_av(kind)
-    import av
+def open_track(data: MediaData, kind: str) -> Iterator[Track]:
+    """Opens an item's first "video" or "audio" stream. Only the parts of the file that FFmpeg asks for are read."""
+    with open_blob(data) as file:
+        head = file.read(12)
+        file.seek(0)
+        # FFmpeg would search the samples of a WAV for DTS, which takes longer than decoding them.
+        is_wav = head.startswith(b"RIFF") and head.endswith(b"WAVE")
+        with read_track(file, kind, {"max_probe_packets": "1"} if is_wav else {}) as track:
+            yield track
 
-    options: dict[str, Any] = {"container_options": {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}}
-    if int(av.__version__.partition(".")[0]) < 19:
-        options["metadata_errors"] = "ignore"  # Otherwise these versions refuse a title that is not UTF-8.
-    with _open_bytes(as_blob(data), is_lazy=only_header or stretch_of(data) != WHOLE) as file:
-        try:
-            with av.open(file, "r", **options) as container:
-                streams = getattr(container.streams, kind)
-                if not streams or streams[0].codec_context is None:
-                    raise NoTrack(f"its file has no {kind} that can be decoded")
-                streams[0].codec_context.thread_count = 1  # The Loader has threads of its own.
-                yield Track(container, streams[0])
-        except (av.FFmpegError, OSError, ValueError) as error:
-            raise Bad(f"its {kind} cannot be decoded ({error})") from None
+
+class SeekableFile(Protocol):
+    """A SeekableFile is what FFmpeg reads from."""
+
+    def read1(self, count: int) -> bytes: ...
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int: ...
+
+    def tell(self) -> int: ...
 
 
 @contextlib.contextmanager
-def _open_bytes(blob: Blob, is_lazy: bool) -> Iterator[Any]:
-    path = plain_path(blob)
-    if path is None or not is_lazy:
-        yield io.BytesIO(blob.read())
-        return
-    with open_file(path) as file:
-        yield _Window(file, path, blob.offset, blob.size)
+def read_track(file: SeekableFile, kind: str, options: Mapping[str, str] | None = None) -> Iterator[Track]:
+    """Does the same as `open_track` for a file that is open and at its start. The `options` are FFmpeg's."""
+    require_av(kind)
+    import av
 
-
-class _Window:
-    """A _Window shows a range of a file to PyAV as a file of its own."""
-
-    def __init__(self, file: IO[bytes], path: str, offset: int, size: int) -> None:
-        self._file = file
-        self._path = path
-        self._offset = offset
-        self._size = size
-        self._position = 0
-
-    def read(self, count: int) -> bytes:
-        def read_once() -> bytes:
-            self._file.seek(self._offset + self._position)
-            return self._file.read(max(0, min(count, self._size - self._position)))
-
-        data = retried(read_once, self._path)  # A read that fails is no fault of the sample's.
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        base = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        self._position = max(0, base + offset)
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
+    container_options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none", **(options or {})}
+    keywords: dict[str, Any] = {"container_options": container_options}
+    if int(av.__version__.partition(".")[0]) < 19:
+        keywords["metadata_errors"] = "ignore"  # Otherwise these versions refuse a title that is not UTF-8.
+    # FFmpeg asks for enough to fill its buffer, which may be megabytes, and is content with what is at hand.
+    reader: Any = types.SimpleNamespace(read=file.read1, seek=file.seek, tell=file.tell)
+    try:
+        with av.open(reader, "r", **keywords) as container:
+            streams = getattr(container.streams, kind)
+            if not streams or streams[0].codec_context is None:
+                raise NoTrack(f"its file has no {kind} that can be decoded")
+            streams[0].codec_context.thread_count = 1  # The Loader has threads of its own.
+            if kind == "video" and hasattr(av.stream, "Discard"):  # An older PyAV reads the other streams too.
+                for other in container.streams:
+                    if other.index != streams[0].index:
+                        other.discard = av.stream.Discard.all
+            yield Track(container, streams[0])
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise Bad(f"its {kind} cannot be decoded ({error})") from None
 
 
 class Extent(NamedTuple):
@@ -115,7 +104,7 @@ class Extent(NamedTuple):
 
 def extent_of(data: MediaData, kind: str) -> Extent:
     """Returns the length and the rate of a whole file's video or audio, without decoding it."""
-    with open_track(data, kind, only_header=True) as track:
+    with open_track(data, kind) as track:
         container, stream = track
         if stream.duration:
             seconds = float(stream.duration * stream.time_base)

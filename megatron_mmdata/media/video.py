@@ -1,7 +1,8 @@
 """This module has the built-in modality for video, which takes a few evenly spaced frames of each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +10,15 @@ import torch
 
 from ..formats.records import Bad, Blob
 from ..recipe.media import Video
-from .base import Measure, MediaItem, Tensors, TokenGrid, TokenLayout, decode_or_blank
+from .base import Measure, MediaItem, Tensors, TokenGrid, TokenLayout
 from .blobs import MediaData
 from .budget import FRAME_KEYWORDS, Budget
-from .clips import Clip, Timing, augment_frames, open_clip
+from .clips import augment_frames, decode_frames, decode_together, timeline_of
 from .decode import Augment, Pixels, Size
 from .images import Geometry, Visual
+from .timeline import Timeline, Timing
 
 DEFAULT_MAX_FRAMES = 64
-BLANK_RATE = 2.0
 
 
 class SampledFrames(NamedTuple):
@@ -27,8 +28,6 @@ class SampledFrames(NamedTuple):
     """The resized frames as one flat array, in the order in which they travel."""
     seconds: list[float]
     """The time at which each frame is shown."""
-    rate: float
-    """The frames per second that these frames would have if they were spaced exactly evenly."""
 
 
 class Videos(Visual):
@@ -37,6 +36,7 @@ class Videos(Visual):
     name = "video"
     values = "pixel_values_videos"
     usual_tokens = ("<|video_pad|>", "<video>")
+    corrections = MappingProxyType({"video": "the index has timelines"})
 
     def __init__(
         self,
@@ -50,7 +50,6 @@ class Videos(Visual):
         super().__init__(geometry, token_id, augment)
         self.depth = geometry.patches.frames if geometry.patches else 1
         self.frame_rate = settings.rate_of_lists()
-        self.positions_need_decoding = bool(tokens_per_second)  # The index does not have a video's frame rate.
         self._tokens_per_second = tokens_per_second
         self._settings = settings
         self._max_frames = settings.max_frames or DEFAULT_MAX_FRAMES
@@ -59,6 +58,8 @@ class Videos(Visual):
             self.index_settings["bucket_frames"] = [bucket.frames for bucket in settings.buckets]
         if settings.augment:
             self.decode_settings["augment"] = settings.augment
+        if settings.decode != "exact":
+            self.decode_settings["decode"] = settings.decode
         # Without patches, the videos of a micro-batch that have `frames` or a bucket stack, and so have one length.
         if not settings.buckets and (self.has_grid or not settings.frames):
             self.budget_keywords += FRAME_KEYWORDS
@@ -77,8 +78,7 @@ class Videos(Visual):
         return sibling
 
     def measure(self, blob: Blob) -> Measure:
-        with open_clip(blob) as clip:
-            timing = clip.timing()
+        timing = timeline_of(blob).timing()
         one_frame = self._geometry.measure(timing.height, timing.width)
         if self._settings.buckets:
             return self._measure_in_bucket(timing, Size(one_frame.height, one_frame.width))
@@ -110,21 +110,36 @@ class Videos(Visual):
 
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> SampledFrames:
         size = Size(measure.height, measure.width)
-        with open_clip(data) as clip:
-            span = self._sampled_span(clip, measure.frames)
-            numbers = [index * span // measure.frames for index in range(measure.frames)]
-            frames: Iterable[Pixels] = clip.frames(numbers)
-            if self._augment and seed is not None:
-                frames = augment_frames(self._augment, _stacked(list(frames)), seed)
-            tiles = self._joined([self._tiler.fit(frame, size) for frame in frames])
-            seconds = [clip.seconds(number) for number in numbers]
-            return SampledFrames(tiles, seconds, rate=measure.frames / span * clip.rate)
+        timeline = timeline_of(data)
+        span = self._sampled_span(timeline, measure.frames)
+        numbers = [index * span // measure.frames for index in range(measure.frames)]
+        if self._settings.decode == "keyframes":
+            numbers = timeline.nearest_keyframes(numbers)
 
-    def _sampled_span(self, clip: Clip, frames: int) -> int:
+        def fit(frame: Pixels) -> Pixels:
+            return self._tiler.fit(frame, size)
+
+        if self._augment and seed is not None:
+            frames = augment_frames(self._augment, _stacked(decode_frames(data, numbers)), seed)
+            tiles = [fit(frame) for frame in frames]
+        else:
+            tiles = decode_frames(data, numbers, fit)
+        return SampledFrames(self._joined(tiles), [timeline.seconds(number) for number in numbers])
+
+    def _sampled_span(self, timeline: Timeline, frames: int) -> int:
         """Returns the number of the video's frames, from its start, over which the sampled ones are spread."""
         if self._settings.buckets and self._settings.fps:  # A bucket's frames keep that rate, and may end early.
-            return min(clip.frame_count, max(frames, round(frames * clip.rate / self._settings.fps)))
-        return clip.frame_count
+            return min(timeline.frame_count, max(frames, round(frames * timeline.rate / self._settings.fps)))
+        return timeline.frame_count
+
+    def _seconds_per_step(self, items: Sequence[MediaItem]) -> torch.Tensor:
+        """Returns the time between each video's patches, if its frames were spaced exactly evenly."""
+        seconds = []
+        for item in items:
+            timeline = item.timeline()
+            rate = item.measure.frames / self._sampled_span(timeline, item.measure.frames) * timeline.rate
+            seconds.append(self.depth / rate)
+        return torch.tensor(seconds)
 
     def _joined(self, frames: list[Pixels]) -> Pixels:
         """Joins the tiles of a video's frames. The tiles at one place of `depth` consecutive frames make one patch."""
@@ -136,17 +151,17 @@ class Videos(Visual):
 
     def _blank(self, measure: Measure) -> SampledFrames:
         tiles = np.zeros(3 * measure.frames * measure.height * measure.width, np.uint8)
-        return SampledFrames(tiles, [0.0] * measure.frames, BLANK_RATE)
+        return SampledFrames(tiles, [0.0] * measure.frames)
 
     def load(self, items: Sequence[MediaItem]) -> Tensors:
-        videos = [decode_or_blank(item, self.decode, self._blank) for item in items]
+        videos = decode_together(items, self.decode, self._blank)
         tiles = np.concatenate([video.tiles for video in videos]) if videos else np.empty(0, np.uint8)
         tensors = self._compact(tiles, items)
         if not self.has_grid:
             grids = [(item.measure.frames, 1, 1) for item in items]
             tensors["video_grid_thw"] = torch.tensor(grids, dtype=torch.int64).view(-1, 3)
         if self._tokens_per_second:
-            tensors["second_per_grid_ts"] = torch.tensor([self.depth / video.rate for video in videos])
+            tensors["second_per_grid_ts"] = self._seconds_per_step(items)
         tensors["video_timestamp"] = torch.tensor([time for video in videos for time in video.seconds])
         return tensors
 
@@ -164,7 +179,7 @@ class Videos(Visual):
         grids = super().token_grids(items, layout, loaded)
         if not self._tokens_per_second:
             return grids
-        steps = (self._tokens_per_second * loaded["second_per_grid_ts"]).tolist()
+        steps = (self._tokens_per_second * self._seconds_per_step(items)).tolist()
         return [grid._replace(time_step=step) for grid, step in zip(grids, steps, strict=True)]
 
 

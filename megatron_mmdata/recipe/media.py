@@ -120,6 +120,7 @@ class Video(Settings):
     bucket_run: int = setting(integer(1), 64)
     augment: str | None = setting(function_name, None)
     frame_rate: float | None = setting(real(1e-6), None)
+    decode: str = setting(choice("exact", "keyframes"), "exact")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import io
 import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple, cast
 
@@ -190,6 +191,27 @@ def read_ranges(ranges: Sequence[Range], may_warn: Callable[[], bool] = lambda: 
     return {wanted: found[key] for wanted, key in keys.items()}
 
 
+Fetch = Callable[[Sequence[Range]], Mapping[Range, bytes]]
+"""A Fetch returns the bytes of some ranges."""
+ReadRanges = Callable[[Sequence[range]], list[bytes]]
+"""A ReadRanges returns some ranges of one item, which count from its first byte."""
+
+
+def range_reader(path: str, offset: int = 0, expected: Status | None = None, fetch: Fetch = read_ranges) -> ReadRanges:
+    """Returns the reader of an item that starts at an offset of a file. `fetch` gets the ranges of a remote one."""
+    # All the ranges must come from one version of the object.
+    remote_status = functools.cache(lambda: expected or status_of(path))
+
+    def read(ranges: Sequence[range]) -> list[bytes]:
+        if not is_url(path):
+            return [read_range(path, offset + each.start, len(each), expected, path) for each in ranges]
+        wanted = [Range(path, offset + each.start, len(each), remote_status(), path) for each in ranges]
+        fetched = fetch(wanted)
+        return [fetched[each] for each in wanted]
+
+    return read
+
+
 def group_neighbours(ranges: Iterable[Range]) -> list[list[Range]]:
     """Returns each range once, in groups that one request should fetch.
 
@@ -316,6 +338,10 @@ class RemoteFile(io.BufferedIOBase):
         self._position = 0
         self._buffers = [_Buffer(0, head)]  # the one that was used last comes first
 
+    @property
+    def size(self) -> int:
+        return self._status.size
+
     def readable(self) -> bool:
         return True
 
@@ -359,6 +385,16 @@ class RemoteFile(io.BufferedIOBase):
         self._position += len(data)
         return data
 
+    def read_at(self, start: int, size: int) -> bytes:
+        """Returns a range, and fetches nothing beyond it. The position stays as it is."""
+        parts = []
+        end = start + size
+        while start < end:
+            held = [buffer.at(start, end - start) for buffer in self._buffers if buffer.start <= start < buffer.end]
+            parts.append(held[0] if held else self._fetch(start, end - start))
+            start += len(parts[-1])
+        return b"".join(parts)
+
     def peek(self, size: int = 0) -> bytes:
         """Returns some of the coming bytes. Without this, `readline` would read a byte at a time."""
         if self._position >= self._status.size:
@@ -388,14 +424,18 @@ class RemoteFile(io.BufferedIOBase):
             size = int(min(size, max(wanted_bytes, end + MIN_FETCH_BYTES - start, start - end)))
         size = min(max(size, MIN_FETCH_BYTES), MAX_FETCH_BYTES, self._status.size - start)
         del self._buffers[MAX_BUFFERS - 1 :]
+        buffer = _Buffer(start, self._fetch(start, size))
+        self._buffers.insert(0, buffer)
+        return buffer
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        """Returns a range, or as much of its start as has been remembered."""
         data = self._remembered.read(start, size) if self._remembered else None
         if not data:
             data = _fetch_range(self._url, start, size, self._status, self._url)
             if self._remembered:
                 self._remembered.add(start, data)
-        buffer = _Buffer(start, data)
-        self._buffers.insert(0, buffer)
-        return buffer
+        return data
 
     def _drop_previous_buffer(self) -> int:
         """Frees the buffer that the reader has just left behind, and returns how much of it was used, or 0."""

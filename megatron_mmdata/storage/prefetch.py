@@ -8,6 +8,7 @@ from concurrent import futures
 
 from ..errors import check_count
 from ..runtime.threads import ThreadPool, env_number, read_timeout, report_stall, sleep_or_cancel
+from .files import Fetch as Fetch
 from .files import Range, group_neighbours, read_ranges
 
 THREADS_VARIABLE = "MMDATA_FETCH_THREADS"
@@ -20,9 +21,6 @@ MAX_BYTES_AHEAD = 1 << 28
 MAX_MICRO_BATCHES_AHEAD = 256
 REFILL_SHARE = 3 / 4
 """More ranges are started once no more than this share of the target is ahead."""
-
-Fetch = Callable[[Sequence[Range]], Mapping[Range, bytes]]
-"""A Fetch returns the bytes of some ranges."""
 
 
 class Request:

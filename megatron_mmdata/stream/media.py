@@ -14,17 +14,21 @@ from ..batch.fields import FIELDS, ITEM, PROCESSOR_PREFIX
 from ..errors import DataError
 from ..formats.records import Bad
 from ..index.catalog import Catalog
-from ..index.format import Sections, media_range, payloads_of, record_of
+from ..index.format import Sections, media_range, payloads_of, record_of, timeline_at
 from ..index.shard import FileBytes
 from ..media.base import FileRange, Measure, Modality
 from ..media.blobs import WHOLE, MediaData
-from ..storage.files import Range
+from ..media.timeline import Timeline
+from ..storage.files import Fetch, Range
+from ..storage.prefetch import Fetcher
 from ..storage.urls import is_url
 from ..tokenize.base import UNTRAINED
 from .documents import BadSamples, Documents, Segment
 
 MAX_FETCHED_FOR_STRETCH = 1 << 22
 """A remote file of up to so many bytes is fetched whole and ahead of time, even if only a stretch is decoded."""
+MAX_FETCHED_FOR_VIDEO = 1 << 18
+"""So is a video of up to so many bytes. Its header and one frame would take about as many, in several requests."""
 
 
 class MediaRecord(NamedTuple):
@@ -53,16 +57,18 @@ def kept_records(segment: Segment, arrays: Sections) -> Iterator[MediaRecord]:
 
 def source_of(segment: Segment, arrays: Sections, number: int, section: str = "media") -> FileRange | Range | None:
     """Returns where the bytes of an entry of "media" or "payloads" lie, or None if only the shard can read them."""
-    return _source_at(segment, arrays, segment.shard.find_bytes(arrays, number, section))
+    is_video = section == "media" and bool(timeline_at(arrays, number))
+    return _source_at(segment, arrays, segment.shard.find_bytes(arrays, number, section), is_video)
 
 
-def _source_at(segment: Segment, arrays: Sections, place: FileBytes | None) -> FileRange | Range | None:
+def _source_at(segment: Segment, arrays: Sections, place: FileBytes | None, is_video: bool) -> FileRange | Range | None:
     if place is None or not place.size:
         return None
     path, offset, size, status, details = place
     if not is_url(path):
         return None if details.deflated_size else FileRange(os.fsencode(path), offset, size, status)
-    if details.stretch != WHOLE and size > MAX_FETCHED_FOR_STRETCH and not details.deflated_size:
+    max_size = MAX_FETCHED_FOR_VIDEO if is_video else MAX_FETCHED_FOR_STRETCH if details.stretch != WHOLE else size
+    if size > max_size and not details.deflated_size:
         return None
     return Range(path, offset, size, status, f"{path}, {segment.shard.key(arrays, segment.document)}")
 
@@ -113,10 +119,14 @@ class _Item:
     arrays: Sections
     documents: Documents
     bad_samples: BadSamples
+    fetch: Fetch
 
     def read(self) -> MediaData:
         fetched = self.documents.fetched(self.source) if isinstance(self.source, Range) else None
-        return self.segment.shard.read_media(self.arrays, self.number, fetched)
+        return self.segment.shard.read_media(self.arrays, self.number, fetched, self.fetch)
+
+    def timeline(self) -> Timeline:
+        return Timeline.from_bytes(timeline_at(self.arrays, self.number))
 
     def local_range(self) -> FileRange | None:
         return self.source if isinstance(self.source, FileRange) else None
@@ -165,6 +175,7 @@ class MediaStage:
         self._groups = list(dict.fromkeys(modality.group for modality in self._modalities))
         self._bad_samples = bad_samples
         self._augment = augment
+        self._fetcher = Fetcher()
         # A middle pipeline stage needs no media, but it does need the positions.
         self._always_decodes = any(group.positions_need_decoding for group in self._groups)
 
@@ -217,11 +228,12 @@ class MediaStage:
                 document=document,
                 position=record.position,
                 number=record.number,
-                source=_source_at(segment, arrays, place),
+                source=_source_at(segment, arrays, place, is_video=modalities[record.kind].name == "video"),
                 segment=segment,
                 arrays=arrays,
                 documents=documents,
                 bad_samples=self._bad_samples,
+                fetch=self._fetcher.fetch,
             )
 
 

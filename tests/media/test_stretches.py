@@ -15,8 +15,9 @@ from support import one_pass, recipe_for
 import megatron_mmdata as mm
 from megatron_mmdata.formats.records import Blob
 from megatron_mmdata.media.blobs import Stretch, data_of, with_stretch
-from megatron_mmdata.media.clips import open_clip
+from megatron_mmdata.media.clips import decode_frames, timeline_of
 from megatron_mmdata.media.sound import decode_sound, sound_of_video, wav_of_array
+from megatron_mmdata.storage.files import range_reader
 
 av = pytest.importorskip("av")
 
@@ -102,7 +103,7 @@ def test_only_a_stretch_is_read_of_a_long_file(tmp_path):
         with open("/proc/thread-self/io") as counters:
             return int(counters.readline().split()[1])
 
-    blob = with_stretch(Blob(path.stat().st_size, None, str(path)), Stretch(200, 201))
+    blob = with_stretch(Blob.by_ranges(path.stat().st_size, range_reader(str(path))), Stretch(200, 201))
     decode_sound(blob, RATE)
     before = bytes_read()
     assert np.array_equal(decode_sound(blob, RATE), SIGNAL[2 * RATE : 3 * RATE])
@@ -175,9 +176,10 @@ def test_a_batch_has_the_features_of_the_stretch(tmp_path):
 def test_a_stretch_of_a_video_has_its_frames(kind):
     data = movie(100, kind)
     for start, end, numbers in ((0, 1, range(10)), (3.7, 6.2, range(37, 62)), (9.05, np.inf, range(91, 100))):
-        with open_clip(stretch(data, start, end)) as clip:
-            greys = [frame.mean() for frame in clip.frames(range(clip.frame_count))]
-            assert greys == pytest.approx([2 * number for number in numbers], abs=1.6) and clip.rate == 10
+        clip = stretch(data, start, end)
+        timeline = timeline_of(clip)
+        greys = [frame.mean() for frame in decode_frames(clip, range(timeline.frame_count))]
+        assert greys == pytest.approx([2 * number for number in numbers], abs=1.6) and timeline.rate == 10
 
 
 def test_a_part_of_a_turn_names_its_stretch(tmp_path):
@@ -202,9 +204,10 @@ def test_frames_go_by_time_when_the_rate_varies(tmp_path, kind):
     assert batch.media["video_timestamp"].tolist() == pytest.approx(range(10), abs=0.04)
     greys = batch.media["pixel_values_videos"][..., -1, -1].mean(-1) * 255
     assert greys.tolist() == pytest.approx([0, *range(120, 156, 4)], abs=1.9)
-    with open_clip(stretch(data, 2.5, 4.5)) as clip:
-        shown = [frame[-1, -1].mean() for frame in clip.frames([0, clip.frame_count - 1])]
-        assert shown[0] == pytest.approx(124, abs=1.9) and clip.frame_count / clip.rate == pytest.approx(2)
+    clip = stretch(data, 2.5, 4.5)
+    timeline = timeline_of(clip)
+    shown = [frame[-1, -1].mean() for frame in decode_frames(clip, [0, timeline.frame_count - 1])]
+    assert shown[0] == pytest.approx(124, abs=1.9) and timeline.frame_count / timeline.rate == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
@@ -220,9 +223,9 @@ def test_a_video_is_seen_as_a_player_shows_it(degrees, mirror):
     expected = np.zeros((48, 128), bool)
     expected[:16, :32] = True
     expected = np.rot90(expected, degrees // 90)[:, :: -1 if mirror else 1]
-    with open_clip(film([0, 100], prepare=prepare)) as clip:
-        [frame] = clip.frames([0])
-        assert clip.timing()[:2] == expected.shape and np.array_equal(frame[..., 0] > 128, expected)
+    clip = film([0, 100], prepare=prepare)
+    [frame] = decode_frames(clip, [0])
+    assert timeline_of(clip).timing()[:2] == expected.shape and np.array_equal(frame[..., 0] > 128, expected)
 
 
 def test_a_videos_sound_starts_with_its_frames():
