@@ -1,5 +1,5 @@
-"""Other loaders, from a tar of captioned JPEGs to normalised batches. Each works in its caller's thread, so none pays
-for processes or queues, and none tokenizes."""
+"""Other loaders, from a tar of captioned pictures to normalised batches. Each works in its caller's thread, so none
+pays for processes or queues, and none tokenizes."""
 
 import itertools
 import subprocess
@@ -48,16 +48,16 @@ def normalised(pictures: Any) -> torch.Tensor:
     return torch.as_tensor(pictures).permute(0, 3, 1, 2).contiguous().float().sub_(CENTRE).div_(SPREAD)
 
 
-def _webdataset(tar: Path, decode: Callable[[Any], Any]) -> Batches:
+def _webdataset(tar: Path, decode: Callable[[Any], Any], suffix: str = "jpg") -> Batches:
     import webdataset
 
     samples = decode(webdataset.WebDataset(str(tar), resampled=True, shardshuffle=False).shuffle(SHUFFLE))
-    for pictures, captions in samples.to_tuple("jpg", "txt").batched(BATCH):
+    for pictures, captions in samples.to_tuple(suffix, "txt").batched(BATCH):
         yield captions, normalised(pictures)
 
 
-def webdataset_pillow(tar: Path) -> Batches:
-    return _webdataset(tar, lambda samples: samples.decode("pil").map_dict(jpg=with_pillow))
+def webdataset_pillow(tar: Path, suffix: str = "jpg") -> Batches:
+    return _webdataset(tar, lambda samples: samples.decode("pil").map_dict(**{suffix: with_pillow}), suffix)
 
 
 def webdataset_simplejpeg(tar: Path, least_side: int = 0) -> Batches:

@@ -54,26 +54,32 @@ def mosaic(photos: Sequence[PIL.Image.Image], first: int) -> PIL.Image.Image:
     return whole
 
 
+def photo_files() -> tuple[str, list[bytes]]:
+    """Returns CC12M's JPEGs, or else generated ones, after a name for them."""
+    path = real_data("cc12m.tar")
+    if not path:
+        return "generated pictures", [jpeg_of(generated(seed)) for seed in range(PICTURES)]
+    with tarfile.open(path) as archive:
+        files = [archive.extractfile(member).read() for member in archive if member.name.endswith(".jpg")]
+    return "photos", files[:PICTURES]
+
+
 def collections() -> dict[str, list[bytes]]:
     """640x480 pictures, then 1600x1200, then any real files."""
-    if path := real_data("cc12m.tar"):
-        with tarfile.open(path) as archive:
-            files = [archive.extractfile(member).read() for member in archive if member.name.endswith(".jpg")]
-        kind, photos = "photos", [PIL.Image.open(io.BytesIO(data)).convert("RGB") for data in files[:PICTURES]]
-    else:
-        kind, photos = "generated pictures", [generated(seed) for seed in range(PICTURES)]
+    kind, files = photo_files()
+    photos = [PIL.Image.open(io.BytesIO(data)).convert("RGB") for data in files]
     return {
         f"640x480 {kind}": [jpeg_of(PIL.ImageOps.fit(photo, (640, 480))) for photo in photos],
         f"1600x1200 {kind}": [jpeg_of(mosaic(photos, first)) for first in range(len(photos))],
-    } | ({"CC12M's own files": files[:PICTURES]} if path else {})
+    } | ({"CC12M's own files": files} if kind == "photos" else {})
 
 
-def write_tar(path: Path, jpegs: Sequence[bytes], samples: int = SAMPLES) -> Path:
-    """A sample's caption is its picture's place in `jpegs`."""
+def write_tar(path: Path, files: Sequence[bytes], samples: int = SAMPLES, kind: str = "jpg") -> Path:
+    """A sample's caption is its picture's place in `files`."""
     path.parent.mkdir()
     with tarfile.open(path, "w") as archive:
         for sample in range(samples):
-            for suffix, data in (("jpg", jpegs[sample % len(jpegs)]), ("txt", b"%d" % (sample % len(jpegs)))):
+            for suffix, data in ((kind, files[sample % len(files)]), ("txt", b"%d" % (sample % len(files)))):
                 member = tarfile.TarInfo(f"{sample:05}.{suffix}")
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))

@@ -27,6 +27,9 @@ class Pool {
   void* take(size_t bytes) {
     size_t capacity = 1024;
     while (capacity < bytes) capacity *= 2;
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+    capacity = bytes;  // spare room would hide an overrun from AddressSanitizer
+#endif
     {
       std::lock_guard lock(mutex_);
       // The newest buffer is tried first, since it may still be in the cache.
@@ -38,8 +41,9 @@ class Pool {
         return data;
       }
     }
-    char* block = static_cast<char*>(std::aligned_alloc(kHeader, kHeader + capacity));
-    if (!block) throw std::bad_alloc();
+    void* allocated;
+    if (::posix_memalign(&allocated, kHeader, kHeader + capacity) != 0) throw std::bad_alloc();
+    char* block = static_cast<char*>(allocated);
 #ifdef MADV_HUGEPAGE
     // A large buffer causes far fewer page faults if it has huge pages.
     if (const uintptr_t huge = 2 << 20; capacity >= 4 * huge)

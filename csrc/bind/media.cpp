@@ -69,6 +69,11 @@ void paint(Fitting fitting, Rgb<> pixels, Size resized, Size size, Size patches,
   fitter.fit({pixels.data(), pixels.stride(0), pixels.stride(1)});
 }
 
+std::tuple<uint32_t, uint32_t, uint32_t> webp_header(const Decoders& decoders, nb::bytes head, uint64_t size) {
+  const ImageHeader header = decoders.webp ? read_webp_header(*decoders.webp, view(head), size) : ImageHeader{};
+  return {header.height, header.width, header.orientation};
+}
+
 // Decodes a whole picture to RGB, as it is stored, and returns that with its orientation.
 std::pair<Bytes, uint32_t> decode(const Decoders& decoders, nb::bytes data, int64_t shrink) {
   require(shrink > 0, "the picture is empty");
@@ -168,12 +173,14 @@ void bind_media(nb::module_& module) {
       .def(
           "__init__",
           [](Decoders* self, nb::bytes jpeg, nb::bytes png, nb::bytes webp) {
-            new (self) Decoders{libjpeg::find(jpeg.c_str()), libdeflate::find(png.c_str()), libwebp::find(webp.c_str())};
+            new (self) Decoders{libjpeg::find(jpeg.c_str()), libdeflate::find(png.c_str()),
+                                libwebp::find(webp.c_str())};
           },
           "jpeg"_a, "png"_a, "webp"_a)
       .def_prop_ro("has_jpeg", [](const Decoders& decoders) { return bool(decoders.jpeg); })
       .def_prop_ro("has_png", [](const Decoders& decoders) { return bool(decoders.png); })
       .def_prop_ro("has_webp", [](const Decoders& decoders) { return bool(decoders.webp); })
+      .def("webp_header", webp_header, "head"_a, "size"_a)
       .def("decode", decode, "data"_a, "shrink"_a);
   nb::class_<PictureBatch>(module, "PictureBatch")
       .def("__init__", make_batch, "decoders"_a, "fitting"_a, "fast"_a, "sources"_a, "layouts"_a, "patches"_a,

@@ -1,6 +1,7 @@
 // This file decodes only the part of a JPEG that the resized picture needs.
 #pragma once
 
+#include "huffman.h"
 #include "libjpeg.h"
 #include "window.h"
 
@@ -11,7 +12,9 @@ class JpegRows {
  public:
   int64_t lead, width;
 
-  JpegRows(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink, Window window)
+  // If there is a `scan`, it decodes the coefficients in the library's place, and the library does all the rest.
+  JpegRows(const libjpeg::Library& library, std::string_view bytes, ImageHeader stored, int64_t shrink, Window window,
+           huffman::Scan* scan)
       : library_(library), decoder_(library) {
     jpeg_decompress_struct& state = decoder_.state;
     decoder_.call(library.mem_src, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
@@ -25,6 +28,7 @@ class JpegRows {
     if (state.output_height != Side{stored.height, shrink}.pixels() ||
         state.output_width != Side{stored.width, shrink}.pixels())
       throw DecodeError("it is not of the size that its header gives");
+    if (scan) decode_with(*scan, bytes);
 
     JDIMENSION first = whole_rows ? 0 : std::max<int64_t>(window.left - kMargin, 0);
     JDIMENSION count =
@@ -56,6 +60,19 @@ class JpegRows {
  private:
   // A crop gets this many extra columns, because colours are interpolated and come out wrong at its edge.
   static constexpr int64_t kMargin = 8;
+
+  // Has the library ask `scan` for each MCU, and then go on reading at the marker after the scan.
+  void decode_with(huffman::Scan& scan, std::string_view bytes) {
+    jpeg_decompress_struct& state = decoder_.state;
+    state.src->next_input_byte = reinterpret_cast<const unsigned char*>(bytes.data()) + scan.end();
+    state.src->bytes_in_buffer = bytes.size() - scan.end();
+    state.client_data = &scan;
+    decoder_.entropy().decode_mcu = [](j_decompress_ptr asking, huffman::Block** blocks) -> int {
+      if (!static_cast<huffman::Scan*>(asking->client_data)->decode(blocks))
+        asking->err->error_exit(reinterpret_cast<j_common_ptr>(asking));
+      return true;
+    };
+  }
 
   void skip_to(int64_t row) {
     if (row > next_) next_ += decoder_.call(library_.skip, row - next_);

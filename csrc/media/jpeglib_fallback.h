@@ -10,7 +10,7 @@ using JDIMENSION = unsigned;
 using JSAMPROW = unsigned char*;
 using j_common_ptr = struct jpeg_common_struct*;
 using j_decompress_ptr = struct jpeg_decompress_struct*;
-enum J_COLOR_SPACE : int { JCS_EXT_RGB = 6, JCS_EXT_RGBX = 7 };
+enum J_COLOR_SPACE : int { JCS_EXT_RGBX = 7 };
 
 struct jpeg_error_mgr {
   void (*error_exit)(j_common_ptr);
@@ -24,10 +24,20 @@ struct jpeg_common_struct {
   jpeg_error_mgr* err;
 };
 
+// This is only the start of the real struct, which the library makes.
+struct jpeg_source_mgr {
+  const unsigned char* next_input_byte;
+  size_t bytes_in_buffer;
+};
+
 // This is only the start of the real struct. The caller provides the room for the rest.
 struct jpeg_decompress_struct {
   jpeg_error_mgr* err;
-  std::byte unused_input_fields[56];
+  std::byte unused_modules[16];
+  void* client_data;
+  std::byte unused_state[8];
+  jpeg_source_mgr* src;
+  std::byte unused_input_fields[16];
   J_COLOR_SPACE out_color_space;
   unsigned scale_num, scale_denom;
   std::byte unused_options[60];

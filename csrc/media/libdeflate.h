@@ -34,7 +34,8 @@ struct Library {
 inline std::optional<Library> find(const char* path) {
   const SharedObject bind(path);
   Library library;
-  if (!(bind(library.create, "libdeflate_alloc_decompressor") && bind(library.destroy, "libdeflate_free_decompressor") &&
+  if (!(bind(library.create, "libdeflate_alloc_decompressor") &&
+        bind(library.destroy, "libdeflate_free_decompressor") &&
         bind(library.decompress, "libdeflate_zlib_decompress") && bind(library.crc32, "libdeflate_crc32")))
     return {};
   return library;

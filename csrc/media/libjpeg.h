@@ -3,7 +3,9 @@
 
 #include <csetjmp>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -48,6 +50,15 @@ struct Errors : jpeg_error_mgr {
   std::jmp_buf escape;
 };
 
+// This is the start of the library's jpeg_entropy_decoder, the module that turns a scan's bits into coefficients.
+// jpegint.h has declared it in this way since libjpeg 6.
+struct EntropyModule {
+  void (*start_pass)(j_decompress_ptr);
+  int (*decode_mcu)(j_decompress_ptr, int16_t (**blocks)[64]);
+};
+// In both versions, the pointer to that module lies this many bytes before the end of jpeg_decompress_struct.
+inline constexpr size_t kEntropyFromEnd = 40;
+
 // A Decompressor owns the state of one decompression. It treats warnings as errors, so damage is never ignored.
 class Decompressor {
  public:
@@ -56,7 +67,7 @@ class Decompressor {
     jpeg_decompress_struct state;
   };
 
-  explicit Decompressor(const Library& library) : destroy_(library.destroy) {
+  explicit Decompressor(const Library& library) : library_(library) {
     state.err = library.std_error(&errors_);
     errors_.error_exit = [](j_common_ptr failed) { std::longjmp(static_cast<Errors*>(failed->err)->escape, 1); };
     errors_.emit_message = [](j_common_ptr warned, int level) {
@@ -65,7 +76,14 @@ class Decompressor {
     call(library.create, library.version, library.state_size);
   }
   Decompressor(const Decompressor&) = delete;
-  ~Decompressor() { destroy_(&state); }
+  ~Decompressor() { library_.destroy(&state); }
+
+  // Returns the entropy module, which exists once the decompression has been started.
+  EntropyModule& entropy() const {
+    EntropyModule* module;
+    std::memcpy(&module, storage + library_.state_size - kEntropyFromEnd, sizeof module);
+    return *module;
+  }
 
   // Calls a function of the library, and throws DecodeError if that fails. The longjmp crosses only the library's own
   // frames, so it skips no destructor.
@@ -81,7 +99,7 @@ class Decompressor {
 
  private:
   Errors errors_{};
-  decltype(Library::destroy) destroy_;
+  const Library& library_;
 };
 
 // Returns the library that the shared object at `path` links to, if it is a libjpeg-turbo whose layout we know.

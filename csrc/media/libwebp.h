@@ -1,5 +1,5 @@
-// This file calls the libwebp and libwebpdemux that Pillow has loaded, so our pixels are Pillow's own. Pillow's wheel has
-// no headers, so the structs are declared here. The libraries refuse a call if they lay them out in another way.
+// This file calls the libwebp and libwebpdemux that Pillow has loaded, so our pixels are Pillow's own. Pillow's wheel
+// has no headers, so the structs are declared here. The libraries refuse a call if they lay them out in another way.
 #pragma once
 
 #include <cstddef>

@@ -27,7 +27,7 @@ class Picture {
 
   Picture(const Decoders& decoders, std::string_view bytes)
       : decoders_(decoders), bytes_(bytes), is_jpeg_(bytes.substr(0, 2) == "\xff\xd8") {
-    if (decoders.webp && bytes.size() > 12 && bytes.substr(0, 4) == "RIFF" && bytes.substr(8, 7) == "WEBPVP8")
+    if (decoders.webp && webp::is_webp(bytes))
       header = webp_.emplace(*decoders.webp, bytes).header;
     else if (is_jpeg_ ? bool(decoders.jpeg) : bool(decoders.png))
       header = read_image_header(bytes);
@@ -92,13 +92,20 @@ class Picture {
     });
   }
 
-  // Calls `use` with the format's decoder for a window, and then checks the rest of the file.
+  // Calls `use` with the format's decoder for a window, and then checks the rest of the file. It may do so twice.
   template <class Use>
   void with_rows(int64_t shrink, Window window, Use use) const {
     auto run = [&](auto&& rows) { use(rows), rows.finish(); };
-    if (is_jpeg_) return run(JpegRows(*decoders_.jpeg, bytes_, header, shrink, window));
     if (webp_) return run(WebpRows(*decoders_.webp, *webp_, window));
-    run(PngRows(*decoders_.png, bytes_, header, window));
+    if (!is_jpeg_) return run(PngRows(*decoders_.png, bytes_, header, window));
+    if (huffman::Scan scan; scan.open(bytes_)) {
+      try {
+        run(JpegRows(*decoders_.jpeg, bytes_, header, shrink, window, &scan));
+        if (scan.is_complete()) return;
+      } catch (const DecodeError&) {  // the library's own decoder may forgive it, or will say what is wrong
+      }
+    }
+    run(JpegRows(*decoders_.jpeg, bytes_, header, shrink, window, nullptr));
   }
 
   // Decodes a window into memory, and calls `use` with an upright view of it.

@@ -44,6 +44,12 @@ inline std::optional<uint32_t> xmp_orientation(std::string_view xmp) {
   return {};
 }
 
+// Returns whether a file starts as a WebP.
+inline bool is_webp(std::string_view bytes) {
+  return bytes.size() > 20 && bytes.substr(0, 4) == "RIFF" && bytes.substr(8, 7) == "WEBPVP8" &&
+         (bytes[15] == ' ' || bytes[15] == 'L' || bytes[15] == 'X');
+}
+
 }  // namespace webp
 
 // A WebpFile is what the container of a still WebP says. Its parts are found by the same calls as in Pillow.
@@ -73,6 +79,23 @@ struct WebpFile {
     has_alpha = features.has_alpha, frame = first.fragment.view();
   }
 };
+
+// Returns the header of a WebP of `size` bytes that starts with `head`. Its size is 0 if it is no sound, still WebP, or
+// if more bytes are needed. The start is enough only for a file of one chunk, since an orientation comes last.
+inline ImageHeader read_webp_header(const libwebp::Library& library, std::string_view head, uint64_t size) {
+  if (!webp::is_webp(head)) return {};
+  const uint64_t end = uint64_t(8) + image::integer(head, 4, 4, true), chunk = image::integer(head, 16, 4, true);
+  if (head[15] != 'X' && end == 20 + chunk + chunk % 2 && end <= size) {
+    libwebp::Features features;
+    if (library.get_features(head.data(), head.size(), &features, libwebp::kDecoderVersion) != libwebp::kOk) return {};
+    return {uint32_t(features.height), uint32_t(features.width), 1};
+  }
+  try {
+    return WebpFile(library, head).header;  // the demuxer refuses a part of a file
+  } catch (const DecodeError&) {
+    return {};
+  }
+}
 
 // A WebpRows decodes a window of a WebP. window.h describes its members.
 class WebpRows {

@@ -36,6 +36,7 @@ PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 HEADER_BYTES = (1 << 11, 1 << 17)
 """The first read is enough for nearly all pictures. The second gets past a thumbnail or a colour profile."""
 JPEG_MAGIC = b"\xff\xd8"
+RIFF_MAGIC = b"RIFF"
 EXIF_ORIENTATION = 0x0112
 UPRIGHT = 1
 # EXIF's orientations, by what must be done to turn the stored picture upright. The transposition comes first.
@@ -103,7 +104,11 @@ def upright_size(blob: Blob) -> Size:
 def _read_header(blob: Blob) -> tuple[int, int, int]:
     """Returns a picture's height, width and orientation. Pillow reads the formats that native code does not know."""
     for count in HEADER_BYTES:
-        height, width, orientation = _native.image_header(blob.head(count))
+        head = blob.head(count)
+        if head.startswith(RIFF_MAGIC):
+            height, width, orientation = decoders().webp_header(head, blob.size)
+        else:
+            height, width, orientation = _native.image_header(head)
         if height and width:
             return height, width, orientation
     picture = _open_picture(blob.read())

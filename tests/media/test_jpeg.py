@@ -17,7 +17,7 @@ from support import ROOT, assert_same, one_pass, recipe_for, run, take, write_pa
 import megatron_mmdata as mm
 from megatron_mmdata import _native
 from megatron_mmdata.media import images, tiler
-from megatron_mmdata.media.decode import Size
+from megatron_mmdata.media.decode import Size, decoders
 
 PNG_AND_WEBP_TESTS = ROOT / "tests" / "media" / "test_png_webp.py"
 
@@ -33,6 +33,7 @@ def random_jpegs(count, seed=0, longest=260):
     for number in range(count):
         picture = noise(*(draw.randint(1, draw.choice([9, longest, longest])) for _ in range(2)), number)
         options = {"subsampling": draw.randrange(3), "progressive": draw.random() < 0.2, "quality": 60}
+        options |= draw.choice([{}, {"optimize": True}, {"quality": 100, "progressive": False}])
         options |= {"exif": turned(draw.choice([1, draw.randint(1, 8)])), "restart_marker_blocks": draw.choice([0, 3])}
         found.append(saved(picture.convert(draw.choice(["RGB", "RGB", "L"])), "JPEG", **options))
     return found
@@ -143,6 +144,27 @@ def test_damage_outside_the_crop_is_noticed(tmp_path, caplog, ending):
     [batch] = one_pass(image_recipe(path))
     assert dict(zip(captions_in(batch), levels_in(batch), strict=True)) == {"0": 0, "1": 50}
     assert batch.loss_mask.sum() == 2 and "a.tar, 0: its picture is cut short" in caplog.text
+
+
+def test_damaged_scans_fare_as_with_libjpegs_own_huffman_decoder():
+    def outcome(data):
+        try:
+            return decoders().decode(data, 1)[0].tobytes()
+        except ValueError as error:
+            return str(error)
+
+    draw, kinds = random.Random(5), set()
+    for whole in random_jpegs(100, seed=5, longest=60):
+        for _ in range(10):
+            at = draw.randrange(whole.index(b"\xff\xc4") + 4, len(whole) - 2)
+            data = whole[:at] + draw.choice([b"", b"\xff\0" * 2, draw.randbytes(1)]) + whole[at + 1 :]
+            found = outcome(data)
+            # A fill byte before a marker changes nothing, but leaves the file to the library.
+            expected = outcome(data[:2] + b"\xff" + data[2:])
+            if found != expected:  # Only the library objects to spare bytes, and Pillow ignores that.
+                assert "extraneous bytes" in expected and found == Image.open(io.BytesIO(data)).convert("RGB").tobytes()
+            kinds.add(type(found))
+    assert kinds == {bytes, str}
 
 
 def test_a_changed_file_is_refused(tmp_path):

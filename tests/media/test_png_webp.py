@@ -13,7 +13,7 @@ from PIL import Image
 from test_jpeg import forbid_the_other_path, loaded, no_decoders, tar_of, turned
 
 from megatron_mmdata import _native
-from megatron_mmdata.formats.records import Bad
+from megatron_mmdata.formats.records import Bad, Blob
 from megatron_mmdata.media import decode
 from megatron_mmdata.media.decode import Size, size_of
 from megatron_mmdata.media.tiler import WHOLE, Canvas, Layout, Tiler
@@ -77,13 +77,16 @@ def ordinary_webps(draw):
 
 
 def outcome(data):
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns about damaged metadata
+    """The size that indexing finds and the pixels that training gets, or why either refuses the file."""
+    found = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow warns about damaged metadata
+        try:
+            found.append(decode.upright_size(Blob.of(data)))
             pixels = decode.decode_picture(data)
-    except Bad as bad:
-        return bad.cause
-    return pixels.shape, pixels.tobytes()
+        except Bad as bad:
+            return *found, bad.cause
+    return *found, pixels.shape, pixels.tobytes()
 
 
 def by_pillow(monkeypatch, function, files):
@@ -109,6 +112,15 @@ def test_resized_pictures_are_pillows(tmp_path, monkeypatch, resize):
     for pixels, values in zip(pictures, loaded(tar_of(tmp_path, files), size=[13, 18], resize=resize), strict=True):
         expected = np.array(pillow_fit(Image.fromarray(pixels), (18, 13), resize))
         assert np.array_equal((values * 255).round().permute(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+def test_a_plain_webp_is_measured_by_its_start_unless_it_is_cut_short(lossless):
+    data = saved(noise(90, 120), "WEBP", lossless=lossless, method=0, quality=95)
+    reads = []
+    assert decode.upright_size(Blob(len(data), lambda count: reads.append(count) or data[:count])) == (120, 90)
+    assert max(reads) < len(data) / 2
+    assert outcome(data[:-1]) == ("its picture is in no known format",)
 
 
 def test_all_levels_under_all_opacities_are_pillows():
@@ -166,7 +178,7 @@ def test_unusual_and_damaged_files_fare_as_with_pillow(monkeypatch):
     exif[0x010E] = "a description, which lies outside its entry"
     files += [saved(noise(3, 2), "WEBP", method=0, exif=damaged(draw, exif.tobytes())) for _ in range(200)]
     expected = by_pillow(monkeypatch, outcome, files)
-    assert 100 < sum(isinstance(each, str) for each in expected) < len(files) - 100
+    assert 100 < sum(isinstance(each[-1], str) for each in expected) < len(files) - 100
     assert [outcome(data) for data in files] == expected
 
 
@@ -178,7 +190,7 @@ def test_damage_below_the_crop_is_noticed(kind, lossless):
         data = b"RIFF" + struct.pack("<I", size - 8) + whole[8:16] + struct.pack("<I", size - 20) + whole[20:size]
     else:
         data = whole[:-300] + bytes(9) + whole[-291:]
-    assert "cannot be decoded" in outcome(data)
+    assert "cannot be decoded" in outcome(data)[-1]
     fitting = _native.Fitting(_native.Resize.crop, 0, _native.Filter.bicubic, (0, 0, 0))
     layouts = [Layout(Size(400, 32), [Canvas(Size(100, 8), Size(8, 8))])] * 2
     batch = _native.PictureBatch(decode.decoders(), fitting, False, (whole, data), layouts, WHOLE, np.zeros(384, "B"))
