@@ -473,27 +473,30 @@ class Fitting:
     def max_shrink(self, stored: tuple[int, int, int], size: tuple[int, int]) -> int:
         """Returns the largest factor by which a JPEG can be shrunk in decoding, without being enlarged later."""
 
-class Libjpeg:
-    """A Libjpeg is a loaded libjpeg-turbo."""
+class Decoders:
+    """Decoders has the libjpeg-turbo, the libdeflate and the libwebp that three shared objects have or link to."""
 
-    def decode(self, data: bytes, stored: tuple[int, int, int], shrink: int) -> NDArray[np.uint8]:
-        """Returns [height, width, 3] as stored. Raises ValueError with the library's first error or warning."""
+    has_jpeg: bool
+    has_png: bool
+    has_webp: bool
+    def __init__(self, jpeg: bytes, png: bytes, webp: bytes) -> None: ...
+    def decode(self, data: bytes, shrink: int) -> tuple[NDArray[np.uint8], int]:
+        """Returns [height, width, 3] as stored, and its orientation. Raises ValueError if Pillow must decode it."""
+    def webp_header(self, head: bytes, size: int) -> tuple[int, int, int]:
+        """Does as `image_header` for a WebP of `size` bytes. Only a plain one is known from less than all of them."""
 
-def find_libjpeg(path: bytes) -> Libjpeg | None:
-    """Returns the libjpeg-turbo that a shared object links to, if it is one whose layout we know."""
-
-class JpegBatch:
-    """A JpegBatch reads, decodes and resizes the ordinary JPEGs of a micro-batch into `out`."""
+class PictureBatch:
+    """A PictureBatch reads, decodes and resizes the ordinary JPEGs, PNGs and WebPs of a micro-batch into `out`."""
 
     left_over: list[int]
     """The indices of the pictures that it could not write."""
     def __init__(
         self,
-        library: Libjpeg,
+        decoders: Decoders,
         fitting: Fitting,
         fast: bool,
         sources: tuple[bytes | tuple[bytes, int, int, object], ...],
-        sizes: Sequence[tuple[int, int]],
+        layouts: Sequence[tuple[tuple[int, int], Sequence[tuple[tuple[int, int], tuple[int, int]]]]],
         patches: tuple[int, int],
         out: NDArray[np.uint8],
     ) -> None:
@@ -502,6 +505,49 @@ class JpegBatch:
         """Works for about this long, and returns whether all the pictures are done."""
     def reading(self) -> tuple[int, float] | None:
         """Returns the picture whose file is being read, and for how many seconds it has been."""
+
+class Alphabet:
+    """An Alphabet holds the traits of the characters that the fast tokenizing engine has met."""
+
+    def set(self, codes: NDArray[np.uint32], traits: NDArray[np.uint64]) -> None: ...
+    def untested(self, text: NDArray[np.uint8]) -> NDArray[np.uint32]:
+        """Returns the code points outside ASCII that lack the trait TESTED, each once."""
+
+class BpeModel:
+    """A BpeModel is made of the BpeTables of tokenize/rules.py. It has a cache of words for each thread."""
+
+    def __init__(
+        self,
+        spellings: NDArray[np.uint8],
+        offsets: NDArray[np.int64],
+        merges: NDArray[np.uint32],
+        byte_ids: NDArray[np.uint32],
+        is_byte_level: bool,
+        ignores_merges: bool,
+    ) -> None: ...
+
+class TextRules:
+    """TextRules are the SoughtTokens and the Steps of tokenize/rules.py, in the order in which they apply."""
+
+    def __init__(
+        self,
+        raw_tokens: Sequence[object],
+        normalizer: Sequence[object],
+        normalized_tokens: Sequence[object],
+        pre_tokenizer: Sequence[object],
+    ) -> None: ...
+    def encode(
+        self,
+        text: NDArray[np.uint8],
+        offsets: NDArray[np.int64],
+        alphabet: Alphabet,
+        model: BpeModel | None,
+        normalize: Callable[[list[str]], list[str]] | None,
+    ) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """Returns the ids of the texts and how many each has, which is -1 for a text that it declines.
+
+        With no `model`, the ids are those of a witness in tokenize/evidence.py. It releases the GIL.
+        """
 
 def recycled_bytes(count: int) -> NDArray[np.uint8]:
     """Returns uninitialised bytes from a pool, which spares the page faults of fresh memory."""

@@ -4,6 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+#include <stdexcept>
 #include <unordered_map>
 #include <vector>
 
@@ -61,9 +63,17 @@ Array<T> to_array(std::vector<T> values) {
   return {owned->data(), {owned->size()}, owner};
 }
 
+// Throws unless `offsets` are the bounds of consecutive stretches of `size` items.
+inline void check_offsets(In<int64_t> offsets, size_t size) {
+  const int64_t *first = offsets.data(), *end = first + offsets.size();
+  if (first == end || *first < 0 || end[-1] > int64_t(size) || !std::is_sorted(first, end))
+    throw std::invalid_argument("the offsets do not fit the data");
+}
+
 void bind_parse(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_media(nb::module_& module);
+void bind_tokenize(nb::module_& module);
 
 }  // namespace mmdata

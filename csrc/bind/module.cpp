@@ -43,13 +43,6 @@ void expect_random_reads(In<uint8_t> mapped) {
   if (const auto file = MappedFile::holding(mapped.data())) file->expect_random_reads(mapped.data(), mapped.size());
 }
 
-// Throws unless `offsets` are the bounds of consecutive stretches of `size` items.
-void check_offsets(In<int64_t> offsets, size_t size) {
-  const int64_t *first = offsets.data(), *end = first + offsets.size();
-  if (first == end || *first < 0 || end[-1] > int64_t(size) || !std::is_sorted(first, end))
-    throw std::invalid_argument("the offsets do not fit the data");
-}
-
 // Returns the codon ids of all the strings, one after another, and the number of ids for each string.
 std::pair<Array<uint8_t>, Array<int64_t>> codons(In<uint8_t> text, In<int64_t> offsets, bool rna) {
   check_offsets(offsets, text.size());
@@ -123,4 +116,5 @@ NB_MODULE(_native, module) {
   bind_plan(module);
   bind_batch(module);
   bind_media(module);
+  bind_tokenize(module);
 }

@@ -1,7 +1,7 @@
 """Engines, which run a tokenizer.json. No other module imports the `tokenizers` library.
 
-Versions 0.2x and 1.x of that library have different interfaces, so each has an Engine here. The third Engine is in
-fastokens.py. All three share the code that tokenizes a long text in pieces, and that makes `fork` safe.
+Versions 0.2x and 1.x of that library have different interfaces, so each has an Engine here. The other Engines are
+in fast.py and sentencepiece.py. All share the code that tokenizes a long text in pieces, and that makes `fork` safe.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ..formats.records import Bad
 from .base import AddedToken, Alignment, Tokens, as_array, string_buffers
-from .offsets import ByteLengthAligner, OffsetAlignment, Pipeline, PrefixAligner
+from .offsets import ByteLengthAligner, Json, OffsetAlignment, Pipeline, PrefixAligner
 
 MAJOR = int(tokenizers.__version__.partition(".")[0])
 
@@ -74,6 +74,15 @@ if MAJOR == 0:
     os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
 
 
+class Merges(NamedTuple):
+    """Merges are the vocabulary of a BPE model, and the pairs of tokens that it merges."""
+
+    ids: dict[str, int]
+    pairs: Sequence[Sequence[str]]
+    ranks: Sequence[int]
+    """The pair of the lowest rank is merged first."""
+
+
 class Engine:
     """An Engine is a loaded tokenizer.json.
 
@@ -87,6 +96,10 @@ class Engine:
     """This is the library's own object."""
     max_whole_bytes = 1 << 20
     """A longer text is tokenized in pieces, since a library needs up to 50 bytes of memory for each byte of a text."""
+    special_as_text = True
+    """This is False for the copy that `matching_special` returns."""
+    normalizes_tokens = True
+    """An added token that is found in normalized text is itself normalized first."""
 
     # Each engine implements these.
 
@@ -110,6 +123,16 @@ class Engine:
         """Returns the alignment of each text, in a way that works for any tokenizer."""
         raise NotImplementedError
 
+    # The fast engine reads a library's engine through these.
+
+    def settings(self) -> Json:
+        """Returns the tokenizer.json without the model's vocabulary and merges. Its added tokens may be left out."""
+        raise NotImplementedError
+
+    def merges(self) -> Merges:
+        """Returns the tokens and the merges of a BPE model."""
+        raise NotImplementedError
+
     # All engines share these.
 
     @delaying_forks()
@@ -121,9 +144,9 @@ class Engine:
     def align(self, texts: Sequence[str]) -> list[Alignment | Bad]:
         """Returns the alignment of each text, by the lengths of its tokens wherever that is exact."""
         results: dict[int, Alignment | Bad] = {}
-        if texts and self._byte_length_aligner is not None:
+        if texts and self.byte_length_aligner is not None:
             ids, counts = self.encode(as_array(list(texts)))
-            for index, alignment in enumerate(self._byte_length_aligner.align(texts, ids, counts)):
+            for index, alignment in enumerate(self.byte_length_aligner.align(texts, ids, counts)):
                 if alignment is not None:
                     results[index] = alignment
 
@@ -139,12 +162,12 @@ class Engine:
         return [results[index] for index in range(len(texts))]
 
     @cached_property
-    def _byte_length_aligner(self) -> ByteLengthAligner | None:
+    def byte_length_aligner(self) -> ByteLengthAligner | None:
         pipeline = self.pipeline()
         added = self.added_tokens()
         if not ByteLengthAligner.supports(pipeline, added):
             return None
-        return ByteLengthAligner(pipeline, added, self.size, self.native.id_to_token)
+        return ByteLengthAligner(pipeline, added, self.size, self.id_to_token)
 
     @cached_property
     def size(self) -> int:
@@ -186,6 +209,12 @@ def _entries_of(added: "dict[int, tokenizers.AddedToken]") -> dict[int, AddedTok
     }
 
 
+def _merges_of(definition: str) -> Merges:
+    model = json.loads(definition)["model"]
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    return Merges(model["vocab"], pairs, range(len(pairs)))
+
+
 class _Version0Engine(Engine):
     """This Engine runs `tokenizers` 0.2x."""
 
@@ -207,12 +236,26 @@ class _Version0Engine(Engine):
     def added_tokens(self) -> dict[int, AddedToken]:
         return _entries_of(self.native.get_added_tokens_decoder())
 
+    def settings(self) -> Json:
+        pipeline = self.pipeline()
+        model = self.native.model
+        options = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
+        return {
+            "normalizer": pipeline.normalizer,
+            "pre_tokenizer": pipeline.pre_tokenizer,
+            "model": {"type": type(model).__name__} | {option: getattr(model, option, None) for option in options},
+        }
+
+    def merges(self) -> Merges:
+        # The saved vocabulary has only one of any tokens that share an id.
+        return _merges_of(self.native.to_str())._replace(ids=self.native.get_vocab(with_added_tokens=False))
+
     def matching_special(self, extra: Sequence[str]) -> Engine:
         # Sources share the copy, since loading takes up to a second.
         key = tuple(extra)
         if key not in self._matching_copies:
             matching = _Version0Engine(self.native.to_str())
-            matching.native.encode_special_tokens = False
+            matching.special_as_text = matching.native.encode_special_tokens = False
             matching.native.add_special_tokens(list(extra))
             self._matching_copies[key] = matching
         return self._matching_copies[key]
@@ -253,14 +296,24 @@ class _Version1Engine(Engine):
         self.native = editable.compile()
         self._definition = definition
         self._extra = extra
-        self._special_as_text = special_as_text
+        self.special_as_text = special_as_text
 
     def pipeline(self) -> Pipeline:
-        return self._pipeline
+        return Pipeline.of(self.settings())
+
+    def settings(self) -> Json:
+        return self._settings
 
     @cached_property
-    def _pipeline(self) -> Pipeline:
-        return Pipeline.of(json.loads(self._definition))
+    def _settings(self) -> Json:
+        settings = json.loads(self._definition)
+        model = settings["model"]
+        model.setdefault("type", "BPE" if "merges" in model else "no BPE")
+        settings["model"] = {key: value for key, value in model.items() if key not in ("vocab", "merges")}
+        return settings
+
+    def merges(self) -> Merges:
+        return _merges_of(self._definition)
 
     def added_tokens(self) -> dict[int, AddedToken]:
         return _entries_of(self.native.added_tokens)
@@ -270,13 +323,13 @@ class _Version1Engine(Engine):
             return _Version1Engine(self._definition, extra, special_as_text=False)
         # The copy shares the compiled tokenizer, since compiling takes up to a second.
         matching = copy.copy(self)
-        matching._special_as_text = False
+        matching.special_as_text = False
         vars(matching).pop("_prefix_aligner", None)
         return matching
 
     def encode_whole(self, strings: pa.LargeStringArray) -> Tokens:
         rows = self.native.encode_batch(
-            strings.to_pylist(), add_special_tokens=False, encode_special_tokens=self._special_as_text
+            strings.to_pylist(), add_special_tokens=False, encode_special_tokens=self.special_as_text
         )
         counts = np.fromiter(map(len, rows), np.int64, len(rows))
         total = int(counts.sum())
@@ -289,7 +342,7 @@ class _Version1Engine(Engine):
         return [self._prefix_aligner.align(text, self._encode_text(text)) for text in texts]
 
     def _encode_text(self, text: str) -> list[int]:
-        return self.native.encode(text, add_special_tokens=False, encode_special_tokens=self._special_as_text).ids
+        return self.native.encode(text, add_special_tokens=False, encode_special_tokens=self.special_as_text).ids
 
     @cached_property
     def _prefix_aligner(self) -> PrefixAligner:
@@ -297,9 +350,9 @@ class _Version1Engine(Engine):
         for_prefixes = self
         without_stripping, replaced = re.subn(r'"strip_right"\s*:\s*true', '"strip_right":false', self._definition)
         if replaced:
-            for_prefixes = _Version1Engine(without_stripping, self._extra, self._special_as_text)
+            for_prefixes = _Version1Engine(without_stripping, self._extra, self.special_as_text)
         matched = self.added_tokens()
-        if self._special_as_text:
+        if self.special_as_text:
             matched = {token_id: token for token_id, token in matched.items() if not token["special"]}
         definition = json.loads(self._definition)
         return PrefixAligner(definition, matched, self.token_to_id, self.id_to_token, for_prefixes._encode_text)

@@ -4,28 +4,21 @@ A model's folder says more than its tokenizer.json does: which token is EOS, mor
 This module reads those files as Transformers reads them.
 """
 
-import copy
 import hashlib
 import itertools
 import json
 import re
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-
 from ..errors import RecipeError
-from ..formats.records import Bad
 from ..storage.hub import ModelFiles
-from . import fastokens
-from .base import REPLACEMENT_CHARACTER, AddedToken, Alignment, Tokenizer, Tokens, Vocabulary
+from .base import AddedToken, Vocabulary
 from .engines import MAJOR, Engine, load_engine
-from .offsets import Json, Spelling
+from .offsets import Json
+from .subwords import Subwords
 from .vocab_files import esm_definition, esm_vocabulary
 
 USUAL_TOKENS = {
@@ -43,9 +36,6 @@ DOCUMENT_ENDS = (*USUAL_TOKENS["eos"], "<EOS_TOKEN>", "<｜end▁of▁sentence�
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end_of_turn|>", "<|end|>", "<|return|>")
 """A chat model names one of these as its `eos_token`, though it was pretrained with one of the DOCUMENT_ENDS."""
 
-MIN_UNREADABLE_CHARACTERS = 16
-"""A shorter text, such as a single emoji, may be all UNK without saying that the tokenizer is wrong for it."""
-
 TEKKEN_FILE = "tekken.json"
 """Some of Mistral's models, such as Voxtral, have no other file of their tokenizer."""
 
@@ -57,10 +47,9 @@ DeclaredToken = str | Json
 """A tokenizer_config.json gives a token as its string, or as an object with `content` and some flags."""
 
 
-class HuggingFace(Tokenizer):
+class HuggingFace(Subwords):
     """HuggingFace is the tokenizer of a tokenizer.json, a model's folder or a model on the Hub."""
 
-    reads_special_strings = True
     library_major = MAJOR
 
     def __init__(self, files: ModelFiles) -> None:
@@ -69,89 +58,12 @@ class HuggingFace(Tokenizer):
         # A file of another name is not the tokenizer that the files beside it describe.
         is_model_folder = files.file is None or files.file.name == "tokenizer.json"
         self._declared = _changed_tokens(files, self.engine) if is_model_folder else []
-        self._digest = _digest(definition, self._declared, self.engine)
+        digest = _digest(definition, self._declared, self.engine)
         if self._declared:
             self.engine = load_engine(_with_added_tokens(definition, self._declared))
-        self._copied_from: HuggingFace | None = None
-        self._fast_copy: weakref.ref[HuggingFace] | None = None
-        super().__init__(files.name, self._read_vocabulary())
-        self._spelling = Spelling(self.engine.pipeline())
-        self.spells_text = self._spelling.is_exact
+        super().__init__(files.name, self._read_vocabulary(), self.engine, digest)
         has_amino_acids = all(self.token_id(letter) is not None for letter in AMINO_ACIDS)
         self.reads_proteins = has_amino_acids and self.vocabulary.size <= MAX_PROTEIN_VOCABULARY
-
-    def content(self) -> str:
-        return self._digest
-
-    def encode(self, strings: pa.LargeStringArray) -> Tokens:
-        return self.engine.encode(strings)
-
-    def align(self, texts: Sequence[str]) -> list[Alignment | Bad]:
-        return self.engine.align(texts)
-
-    def matching_special(self, extra: Sequence[str] = ()) -> Tokenizer:
-        return self._with_engine(self.engine.matching_special(extra))
-
-    def for_indexing(self) -> Tokenizer:
-        if self._copied_from is not None or not fastokens.is_wanted():
-            return self
-        # Sources share the copy. The reference is weak, so that its tables are freed with the last of them.
-        fast = self._fast_copy() if self._fast_copy else None
-        if fast is None:
-            fast = self._with_engine(fastokens.FastEngine(self.engine, self.name))
-            self._fast_copy = weakref.ref(fast)
-        return fast
-
-    def _with_engine(self, engine: Engine) -> "HuggingFace":
-        """Returns a copy with another engine. The copy keeps this tokenizer alive, so that others can share it."""
-        other = copy.copy(self)
-        other.engine = engine
-        other._copied_from = self
-        return other
-
-    def unreadable(self, strings: pa.LargeStringArray, unknown_shares: NDArray[np.float64]) -> list[int]:
-        # SentencePiece writes a space and one UNK for a whole word that it does not know, which makes exactly half.
-        suspects = np.flatnonzero(unknown_shares >= 0.5).tolist()
-        return [number for number in suspects if len(strings[number].as_py()) >= MIN_UNREADABLE_CHARACTERS]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.engine.decode(ids)
-
-    def decode_token(self, token_id: int) -> str:
-        text = self.decode([token_id])
-        if text and REPLACEMENT_CHARACTER not in text:
-            return text
-        return self.engine.id_to_token(token_id) or str(token_id)
-
-    def token_id(self, token: str) -> int | None:
-        return self.engine.token_to_id(token)
-
-    def special_id(self, token: str) -> int | None:
-        token_id = self.token_id(token)
-        return token_id if token_id in self.vocabulary.special_ids else None
-
-    def special_tokens(self) -> dict[int, str]:
-        return self.engine.special_tokens()
-
-    def spellings(self) -> dict[str, int]:
-        tokens = map(self.engine.id_to_token, range(self.vocabulary.size))
-        return {token: token_id for token_id, token in enumerate(tokens) if token}
-
-    def bytes_of(self, token_id: int) -> bytes:
-        added = self._added_tokens.get(token_id)
-        if token_id in self._special_ids:
-            return b""
-        if added:
-            return added["content"].encode()
-        return self._spelling.bytes_of(self.engine.id_to_token(token_id) or "")
-
-    @cached_property
-    def _added_tokens(self) -> dict[int, AddedToken]:
-        return self.engine.added_tokens()
-
-    @cached_property
-    def _special_ids(self) -> frozenset[int]:
-        return frozenset(self.vocabulary.special_ids)
 
     def bos_id(self) -> int | None:
         token_id = self.added_bos()

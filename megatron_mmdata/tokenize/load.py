@@ -64,9 +64,12 @@ def _from_files(name: str, path: str) -> Tokenizer:
     key = _cache_key(files, path)
     tokenizer = _IN_USE.get(key)
     if tokenizer is None:
-        from .huggingface import HuggingFace  # It imports `tokenizers`, which the built-in tokenizers do without.
+        # These import `tokenizers`, which the built-in tokenizers do without.
+        from .huggingface import HuggingFace
+        from .sentencepiece import SentencePiece, bare_model
 
-        tokenizer = HuggingFace(files)
+        model = bare_model(files)
+        tokenizer = SentencePiece(name, model) if model else HuggingFace(files)
         _IN_USE[key] = tokenizer
     return tokenizer
 

@@ -1,6 +1,6 @@
-"""`fastokens` gives the ids of `tokenizers` wherever it is used.
+"""The fast engine gives the ids of `tokenizers`, of either version, wherever it is used.
 
-MMDATA_THOROUGH=1 tries every character and many more texts. Do that for a new version of either library.
+MMDATA_THOROUGH=1 tries every character and many more rules and texts. Do that after changing the engine.
 """
 
 import functools
@@ -16,33 +16,82 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pytest
-import tokenizers
 from support import recipe_for, write_parquet
+from tokenizer_support import GPT2, KINDS, MAJOR, SMOL, tokenizer_file
 
 import megatron_mmdata as mm
-from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize import evidence, fast, patterns, rules
+from megatron_mmdata.tokenize.base import as_array, special_entry, string_buffers
+from megatron_mmdata.tokenize.engines import load_engine
 from megatron_mmdata.tokenize.load import load_tokenizer
+from megatron_mmdata.tokenize.rules import BYTE_CHARACTERS
 
-if not tokenizers.__version__.startswith("0."):
-    pytest.skip("fastokens is used only beside tokenizers 0.2x", allow_module_level=True)
-
-GPT2 = "openai-community/gpt2"
 THOROUGH = bool(os.environ.get("MMDATA_THOROUGH"))
-TIMES = 40 if THOROUGH else 1
-ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+TIMES = 30 if THOROUGH else 1
 PIECES = [
-    *"aabAZ019 \t\n\r\v\f\0\x04\x1c\x7f\x85\xa0\u2028\u3000\u180e\u200b\ufeff'''\u2019.,!-_/éß中あ😀\u0301\u0327²Ⅷǅ",
+    *"aabAZ019 \t\n\r\v\f\0\x04\x1c\x7f\x85\xa0\u2028\u3000\u180e\u200b\ufeff'''\u2019.,!-_/éß中あ😀\u0301\u0327²Ⅷǅ▁",
     *"\u017f\u212a\u0130\u0131\u0663\u037e\u1100\u1161\u11a8\u1e9e\u1dfa\U00011935\U00011930\U00016ea0\U0010ffff",
-    *("  ", " " * 5, " " * 30, "\r\n", "\n\n", " the", "ing", "1234", "<|endoftext|>", "<mask>", "<|", "|>"),
+    *("  ", " " * 5, " " * 30, "\r\n", "\n\n", " the", "ing", "1234", "<|endoftext|>", "<s>", "</s>", "<|", "|>"),
     *("'s", "'S", "'t", "'re", "'RE", "'ve", "'m", "'ll", "'lL", "'d", "'\u017f"),
 ]
 
 
+def split(regex, behavior="Isolated", invert=False):
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+BEFORE = r"[^\r\n\p{L}\p{N}]?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = rf"{CONTRACTIONS}|{BEFORE}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+
+
+def cased(without=""):
+    upper, lower = (
+        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{without}]",
+        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{without}]",
+    )
+    words = f"{BEFORE}{upper}*{lower}+{CONTRACTIONS}?|{BEFORE}{upper}+{lower}*{CONTRACTIONS}?"
+    return words + rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+
+
+RULES = {
+    "GPT-2": [BYTES | {"use_regex": True}],
+    "SmolLM": [{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}],
+    "Llama 3 and GLM": [split(LLAMA3), BYTES],
+    "Phi-4": [split(LLAMA3, "Removed", invert=True), BYTES],
+    "Qwen3.5": [
+        split(rf"{CONTRACTIONS}|{BEFORE}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"),
+        BYTES,
+    ],
+    "DeepSeek-V3": [
+        split(r"\p{N}{1,3}"),
+        split("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"),
+        split(
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
+        ),
+        BYTES,
+    ],
+    "GPT-4o": [split(cased()), BYTES],
+    "Kimi": [split(r"[\p{Han}]+|" + cased(r"&&[^\p{Han}]")), BYTES],
+    "digits from the right": [split(r"\d{1,3}(?=(?:\d{3})*\b)"), split(r"(?=(\d{3})+(?!\d))"), BYTES],
+    "possessive": [split(r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+|\s++$|\s+(?!\S)|\s"), BYTES],
+}
+
+
 @pytest.fixture(autouse=True)
-def from_the_first_byte_and_unchecked(monkeypatch):
-    monkeypatch.delenv(fastokens.SWITCH, raising=False)
-    monkeypatch.setattr(fastokens, "WORTH_LOADING_BYTES", 0)
-    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0)
+def from_the_first_byte(monkeypatch):
+    monkeypatch.delenv(fast.SWITCH, raising=False)
+    monkeypatch.setattr(fast, "WORTH_LOADING_BYTES", 0)
+
+
+@pytest.fixture
+def without_probes(monkeypatch):
+    """A fault of the engine then fails the test, where it would otherwise only make the engine step aside."""
+    monkeypatch.setattr(evidence.Characters, "probes", lambda *_: ["a"])
+    monkeypatch.setattr(fast.FastEngine, "_check_sample", lambda *_: None)
 
 
 def odd_texts(count, pieces=PIECES, seed=0):
@@ -51,134 +100,248 @@ def odd_texts(count, pieces=PIECES, seed=0):
 
 
 @functools.cache
-def pairs():
-    """Merges that show where a text was cut. A trained vocabulary hides most wrong cuts."""
-    found = [pair for pair in itertools.product(ALPHABET, repeat=2) if set(pair) & set("aA1!'ĠĊ")]
+def telling_merges():
+    """These merges show where a text was cut. A trained vocabulary hides most wrong cuts."""
+    found = [pair for pair in itertools.product(BYTE_CHARACTERS, repeat=2) if set(pair) & set("aA1!'ĠĊ")]
     return random.Random(0).sample(found, len(found))
 
 
-def made(folder, merges, kind="GPT-2", added=(), normalizer=None, **options):
-    names = dict.fromkeys([*ALPHABET, *map("".join, merges)])
-    engine = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(names, itertools.count())), merges, **options))
-    engine.add_special_tokens(["<|endoftext|>"])
-    engine.add_tokens(list(added))
-    steps = [{"trim_offsets": True} | step for step in fastokens.PRE_TOKENIZERS.get(kind, [{"type": kind}])]
-    cutting = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
-    settings = {"pre_tokenizer": cutting, "normalizer": normalizer and {"type": normalizer}}
+def definition(steps, merges=None, added=(), normalizer=None, alphabet=BYTE_CHARACTERS, **options):
+    merges = telling_merges() if merges is None else merges
+    ids = dict(zip(dict.fromkeys([*alphabet, *map("".join, merges)]), itertools.count()))
+    tokens = [{"content": "<|endoftext|>"}, *added]
+    new_ids = itertools.count(len(ids))
+    tokens = [special_entry("", ids.get(token["content"]) or next(new_ids)) | token for token in tokens]
+    return {
+        "version": "1.0",
+        "added_tokens": tokens,
+        "normalizer": {"type": normalizer} if isinstance(normalizer, str) else normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {"type": "BPE", "vocab": ids, "merges": list(map(" ".join, merges)), **options},
+    }
+
+
+def engine_of(settings, special_tokens=False):
+    text = json.dumps(settings)
+    engine = fast.FastEngine(load_engine(text), "made", text)
+    return engine.matching_special(()) if special_tokens else engine
+
+
+def loaded(settings, folder):
     path = folder / f"{len(list(folder.iterdir()))}.json"
-    path.write_text(json.dumps(json.loads(engine.to_str()) | settings))
+    path.write_text(json.dumps(settings))
     return load_tokenizer(recipe_for("unread", str(path)).index_spec())
 
 
-def engines(tokenizer, special_tokens):
-    both = tokenizer.for_indexing(), tokenizer
-    return [each.matching_special().engine if special_tokens else each.engine for each in both]
+def assert_agrees(engine, texts):
+    """Returns the texts that the fast engine has left to the library."""
+    assert engine.refusal(1) is None
+    strings = pa.array(["left out", *texts], pa.large_string())[1:]
+    ours, theirs = engine.encode(strings), engine._exact.encode_whole(strings)
+    wrong = [texts[number] for number in evidence.differing(ours, theirs)]
+    assert all(map(np.array_equal, ours, theirs)), ascii(min(wrong, key=len)[:300])
+    return [
+        text for text, count in zip(texts, engine._model.encode(engine._rules, strings)[1], strict=True) if count < 0
+    ]
 
 
-def assert_agree(tokenizer, texts, *, used=True, special_tokens=False):
-    fast, exact = engines(tokenizer, special_tokens)
-    ids, lengths = fast.encode(pa.array(["left out", *texts], pa.large_string())[1:])
-    assert (fast._is_trusted and fast._library.native is not None) == used
-    expected = exact.native.encode_batch_fast(texts, add_special_tokens=False)
-    for text, ours, theirs in zip(texts, np.split(ids, lengths.cumsum()[:-1]), expected, strict=True):
-        assert ours.tolist() == theirs.ids, ascii(text[:300])
+@pytest.mark.parametrize("kind", RULES)
+def test_todays_rules_are_fast_and_cut_odd_text_alike(kind):
+    normalizer = [None, "NFC"][list(RULES).index(kind) % 2]
+    engine = engine_of(definition(RULES[kind], normalizer=normalizer), special_tokens=bool(normalizer))
+    plain = odd_texts(100 * TIMES, list(filter(str.isascii, PIECES)))
+    plain += ["".join(each) for each in itertools.product("aB1 \n'sé!", repeat=5 if THOROUGH else 3)]
+    plain += [piece * count for piece in ("a", " ", " \n", "1", "中", "!") for count in (15, 16, 62, 63, 64, 65, 500)]
+    assert assert_agrees(engine, plain) == []
+    assert_agrees(engine, odd_texts(150 * TIMES))
 
 
-@pytest.mark.parametrize("normalizer", [None, "NFC"])
-@pytest.mark.parametrize("kind", fastokens.PRE_TOKENIZERS)
-def test_every_kind_cuts_odd_text_alike(tmp_path, kind, normalizer):
-    texts = odd_texts(400 * TIMES) + odd_texts(400 * TIMES, list(filter(str.isascii, PIECES)))
-    texts += ["".join(each) for each in itertools.product("aB1 \n'sé!", repeat=5 if THOROUGH else 3)]
-    texts += [piece * count for piece in ("a", " ", " \n", "1", "中", "!") for count in (64, 65, 2001 * TIMES)]
-    assert_agree(made(tmp_path, pairs(), kind, normalizer=normalizer), texts, special_tokens=bool(normalizer))
-
-
-@pytest.mark.parametrize(
-    ("kind", "normalizer"), [*((kind, None) for kind in fastokens.PRE_TOKENIZERS), ("GPT-2", "NFC")]
-)
-def test_every_character_is_cut_and_composed_alike(tmp_path, kind, normalizer):
+@pytest.mark.parametrize("kind", RULES if THOROUGH else ["SmolLM", "Kimi"])
+def test_every_character_is_cut_alike(kind):
     around = "aA1!'ĠĊ"  # nothing competes with these merges, so each cut beside the character shows
-    merges = [pair for pair in itertools.product(ALPHABET, repeat=2) if (pair[0] in around) != (pair[1] in around)]
-    tokenizer = made(tmp_path, merges, kind, normalizer=normalizer)
-    _held = tokenizer.for_indexing()
-    codes = range(0x110000) if THOROUGH else [*range(0x200), *range(0x200, 0x33000, 97), 0x11DE0, 0x16FF4]
-    for start in range(0, len(codes), 1 << 14):
-        characters = [chr(code) for code in codes[start : start + (1 << 14)] if not 0xD800 <= code < 0xE000]
-        if normalizer:
-            texts = [f"a{c}\u0327 a\u0301{c} {unicodedata.normalize('NFD', c)}" for c in characters]
-        else:
-            texts = [f"a{c}aA{c}A1{c}1!{c}!  {c}  \n{c}\n" for c in characters]
-            texts += [f"a'{c}a a'{c}e a'r{c}a a'l{c}a a'{c}l" for c in characters if c.upper() != c.lower()]
-        assert_agree(tokenizer, texts)
+    pairs = itertools.product(BYTE_CHARACTERS, repeat=2)
+    engine = engine_of(definition(RULES[kind], [pair for pair in pairs if (pair[0] in around) != (pair[1] in around)]))
+    codes = [*range(0x34000), *range(0x34000, 0x110000, 89)]
+    if not THOROUGH:
+        codes = [*range(0x200), *range(0x200, 0x33000, 197), 0x11DE0, 0x16FF4, 0x1CCF0]
+    characters = [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
+    texts = [f"1{c}1a{c}aA{c}A!{c}!  {c}  \n{c}\n" for c in characters]
+    texts += [f"a'{c}a a'{c}e a'r{c}a a'l{c}a a'{c}l" for c in characters if c.upper() != c.lower()]
+    assert len(assert_agrees(engine, texts)) <= (len(texts) // 10 if MAJOR else 0)
 
 
-def test_only_what_can_differ_is_left_to_tokenizers(tmp_path, monkeypatch):
-    tokenizer, left = made(tmp_path, [("a", "b")]), []
-    encode = tokenizer.engine.encode
-    monkeypatch.setattr(tokenizer.engine, "encode", lambda strings: left.extend(strings.to_pylist()) or encode(strings))
-    doubtful = ["it'\u017f", "\U00013460", "a\U00050000"]
-    assert_agree(tokenizer, ["a\u200bb\ufeff", "\u1e9e \u20b9 \U0001fae9 \u0d7b", "Congre\u017fs", *doubtful, "b"])
-    assert left == doubtful
+@pytest.mark.parametrize("form", rules.UNICODE_FORMS)
+def test_every_character_is_normalized_alike(form, without_probes):
+    every = map(
+        chr, [*range(0xD800), *range(0xE000, 0x20000), *range(0x2F800, 0x2FA20)] if THOROUGH else range(0x80, 0x3400)
+    )
+    characters = [c for c in every if THOROUGH or unicodedata.combining(c) or unicodedata.decomposition(c)]
+    texts = [f"{c}a{c}\u0327 a\u0301{c}{c} {unicodedata.normalize('NFD', c)}\u1100{c}" for c in characters]
+    engine = engine_of(definition([BYTES], [], normalizer=form))
+    assert assert_agrees(engine, texts[:: 1 if THOROUGH else 5] + odd_texts(100 * TIMES)) == []
+
+
+def random_regex(rng, depth=0):
+    def item():
+        if depth < 2 and rng.random() < 0.3:
+            opening = rng.choice(["(", "(?:", "(?:", "(?>", "(?=", "(?!"])
+            return f"{opening}{random_regex(rng, depth + 1)})" + ("" if opening[-1] in "=!" else quantifier())
+        if rng.random() < 0.12:
+            return rng.choice(["$", r"\b", r"\z", r"\A", r"(?<=\s)", r"(?<![a1])", "(?i:'s|a)", "(?i:[ik])"])
+        sets = (
+            r"a b 1 \. . \s \S \d \w \W \n \p{L} \p{Lu} \P{N} \p{M} [^\s\p{L}] [a-c1] [\p{L}&&[^a]] [[:upper:]] \x{e9}"
+        )
+        return rng.choice([" ", "中", *sets.split()]) + quantifier()
+
+    def quantifier():
+        return rng.choice(
+            ["", "", "", "+", "+", "*", "?", "+?", "*?", "??", "++", "?+", "{2}", "{1,3}", "{2,}", "{1,2}+"]
+        )
+
+    return "|".join("".join(item() for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 3)))
+
+
+def random_step(rng):
+    behavior = rng.choice(["Isolated", *rules.Behavior.__members__])
+    scheme = rng.choice(["always", "first", "never"])
+    others = [
+        {"type": "Digits", "individual_digits": rng.random() < 0.5},
+        {"type": "Punctuation", "behavior": behavior},
+        {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": rng.random() < 0.5},
+        split("", behavior) | {"pattern": {"String": rng.choice([" ", "a.", "11"])}},
+    ]
+    return rng.choice(others) if rng.random() < 0.3 else split(random_regex(rng), behavior, rng.random() < 0.2)
+
+
+def test_random_rules_are_cut_alike_or_refused():
+    """Under 0.2x nothing that the engine accepts may fail the probes. Version 1.x has ways of its own."""
+    used = 0
+    for seed in range(40 * TIMES):
+        rng = random.Random(seed)
+        steps = [random_step(rng) for _ in range(rng.randint(1, 2))]
+        steps.insert(len(steps) - (MAJOR == 0 and seed % 9 == 0), BYTES | {"add_prefix_space": seed % 7 == 0})
+        try:
+            engine = engine_of(definition(steps, []))
+        except Exception:  # The library refuses it, and raises the base class.
+            continue
+        refusal = engine.refusal(1)
+        assert MAJOR or "its ids" not in (refusal or ""), (steps, refusal)
+        if refusal is None:
+            used += 1
+            texts = odd_texts(60, [*"aabbc11AK .\n'sé中\u0301\u212a", *PIECES[::7]], seed)
+            characters = engine._model.characters
+            characters.learn(string_buffers(as_array(texts))[0])
+            if characters._witness:
+                assert [texts[n] for n in evidence.differing(*characters._cuts(as_array(texts)))] == [], steps
+            assert_agrees(engine, texts)
+    assert used >= (8 if MAJOR else 15) * TIMES
 
 
 @pytest.mark.parametrize("seed", range(8 * TIMES))
-def test_any_merges(tmp_path, seed):
-    rng, names = random.Random(seed), list("abĠ")
+def test_any_merges(seed, without_probes):
+    is_byte_level = seed % 4 < 2
+    rng, names = random.Random(seed), list("abĠ" if is_byte_level else "aé▁")
     while len(names) < 30:
         names = list(dict.fromkeys([*names, "".join(rng.choices(names[:12], k=2))]))
     merges = [pair for pair in itertools.product(names, repeat=2) if "".join(pair) in names]  # several for one token
     rng.shuffle(merges)
-    assert_agree(made(tmp_path, merges, ignore_merges=seed % 2 == 1), odd_texts(200, "aab ", seed))
+    if is_byte_level:
+        settings = definition(RULES["GPT-2"], merges, ignore_merges=seed % 2 == 1)
+    else:
+        alphabet = [*names, *(f"<0x{byte:02X}>" for byte in range(256))]
+        marking = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
+        settings = definition([marking], merges, alphabet=alphabet, byte_fallback=True, ignore_merges=seed % 2 == 1)
+    texts = odd_texts(100, "aabé ", seed) + odd_texts(20, ["aa", "aba", "b", "aéa"], seed)
+    assert assert_agrees(engine_of(settings), texts) == []
 
 
 @pytest.mark.parametrize("special_tokens", [False, True])
-def test_any_added_tokens_that_it_is_trusted_with(tmp_path, special_tokens):
-    rng, trusted = random.Random(0), 0
-    for seed in range(40 * TIMES):
+def test_any_added_tokens(special_tokens, without_probes):
+    texts_by_engine = 0
+    for seed in range(25 * TIMES):
+        rng = random.Random(seed)
         added = []
-        for name in sorted({"".join(rng.choices("abe<>  ", k=rng.randint(1, 3))) for _ in range(rng.randint(1, 4))}):
-            special = rng.random() < 0.5
-            share = 0.4 if special and not special_tokens else 0.05
-            flags = {flag: rng.random() < share for flag in ("lstrip", "rstrip", "single_word")}
-            added.append(tokenizers.AddedToken(name, special=special, normalized=rng.random() < 0.5, **flags))
-        tokenizer = made(tmp_path, [("Ġ", "a"), ("b", "<")], added=added, normalizer=rng.choice([None, "NFC"]))
-        if engines(tokenizer, special_tokens)[0]._is_trusted:
-            trusted += 1
-            texts = odd_texts(60, [*"abe<>  é\n\u0301\u0338", "<|endoftext|>"], seed)
-            assert_agree(tokenizer, texts, special_tokens=special_tokens)
-    assert trusted >= 10 * TIMES
+        for name in sorted({"".join(rng.choices("abe<>é  ", k=rng.randint(2, 3))) for _ in range(rng.randint(1, 4))}):
+            flags = {flag: rng.random() < 0.2 for flag in ("lstrip", "rstrip", "single_word")}
+            added.append({"content": name, "special": rng.random() < 0.5, "normalized": rng.random() < 0.5, **flags})
+        normalizer = rng.choice([None, "NFC", "NFD", {"type": "Prepend", "prepend": " "}])
+        engine = engine_of(definition([BYTES], [("Ġ", "a")], added, normalizer), special_tokens)
+        texts = odd_texts(40, [*"abe<>  é\n\u3000\u0301\u0338", "<|endoftext|>", *(t["content"] for t in added)], seed)
+        texts_by_engine += len(texts) - len(assert_agrees(engine, texts))
+    assert texts_by_engine > 500 * TIMES
 
 
-HUB = ["FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
-
-
-@pytest.mark.parametrize("name", [GPT2, *HUB * THOROUGH])
-def test_hub_tokenizers_in_several_threads(name):
-    tokenizer = load_tokenizer(recipe_for("unread", name).index_spec())
-    held = tokenizer.for_indexing()
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "unigram" not in kind])
+def test_kinds_of_tokenizer_in_several_threads(kind, tmp_path):
+    tokenizer = load_tokenizer(recipe_for("unread", tokenizer_file(kind, tmp_path)).index_spec()).for_indexing()
+    engines = (
+        [tokenizer.engine, tokenizer.matching_special(["<new>"]).engine] if "llama" in kind else [tokenizer.engine]
+    )
+    pieces = [piece for piece in PIECES if piece != "\x04"] + ["<new>"]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda seed: assert_agree(tokenizer, odd_texts(300 * TIMES, seed=seed)), range(4)))
-    assert tokenizer.for_indexing() is held
+        jobs = itertools.product(engines, range(4))
+        list(pool.map(lambda job: assert_agrees(job[0], odd_texts(40 * TIMES, pieces, job[1])), jobs))
 
 
-def test_batches_that_leave_it_nothing(tmp_path):
-    for texts in (["it'\u017f"], ["", ""]):
-        assert_agree(made(tmp_path, [("a", "b")]), texts)
+def test_what_the_engine_cannot_be_sure_of_is_left_to_the_library():
+    word = {"content": "ab", "special": False, "single_word": True}
+    engine = engine_of(definition([split("(?:a1)+|."), BYTES], [], [word], alphabet=BYTE_CHARACTERS[5:]))
+    doubtful = ["no token for \x04", "ab abc", "a1" * 2000]
+    assert assert_agrees(engine, ["a\u200bb", *doubtful, "", "\U00050000"]) == doubtful
+    assert assert_agrees(engine, doubtful) == doubtful
+    broken = pa.array([b"a\xe4\xb8", b"\xad"], pa.large_binary()).view(pa.large_string())
+    assert engine._model.encode(engine._rules, broken)[1].tolist() == [-1, -1]
 
 
 @pytest.mark.parametrize(
-    "other",
+    ("regex", "read_as"),
     [
-        {"kind": "Whitespace"},
-        {"normalizer": "NFKC"},
-        {"unk_token": "a"},
-        {"added": [tokenizers.AddedToken(" ", lstrip=True, rstrip=True)]},
-        {"added": ["|> "]},
-        {"added": [tokenizers.AddedToken("a", normalized=False), tokenizers.AddedToken("ba", normalized=True)]},
+        (LLAMA3.replace("{1,3}", "{1,3}+"), LLAMA3),  # Most syntaxes take that for possessive, and Oniguruma does not.
+        (LLAMA3.replace("{1,3}", "{1,4}"), LLAMA3),
+        (LLAMA3.replace("'ve|", "'ve|'em|"), LLAMA3.replace("'ve|", "'ve|'em?|")),
+        (LLAMA3.replace(r"\p{L}+", r"[\p{L}\p{M}]+"), LLAMA3),
+        (r"\s+$|\S+|\s", r"\s+\z|\S+|\s"),
     ],
 )
-def test_other_kinds_are_left_to_tokenizers(tmp_path, other):
-    assert_agree(made(tmp_path, [("a", "b")], **other), odd_texts(20), used=False)
+def test_the_probes_catch_a_rule_that_is_read_as_another(regex, read_as, tmp_path, monkeypatch):
+    monkeypatch.setattr(rules, "compile_regex", lambda _, sets: patterns.compile_regex(read_as, sets))
+    tokenizer = loaded(definition([split(regex), BYTES], [("a", "b")]), tmp_path)  # The ids would hide it.
+    assert "because the fast engine does not give its ids for" in tokenizer.slow_path(1)
+
+
+def test_the_probes_catch_wrong_merges(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        fast, "read_tables", lambda *given: rules.read_tables(*given)._replace(merges=np.empty(0, "u4"))
+    )
+    tokenizer = loaded(definition([BYTES], [("a", "b")]), tmp_path)
+    assert "does not give its ids for" in loaded(definition([BYTES]), tmp_path).slow_path(1)
+    assert tokenizer.encode(as_array(["ab"]))[0].tolist() == [256]
+
+
+def test_a_character_that_the_library_splits_in_another_way_is_left_to_it(monkeypatch):
+    members = evidence._members
+    monkeypatch.setattr(evidence, "_members", lambda name, characters: members(name, characters) - {"\u0d7b"})
+    engine = engine_of(definition(RULES["GPT-2"]))
+    assert assert_agrees(engine, ["\u0d7a a", "a\u0d7ba"]) == ["a\u0d7ba"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (definition([{"type": "Whitespace"}], []), "pre-tokenizer Whitespace"),
+        (definition([BYTES], [], normalizer="Lowercase"), "normalizer Lowercase"),
+        (definition([BYTES], [], end_of_word_suffix="</w>"), "`end_of_word_suffix`"),
+        (definition([split(r"(a)\1"), BYTES], []), r"`\1` in its split rule"),
+        (definition([split(r"(?i:'ss)"), BYTES], []), "`(?i:'ss)` in its split rule"),  # That matches ß.
+        (definition([split(r"(?i)a"), BYTES], []), "in its split rule"),
+    ],
+)
+def test_a_slow_path_is_told_with_its_cause_before_anything_is_loaded(settings, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(fast, "WORTH_LOADING_BYTES", 100)
+    tokenizer = loaded(settings, tmp_path)
+    assert cause in tokenizer.slow_path(1)
+    strings = as_array(odd_texts(20))
+    assert all(map(np.array_equal, tokenizer.for_indexing().encode(strings), tokenizer.encode(strings)))
 
 
 def index_of(source, folder, tokenizer=GPT2):
@@ -188,40 +351,46 @@ def index_of(source, folder, tokenizer=GPT2):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
-def test_the_index_of_real_text_is_the_same_without_it(real_data, tmp_path, monkeypatch):
+def test_the_index_of_real_text_is_the_same_without_it_and_the_start_says_so(real_data, tmp_path, monkeypatch, caplog):
     data = str(real_data / ("web_text.parquet" if THOROUGH else "c4.jsonl"))
-    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0.01)
-    with_it = index_of(data, tmp_path / "with")
-    monkeypatch.setenv(fastokens.SWITCH, "0")
-    assert with_it == index_of(data, tmp_path / "without") != {}
+    with_it = index_of(data, tmp_path / "with", SMOL)
+    assert "slow path" not in caplog.text
+    monkeypatch.setenv(fast.SWITCH, "0")
+    assert with_it == index_of(data, tmp_path / "without", SMOL) != {}
+    assert caplog.text.count("slow path, because MMDATA_FAST_TOKENIZER") == 1
 
 
 @pytest.mark.parametrize("special_strings", ["text", "tokens"])
-def test_a_disagreement_stops_the_indexing_and_the_switch_gets_past_it(tmp_path, monkeypatch, special_strings):
-    ours, other = made(tmp_path, [("a", "b")]), made(tmp_path, [("b", "a")])
-    monkeypatch.setattr(fastokens, "_definition", lambda _: other.engine.native.to_str())
-    monkeypatch.setattr(fastokens, "CHECKED_SHARE", 0.01)
-    data = {"path": str(write_parquet(tmp_path / "a.parquet", ["abab"] * 9)), "special_strings": special_strings}
-    with pytest.raises(mm.DataError, match=r"different ids for 'abab'.*MMDATA_FAST_TOKENIZER=0"):
-        index_of(data, tmp_path / "index", ours.name)
+def test_a_later_disagreement_stops_the_indexing_and_the_switch_gets_past_it(tmp_path, monkeypatch, special_strings):
+    monkeypatch.setattr(evidence.Characters, "probes", lambda *_: ["a"])
+    monkeypatch.setattr(rules, "compile_regex", lambda _, sets: patterns.compile_regex("[^b]+|b", sets))
+    name = loaded(definition([split(r"[\s\S]+"), BYTES], [("b", "b")]), tmp_path).name
+    monkeypatch.setattr(evidence, "CONTEXTS", "a")
+    data = {"path": str(write_parquet(tmp_path / "a.parquet", ["b" * 9999] * 9)), "special_strings": special_strings}
+    data["overlong"] = "split"
+    with pytest.raises(mm.DataError, match=r"different ids for 'bbb.*MMDATA_FAST_TOKENIZER=0"):
+        index_of(data, tmp_path / "index", name)
     assert not [file for file in (tmp_path / "index").iterdir() if not file.name.startswith(".")]
-    monkeypatch.setenv(fastokens.SWITCH, "0")
-    assert index_of(data, tmp_path / "index", ours.name)
+    monkeypatch.setenv(fast.SWITCH, "0")
+    assert index_of(data, tmp_path / "index", name)
 
 
-def test_a_tokenizer_that_it_refuses_or_another_version_is_done_without(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(fastokens, "_definition", lambda _: "{}")
-    assert_agree(tokenizer := made(tmp_path, [("a", "b")]), ["abab"], used=False)
-    assert "fastokens cannot load" in caplog.text
-    monkeypatch.setattr(fastokens, "VERSION", "0")
-    assert tokenizer.for_indexing() is tokenizer
+def test_the_tables_are_cached_and_a_damaged_file_is_made_again(tmp_path, monkeypatch):
+    settings, reads = definition([BYTES], [("a", "b")]), []
+    monkeypatch.setattr(fast, "read_tables", lambda *given: reads.append(1) or rules.read_tables(*given))
+    for _ in range(2):
+        assert_agrees(engine_of(settings), ["abab"])
+    [file] = tmp_path.glob(".cache/megatron-mmdata/tokenizers/*.npz")
+    file.write_bytes(file.read_bytes()[:-9])
+    assert_agrees(engine_of(settings), ["abab"])
+    assert len(reads) == 2
 
 
 def test_it_is_let_go_with_the_last_stream_that_may_index(tmp_path):
-    tokenizer = made(tmp_path, [("a", "b")])
-    watched = weakref.ref(fast := tokenizer.for_indexing())
+    tokenizer = loaded(definition([BYTES], [("a", "b")]), tmp_path)
+    watched = weakref.ref(shared := tokenizer.for_indexing())
     stream = mm.Stream(recipe_for(write_parquet(tmp_path / "a.parquet", ["abab"]), tokenizer.name))
-    assert stream.tokenizer is tokenizer and tokenizer.for_indexing() is fast
-    del fast, stream
+    assert stream.tokenizer is tokenizer and tokenizer.for_indexing() is shared
+    del shared, stream
     gc.collect()
     assert watched() is None

@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 from chat_support import THOROUGH, TOOLS, encoder_for, small_tokenizer, turns_from
+from megatron_mmdata.tokenize.fastokens import PRE_TOKENIZERS
 from support import one_pass, recipe_for
 from tokenizer_support import needs_version_0, transformers
 
 import megatron_mmdata as mm
 from megatron_mmdata.tokenize import engines
 from megatron_mmdata.tokenize.base import UNTRAINED, Alignment
-from megatron_mmdata.tokenize.fastokens import PRE_TOKENIZERS
 from megatron_mmdata.tokenize.load import load_tokenizer
 
 TEMPLATE = (
