@@ -60,6 +60,7 @@ from .captions import CaptionEncoder
 from .documents import Documents, Statistics
 from .draws import Encoded, content_of_column, content_of_examples, content_of_rows, draws_of
 from .inputs import find_change, list_inputs, sample_size
+from .kept import with_padding_noted
 from .map_copy import MapCopy
 from .modalities import modalities_for, picture_family
 from .record_map import Mapped, RecordMap, TransientError
@@ -412,7 +413,7 @@ class Encoder:
             return encoded
         reader, shape = self._reader(fields, files)
         examples = reader.read_batch(rows, shape.read)
-        documents = self._example_tokenizer.tokenize(examples)
+        documents = with_padding_noted(self._example_tokenizer.tokenize(examples), rows, shape.text_column)
         if reader.dropped:
             documents = replace(documents, statistics=replace(documents.statistics, dropped=reader.dropped))
         return Encoded(documents, lambda: content_of_examples(examples))

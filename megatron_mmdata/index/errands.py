@@ -145,9 +145,9 @@ class _ResultPickler(pickle.Pickler):
             is_cheap_to_copy = value.size < MIN_BYTES_BY_RANGE and value.start < MAX_BYTES_SKIPPED
             is_copied = is_cheap_to_copy or plain_path(value.blob) is None
             data = value.blob.head(value.start + value.size) if is_copied else b""
-            sent = value._replace(blob=replace(value.blob, head=_SentBytes(data)))
+            sent = value._replace(blob=replace(value.blob, head=_SentBytes(data), read_ranges=None))
         elif isinstance(value, Blob) and not isinstance(value.head, _SentBytes):
-            sent = replace(value, head=_SentBytes(value.read() if value.path is None else b""))
+            sent = replace(value, head=_SentBytes(value.read() if value.path is None else b""), read_ranges=None)
         elif isinstance(value, Statistics):
             sent = replace(value, turns={})
         else:
