@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .loader.collator import Collator
     from .loader.distributor import ShardDistributor
     from .loader.loader import Loader
+    from .loader.loss_meter import LossMeter
     from .models.get_batch import get_batch
     from .plan.cost import Cost
     from .plugin.arguments import add_arguments, resolve_provider
@@ -32,6 +33,7 @@ _MODULES = {
     "Topology": "recipe.topology",
     "Batch": "batch.batch",
     "Loader": "loader.loader",
+    "LossMeter": "loader.loss_meter",
     "Cost": "plan.cost",
     "Stream": "stream.stream",
     "Collator": "loader.collator",
@@ -50,6 +52,7 @@ __all__ = [
     "Cost",
     "DataError",
     "Loader",
+    "LossMeter",
     "MMDataError",
     "Recipe",
     "RecipeError",

@@ -94,6 +94,16 @@ class Patch(enum.Enum):
         "0.19 to 0.21",
         "The stream's statistics go to the trainer's TensorBoard and W&B writers.",
     )
+    MEASURE_LOSSES = Row(
+        "megatron.core.pipeline_parallel.schedules:get_forward_backward_func",
+        "0.19 to 0.21",
+        "A script's loss function adds up the tokens' losses, and is not told which documents they are from.",
+    )
+    FOLLOW_SCHEDULER = Row(
+        "megatron.core.datasets.data_schedule:reroute_samples_to_dcp_ranks",
+        "0.20 to 0.21",
+        "A packing scheduler does not say which documents it has put into a micro-batch.",
+    )
     SKIP_ON_EVERY_RANK = Row(
         "megatron.training.training:dummy_train_step",
         "0.19 to 0.21",

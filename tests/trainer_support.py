@@ -11,6 +11,7 @@ import yaml
 from support import ROOT, ids_settings, numbered, random_lengths, torchrun, write_parquet
 
 import megatron_mmdata as mm
+from megatron_mmdata.loader.loss_record import read_losses
 
 needs_trainer = pytest.mark.skipif(
     not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.training"),
@@ -83,6 +84,28 @@ def logged_in(folder):
     events = EventAccumulator(str(folder)).Reload()
     names = [name for name in events.Tags()["scalars"] if name.startswith("mmdata/")]
     return {name.removeprefix("mmdata/"): {each.step: each.value for each in events.Scalars(name)} for name in names}
+
+
+def recorded_in(folder):
+    """Returns the losses and tokens in a run's record, by step and by source or by a worst document's row and name."""
+    found = {}
+    for step in read_losses(folder).steps:
+        for name, each in [*step.sources.items(), *(((each.row, each.name), each) for each in step.worst)]:
+            found[step.step, name, "loss"], found[step.step, name, "tokens"] = each.loss, each.tokens
+    return found
+
+
+def saving(folder):
+    return ["--save", folder, "--save-interval", "100"]
+
+
+def assert_same_record(folder, expected):
+    assert recorded_in(folder) == pytest.approx(recorded_in(expected), abs=1e-4)
+
+
+def assert_records_megatrons_loss(folder, losses, steps=None):
+    recorded = {step.step: step.loss for step in read_losses(folder).steps if not steps or step.step in steps}
+    assert recorded == pytest.approx({step: losses[step] for step in steps or set(losses) - {"valid"}}, abs=2e-5)
 
 
 def train(ranks, script, *flags, **options):

@@ -5,6 +5,7 @@ written. The file stays bounded: the older steps are merged into stretches, and 
 steps before them are also kept whole.
 """
 
+import functools
 import itertools
 import json
 import logging
@@ -25,9 +26,10 @@ log = logging.getLogger("megatron_mmdata")
 FILE = "mmdata_losses.jsonl"
 VERSION = 1
 RECENT_STEPS = 2000
-"""At least so many of the latest steps are kept whole, and at most twice as many."""
+"""At least so many of the latest steps are kept whole."""
 MAX_OLD_STEPS = 1000
 MAX_STRETCHES = 1000
+COMPARED_STEPS = 100
 SPIKE = 6.0
 """A step whose `rise` is at least this counts as a spike."""
 UPLOAD_SECONDS = 60
@@ -67,16 +69,13 @@ class StepLosses(NamedTuple):
     """StepLosses are the losses of one step, over all ranks."""
 
     step: int
+    loss: float
     sources: Mapping[str, MeanLoss]
     """The sources that had trained tokens in this step."""
     worst: Sequence[WorstDocument]
     """The worst document comes first."""
     rise: float
     """How far the loss is above that of the steps before, in multiples of their usual change from step to step."""
-
-    @property
-    def loss(self) -> float:
-        return mean_of(self.sources.values()).loss
 
     @property
     def is_spike(self) -> bool:
@@ -99,6 +98,8 @@ class LossRecord:
     """These cover the older steps."""
     steps: list[StepLosses] = field(default_factory=list)
     """These are the older steps that rose most, and then all the steps after the last stretch."""
+    recipe: str | None = None
+    """The absolute path of the latest job's recipe, if that was a file."""
 
     def step(self, number: int) -> StepLosses | None:
         """Returns a step, or None if it is not kept whole."""
@@ -132,6 +133,7 @@ def read_losses(folder: Path) -> LossRecord | None:
             if "version" in stored:
                 if stored["version"] > VERSION:
                     raise DataError(f"{path} is from a later megatron-mmdata. Upgrade, or move the file away.")
+                record.recipe = stored["recipe"]
                 continue
             stored["sources"] = {name: MeanLoss(*each) for name, each in stored["sources"].items()}
             if "step" in stored:
@@ -145,21 +147,28 @@ def read_losses(folder: Path) -> LossRecord | None:
 
 
 class LossWriter:
-    """A LossWriter adds steps to the record in a folder. Only one process of a job may have one.
+    """A LossWriter adds steps to the record in a folder. Only one process of a job may add any.
 
     A job that resumes `after_step`, from the checkpoints of an `earlier` folder, goes on with that folder's record.
     The steps of the branch that it leaves stay readable until it adds its first.
     """
 
-    def __init__(self, folder: Path, *, after_step: int | None = None, earlier: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, *, recipe: str | None = None, after_step: int | None = None, earlier: Path | None = None
+    ) -> None:
         self._folder = folder
+        self._recipe = recipe and os.path.abspath(os.path.expanduser(recipe))
+        self._earlier = earlier
         self._after_step = after_step
-        self._record = (read_losses(earlier) if earlier else None) or read_losses(folder) or LossRecord()
-        self._recent = len(self._record.recent_steps())
         self._may_append = False  # the file may end in half a line
         self._is_written = True
         self._written_at = -math.inf
         self._has_failed = False
+
+    @functools.cached_property
+    def _record(self) -> LossRecord:
+        """This is read at the first step, so that a rank which never adds one does not touch the file."""
+        return (read_losses(self._earlier) if self._earlier else None) or read_losses(self._folder) or LossRecord()
 
     def add(self, step: int, sources: Mapping[str, MeanLoss], worst: Sequence[WorstDocument]) -> None:
         """Records a step. It replaces whatever is recorded from that step on."""
@@ -169,14 +178,12 @@ class LossWriter:
         if record.steps and record.steps[-1].step > last_kept:
             record.stretches = [each for each in record.stretches if each.last <= last_kept]
             record.steps = [each for each in record.steps if each.step <= last_kept]
-            self._recent = len(record.recent_steps())
             self._may_append = False
 
-        # After a long rollback, the steps that are left are spikes, and say nothing of the usual loss.
-        before = [each.loss for each in record.steps[-32:] if each.step >= step - 64]
-        record.steps.append(StepLosses(step, sources, worst, _rise(mean_of(sources.values()).loss, before)))
-        self._recent += 1
-        if self._recent >= 2 * RECENT_STEPS:
+        loss = mean_of(sources.values()).loss
+        before = LossRecord(record.stretches, record.steps[-COMPARED_STEPS:]).recent_steps()  # older ones are spikes
+        record.steps.append(StepLosses(step, loss, sources, worst, _rise(loss, [each.loss for each in before])))
+        if len(record.steps) >= MAX_OLD_STEPS + 2 * RECENT_STEPS:
             self._merge_older_steps()
         self._is_written = False
         if isinstance(self._folder, Path) or time.monotonic() - self._written_at > UPLOAD_SECONDS:
@@ -193,8 +200,8 @@ class LossWriter:
                 with open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as appended:  # it must still exist
                     appended.write(_line(record.steps[-1]))
             else:
-                text = "".join([f'{{"version":{VERSION}}}\n', *map(_line, record.stretches), *map(_line, record.steps)])
-                _write_whole(path, text)
+                head = json.dumps({"version": VERSION, "recipe": self._recipe}) + "\n"
+                _write_whole(path, "".join([head, *map(_line, record.stretches), *map(_line, record.steps)]))
         except OSError as error:
             self._may_append = False
             if not self._has_failed:
@@ -210,7 +217,6 @@ class LossWriter:
         record.stretches = _merged(record.curve()[:-RECENT_STEPS])
         highest = sorted(older, key=lambda each: each.rise, reverse=True)[:MAX_OLD_STEPS]
         record.steps = [*sorted(highest, key=lambda each: each.step), *recent]
-        self._recent = RECENT_STEPS
         self._may_append = False
 
 

@@ -18,7 +18,6 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch.utils._pytree import register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -32,7 +31,7 @@ from ..models.inputs import Arguments
 from ..plan.balance import BalanceSpec
 from ..recipe.topology import Topology
 from ..stream.stream import Stream
-from .rows import Convert
+from .rows import Convert, Rows, register_as_dict
 from .schedulers import ScheduledRows
 from .trainer import split_tag
 
@@ -251,7 +250,7 @@ def trainer_device() -> torch.device:
     return resolve_device("cuda") if torch.cuda.is_available() else CPU
 
 
-class DeferredDict(Arguments):
+class DeferredDict(Rows):
     """A script's dict of tensors, which is filled in before any of its methods runs."""
 
     _pending: Pending | None = None
@@ -264,8 +263,9 @@ class DeferredDict(Arguments):
 
     def _fill(self) -> None:
         if self._pending is not None:
-            dict.update(self, self._pending.finish())
-            self._pending = None
+            rows = self._pending.finish()
+            dict.update(self, rows)
+            self._pending, self.layout = None, rows.layout
 
     def pin_memory(self) -> Arguments:
         if self._pending is not None:
@@ -274,10 +274,7 @@ class DeferredDict(Arguments):
 
     def __copy__(self) -> Arguments:
         """Megatron keeps a copy of each micro-batch of a step for reruns. A compact one takes no memory on the GPU."""
-        return dict(self) if self._pending is None else self.of(self._pending)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return dict, (dict(self),)
+        return super().__copy__() if self._pending is None else self.of(self._pending)
 
 
 def _after_filling(method: Callable[..., object]) -> Callable[..., object]:
@@ -297,12 +294,7 @@ for _name in (
 ):
     setattr(DeferredDict, _name, _after_filling(getattr(dict, _name)))
 
-# `tree_map` knows a container by its exact type, and would pass over this one in silence.
-register_pytree_node(
-    DeferredDict,
-    lambda rows: (list(rows.values()), list(rows)),
-    lambda values, keys: dict(zip(keys, values, strict=True)),
-)
+register_as_dict(DeferredDict)
 
 
 class DeferredBatch(Batch):

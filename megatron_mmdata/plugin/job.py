@@ -204,6 +204,11 @@ class Job:
         return "gpt"
 
     @property
+    def has_writers(self) -> bool:
+        """Whether the job logs to TensorBoard or W&B."""
+        return bool(self.tensorboard_dir or self.wandb_project)
+
+    @property
     def has_validation_sets(self) -> bool:
         return self.multiple_validation_sets and not self.mmdata_one_validation_set
 

@@ -76,6 +76,7 @@ class JobData:
         self.args = args
         self.job = job = Job.from_args(args)
         self.topology = replace(topology, sequence_parallel=job.sequence_parallel, token_multiple=job.token_multiple)
+        self.iteration = progress.iteration
         self.stages: set[int | None] = set()
         """The virtual stages that have asked for their data. It holds None in a job that has no virtual stages."""
 

@@ -14,6 +14,7 @@ from .checkpoint import as_path, find_record, read_record, resumed_iteration
 from .job import Job
 from .job_data import Data, JobData, Progress
 from .loss import count_tokens_exactly
+from .metering import start_metering
 from .reporting import Reporter
 from .resume import follow_trainer
 from .rows import give_models_the_padding, needs_padding_mask
@@ -83,8 +84,9 @@ def _prepare_trainer(run: JobData, train: Data | None, *, has_virtual_stages: bo
     """Applies the patches that this job needs."""
     global _reporter
     job, style = run.job, run.job.style(run.recipe)
+    consumed_rows = functools.partial(consumed_samples, run.args, "train")
     if run.tracker:
-        follow_trainer(run.tracker, functools.partial(consumed_samples, run.args, "train"))
+        follow_trainer(run.tracker, consumed_rows)
     if job.calculate_per_token_loss:
         count_tokens_exactly(run.recipe, style, job.wording)
     every_rank_reads = style == "batch" or bool(job.scheduler)
@@ -99,8 +101,9 @@ def _prepare_trainer(run: JobData, train: Data | None, *, has_virtual_stages: bo
         let_hybrid_cp_train()
     if job.full_validation and has_virtual_stages:
         let_virtual_stages_validate()
-    if train is not None and (job.tensorboard_dir or job.wandb_project):
-        _reporter = Reporter(job, run.topology, train, run.dealing)
+    if train is not None and (job.has_writers or job.save):
+        meter = start_metering(run, train.stream, run.topology, consumed_rows)
+        _reporter = Reporter(job, run.topology, train, run.dealing, meter)
         wrap(Patch.LOG_STATISTICS, _then_report)
 
 

@@ -1,4 +1,4 @@
-"""Writes the training stream's statistics to Megatron's TensorBoard and W&B, every `--log-interval` steps."""
+"""Writes the training stream's statistics and losses to Megatron's TensorBoard and W&B, at each logging step."""
 
 import itertools
 from collections import Counter
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..loader.loss_meter import LossMeter
 from ..plan.balance import BalanceSpec
 from ..recipe.topology import Topology
 from ..stream.stream import stats_of
@@ -22,18 +23,31 @@ class Reporter:
     """
 
     def __init__(
-        self, job: Job, topology: Topology, data: BatchIterator | RowDataset, dealing: BalanceSpec | None
+        self,
+        job: Job,
+        topology: Topology,
+        data: BatchIterator | RowDataset,
+        dealing: BalanceSpec | None,
+        meter: LossMeter | None,
     ) -> None:
         self._topology = topology
         self._data = data
         self._stream = data.stream
+        self._meter = meter
+        self._has_writers = job.has_writers
         self._interval = job.log_interval
         self._balancer = self._stream.balancer(dealing) if dealing and not job.scheduler else None
         self._already_added: Counter[str] = Counter()
         self._store = dist.distributed_c10d._get_default_store()
 
     def report(self, iteration: int, consumed: int, tensorboard: Any, wandb: Any) -> None:
+        """Ends a step. Every rank calls this, with the writers that it has."""
+        if self._meter:
+            self._meter.end_step(iteration)
         if iteration % self._interval:
+            return
+        losses = self._meter.means(wait=bool(tensorboard or wandb)) if self._meter else {}
+        if not self._has_writers:
             return
         counts = self._own_counts()
         if self._topology.tp_rank == self._topology.cp_rank == self._topology.pp_rank == 0:
@@ -44,6 +58,9 @@ class Reporter:
             return
         totals = {key: self._store.add(f"mmdata/{key}", 0) for key in counts}
         values = self._values(consumed, totals)
+        for name, mean in losses.items():
+            values[f"mmdata/{name}/loss"] = mean.loss
+            values[f"mmdata/{name}/loss_tokens"] = mean.tokens
         if tensorboard:
             for name, value in values.items():
                 tensorboard.add_scalar(name, value, iteration)

@@ -47,6 +47,8 @@ class Tracker:
         self._is_first_step = True
         self.next_row: Callable[[], int] | None = None
         """This gives the row at which the job's iterator stands, on the ranks that read every micro-batch."""
+        self.before_save: Callable[[], None] = lambda: None
+        """Every rank calls this before it saves a checkpoint."""
 
     def record_at(self, consumed: int) -> Record:
         """Returns the record for a checkpoint that has consumed so many rows. It needs no other rank."""
@@ -158,6 +160,7 @@ class _TrainerHooks:
         update_num_microbatches(*call.args, **call.kwargs)
 
     def save(self, save_checkpoint: Callable[..., object], call: inspect.BoundArguments) -> object:
+        self.tracker.before_save()
         if not call.arguments.get("non_persistent_ckpt"):
             self.tracker.forget_checkpoint(call.arguments["iteration"])
         self._saving = call

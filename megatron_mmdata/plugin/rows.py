@@ -5,15 +5,18 @@ know. Every rank has our iterator, though. So where the model has experts, each 
 script's forward step begins, and the language model is given its mask when the script calls it.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import register_pytree_node
 
 from ..batch.batch import Batch, real_tokens_of
 from ..compat import Patch, wrap
-from ..models.inputs import Arguments, Target
+from ..loader.loss_meter import Layout
+from ..models.inputs import Arguments, Target, inputs_of
 from ..models.megatron import padding_for_models
 from ..models.styles import STYLES
 from ..recipe.recipe import Recipe
@@ -23,6 +26,36 @@ PADDING_KEY = "padding_mask"
 
 Convert = Callable[[Batch], Any]
 """A Convert makes what a script reads. It is pickled with a dataset."""
+
+
+class Rows(Arguments):
+    """Rows are the dict that a script reads. The LossMeter's `layout` is no key, since a key might reach a model."""
+
+    layout: Layout | None = None
+
+    @classmethod
+    def made_from(cls, batch: Batch, values: Arguments) -> "Rows":
+        rows = cls(values)
+        rows.layout = Layout.of(inputs_of(batch))
+        return rows
+
+    def __copy__(self) -> Arguments:
+        rows = Rows(self)
+        rows.layout = self.layout
+        return rows
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
+def register_as_dict(kind: type[Rows]) -> None:
+    """Teaches `tree_map` a class. It knows a container by its exact type, and would pass over this one in silence."""
+    register_pytree_node(
+        kind, lambda rows: (list(rows.values()), list(rows)), lambda values, keys: dict(zip(keys, values, strict=True))
+    )
+
+
+register_as_dict(Rows)
 
 
 class ScriptRows:
@@ -46,7 +79,7 @@ class ScriptRows:
         rows = self._to_rows(batch, self._target)
         if self._adds_padding:
             rows[PADDING_KEY] = padding_of(batch)
-        return rows
+        return Rows.made_from(batch, rows)
 
 
 def needs_padding_mask(job: Job, recipe: Recipe, style: str) -> bool:
@@ -74,11 +107,30 @@ def _forward_with_padding(forward_step: Callable[..., object], call: inspect.Bou
     if isinstance(micro_batch, Batch):
         padding = padding_of(micro_batch)
     else:
-        micro_batch = dict(micro_batch)  # a rerun reads the same object again
+        micro_batch = copy.copy(micro_batch)  # a rerun reads the same object again
         padding = micro_batch.pop(PADDING_KEY)
     call.arguments["data_iterator"] = _StartingWith(micro_batch, iterator)
     with padding_for_models(padding):
         return forward_step(*call.args, **call.kwargs)
+
+
+class Tap:
+    """An iterator that shows each micro-batch to `note` on its way to the forward step."""
+
+    def __init__(self, iterator: Iterator[Any], note: Callable[[Any], None]) -> None:
+        self._iterator = iterator
+        self._note = note
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __next__(self) -> Any:
+        micro_batch = next(self._iterator)
+        self._note(micro_batch)
+        return micro_batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
 
 
 class _StartingWith:

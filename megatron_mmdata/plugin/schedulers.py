@@ -6,7 +6,7 @@ They are `dp_balanced`, `default_dynamic_cp` and, in megatron-core 0.19, hybrid 
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -139,6 +139,27 @@ class ScheduledRows:
         return documents
 
 
+class Schedule:
+    """The Schedule has the documents that a scheduler has last given to each of this rank's micro-batches.
+
+    The documents of a step are numbered in the order of the dp ranks that have read them.
+    """
+
+    documents: Sequence[Sequence[int]] = ()
+
+    def follow(self, job: Job) -> None:
+        if not job.hybrid_context_parallel:  # whose wrapper is our own
+            wrap(Patch.FOLLOW_SCHEDULER, self._note)
+
+    def _note(self, reroute: Callable[..., object], call: inspect.BoundArguments) -> object:
+        rank = call.arguments["dp_cp_group"].rank()
+        self.documents = [by_rank[rank] for by_rank in call.arguments["sample_id_groups"]]
+        return reroute(*call.args, **call.kwargs)
+
+
+schedule = Schedule()
+
+
 # The trainer of 0.19 cannot make a step with `--hybrid-context-parallel`. What follows joins up its parts.
 
 
@@ -163,7 +184,13 @@ class _Steps:
     def __iter__(self) -> Iterator[object]:
         from megatron.core.rerun_state_machine import RerunDataIterator
 
-        return RerunDataIterator((_Samples(samples or {}), groups) for samples, groups in self._wrapper)
+        return RerunDataIterator(self._each_step())
+
+    def _each_step(self) -> Iterator[object]:
+        rank = self._wrapper.dp_cp_group.rank()
+        for samples, groups in self._wrapper:
+            schedule.documents = [[document] for by_rank in groups or () for document in by_rank[rank]]
+            yield _Samples(samples or {}), groups
 
 
 class _Alone:

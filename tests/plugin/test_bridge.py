@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from media_support import noise, saved, write_tar
 from support import ROOT, torchrun, write_parquet
-from trainer_support import logged_in, losses_in, write_recipe
+from trainer_support import assert_records_megatrons_loss, assert_same_record, logged_in, losses_in, write_recipe
 
 import megatron_mmdata as mm
 
@@ -120,11 +120,14 @@ def resumes_on_other_layouts(data):
     logged = logged_in(data.folder / "board")
     assert sum(logged["imbalance"].values()) < sum(logged["imbalance_undealt"].values())
     assert list(logged["tokens"]) == [1, 2, 3, 4, 5, 6] and 0 < logged["tokens"][1] <= 8 * 64
+    assert logged["a.parquet/loss"] == pytest.approx({step: losses["text"][step] for step in range(1, 7)}, abs=2e-5)
+    for name in ("text", "tight", "padded", "vision"):
+        assert_records_megatrons_loss(data.folder / name, losses[name])
     assert re.search("`seed` was 1234, and is 5.*set `dataset.allow_changed_stream`", printed["changed"], re.DOTALL)
     assert "`model.seq_length` is 128" in refusal_in(printed["longer"])
 
     resumed = text | data.loading("text")
-    printed = yield {
+    runs = {
         "text dp": resumed,
         "text pp": resumed | {PP: 4},
         "text virtual": resumed | {PP: 2, "model.virtual_pipeline_model_parallel_size": 2, MICRO_BATCH: 1},
@@ -134,6 +137,10 @@ def resumes_on_other_layouts(data):
         "padded pp cp": data.padded() | data.loading("padded") | {PP: 2, CP: 2},
         "vision pp": vision | data.loading("vision") | {PP: 2},
     }
+    recorded = ("text virtual", "text tp cp", "text dynamic", "padded pp cp")
+    printed = yield runs | {name: runs[name] | data.saving(name, interval=100) for name in recorded}
+    for name in recorded:
+        assert_same_record(data.folder / name, data.folder / name.split()[0])
     for name, output in printed.items():
         expected = {step: loss for step, loss in losses[name.split()[0]].items() if step not in (1, 2, 3)}
         assert_same_losses(output, expected)

@@ -24,6 +24,7 @@ from megatron_mmdata.batch.builder import Builder
 from megatron_mmdata.loader import parcel
 from megatron_mmdata.plugin import dataset as deferred
 from megatron_mmdata.plugin.dataset import RowDataset
+from megatron_mmdata.plugin.rows import Rows
 from megatron_mmdata.stream.reader import Reader
 
 pytestmark = [pytest.mark.megatron, pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")]
@@ -37,7 +38,7 @@ def loaded(dataset, workers=1, batch_size=2, **options):
 
 
 def as_dict(batch):
-    return {"tokens": batch.input_ids, "pixels": batch.media["pixel_values"]}
+    return Rows(tokens=batch.input_ids, pixels=batch.media["pixel_values"])
 
 
 def pictures(folder, convert=None, side=8, rows=8):
@@ -126,7 +127,7 @@ def test_a_torch_that_pins_a_dicts_values_gets_them_on_the_host(tmp_path, monkey
     monkeypatch.setattr(deferred, "trainer_device", lambda: torch.device("meta"))
     dataset, expected = text(tmp_path)
     rows = next(iter(loaded(dataset)))
-    assert type(rows) is dict and torch.equal(rows["tokens"], expected[0])
+    assert type(rows) is Rows and torch.equal(rows["tokens"], expected[0])
 
 
 def assigned(rows):

@@ -16,9 +16,12 @@ from trainer_support import (
     ON_ANY_TP,
     OURS,
     TINY,
+    assert_records_megatrons_loss,
+    assert_same_record,
     logged_in,
     losses_in,
     needs_trainer,
+    saving,
     set_losses_in,
     train,
     write_recipe,
@@ -34,10 +37,13 @@ def check_resumes(folder, script, flags, layouts, steps=(4, 6, "valid")):
     """Saves at dp 2 after step 3, then resumes under each layout. Step 5 may be logged averaged with step 4."""
     straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
     assert straight[6] < straight[1] - 0.3
-    for ranks, *layout in layouts:
+    assert_records_megatrons_loss(folder / "saved", straight, steps=(1, 3, 4, 5, 6))
+    for number, (ranks, *layout) in enumerate(layouts):
+        layout += saving(folder / f"resumed{number}")
         resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", "--ckpt-step", "3", *layout))
         assert [resumed[step] for step in steps] == pytest.approx([straight[step] for step in steps], abs=1e-5), layout
         assert 3 not in resumed
+        assert_same_record(folder / f"resumed{number}", folder / "saved")
 
 
 @needs_trainer
@@ -214,8 +220,10 @@ def test_megatrons_gpt_script_with_its_own_data_flags(tmp_path, checkout):
 
 def test_megatrons_bert_script_unmodified(tmp_path, checkout):
     flags = [*TINY, *write_recipe(tmp_path, objective="mlm", layout="bshd"), "--spec", "local", "--bf16"]
+    flags += saving(tmp_path / "saved")
     losses = losses_in(train(2, checkout / "pretrain_bert.py", *flags, "--tensor-model-parallel-size", "2"))
     assert losses[6] < losses[1] - 0.3
+    assert_records_megatrons_loss(tmp_path / "saved", losses, steps=(1, 3, 4, 5, 6))
 
 
 @needs_trainer
@@ -263,5 +271,7 @@ def test_hybrid_cp_in_megatrons_gpt_script_has_the_plain_loss(tmp_path, checkout
         train(1, checkout / "pretrain_gpt.py", *flags, "--save", tmp_path / "saved", "--save-interval", "3")
     )
     flags += ["--ckpt-step", "3", "--hybrid-context-parallel", "--max-seqlen-per-dp-cp-rank", "24"]
+    flags += saving(tmp_path / "hybrid")
     resumed = losses_in(train(4, checkout / "pretrain_gpt.py", *flags, "--context-parallel-size", "2"))
     assert [resumed[step] for step in (4, 6, "valid")] == pytest.approx([plain[n] for n in (4, 6, "valid")], abs=1e-5)
+    assert_same_record(tmp_path / "hybrid", tmp_path / "saved")

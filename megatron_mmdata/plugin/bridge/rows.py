@@ -7,6 +7,7 @@ from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs, Qw
 
 from ...batch.batch import Batch, real_tokens_of
 from ...models.padding import UnmaskedPadding
+from ..rows import Rows
 from .flags import Config
 from .model import Model, Tensors
 from .steps import ForwardStep
@@ -54,7 +55,7 @@ class Converter:
             rows.update(_media_keys(self._model.media_of(batch, self._step)))
         if self._has_routers and "quantile_balancing" in self._balancing:
             self._unmasked_padding.count(rows.pop("padding_mask"), "Quantile balancing takes no padding mask")
-        return rows
+        return Rows.made_from(batch, rows)
 
 
 def micro_batch_of(batch: Batch, *, with_padding_mask: bool) -> MicroBatch:

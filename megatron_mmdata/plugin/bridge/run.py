@@ -22,6 +22,7 @@ from ..dataset import torch_lets_dicts_pin_themselves
 from ..job import Job
 from ..job_data import JobData, Progress
 from ..loss import count_tokens_exactly, stop_counting_tokens
+from ..metering import start_metering, stop_metering
 from ..reporting import Reporter
 from ..resume import Tracker
 from ..trainer import warn_if_untested
@@ -60,8 +61,10 @@ class Run:
     def build_datasets(self, context: DatasetBuildContext) -> tuple[object, ...]:
         config, done = self.config, self._state.train_state
         consumed = {"train": done.consumed_train_samples, "valid": done.consumed_valid_samples, "test": 0}
-        topology = Topology.from_megatron(context.pg_collection)
-        topology = replace(topology, cp_size=math.lcm(topology.cp_size, config.dist.eval_context_parallel_size or 1))
+        in_training = Topology.from_megatron(context.pg_collection)
+        topology = replace(
+            in_training, cp_size=math.lcm(in_training.cp_size, config.dist.eval_context_parallel_size or 1)
+        )
         flags = flags_of(config)
         if consumed["train"] and not flags.calculate_per_token_loss:  # the run has had the mean, and keeps it
             flags.mmdata_mean_loss = True
@@ -81,14 +84,18 @@ class Run:
         if train is not None:
             _check_both_encoders_run(data.job, kinds_in(train.stream))
         self.tracker = data.tracker
-        if train is not None and (config.logger.tensorboard_dir or config.logger.wandb_project):
-            self._reporter = Reporter(data.job, data.topology, train, data.dealing)
+        if train is not None and (data.job.has_writers or data.job.save):
+            meter = start_metering(data, train.stream, in_training, self._consumed_rows)
+            self._reporter = Reporter(data.job, data.topology, train, data.dealing, meter)
         return train, valid, test
+
+    def _consumed_rows(self) -> int:
+        return int(self._state.train_state.consumed_train_samples)
 
     def begin_step(self) -> None:
         self._converter.first_rows = ()
         if self.tracker:
-            self.tracker.check_step(self._state.train_state.consumed_train_samples)
+            self.tracker.check_step(self._consumed_rows())
 
     def end_step(self) -> None:
         state, done = self._state, self._state.train_state  # Bridge has not yet counted the step that has ended
@@ -167,6 +174,7 @@ def pretrain_with_our_data(pretrain: Callable[..., object], call: inspect.BoundA
     finally:
         _run = None
         stop_counting_tokens()
+        stop_metering()
 
 
 class _Hooks(Callback):
@@ -194,6 +202,8 @@ class _Hooks(Callback):
         state = call.arguments["state"]
         if not _run or state.cfg is not _run.config:
             return save_checkpoint(*call.args, **call.kwargs)
+        if _run.tracker:
+            _run.tracker.before_save()
         if _run.tracker and not call.arguments.get("non_persistent_ckpt"):
             _run.tracker.forget_checkpoint(state.train_state.step)
         self._saving = call

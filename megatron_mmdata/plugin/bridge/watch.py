@@ -24,6 +24,7 @@ from ...batch.batch import cp_slots
 from ...errors import RecipeError
 from ...models.inputs import Arguments
 from ...models.padding import UnmaskedPadding
+from ..rows import Tap
 from .model import unwrapped
 from .rows import MicroBatch
 from .steps import PADDED_ROWS, ForwardStep
@@ -47,32 +48,13 @@ class WatchedStep:
         watch = self._watch_of(model)
         watch.begin_micro_batch()
         if data_iterator is not None and not self._scheduled:  # a scheduler packs and slices in its own way
-            data_iterator = _Tap(data_iterator, watch.note_micro_batch)
+            data_iterator = Tap(data_iterator, watch.note_micro_batch)
         return self._call(data_iterator, model, *more, **options)
 
     @staticmethod
     def reads_batch_on_skip(config: object, groups: object) -> bool:
         """Tells Bridge to pass over the rows of `iterations_to_skip` on every pipeline stage, since all read them."""
         return True
-
-
-class _Tap:
-    """An iterator that shows each micro-batch to `note` on its way to the step."""
-
-    def __init__(self, iterator: Iterator[MicroBatch], note: Callable[[MicroBatch], None]) -> None:
-        self._iterator = iterator
-        self._note = note
-
-    def __iter__(self) -> "_Tap":
-        return self
-
-    def __next__(self) -> MicroBatch:
-        rows = next(self._iterator)
-        self._note(rows)
-        return rows
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
 
 
 class _ChunkWatch:
