@@ -18,6 +18,7 @@ from ..runtime.threads import ThreadPool
 from ..storage.prefetch import Fetch, FetchAhead
 from ..stream.media import remote_ranges
 from ..stream.stream import Stream
+from ..stream.timesheet import Activity
 
 NO_STEP_SECONDS = 1e-4
 """A consumer that comes back sooner than this has no work for the threads to hide behind."""
@@ -77,7 +78,10 @@ class Batcher:
         """Returns the Batch on a CPU or, for a GPU, its compact form in pinned memory."""
         compact = self.compact(rows, fetch)
         if self._device == CPU:
-            return self._builder.expand(compact)
+            began = time.perf_counter()
+            batch = self._builder.expand(compact)
+            self._reader.timesheet.add(Activity.EXPAND, None, time.perf_counter() - began)
+            return batch
         if self._device.type != "cuda":
             return compact
         with torch.cuda.device(self._device):  # or pinning would start a context on GPU 0

@@ -22,6 +22,7 @@ from ..stream.fingerprint import saved_fingerprint
 from ..stream.resume import Resume
 from ..stream.stream import Stream, stats_of
 from .batcher import Batcher, Prefetcher
+from .bottleneck import BottleneckWatch
 
 TASK_SLOTS = 1 << 19
 """A prefetching task makes micro-batches of about so many slots in all, since waking a thread costs as much as one."""
@@ -130,6 +131,7 @@ class Loader:
         self._batcher = self._make_batcher(stream)
         self._fetch_ahead = self._batcher.fetch_ahead(sampler.rows, self._length)
         self._prefetcher = self._make_prefetcher()
+        self._bottleneck = BottleneckWatch(stream, self.topology, self._workers)
 
     def _stop(self) -> None:
         self._prefetcher.close()
@@ -219,7 +221,9 @@ class Loader:
         self._taken += 1
         self._tokens += batch.tokens
         self._slots += batch.slots
-        self.waited += time.perf_counter() - began
+        ended = time.perf_counter()
+        self.waited += ended - began
+        self._bottleneck.note(began, ended)
         return batch
 
     def _message_for(self, compact: Compact, pp_rank: int) -> dict[str, object]:

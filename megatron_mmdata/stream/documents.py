@@ -24,6 +24,7 @@ from ..index.shard import Shard
 from ..index.shards import Shards
 from ..plan.plan import Located
 from ..storage.files import Range
+from .timesheet import Timesheet
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -80,6 +81,8 @@ class Documents:
     """The number of processes that share the reading of the stream."""
     fetch: Callable[[Sequence[Segment]], Mapping[Range, bytes]]
     """This gets all the bytes that some segments have in object storage."""
+    timesheet: Timesheet
+    """A stage that may be slow enters its time here."""
     blanked: set[int] = field(default_factory=set)
     """The positions of the documents of which nothing may reach the model. Later stages skip their media and fields."""
 

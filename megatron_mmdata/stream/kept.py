@@ -19,6 +19,7 @@ from ..recipe.sections import Source
 from ..storage.files import Range
 from .documents import BadSamples, Documents, Segment
 from .media import source_of
+from .timesheet import Activity
 
 SAMPLE_RECORDS = 64
 """What a field has a value for is settled by about so many records that have it."""
@@ -81,6 +82,11 @@ class KeptStage:
     def __call__(self, documents: Documents) -> None:
         if not documents.stages & Stages.ENDS:
             return
+        sources = [segment.source for segment in documents.segments if segment.shard.summary.kept]
+        with documents.timesheet.timing(Activity.KEEP, sources):
+            self._add_fields(documents)
+
+    def _add_fields(self, documents: Documents) -> None:
         records: dict[tuple[str, int, int], tuple[KeptRecord, int]] = {}
         segments = []
         for position, segment in enumerate(documents.segments):

@@ -24,6 +24,7 @@ from .fim import speller_for
 from .kept import KeptStage
 from .media import MediaStage, remote_ranges
 from .stages import AugmentStage, EodStage, InvalidIdsStage, LossInputsStage
+from .timesheet import MIN_SECONDS, Activity, Entry, Timesheet
 
 FILLER = -1
 """This stands in place of a row's number where a micro-batch goes past the end of a stream."""
@@ -54,6 +55,7 @@ class Reader:
     ) -> None:
         self.exclusions = exclusions
         self.bad_samples = BadSamples(shards, catalog.spec.max_bad)
+        self.timesheet = Timesheet()
         self.on_growth: list[Callable[[], None]] = []
         """These are called once more shards have been indexed, or a source may have been retired."""
         self._shards = shards
@@ -107,19 +109,27 @@ class Reader:
         is the number of processes that share the stream's rows. `fetch` is for a caller that has fetched remote media
         ahead.
         """
+        began = time.perf_counter()
         located = self._plan.locate(rows)
+        planned = time.perf_counter()
         if self.on_growth:
             self._report_growth()
         if self._plan.length is not None:
             rows = _with_fillers(located, len(rows))
         compact, invalid = builder.gather([part.range for part in located], rows, self._speller, self._pad_rule)
+        gathered = time.perf_counter()
+        if gathered - began > MIN_SECONDS:
+            self.timesheet.divide(planned - began, _by_rows(Activity.PLAN, located))
+            self.timesheet.divide(gathered - planned, _by_rows(Activity.TOKENS, located))
         if time.monotonic() > self._shard_watch.due:
             self._shard_watch.look_at(segment.shard for segment in segments_of(located, self._shards))
         if self._may_meet_bad_samples:
             self.bad_samples.count_read(located)
         if invalid or self._always_runs_stages:
             fetch_segments = functools.partial(_fetch_segments, fetch or self._fetcher.fetch)
-            documents = Documents(compact, located, self._shards, invalid, decode, stages, readers, fetch_segments)
+            documents = Documents(
+                compact, located, self._shards, invalid, decode, stages, readers, fetch_segments, self.timesheet
+            )
             for stage in self._stages:
                 stage(documents)
         return compact
@@ -156,6 +166,10 @@ def _pad_rule(sources: Sequence[Source], catalog: Catalog) -> _native.PadRule | 
 def _may_have_bad_samples(shards: Shards) -> bool:
     """Returns whether a source may have what indexing does not check: tokens read in place, media or `keep`."""
     return bool(shards.missing) or shards.total.in_place or shards.total.media > 0 or bool(shards.source.keep)
+
+
+def _by_rows(activity: Activity, located: Sequence[Located]) -> list[tuple[Entry, int]]:
+    return [(Entry(activity, source), count) for source, _, (_, _, count) in located]
 
 
 def _with_fillers(located: Sequence[Located], size: int) -> list[int]:

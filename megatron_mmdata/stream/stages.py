@@ -18,6 +18,7 @@ from ..runtime.user_code import import_function
 from ..tokenize.base import UNTRAINED, Vocabulary
 from ..tokenize.builtin import NO_COMPLEMENT, complements_of
 from .documents import BadSamples, Documents, Segment
+from .timesheet import Activity
 
 Tokens = NDArray[np.uint32]
 """Tokens are ids as the index stores them, where the top bit says that a token is never a label."""
@@ -69,7 +70,9 @@ class AugmentStage:
             if not is_reversed and not augmentation.transform:
                 continue
             # The segment now has other tokens of its document, so it is valid or not by those.
-            if self._augment(documents, position, flags, is_reversed, augmentation.transform):
+            with documents.timesheet.timing(Activity.TRANSFORM, [segment.source]):
+                is_valid = self._augment(documents, position, flags, is_reversed, augmentation.transform)
+            if is_valid:
                 invalid.discard(position)
             else:
                 invalid.add(position)
