@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .loader.distributor import ShardDistributor
     from .loader.loader import Loader
     from .loader.loss_meter import LossMeter
+    from .loader.trainer_mixin import TrainerMixin
     from .models.get_batch import get_batch
     from .plan.cost import Cost
     from .plugin.arguments import add_arguments, resolve_provider
@@ -38,6 +39,7 @@ _MODULES = {
     "Stream": "stream.stream",
     "Collator": "loader.collator",
     "ShardDistributor": "loader.distributor",
+    "TrainerMixin": "loader.trainer_mixin",
     "get_batch": "models.get_batch",
     "add_arguments": "plugin.arguments",
     "resolve_provider": "plugin.arguments",
@@ -59,6 +61,7 @@ __all__ = [
     "ShardDistributor",
     "Stream",
     "Topology",
+    "TrainerMixin",
     "add_arguments",
     "bridge_dataset",
     "get_batch",

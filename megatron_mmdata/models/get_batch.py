@@ -33,7 +33,7 @@ def get_batch(
     names: Mapping[str, str] | None = None,
     dtype: torch.dtype | None = None,
     model: torch.nn.Module | None = None,
-) -> tuple[Arguments, Arguments]:
+) -> tuple[Arguments, "LossInputs"]:
     """Returns `(model_inputs, loss_inputs)` for `external_batch`, or else for the iterator's next batch.
 
     A batch is a Batch, or any mapping with `input_ids` and `labels`, whose labels are passed on unchanged. For a
