@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     import PIL.Image
     import torch
 
+    from .timeline import Timeline
+
 Tensors = dict[str, "torch.Tensor"]
 Previews = list["PIL.Image.Image"]
 Decoded = TypeVar("Decoded")
@@ -126,6 +128,9 @@ class MediaItem(Protocol):
 
     def read(self) -> MediaData:
         """Returns the item's data. It retries after a failure, and raises DataError if that does not help."""
+
+    def timeline(self) -> "Timeline":
+        """Returns a video's Timeline, which the index has."""
 
     def local_range(self) -> FileRange | None:
         """Returns where the item's bytes lie, or None unless that is a file on this machine."""
@@ -268,8 +273,6 @@ class ModalityGroup:
     """
 
     adds_bos = False
-    positions_need_decoding = False
-    """Whether `token_tensors` needs what `load` returns. If so, every pipeline stage has to decode."""
 
     def measure_together(
         self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
@@ -281,8 +284,19 @@ class ModalityGroup:
         """Returns the compact tensors of a micro-batch's items, which are given in the order of their slots."""
         raise NotImplementedError
 
-    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
-        """Returns the tensors that have an entry for each slot, such as positions with several axes."""
+    def check(self, items: Sequence[MediaItem]) -> None:
+        """Marks as bad the items that `load` would. The last pipeline stage needs to know only that."""
+        self.load(items)
+
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        """Returns what `load` does for no items, but with the grids of these. It reads only the index.
+
+        A model that finds its own positions needs the grids on every pipeline stage.
+        """
+        raise NotImplementedError
+
+    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout) -> Tensors:
+        """Returns the tensors that have an entry for each slot, such as positions. It reads only the index."""
         raise NotImplementedError
 
 
@@ -291,8 +305,6 @@ class BuiltInModality(Modality):
 
     has_grid = False
     """Whether its tokens have positions in time, height and width."""
-    positions_need_decoding = False
-    """Whether `token_grids` needs what `load` returns."""
     budget_keywords: tuple[str, ...] = ()
     """The keywords of a source's `processor_kwargs` that it takes."""
 
@@ -308,7 +320,11 @@ class BuiltInModality(Modality):
         """Returns the compact tensors of its items in a micro-batch. They are empty if it has none."""
         raise NotImplementedError
 
-    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        """Returns those of the tensors of `load` that positions depend on. It reads only the index."""
+        return {}
+
+    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout) -> list[TokenGrid]:
         """Returns the grid of each item. It is called only if `has_grid` is true."""
         raise NotImplementedError
 
@@ -318,7 +334,6 @@ class BuiltInGroup(ModalityGroup):
 
     def __init__(self, modalities: Sequence[BuiltInModality]) -> None:
         self.modalities = modalities
-        self.positions_need_decoding = any(modality.positions_need_decoding for modality in modalities)
         for modality in modalities:
             modality.group = self
 
@@ -328,13 +343,19 @@ class BuiltInGroup(ModalityGroup):
             tensors.update(modality.load(items_of(modality, items)))
         return tensors
 
-    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        tensors = self.load([])
+        for modality in self.modalities:
+            tensors.update(modality.outline(items_of(modality, items)))
+        return tensors
+
+    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout) -> Tensors:
         with_grids = [modality for modality in self.modalities if modality.has_grid]
         if not with_grids:
             return {}
         grids = []
         for modality in with_grids:
-            grids += modality.token_grids(items_of(modality, items), layout, loaded)
+            grids += modality.token_grids(items_of(modality, items), layout)
         return {"mrope_position_ids": grid_positions(layout, grids)}
 
 

@@ -295,11 +295,15 @@ class Visual(BuiltInModality):
             size = (measures[0].height, measures[0].width) if measures else self.buckets[0].size
             return {self.values: torch.from_numpy(tiles.reshape(-1, *size, 3))}
         side = patches.size
+        return {self.values: torch.from_numpy(tiles.reshape(-1, self.depth, side, side, 3)), **self.outline(items)}
+
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        if not self._geometry.patches:
+            return {}
+        side = self._geometry.patches.size
+        measures = [item.measure for item in items]
         grids = [(measure.frames // self.depth, measure.height // side, measure.width // side) for measure in measures]
-        return {
-            self.values: torch.from_numpy(tiles.reshape(-1, self.depth, side, side, 3)),
-            f"{self.name}_grid_thw": torch.from_numpy(np.array(grids, np.int64).reshape(-1, 3)),
-        }
+        return {f"{self.name}_grid_thw": torch.from_numpy(np.array(grids, np.int64).reshape(-1, 3))}
 
     def finish(self, tensors: Tensors) -> Tensors:
         tiles = tensors[self.values]
@@ -311,7 +315,7 @@ class Visual(BuiltInModality):
         shape = (count, 3 * repeats * pixels) if patches else (count, 3, *tiles.shape[1:3])
         return {**tensors, self.values: values.view(shape)}
 
-    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
+    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout) -> list[TokenGrid]:
         patches = self._geometry.patches
         assert patches
         return [

@@ -160,9 +160,13 @@ class Videos(Visual):
         if not self.has_grid:
             grids = [(item.measure.frames, 1, 1) for item in items]
             tensors["video_grid_thw"] = torch.tensor(grids, dtype=torch.int64).view(-1, 3)
+        tensors["video_timestamp"] = torch.tensor([time for video in videos for time in video.seconds])
+        return tensors
+
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        tensors = super().outline(items)
         if self._tokens_per_second:
             tensors["second_per_grid_ts"] = self._seconds_per_step(items)
-        tensors["video_timestamp"] = torch.tensor([time for video in videos for time in video.seconds])
         return tensors
 
     def finish(self, tensors: Tensors) -> Tensors:
@@ -175,8 +179,8 @@ class Videos(Visual):
             finished[self.values] = values.unflatten(0, (videos, frames))
         return finished
 
-    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> list[TokenGrid]:
-        grids = super().token_grids(items, layout, loaded)
+    def token_grids(self, items: Sequence[MediaItem], layout: TokenLayout) -> list[TokenGrid]:
+        grids = super().token_grids(items, layout)
         if not self._tokens_per_second:
             return grids
         steps = (self._tokens_per_second * self._seconds_per_step(items)).tolist()

@@ -16,7 +16,7 @@ from ..formats.records import Bad
 from ..index.catalog import Catalog
 from ..index.format import Sections, media_range, payloads_of, record_of, timeline_at
 from ..index.shard import FileBytes
-from ..media.base import FileRange, Measure, Modality
+from ..media.base import FileRange, Measure, MediaItem, Modality, ModalityGroup, Tensors
 from ..media.blobs import WHOLE, MediaData
 from ..media.timeline import Timeline
 from ..storage.files import Fetch, Range
@@ -88,15 +88,18 @@ def _check_named_file(segment: Segment, place: FileBytes) -> None:
         raise DataError(f"{place.path} has changed since it was indexed. Restore it, or start again to index it anew.")
 
 
-def remote_ranges(segments: Iterable[Segment]) -> list[Range]:
-    """Returns all that the stages will need from object storage for these segments, so it can be fetched at once."""
+def remote_ranges(segments: Iterable[Segment], decode: bool = True) -> list[Range]:
+    """Returns all that the stages will need from object storage for these segments, so it can be fetched at once.
+
+    Without `decode`, that is only the arrays among their `keep` fields.
+    """
     sources = []
     for segment in segments:
         summary = segment.shard.summary
         if not (summary.media or summary.kept):
             continue
         arrays = segment.shard.held_arrays()
-        for record in kept_records(segment, arrays):
+        for record in kept_records(segment, arrays) if decode else ():
             sources.append(source_of(segment, arrays, record.number))
         for number in payloads_of(arrays, record_of(arrays, segment.document)):
             sources.append(source_of(segment, arrays, number, "payloads"))
@@ -176,16 +179,13 @@ class MediaStage:
         self._bad_samples = bad_samples
         self._augment = augment
         self._fetcher = Fetcher()
-        # A middle pipeline stage needs no media, but it does need the positions.
-        self._always_decodes = any(group.positions_need_decoding for group in self._groups)
 
     def __call__(self, documents: Documents) -> None:
-        decode = documents.decode or self._always_decodes
         extras = documents.compact.extras
         layout = _Layout(documents)
         items: list[_Item] = []
         for document in range(len(documents.segments)):
-            items += self._items_in(documents, document, decode)
+            items += self._items_in(documents, document)
 
         for modality in self._modalities:
             spans = [
@@ -198,12 +198,11 @@ class MediaStage:
 
         for group in self._groups:
             of_group = [item for item in items if item.modality.group is group]
-            if decode:
-                for name, tensor in group.load(of_group).items():
-                    extras[_field_name(name)] = tensor
-            extras.update(group.token_tensors(of_group, layout, extras))
+            for name, tensor in _tensors_of(group, of_group, documents).items():
+                extras[_field_name(name)] = tensor
+            extras.update(group.token_tensors(of_group, layout))
 
-    def _items_in(self, documents: Documents, document: int, decode: bool) -> Iterator[_Item]:
+    def _items_in(self, documents: Documents, document: int) -> Iterator[_Item]:
         """Yields the items of one document of the micro-batch."""
         segment = documents.segments[document]
         if not segment.shard.summary.media or document in documents.blanked:
@@ -218,7 +217,7 @@ class MediaStage:
         first_number = media_range(arrays, segment.document).start if segment.start else records[0].number
         modalities = segment.shard.modalities() or self._modalities
         for record in records:
-            place = segment.shard.find_bytes(arrays, record.number) if decode else None
+            place = segment.shard.find_bytes(arrays, record.number) if documents.decode else None
             if place:
                 _check_named_file(segment, place)
             yield _Item(
@@ -235,6 +234,17 @@ class MediaStage:
                 bad_samples=self._bad_samples,
                 fetch=self._fetcher.fetch,
             )
+
+
+def _tensors_of(group: ModalityGroup, items: Sequence[MediaItem], documents: Documents) -> Tensors:
+    """Returns the tensors of a group's items, as far as this pipeline stage has a use for them."""
+    is_wanted = bool(documents.stages & ITEM.stages)
+    if not documents.decode:
+        return group.outline(items) if is_wanted else {}
+    if is_wanted:
+        return group.load(items)
+    group.check(items)
+    return {}
 
 
 def _field_name(name: str) -> str:

@@ -92,6 +92,11 @@ def compare(folder, processor, config, records, keywords):
         positions = model_positions(config, made[number])
         if positions is not None:
             assert ours["position_ids"][1:].flatten(1)[:, is_own].tolist() == positions.tolist()
+    if "mrope_position_ids" in packed.media:
+        [middle] = one_pass(recipe, topology=mm.Topology(pp_rank=1, pp_size=3), stage_only="media")
+        assert not any(value.numel() for name, value in middle.media.items() if "pixel" in name or "features" in name)
+        for name in packed.media.keys() & {"mrope_position_ids", "image_grid_thw", "video_grid_thw"}:
+            assert_equal(middle.media[name], packed.media[name], name)
     if "pixel_values_videos" in made[0] and type(processor).__name__.startswith("Nemotron"):  # It takes one sample.
         together = {"pixel_values_videos": torch.cat([made[number]["pixel_values_videos"] for number in order])}
     else:

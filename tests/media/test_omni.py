@@ -13,7 +13,7 @@ import transformers
 from processor_support import alone, chat, decoded_movie, inputs_of, noisy_movie, opened, recipe_of, samples_of
 
 from megatron_mmdata.formats.records import Bad
-from megatron_mmdata.media.hf.modalities import ProcessorVideos
+from megatron_mmdata.media.hf.videos import ProcessorVideos
 
 pytestmark = [pytest.mark.processor, every_family.QUIET]
 SOUNDS = {}
@@ -145,7 +145,7 @@ def test_a_heard_video_that_fails_to_decode_keeps_its_shapes(omni, tmp_path, mon
     recipe = recipe_of(tmp_path, omni[0], [chat(video(12, 48_000))], video={"fps": 2}, seq_length=8192, max_bad=1)
     [sound] = alone(recipe)
 
-    def fail(*_):
+    def fail(*_, **__):
         raise Bad("its video cannot be decoded")
 
     monkeypatch.setattr(ProcessorVideos, "decode", fail)

@@ -2,23 +2,24 @@
 
 A fast path takes its sizes from the processor's own functions, and leaves resizing and normalising to the Tiler. It is
 used only if it gives the processor's tensors to the bit for some probes. To add one, subclass FastPath and name the
-class in FAST_PATHS.
+class in FAST_PATHS. video_paths.py has those for video.
 """
 
 import functools
 import itertools
 import logging
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ... import _native
-from ..base import Tensors, View
+from ..base import MediaItem, Tensors, View
 from ..decode import Pixels, Size, ceil_div, size_of
-from ..tiler import PILLOW_FILTERS, WHOLE, Normalization, Tiler, Tiling
+from ..tiler import PILLOW_FILTERS, WHOLE, Canvas, Layout, Normalization, Tiler, Tiling
+from .keywords import Keywords
 from .processor import Features, Medium, Processor, Sample
 
 log = logging.getLogger("megatron_mmdata")
@@ -32,17 +33,12 @@ TILES = "tiles"
 TILE_GROUPS = "tile_groups"
 """If the tiles are padded to the same number for each picture or sample, their real numbers travel under this name."""
 
+LeftOver = dict[int, bytes | None]
+"""The indices of the pictures that native code has not decoded, each with its bytes if they were read."""
+
 
 class UnsuitableSettings(Exception):
     """UnsuitableSettings says that a fast path cannot imitate a processor with the settings that it has."""
-
-
-class Canvas(NamedTuple):
-    """A Canvas is one resized copy of a picture, which fills one tile or is cut into several."""
-
-    resized: Size
-    size: Size
-    """The size to which the resized picture is cropped or padded."""
 
 
 class PictureLayout(NamedTuple):
@@ -52,9 +48,41 @@ class PictureLayout(NamedTuple):
     tiles: int
 
 
-class FastPath:
+class CompactPath:
+    """A CompactPath makes uint8 tiles in the place of one of a processor's tensors, and finishes them on the device."""
+
+    compact_name: str
+    name: str
+    """The tiles travel under the first of these names, and become the processor's tensor of the second."""
+
+    def __init__(self, settings: Keywords) -> None:
+        """Reads the keywords with which the image or video processor is called. Raises UnsuitableSettings."""
+        if not (settings["do_resize"] and settings["do_rescale"] and settings["do_normalize"]):
+            raise UnsuitableSettings("it skips a step")
+        self.settings = settings
+        resample = _native.Filter[PILLOW_FILTERS[int(settings["resample"])]]
+        self.fitting = _native.Fitting(_native.Resize.pad, 0, resample, (0, 0, 0), _native.Like.torch)
+        self.normalization = Normalization(self._in_levels("image_mean"), self._in_levels("image_std"), divide=True)
+
+    def _in_levels(self, setting: str) -> tuple[float, ...]:
+        """Returns the mean or the std for levels from 0 to 255, rounded to float32 just as Transformers rounds it."""
+        values = torch.tensor(self.settings[setting], dtype=torch.float32).expand(3)
+        return tuple((values * (1 / self.settings["rescale_factor"])).tolist())
+
+    def finish_key(self) -> Hashable:
+        """Returns a key that two paths share if each can finish the other's tiles, whatever their other settings."""
+        raise NotImplementedError
+
+    def finish(self, tensors: Tensors) -> Tensors:
+        """Replaces the compact tiles with the processor's normalised tensors."""
+        raise NotImplementedError
+
+
+class FastPath(CompactPath):
     """A FastPath imitates an image processor. This base class imitates those that give every picture one size."""
 
+    compact_name = TILES
+    name = "pixel_values"
     repeats = 1
     """The number of frames that a picture fills in each of its tiles."""
     merge_size: int | None = None
@@ -62,24 +90,14 @@ class FastPath:
 
     def __init__(self, processor: Processor, ties_pictures: bool) -> None:
         """Reads the processor's settings. `ties_pictures` says that a picture's tokens depend on those beside it."""
-        self.settings = processor.image_settings()
+        super().__init__(processor.settings_for(Medium.of_picture(np.zeros((64, 64, 3), np.uint8))))
         self.module = sys.modules[type(processor.parts["image"]).__module__]
         """The Transformers module that defines the image processor, and the functions that choose its sizes."""
         self._ties_pictures = ties_pictures
-        if not (self.settings["do_resize"] and self.settings["do_rescale"] and self.settings["do_normalize"]):
-            raise UnsuitableSettings("it skips a step")
-
         self.canvases = functools.lru_cache(1024)(self._canvases)
         tiling = self._tiling()
         self.tile_size = Size(tiling.side, tiling.side) if tiling.side else self._canvases(Size(100, 100))[0].size
-        resample = _native.Filter[PILLOW_FILTERS[int(self.settings["resample"])]]
-        self.tiler = Tiler(_native.Fitting(_native.Resize.pad, 0, resample, (0, 0, 0), _native.Like.torch), tiling)
-        self.normalization = Normalization(self._in_levels("image_mean"), self._in_levels("image_std"), divide=True)
-
-    def _in_levels(self, setting: str) -> tuple[float, ...]:
-        """Returns the mean or the std for levels from 0 to 255, rounded to float32 just as Transformers rounds it."""
-        values = torch.tensor(self.settings[setting], dtype=torch.float32).expand(3)
-        return tuple((values * (1 / self.settings["rescale_factor"])).tolist())
+        self.tiler = Tiler(self.fitting, tiling)
 
     def _tiling(self) -> Tiling:
         """Returns how a canvas is cut into tiles. Raises UnsuitableSettings."""
@@ -115,23 +133,43 @@ class FastPath:
         except ValueError:  # The processor refuses this size, and will say why.
             return None
 
-    def accepts(self, samples: Sequence[Sample]) -> bool:
-        """Returns whether `load` gives the processor's tensors for these samples."""
+    def accepts(self, samples: Sequence[Sequence[Size]]) -> bool:
+        """Returns whether it gives the processor's tensors for samples whose pictures have these sizes."""
         if self._ties_pictures and any(len(sample) > 1 for sample in samples):
             return False
-        return all(min(picture.value.shape[1:]) >= MIN_SIDE for sample in samples for picture in sample)
+        return all(min(size) >= MIN_SIDE for sample in samples for size in sample)
 
     def load(self, samples: Sequence[Sample]) -> Features:
         """Returns the compact tiles of the samples' pictures, with the processor's other tensors."""
         pictures = [picture.pixels() for sample in samples for picture in sample]
-        layouts = [self._layout_of(size_of(picture)) for picture in pictures]
+        features, parts = self._unpainted([size_of(picture) for picture in pictures], samples)
+        for picture, out in zip(pictures, parts, strict=True):
+            self._paint(picture, out)
+        return features
+
+    def load_items(
+        self, samples: Sequence[Sequence[MediaItem]], decode: Callable[[MediaItem, bytes | None], Medium]
+    ) -> Features:
+        """Does as `load` for pictures that are still to be read. `decode` gets those that native code leaves over."""
+        items = [item for sample in samples for item in sample]
+        sizes = [Size(item.measure.height, item.measure.width) for item in items]
+        features, parts = self._unpainted(sizes, samples)
+        for index, data in self._paint_natively(items, sizes, features[TILES].numpy().reshape(-1)).items():
+            self._paint(decode(items[index], data).pixels(), parts[index])
+        return features
+
+    def _unpainted(self, sizes: Sequence[Size], samples: Sequence[Sized]) -> tuple[Features, list[Pixels]]:
+        """Returns the features of pictures of these sizes, and the part of their tiles that each is to fill."""
+        layouts = [self._layout_of(size) for size in sizes]
         area = self.tile_size.area
         offsets = [0, *itertools.accumulate(3 * area * layout.tiles for layout in layouts)]
         tiles = _native.recycled_bytes(offsets[-1])
-        for index, picture in enumerate(pictures):
-            self._paint(picture, tiles[offsets[index] : offsets[index + 1]])
         others = self._other_features(layouts, [len(sample) for sample in samples])
-        return {TILES: torch.from_numpy(tiles.reshape(-1, area, 3)), **others}
+        features = {TILES: torch.from_numpy(tiles.reshape(-1, area, 3)), **others}
+        return features, [tiles[start:end] for start, end in itertools.pairwise(offsets)]
+
+    def _paint_natively(self, items: Sequence[MediaItem], sizes: Sequence[Size], out: Pixels) -> LeftOver:
+        return self.tiler.paint_items(items, [Layout(size, self.canvases(size)) for size in sizes], out)
 
     def _layout_of(self, size: Size) -> PictureLayout:
         pixels = sum(canvas.size.area for canvas in self.canvases(size))
@@ -149,14 +187,14 @@ class FastPath:
         """Returns what travels beside the tiles."""
         return {}
 
-    def finishes_like(self, other: "FastPath") -> bool:
-        """Returns whether `finish` can take the compact tiles of another fast path, which has other settings."""
-        names = ("image_mean", "image_std", "rescale_factor")
-        has_same_levels = all(self.settings[name] == other.settings[name] for name in names)
-        return has_same_levels and (self.tile_size, self.repeats) == (other.tile_size, other.repeats)
+    def outline(self, size: Size) -> Features:
+        """Returns what travels beside the tiles of one picture of this size."""
+        return self._other_features([self._layout_of(size)], [1])
+
+    def finish_key(self) -> Hashable:
+        return self.normalization, self.tile_size, self.repeats
 
     def finish(self, tensors: Tensors) -> Tensors:
-        """Replaces the compact tiles with the processor's normalised tensors."""
         finished = dict(tensors)
         tiles = finished.pop(TILES)
         groups = [int(count) for count in finished.pop(TILE_GROUPS, ())]
@@ -261,9 +299,13 @@ class Idefics3Path(FastPath):
         if whole != self.tile_size:
             self.tiler.paint(picture, self.tile_size, self.tile_size, out[picture.size :])
 
+    def _paint_natively(self, items: Sequence[MediaItem], sizes: Sequence[Size], out: Pixels) -> LeftOver:
+        """Leaves every picture to `_paint`, since the native batch resizes only once."""
+        return dict.fromkeys(range(len(items)))
+
     def _resized(self, picture: Pixels, size: Size) -> Pixels:
         resized = _native.recycled_bytes(3 * size.area)
-        Tiler(self.tiler.fitting, WHOLE).paint(picture, size, size, resized)
+        Tiler(self.fitting, WHOLE).paint(picture, size, size, resized)
         return resized.reshape(*size, 3)
 
     def _other_features(self, pictures: list[PictureLayout], pictures_per_sample: list[int]) -> Features:

@@ -10,15 +10,30 @@ from typing import NamedTuple
 
 from ...errors import DataError, RecipeError
 from ...formats.records import Bad, Blob
-from ..base import TIED, Measure, MediaItem, Modality, ModalityGroup, Pattern, Tensors, TokenLayout, decode_or_blank
-from .fast_paths import TILES, FastPath, find_fast_path
+from ..base import (
+    TIED,
+    Measure,
+    MediaItem,
+    Modality,
+    ModalityGroup,
+    Pattern,
+    Tensors,
+    TokenLayout,
+    decode_or_blank,
+    items_of,
+)
+from ..clips import decode_together
+from .fast_paths import CompactPath, find_fast_path
 from .joining import Unjoinable, joined
 from .keywords import Keywords
-from .modalities import AnyModality, ProcessorImages, ProcessorModality, ProcessorSounds, ProcessorVideos
+from .modalities import AnyModality, ProcessorImages, outlines_of, own_modality
 from .probes import Behaviour, Company, check_budget_has_effect, probe, probe_mixing
 from .processor import TYPE_ID_FEATURES, Features, Medium, Processor, Unsupported, quiet
 from .rope import find_rope
+from .sounds import ProcessorSounds
 from .token_types import TokenTypes
+from .video_paths import VIDEO_TILES, VideoPath
+from .videos import ProcessorVideos
 
 MAX_ITEMS_IN_MESSAGE = 8
 
@@ -60,10 +75,9 @@ class ProcessorGroup(ModalityGroup):
         with quiet():
             self._add_modalities(wanted, optional)
             self._probe_pairs_of_kinds()
-            self._fast_path = self._find_fast_path()
+            self._fast_paths = self._find_fast_paths()
         self._joints = {name: joint for each in self._behaviours.values() for name, joint in each.joints.items()}
         self._connect_video()
-        self.positions_need_decoding = self._rope is not None
         first_ids = next(iter(self._behaviours.values())).outputs[0].features.get("input_ids")
         self.adds_bos = first_ids is not None and int(first_ids[0, 0]) == processor.tokenizer.bos_token_id
 
@@ -94,7 +108,7 @@ class ProcessorGroup(ModalityGroup):
                 types = self._token_types.setdefault(name, TokenTypes(self.processor, name))
                 types.learn(modality.name, output, modality.pattern_of(output).ids)
         if self._rope:
-            self._rope.learn(modality.name, behaviour.outputs)
+            self._rope.learn(modality, behaviour.outputs)
         self._behaviours[modality.name] = behaviour
         self.modalities[modality.name] = modality
 
@@ -108,15 +122,20 @@ class ProcessorGroup(ModalityGroup):
                 if company is Company.NUMBERED and behaviour.company is Company.IGNORED:
                     behaviour.company = company
 
-    def _find_fast_path(self) -> FastPath | None:
-        images = self.modalities.get("image")
-        if "image" not in self._behaviours or not isinstance(images, ProcessorImages):
-            return None
-        behaviour = self._behaviours["image"]
-        fast_path = images.fast_path = find_fast_path(self.processor, behaviour.company is Company.TIED)
-        if self._rope and fast_path and fast_path.merge_size:
-            self._rope.try_native_positions(behaviour.outputs, images.token_id, fast_path.merge_size)
-        return fast_path
+    def _find_fast_paths(self) -> dict[str, CompactPath]:
+        """Returns the fast paths that match the processor, by the names of their compact tiles."""
+        paths: list[CompactPath | None] = []
+        for kind, behaviour in self._behaviours.items():
+            modality = self.modalities[kind]
+            if isinstance(modality, ProcessorImages):
+                path = modality.fast_path = find_fast_path(self.processor, behaviour.company is Company.TIED)
+                if self._rope and path and path.merge_size:
+                    self._rope.try_native_positions(behaviour.outputs, modality.token_id, path.merge_size)
+                paths.append(path)
+            elif isinstance(modality, ProcessorVideos) and behaviour.is_joined_by_rows:
+                modality.find_fast_path(list(zip(behaviour.probes, behaviour.outputs, strict=True)))
+                paths.append(modality.fast_path)
+        return {path.compact_name: path for path in paths if path}
 
     def _connect_video(self) -> None:
         """Gives videos their sound if the model hears it, and refuses them if their positions would be a guess."""
@@ -181,10 +200,6 @@ class ProcessorGroup(ModalityGroup):
 
     # Indexing
 
-    def ignores_company(self, kind: str) -> bool:
-        """Returns whether an item of this kind has the same tokens whatever else its sample has."""
-        return self._behaviours[kind].company is Company.IGNORED
-
     def measure_together(
         self, media: Sequence[tuple[Modality, Measure, Blob]], *, as_one: bool
     ) -> dict[int, tuple[Measure, Pattern]]:
@@ -200,9 +215,9 @@ class ProcessorGroup(ModalityGroup):
         indices = [index for index, company in enumerate(companies) if company in changing]
         if len(indices) < 2:
             return {}
-        modalities = [_own(media[index][0]) for index in indices]
+        modalities = [own_modality(media[index][0]) for index in indices]
         blanks = [each.blank_for(*media[index][1:]) for each, index in zip(modalities, indices, strict=True)]
-        expansions = modalities[0].ask_about(blanks).expansions[0]
+        expansions = modalities[0].ask_about(blanks, is_sampled=True).expansions[0]
         patterns = [each.pattern_of_expansion(text) for each, text in zip(modalities, expansions, strict=True)]
         measures = [media[index][1] for index in indices]
         tokens = [len(pattern.ids) for pattern in patterns]
@@ -220,10 +235,7 @@ class ProcessorGroup(ModalityGroup):
         runs = itertools.groupby(items, lambda item: _group_of(item.modality))
         try:
             calls = [(group, group._load_own(list(run))) for group, run in runs]
-            # Compact tiles are finished by this group's fast path, and only if all the pictures are such.
-            is_compact = all(
-                self._can_finish(group) if TILES in each else "pixel_values" not in each for group, each in calls
-            )
+            is_compact = self._can_finish(calls)
             features = joined([each if is_compact else group._finished(each) for group, each in calls], self._joints)
         except Unjoinable as error:
             raise DataError(
@@ -232,27 +244,50 @@ class ProcessorGroup(ModalityGroup):
             ) from None
         return {**self._empty_tensors, **features}
 
-    def _can_finish(self, group: "ProcessorGroup") -> bool:
-        return bool(self._fast_path and group._fast_path and self._fast_path.finishes_like(group._fast_path))
+    def check(self, items: Sequence[MediaItem]) -> None:
+        for modality in dict.fromkeys(item.modality for item in items):
+            own = [item for item in items if item.modality is modality]
+            decode_together(own, own_modality(modality).check, lambda measure: None)
+
+    def outline(self, items: Sequence[MediaItem]) -> Tensors:
+        outlines = [outline for own in _by_document(items).values() for outline in outlines_of(own)]
+        return {**self._empty_tensors, **joined(outlines, self._joints)}
+
+    def _can_finish(self, calls: Sequence[tuple["ProcessorGroup", Features]]) -> bool:
+        """Returns whether the calls' compact tiles can be joined, and then be finished by this group's fast paths."""
+        forms: dict[str, set[str]] = {}  # The names under which each of the processor's tensors has come.
+        for group, features in calls:
+            for name in features:
+                path, own_path = group._fast_paths.get(name), self._fast_paths.get(name)
+                if path and not (own_path and own_path.finish_key() == path.finish_key()):
+                    return False
+                forms.setdefault(path.name if path else name, set()).add(name)
+        return all(len(names) == 1 for names in forms.values())
 
     def _finished(self, features: Features) -> Features:
-        return self._fast_path.finish(features) if self._fast_path and TILES in features else features
+        for name, path in self._fast_paths.items():
+            features = path.finish(features) if name in features else features
+        return features
 
     def _load_own(self, items: Sequence[MediaItem]) -> Features:
         """Returns the tensors of items that were measured with this group's keywords."""
-        samples = [self._decode(sample) for sample in self._samples_of(items)]
+        samples = self._samples_of(items)
         kinds = sorted({item.modality.name for item in items})
         names = [self._behaviours[kind].feature_names for kind in kinds]
         if any(one & other for one, other in itertools.combinations(names, 2)):
             # Two kinds share a tensor, whose rows must stay in the order of the samples.
-            return joined([self._run([sample]) for sample in samples], self._joints)
+            return joined([self._run([sample]) for sample in self._decode(samples)], self._joints)
 
-        loaded_together = [{kind} for kind in kinds]
-        if any(each.medium.sound is not None for sample in samples for each in sample):
-            loaded_together = [{"image"}, {"video", "audio"}]  # The sounds of videos lie among the others.
         features: Features = {}
-        for of_call in loaded_together:
-            parts = [[each for each in sample if each.medium.kind in of_call] for sample in samples]
+        if "image" in kinds:
+            features.update(self._load_pictures(_with_kinds(samples, {"image"})))
+        videos = self.modalities.get("video")
+        paints = isinstance(videos, ProcessorVideos) and all(map(videos.can_paint, items_of(videos, items)))
+        others = self._decode(_with_kinds(samples, {"video", "audio"}), paints)
+        is_heard = any(each.medium.sound is not None for sample in others for each in sample)
+        # The sounds of videos lie among the others.
+        for of_call in [{"video", "audio"}] if is_heard else [{"video"}, {"audio"}]:
+            parts = [[each for each in sample if each.medium.kind in of_call] for sample in others]
             if any(parts):
                 features.update(self._load_samples(of_call, [part for part in parts if part]))
         return features
@@ -269,20 +304,35 @@ class ProcessorGroup(ModalityGroup):
                 samples.append(of_document)
         return samples
 
-    def _decode(self, sample: Sequence[MediaItem]) -> list[_Decoded]:
-        decoded = []
-        for item in sample:
-            modality = self.modalities[item.modality.name]
-            decoded.append(_Decoded(item, decode_or_blank(item, modality.decode, modality.blank)))
-        return decoded
+    def _decode(self, samples: list[list[MediaItem]], paints: bool = False) -> list[list[_Decoded]]:
+        """Decodes the samples' items, with a blank for each that fails. With `paints`, videos become tiles at once."""
+        items = [item for sample in samples for item in sample]
+        media = {}
+        for kind, modality in self.modalities.items():
+            own = items_of(modality, items)
+            decode, blank = modality.decode, modality.blank
+            if paints and isinstance(modality, ProcessorVideos):
+                decode, blank = functools.partial(modality.decode, paints=True), modality.painted_blank
+            decoded: list[Medium | None] = decode_together(own, decode, lambda measure: None)
+            media[kind] = iter([medium or blank(item) for item, medium in zip(own, decoded, strict=True)])
+        return [[_Decoded(item, next(media[item.modality.name])) for item in sample] for sample in samples]
+
+    def _load_pictures(self, samples: list[list[MediaItem]]) -> Features:
+        images = self.modalities["image"]
+        assert isinstance(images, ProcessorImages)
+        path = images.fast_path
+        if not path or not path.accepts([[images.shape_of(item.measure) for item in sample] for sample in samples]):
+            return self._load_samples({"image"}, self._decode(samples))
+        if any(images.is_augmented(item) for sample in samples for item in sample):
+            return path.load(_media_in(self._decode(samples)))
+
+        def decode(item: MediaItem, data: bytes | None) -> Medium:
+            return decode_or_blank(item, images.decode, lambda measure: images.blank(item), data)
+
+        return path.load_items(samples, decode)
 
     def _load_samples(self, kinds: set[str], samples: list[list[_Decoded]]) -> Features:
         """Returns the tensors of samples that have these kinds of media, in as few calls as the processor allows."""
-        if kinds == {"image"} and self._fast_path:
-            pictures = _media_in(samples)
-            if self._fast_path.accepts(pictures):
-                return self._fast_path.load(pictures)
-
         apart = []
         for sample in samples:
             is_tied = any(each.item.measure.bucket == TIED for each in sample)
@@ -308,7 +358,7 @@ class ProcessorGroup(ModalityGroup):
 
         # An image processor without a tokenizer gives no expansions.
         for (item, medium), expansion in zip(decoded, itertools.chain(*output.expansions), strict=False):
-            # An item's number may be another in its row, and a blank in the place of a video has other timestamps.
+            # An item's number may be another in its row, and the silence of a blank video may be a token longer.
             if self._behaviours[medium.kind].company is Company.NUMBERED or medium.is_stand_in:
                 continue
             tokens = len(self.modalities[medium.kind].pattern_of_expansion(expansion).ids)
@@ -317,7 +367,12 @@ class ProcessorGroup(ModalityGroup):
                     f"{item.describe()} has {item.measure.tokens} tokens in the index, but {self.processor.name} now "
                     f"makes {tokens}. Use the Transformers that indexed it, or index it again in a new `index_dir`."
                 )
-        return output.media_features()
+        tiles = [medium.tiles for _, medium in decoded if medium.tiles]
+        if not tiles:
+            return output.media_features()
+        path = self._fast_paths[VIDEO_TILES]
+        assert isinstance(path, VideoPath)
+        return path.with_tiles(output.media_features(), tiles)
 
     @functools.cached_property
     def _empty_tensors(self) -> Tensors:
@@ -329,28 +384,29 @@ class ProcessorGroup(ModalityGroup):
                     empty[name] = value.new_empty(0, *value.shape[1:])
         return empty
 
-    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout, loaded: Tensors) -> Tensors:
+    def token_tensors(self, items: Sequence[MediaItem], layout: TokenLayout) -> Tensors:
         type_ids = {name: types.tensor(items, layout) for name, types in self._token_types.items()}
         if self._rope is None:
             return type_ids
-        positions = self._rope.positions(_by_document(items), layout, loaded, type_ids)
+        positions = self._rope.positions(_by_document(items), layout, type_ids)
         return {**type_ids, "mrope_position_ids": positions}
-
-
-def _own(modality: Modality) -> AnyModality:
-    assert isinstance(modality, ProcessorModality)
-    return modality
 
 
 def _group_of(modality: Modality) -> ProcessorGroup:
     """Returns the group that has the keywords of a modality's source."""
-    group = _own(modality).own_group
+    group = own_modality(modality).own_group
     assert isinstance(group, ProcessorGroup)
     return group
 
 
 def _by_document(items: Sequence[MediaItem]) -> dict[int, list[MediaItem]]:
     return {document: list(own) for document, own in itertools.groupby(items, lambda item: item.document)}
+
+
+def _with_kinds(samples: list[list[MediaItem]], kinds: set[str]) -> list[list[MediaItem]]:
+    """Returns the samples that have some of these kinds of media, without their other items."""
+    parts = [[item for item in sample if item.modality.name in kinds] for sample in samples]
+    return [part for part in parts if part]
 
 
 def _media_in(samples: list[list[_Decoded]]) -> list[list[Medium]]:

@@ -1,16 +1,14 @@
-"""This module has the modalities for pictures, video and sound that go to a Transformers processor.
+"""This module has what all media that go to a Transformers processor share, and the modality for pictures.
 
 Indexing must know what stands for each item without processing it. So the processor is asked about a blank of the
 item's shape, and its answers are remembered.
 """
 
-import bisect
 import collections
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,45 +16,28 @@ from numpy.typing import NDArray
 
 from ...formats.records import Bad, Blob
 from ...recipe.sections import Source
-from ..base import Measure, Modality, Pattern, Previews, StoredItem, Tensors, View
+from ..base import TIED, Measure, MediaItem, Modality, Pattern, Previews, StoredItem, Tensors, View
 from ..blobs import MediaData
 from ..budget import KEYWORD_GROUPS
-from ..clips import Timing, augment_frames, open_clip
 from ..decode import (
     Augment,
-    Pixels,
     Size,
     augment_picture,
     decode_picture,
     size_of,
     upright_size,
 )
-from ..sound import Samples, count_samples, decode_sound, fitted_to_index, sound_of_video
 from ..tiler import stretched
 from .fast_paths import MIN_SIDE, TILES, FastPath
 from .keywords import Keywords
-from .processor import Medium, Output, Processor, Unsupported
+from .processor import Features, Medium, Output, Processor, Unsupported
 from .views import Fit, find_fit, fitted_view, only_picture, shown_in, size_of_grid, whole_view
 
 MAX_CACHED_PATTERNS = 4096
 MAX_CACHED_SIZES = 16384
-MAX_CACHED_TIMINGS = 256
-PROBE_FRAMES = 12
-MIN_HEARD_SECONDS = 0.1
 
 Shape = TypeVar("Shape")
 """The Size of a picture, the Footage of a video, or the number of samples of a sound."""
-
-
-class _SkipInPlaceArithmetic(torch.overrides.TorchFunctionMode):
-    """This mode skips in-place arithmetic on the device `meta`. It changes no shape, and torch runs it in Python."""
-
-    IN_PLACE = ("clamp_", "round_", "add_", "sub_", "mul_", "div_")
-
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if getattr(function, "__name__", "") in self.IN_PLACE and args[0].is_meta:
-            return args[0]
-        return function(*args, **(kwargs or {}))
 
 
 class OwnGroup(Protocol):
@@ -66,9 +47,6 @@ class OwnGroup(Protocol):
 
     def for_keywords(self, keywords: Keywords) -> "OwnGroup":
         """Returns the group for a source whose own `processor_kwargs` are these."""
-
-    def ignores_company(self, kind: str) -> bool:
-        """Returns whether an item of this kind has the same tokens whatever else its sample has."""
 
 
 class ProcessorModality(Modality, Generic[Shape]):
@@ -94,7 +72,7 @@ class ProcessorModality(Modality, Generic[Shape]):
         self._blank_device = "meta"
         self.refusal: str | None = None
         """The reason why no item of this kind can be used. The processor may still serve for other kinds."""
-        self.count_rows = functools.lru_cache(MAX_CACHED_SIZES)(self._count_rows)
+        self._outline_names: set[str] = set()
 
     def for_source(self, source: Source) -> Modality:
         if not source.processor_kwargs:
@@ -111,9 +89,12 @@ class ProcessorModality(Modality, Generic[Shape]):
 
     def probe_media(self) -> list[Medium]:
         """Returns an item of noise for each of the probes' shapes."""
+        return self.noise_of_shapes(self.probe_shapes)
+
+    def noise_of_shapes(self, shapes: Sequence[Shape]) -> list[Medium]:
         rng = np.random.default_rng(0)
         media = []
-        for shape in self.probe_shapes:
+        for shape in shapes:
             blank = self.blank_of_shape(shape, "cpu")
             noise = rng.integers(0, 256, blank.value.shape, np.uint8)
             value = torch.from_numpy(noise) if self.name != "audio" else noise.astype(np.float32) / 256 - 0.5
@@ -147,11 +128,23 @@ class ProcessorModality(Modality, Generic[Shape]):
         """Returns the number of placeholders in what a mark has become."""
         return int((self.pattern_of_expansion(expansion).ids == self.token_id).sum())
 
-    def _count_rows(self, measure: Measure) -> dict[str, int]:
-        """Returns the number of rows that an item with this measure has in each of the processor's tensors."""
-        blank = self.blank_of_shape(self.shape_of(measure), self._blank_device)
-        features = self.ask_about([blank], is_sampled=True).media_features()
-        return {name: len(value) for name, value in features.items() if getattr(value, "ndim", 0)}
+    def put_in_outline(self, names: set[str]) -> None:
+        """Has `outline` give the tensors of these names, which the model's positions depend on."""
+        self._outline_names = names
+        values = self._outline_in(self.ask(self.probe_shapes[:1])).values()
+        if any(getattr(value, "is_meta", False) for value in values):
+            self._blank_device = "cpu"
+
+    def outline(self, item: MediaItem) -> Features:
+        """Returns the tensors of a picture or video that the model's positions depend on, from the index alone."""
+        return {}
+
+    def sound_lengths(self, ids: NDArray[np.uint32]) -> Features:
+        """Returns what the model's positions need to know of the sound, if any, of an item that has these ids."""
+        return {}
+
+    def _outline_in(self, output: Output) -> Features:
+        return {name: output.features[name] for name in self._outline_names}
 
     def has_sound(self, ids: NDArray[np.uint32]) -> bool:
         """Returns whether the item that has these ids is a video with its sound."""
@@ -165,12 +158,12 @@ class ProcessorModality(Modality, Generic[Shape]):
         """Returns the shape of a blank that gets as many placeholders as an item with this measure."""
         raise NotImplementedError
 
-    def blank(self, measure: Measure) -> Medium:
+    def blank(self, item: MediaItem) -> Medium:
         """Returns what takes the place of an item that cannot be decoded."""
-        return self.blank_of_shape(self.shape_of(measure), "cpu")
+        return self.blank_of_shape(self.shape_of(item.measure), "cpu")
 
     def blank_for(self, measure: Measure, blob: Blob) -> Medium:
-        """Returns the cheapest blank for which the processor writes the same text as for an item."""
+        """Returns the cheapest blank for which the processor writes the same text as for an item. It is sampled."""
         return self.blank_of_shape(self.shape_of(measure), self._blank_device)
 
     def ask(self, shapes: Sequence[Shape], processor: Processor | None = None) -> Output:
@@ -181,10 +174,9 @@ class ProcessorModality(Modality, Generic[Shape]):
         self, blanks: Sequence[Medium], processor: Processor | None = None, is_sampled: bool = False
     ) -> Output:
         """Does the same as `ask` for blanks that have been made already."""
-        mode = _SkipInPlaceArithmetic() if self._blank_device == "meta" else contextlib.nullcontext()
+        processor = processor or self.processor
         try:
-            with mode:
-                return (processor or self.processor).run([blanks], is_sampled=is_sampled)
+            return processor.run([blanks], is_sampled=is_sampled, is_silent=self._blank_device == "meta")
         except (MemoryError, Unsupported):
             raise
         except Exception as error:  # Each processor has errors of its own.
@@ -208,6 +200,13 @@ class ProcessorModality(Modality, Generic[Shape]):
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         raise NotImplementedError
 
+    def check(self, data: MediaData, measure: Measure, seed: int | None) -> None:
+        """Raises Bad if `decode` would."""
+        self.decode(data, measure, None)
+
+    def is_augmented(self, item: MediaItem) -> bool:
+        return self._augment is not None and item.seed is not None
+
     def previews(self, tensors: Tensors, items: Sequence[StoredItem]) -> list[Previews]:
         """Decodes each item again, because each processor lays out its tensors in its own way."""
         previews: list[Previews] = []
@@ -230,6 +229,12 @@ class ProcessorModality(Modality, Generic[Shape]):
 AnyModality = ProcessorModality[Any]
 
 
+def own_modality(modality: Modality) -> AnyModality:
+    """Returns the modality of an item that is known to be a processor's."""
+    assert isinstance(modality, ProcessorModality)
+    return modality
+
+
 class ProcessorImages(ProcessorModality[Size]):
     """ProcessorImages is the modality for a processor's pictures. Its measures have a picture's original size."""
 
@@ -244,6 +249,7 @@ class ProcessorImages(ProcessorModality[Size]):
         self.fast_path: FastPath | None = None
         self._pattern_of_size = functools.lru_cache(MAX_CACHED_SIZES)(self._find_pattern)
         self._view_of_size = functools.lru_cache(MAX_CACHED_SIZES)(self._find_view)
+        self._outline_of_sizes = functools.lru_cache(MAX_CACHED_SIZES)(self._find_outline)
         self._patterns_by_key: dict[Hashable, Pattern] = {}
         self._pattern_of_count: Callable[[int], Pattern] | None = None
         self._fixed_pattern: Pattern | None = None
@@ -328,6 +334,20 @@ class ProcessorImages(ProcessorModality[Size]):
         except Exception:  # Asking about a blank will show why.
             return None
 
+    def outline(self, item: MediaItem) -> Features:
+        return self.outline_together([item])
+
+    def outline_together(self, items: Sequence[MediaItem]) -> Features:
+        """Returns the outline of pictures that the processor gets as one sample."""
+        return self._outline_of_sizes(*(self.shape_of(item.measure) for item in items))
+
+    def _find_outline(self, *sizes: Size) -> Features:
+        if not self._outline_names:
+            return {}
+        if self.fast_path and len(sizes) == 1 and self.fast_path.accepts([sizes]):
+            return self._outline_in(Output(self.fast_path.outline(sizes[0]), []))
+        return self._outline_in(self.ask(sizes))
+
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         size = self.shape_of(measure)
         pixels = decode_picture(data)
@@ -364,253 +384,18 @@ class ProcessorImages(ProcessorModality[Size]):
         return self.fast_path.finish(tensors)
 
 
+def outlines_of(items: Sequence[MediaItem]) -> list[Features]:
+    """Returns the outline of each item of one document. The first of its tied pictures has that of them all."""
+    tied = [item for item in items if item.modality.name == "image" and item.measure.bucket == TIED]
+    outlines = []
+    for item in items:
+        modality = own_modality(item.modality)
+        if tied and isinstance(modality, ProcessorImages):
+            outlines.append(modality.outline_together(tied) if item is tied[0] else {})
+        else:
+            outlines.append(modality.outline(item))
+    return outlines
+
+
 def _is_same_pattern(one: Pattern, other: Pattern) -> bool:
     return np.array_equal(one.ids, other.ids) and one.lead == other.lead and one.trail == other.trail
-
-
-class _Sampling(NamedTuple):
-    """A _Sampling has the frames that the processor chooses from a video, and the pattern that it writes for them."""
-
-    frame_numbers: list[int]
-    pattern: Pattern
-
-
-class Footage(NamedTuple):
-    """A Footage is the shape of a video."""
-
-    timing: Timing
-    samples: int = 0
-    """The length of the sound that the model hears with it."""
-
-
-class ProcessorVideos(ProcessorModality[Footage]):
-    """ProcessorVideos is the modality for a processor's videos. Only the frames that it chooses are decoded."""
-
-    name = "video"
-
-    def __init__(self, processor: Processor, augment: Augment | None) -> None:
-        super().__init__(processor, augment)
-        self._sampling_of = functools.lru_cache(MAX_CACHED_TIMINGS)(self._find_sampling)
-        self._sounds: ProcessorSounds | None = None
-        """The modality for the sound of videos, if the model hears that."""
-        if processor.keyword_table.hearing_keyword():
-            self._sample_at_assumed_rate()
-
-        # Processors refuse a video that has fewer frames than they are to take.
-        frames = max(PROBE_FRAMES, self._setting("num_frames") or 0)
-        rate = float(max(3, self._setting("fps") or 0))
-        self.probe_shapes = (Footage(Timing(120, 160, frames, rate)), Footage(Timing(98, 64, frames + 6, rate)))
-
-    def _sample_at_assumed_rate(self) -> None:
-        """Has an omni model's processor take frames at the rate that it assumes they have.
-
-        By default it takes every frame, and still gives them the positions of one or two in a second.
-        """
-        options = self.processor.call_options[KEYWORD_GROUPS[self.name]]
-        if "do_sample_frames" in options and (options.get("fps") or options.get("num_frames")):
-            return
-        with contextlib.suppress(Exception):  # The probes will say why the processor takes no video.
-            blank = self.blank_of_shape(Footage(Timing(64, 64, 4, 2.0)), "cpu")
-            seconds = self.processor.run([[blank]], is_sampled=True).features["video_second_per_grid"][0]
-            options.setdefault("do_sample_frames", True)
-            options["fps"] = self._setting("temporal_patch_size") / float(seconds)
-
-    def hear_with(self, sounds: "ProcessorSounds") -> None:
-        """Gives the processor the sound of each video that has any."""
-        self._sounds = sounds
-        self.carries = (sounds.name,)
-
-    def has_sound(self, ids: NDArray[np.uint32]) -> bool:
-        return self._sounds is not None and self._sounds.token_id in ids
-
-    def extreme_shapes(self) -> Sequence[Footage]:
-        frames = max(32, self.probe_shapes[0].timing.frame_count)
-        return [Footage(Timing(240, 320, frames, 2.0 * (self._setting("fps") or 1)))]
-
-    def blank_of_shape(self, shape: Footage, device: str) -> Medium:
-        timing = shape.timing
-        black = torch.zeros((), dtype=torch.uint8, device=device)
-        frames = black.expand(timing.frame_count, 3, timing.height, timing.width)
-        silence = np.zeros(shape.samples, np.float32) if shape.samples else None
-        return Medium(self.name, frames, _video_metadata(timing, range(timing.frame_count)), silence)
-
-    def shape_of(self, measure: Measure) -> Footage:
-        return Footage(Timing(measure.height, measure.width, measure.frames, rate=2.0))
-
-    def blank(self, measure: Measure) -> Medium:
-        footage = self.shape_of(measure)
-        if self._sounds:
-            footage = footage._replace(samples=self._samples_heard_in(measure, self._sounds))
-        return self.blank_of_shape(footage, "cpu")._replace(is_stand_in=True)
-
-    def _samples_heard_in(self, measure: Measure, sounds: "ProcessorSounds") -> int:
-        """Returns a length of sound that gives a video as many tokens as the index has, or 0 if it is silent."""
-
-        def count_tokens(samples: int) -> int:
-            blank = self.blank_of_shape(self.shape_of(measure)._replace(samples=samples), self._blank_device)
-            return len(self.pattern_of(self.ask_about([blank], is_sampled=True)).ids)
-
-        longest = 0
-        while count_tokens(longest) < measure.tokens:
-            longest = 2 * longest or sounds.rate
-        step = sounds.rate // 100
-        lengths = range(step, longest + 1, step)
-        return lengths[bisect.bisect_left(lengths, measure.tokens, key=count_tokens)] if longest else 0
-
-    def blank_for(self, measure: Measure, blob: Blob) -> Medium:
-        return self.blank_of_shape(self._footage_of(blob), self._blank_device)
-
-    def _footage_of(self, blob: Blob) -> Footage:
-        with open_clip(blob) as clip:
-            timing = clip.timing()
-        sound = self._sound_of(blob)
-        return Footage(timing, 0 if sound is None else len(sound))
-
-    def _sound_of(self, data: MediaData) -> Samples | None:
-        """Returns the sound that the model hears with a video. One that is too short for a token counts as none."""
-        if not self._sounds:
-            return None
-        sound = sound_of_video(data, self._sounds.rate)
-        if sound is None or len(sound) < self._sounds.rate * MIN_HEARD_SECONDS:
-            return None
-        self._sounds.check_length(len(sound))
-        return sound
-
-    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
-        footage = self._footage_of(blob)
-        sampling = self._sampling_of(footage)
-        return _measure_of_video(footage.timing, sampling), sampling.pattern
-
-    def _find_sampling(self, footage: Footage) -> _Sampling:
-        """Asks the processor about a blank video. It notes the frames that it chooses in the video's metadata."""
-        blank = self.blank_of_shape(footage, self._blank_device)
-        output = self.ask_about([blank])
-        return _Sampling([int(number) for number in blank.metadata.frames_indices], self.pattern_of(output))
-
-    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
-        if self.refusal:
-            raise Unsupported(self.refusal)
-        sound = self._sound_of(data)
-        with open_clip(data) as clip:
-            timing = clip.timing()
-            sampling = self._sampling_of(Footage(timing, 0 if sound is None else len(sound)))
-            found = _measure_of_video(timing, sampling)
-            is_alone = self.own_group.ignores_company(self.name)
-            if found != measure._replace(bucket=0, tokens=measure.tokens if is_alone else found.tokens):
-                raise Bad("its video is not the one that was indexed")
-            size = Size(timing.height, timing.width)
-            numbers = sorted(set(sampling.frame_numbers))  # MiniCPM-V does not take its frames in order.
-            decoded = dict(zip(numbers, (stretched(frame, size) for frame in clip.frames(numbers)), strict=True))
-        frames: Pixels = np.stack([decoded[number] for number in sampling.frame_numbers])
-        if self._augment and seed is not None:
-            frames = np.stack([stretched(frame, size) for frame in augment_frames(self._augment, frames, seed)])
-        metadata = _video_metadata(timing, sampling.frame_numbers)
-        return Medium(self.name, torch.from_numpy(frames).permute(0, 3, 1, 2), metadata, sound)
-
-    def _preview(self, medium: Medium, measure: Measure) -> Previews:
-        blank = self.blank_of_shape(self.shape_of(measure), self._blank_device)
-        grids = self.ask_about([blank], is_sampled=True).features.get("video_grid_thw")
-        size = size_of_grid({"image_grid_thw": grids}, self._setting("patch_size"))
-        view = whole_view(size or Size(measure.height, measure.width))
-        return [shown_in(view, frame) for frame in medium.pixels()]
-
-
-def _measure_of_video(timing: Timing, sampling: _Sampling) -> Measure:
-    return Measure(len(sampling.pattern.ids), timing.height, timing.width, len(sampling.frame_numbers))
-
-
-def _video_metadata(timing: Timing, frame_numbers: Sequence[int]) -> object:
-    return _shared_metadata_type()(
-        timing.frame_count,
-        fps=timing.rate,
-        width=timing.width,
-        height=timing.height,
-        duration=timing.frame_count / timing.rate,
-        frames_indices=list(frame_numbers),
-    )
-
-
-@functools.cache
-def _shared_metadata_type() -> type:
-    """Returns a `VideoMetadata` that is never copied.
-
-    A processor copies its arguments, so some would note their chosen frames where we cannot see them.
-    """
-    from transformers.video_utils import VideoMetadata
-
-    return type("VideoMetadata", (VideoMetadata,), {"__deepcopy__": lambda self, memo: self})
-
-
-class _KnownLength(NamedTuple):
-    """A _KnownLength is a length of sound that the processor has been asked about, with its answer."""
-
-    samples: int
-    expansion: str
-
-
-class ProcessorSounds(ProcessorModality[int]):
-    """ProcessorSounds is the modality for a processor's audio. Its measures count samples as their `frames`."""
-
-    name = "audio"
-    probe_shapes = (19_997, 50_001)
-
-    def __init__(self, processor: Processor, augment: Augment | None) -> None:
-        super().__init__(processor, augment)
-        extractor = processor.parts[self.name]
-        self.rate = int(extractor.sampling_rate)
-        self._window: int | None = getattr(extractor, "n_samples", None)
-        self._known: list[_KnownLength] = []  # This is kept in order.
-        self._lock = threading.Lock()
-
-    def blank_of_shape(self, shape: int, device: str) -> Medium:
-        return Medium(self.name, np.zeros(shape, np.float32))
-
-    def shape_of(self, measure: Measure) -> int:
-        return measure.frames
-
-    def check_length(self, samples: int) -> None:
-        """Raises Bad if the processor would cut a sound of this length."""
-        window = self._window
-        if window and samples > window and self._expansion_for(2 * window) == self._expansion_for(window):
-            raise Bad(f"its audio is longer than the {window / self.rate:g} seconds at which the processor cuts")
-
-    def _examine(self, blob: Blob) -> tuple[Measure, Pattern]:
-        samples = count_samples(blob, self.rate, trusts_header=self.trusts_headers)
-        self.check_length(samples)
-        expansion = self._expansion_for(samples)
-        try:
-            pattern = self.pattern_of_expansion(expansion)
-        except Unsupported:  # The mark has expanded to no special token at all.
-            pattern = None
-        if pattern is None or self.token_id not in pattern.ids:
-            raise Bad("its audio is too short for one token")
-        return Measure(len(pattern.ids), frames=samples), pattern
-
-    def _expansion_for(self, samples: int) -> str:
-        """Returns what the mark of a sound of this length becomes.
-
-        A longer sound never has fewer tokens. So if the known lengths on both sides agree, the processor is not asked.
-        """
-        with self._lock:
-            index = bisect.bisect_left(self._known, (samples, ""))
-            shorter = self._known[index - 1] if index > 0 else None
-            longer = self._known[index] if index < len(self._known) else None
-        if longer and longer.samples == samples:
-            return longer.expansion
-        if shorter and longer and shorter.expansion == longer.expansion:
-            return longer.expansion
-
-        expansion = self.ask([samples]).expansions[0][0]
-        for neighbour in (shorter, longer):
-            if neighbour and neighbour.expansion == expansion:
-                expansion = neighbour.expansion  # Expansions are long, so equal ones share one string.
-        with self._lock:
-            if len(self._known) < MAX_CACHED_SIZES:
-                bisect.insort(self._known, _KnownLength(samples, expansion))
-        return expansion
-
-    def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
-        return Medium(self.name, fitted_to_index(decode_sound(data, self.rate), measure.frames, self.rate))
-
-    def _preview(self, medium: Medium, measure: Measure) -> Previews:
-        return []

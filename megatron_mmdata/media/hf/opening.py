@@ -12,14 +12,26 @@ from ..budget import KEYWORD_GROUPS
 from ..decode import Augment
 from .group import ProcessorGroup
 from .keywords import Keywords, counts_pixels
-from .modalities import AnyModality, ProcessorImages, ProcessorSounds, ProcessorVideos
+from .modalities import AnyModality, ProcessorImages
 from .processor import Processor, Unsupported
+from .sounds import ProcessorSounds
+from .videos import ProcessorVideos
 
 Section = Image | Video | Audio
 
 RECIPE_KEYS = {
     "image": ("processor", "min_pixels", "max_pixels", "augment"),
-    "video": ("processor", "min_pixels", "max_pixels", "augment", "frames", "fps", "max_frames", "frame_rate"),
+    "video": (
+        "processor",
+        "min_pixels",
+        "max_pixels",
+        "augment",
+        "frames",
+        "fps",
+        "max_frames",
+        "frame_rate",
+        "decode",
+    ),
     "audio": ("processor",),
 }
 """These keys of a recipe's sections have an effect under a processor. It decides all else itself."""
@@ -81,6 +93,8 @@ def _modality(processor: Processor, kind: str, section: Section | None, augment:
     if isinstance(section, Video):
         modality.frame_rate = section.rate_of_lists()
         modality.index_settings["frame_rate"] = modality.frame_rate
+        if section.decode == "keyframes" and isinstance(modality, ProcessorVideos):
+            modality.take_keyframes()
     if isinstance(section, Image | Video) and section.augment:
         modality.decode_settings["augment"] = section.augment
     return modality

@@ -8,7 +8,6 @@ import enum
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from ..budget import KEYWORD_GROUPS
 from .joining import Joint, Unjoinable, find_joint, joined
 from .keywords import Keywords
 from .modalities import AnyModality
-from .processor import TEXT_FEATURES, TYPE_ID_FEATURES, Features, Medium, Output, Processor, Unsupported
+from .processor import TEXT_FEATURES, TYPE_ID_FEATURES, Medium, Output, Processor, Unsupported, are_equal
 
 BUDGET_KEYWORD = re.compile(r"(.*_)?(min|max|num)_.*(pixels|frames|patches|tokens|crops|tiles|slice_nums)|fps")
 """A keyword of such a name must change the size of what the processor makes."""
@@ -38,12 +37,19 @@ class Company(enum.Enum):
 class Behaviour:
     """A Behaviour is what the probes have shown about one kind of media."""
 
+    probes: list[Medium]
+    """The probes, each with only the frames that the processor chose."""
     outputs: list[Output]
     """The output for each probe as a sample of its own."""
     company: Company = Company.IGNORED
     is_batched: bool = False
     """Whether one call takes samples of different sizes, and is worth trying for a whole micro-batch."""
     joints: dict[str, Joint | None] = field(default_factory=dict)
+
+    @property
+    def is_joined_by_rows(self) -> bool:
+        """Whether several items give the rows that each gives alone, one after another and without padding."""
+        return self.company is not Company.TIED and all(joint == Joint() for joint in self.joints.values())
 
     @property
     def feature_names(self) -> set[str]:
@@ -53,7 +59,8 @@ class Behaviour:
 def probe(modality: AnyModality) -> Behaviour:
     """Returns how the processor behaves for a kind of media. Raises Unsupported if rows cannot reproduce that."""
     media = modality.probe_media()
-    behaviour = Behaviour(_find_calling_convention(modality, media))
+    outputs = _find_calling_convention(modality, media)
+    behaviour = Behaviour([medium.sampled() for medium in media], outputs)
     if modality.mark:
         for output in behaviour.outputs:
             _check_ids(modality, output)
@@ -63,12 +70,12 @@ def probe(modality: AnyModality) -> Behaviour:
     _check_call_in_training(modality, media[0], behaviour.outputs[0])
     if modality.mark:
         modality.learn_from(behaviour.outputs)
-    batch = _try(modality.processor, [[medium.sampled()] for medium in media], is_sampled=True)
+    batch = _try(modality.processor, [[medium] for medium in behaviour.probes], is_sampled=True)
     if batch:
         behaviour.is_batched = True
         behaviour.joints = _find_joints(behaviour.outputs, batch)
     if modality.mark:
-        behaviour.company = _probe_company(modality, media, behaviour)
+        behaviour.company = _probe_company(modality, behaviour)
     if batch and behaviour.company is Company.NUMBERED:  # Training cannot check these against the index.
         behaviour.is_batched = batch.expansions == [output.expansions[0] for output in behaviour.outputs]
     return behaviour
@@ -120,7 +127,7 @@ def _check_call_in_training(modality: AnyModality, medium: Medium, expected: Out
         processor.convention = processor.convention._replace(needs_ids=needs_ids)
         output = _try(processor, [[medium.sampled()]], is_sampled=True)
         is_same_text = output is not None and output.expansions == expected.expansions
-        if output and is_same_text and _are_equal(output.media_features(), expected.media_features()):
+        if output and is_same_text and are_equal(output.media_features(), expected.media_features()):
             return
     raise Unsupported(f"it does not give the same tensors when it gets the same {modality.name} again")
 
@@ -135,10 +142,10 @@ def _find_joints(alone: Sequence[Output], batch: Output) -> dict[str, Joint | No
     return joints
 
 
-def _probe_company(modality: AnyModality, media: Sequence[Medium], behaviour: Behaviour) -> Company:
+def _probe_company(modality: AnyModality, behaviour: Behaviour) -> Company:
     """Returns what a second item in the sample changes. Few processors can stack videos of different lengths."""
     for pair in ((0, 1), (0, 0)):
-        together = _try(modality.processor, [[media[index].sampled() for index in pair]], is_sampled=True)
+        together = _try(modality.processor, [[behaviour.probes[index] for index in pair]], is_sampled=True)
         if together:
             break
     else:  # A record with several items will then be bad, with the processor's reason.
@@ -154,7 +161,7 @@ def _probe_company(modality: AnyModality, media: Sequence[Medium], behaviour: Be
     if not behaviour.is_batched and company is not Company.TIED:
         # Training will call it for each item, and join the results.
         try:
-            is_joinable = _are_equal(joined([each.media_features() for each in alone], {}), together.media_features())
+            is_joinable = are_equal(joined([each.media_features() for each in alone], {}), together.media_features())
         except Unjoinable:
             is_joinable = False
         if not is_joinable:
@@ -201,17 +208,6 @@ def _try(processor: Processor, samples: Sequence[Sequence[Medium]], is_sampled: 
         raise
     except Exception:  # Each processor has errors of its own.
         return None
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    if isinstance(one, dict):
-        features: Features = other
-        return one.keys() == features.keys() and all(_are_equal(one[name], features[name]) for name in one)
-    if isinstance(one, torch.Tensor):
-        return isinstance(other, torch.Tensor) and torch.equal(one, other)
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_are_equal, one, other))
-    return bool(torch.equal(torch.as_tensor(one), torch.as_tensor(other))) if one is not None else other is None
 
 
 def check_budget_has_effect(processor: Processor, modalities: Sequence[AnyModality], given: Keywords) -> None:

@@ -22,9 +22,10 @@ from ...keys import digest_of
 from ...storage.hub import ModelFiles
 from ..base import WRAPPERS, Pattern
 from ..budget import KEYWORD_GROUPS
-from ..decode import Pixels
+from ..decode import Pixels, Size
 from ..sound import Samples
 from . import voxtral
+from .blanks import ShapesOnly, without_spectrogram
 from .keywords import FRAME_LIMITS, HEARING_KEYWORDS, Keywords, KeywordTable, turns_hearing_off
 
 SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -75,6 +76,8 @@ class Medium(NamedTuple):
     """A video's sound, if the model hears it."""
     is_stand_in: bool = False
     """Whether it is a blank in the place of a video that could not be decoded."""
+    tiles: Sequence[Pixels] = ()
+    """The tiles of each frame, if a fast path has resized a video. Its `value` then has a shape and no pixels."""
 
     def sampled(self) -> "Medium":
         """Returns a video that the processor has seen with only the frames that it chose. Other media is unchanged."""
@@ -105,6 +108,8 @@ class Output(NamedTuple):
     """The text that each item's mark has become, for each sample."""
     texts: Sequence[str] = ()
     """The whole expanded text of each sample."""
+    resizes: Sequence[Size] = ()
+    """The sizes to which the processor has resized media without pixels, in order."""
 
     def media_features(self) -> Features:
         """Returns the features that describe the media, without those that describe the text."""
@@ -147,6 +152,9 @@ class _RecordingTokenizer:
     def __init__(self, tokenizer: Any, marks: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._id_of_mark = {mark: tokenizer.convert_tokens_to_ids(mark) for mark in marks if mark}
+        added = sorted(self._id_of_mark.keys() & tokenizer.get_added_vocab().keys(), key=len, reverse=True)
+        self._added_ids = [self._id_of_mark[mark] for mark in added]
+        self._run_of_marks = re.compile("|".join(f"({re.escape(mark)})+" for mark in added) or "(?!)")
         self._lock = threading.Lock()  # Each call sets the tokenizer's padding.
         self.recording = _Recording()
 
@@ -181,9 +189,26 @@ class _RecordingTokenizer:
         with self._lock:
             return list(self._tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
 
+    def ids_with_runs(self, text: str) -> NDArray[np.uint32]:
+        """Returns the same as `ids`, but tokenizes only one placeholder of each run. A video has many thousands."""
+        lengths = []
+
+        def first_of(run: re.Match[str]) -> str:
+            mark = run[run.lastindex or 0]
+            lengths.append(len(run[0]) // len(mark))
+            return mark
+
+        ids = np.array(self.ids(self._run_of_marks.sub(first_of, text)), np.uint32)
+        is_run = np.isin(ids, self._added_ids)
+        if is_run.sum() != len(lengths):  # A mark is part of a longer token.
+            return np.array(self.ids(text), np.uint32)
+        repeats = np.ones(len(ids), np.int64)
+        repeats[is_run] = lengths
+        return ids.repeat(repeats)
+
 
 class _RecordingPart:
-    """A _RecordingPart takes the place of an image processor, and records the keywords that it is called with."""
+    """A _RecordingPart takes the place of an image or video processor, and records the keywords of its call."""
 
     def __init__(self, part: Any) -> None:
         self._part = part
@@ -192,9 +217,9 @@ class _RecordingPart:
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self)["_part"], name)
 
-    def __call__(self, images: object, **keywords: object) -> object:
+    def __call__(self, *media: object, **keywords: object) -> object:
         self.keywords = keywords
-        return self._part(images, **keywords)
+        return self._part(*media, **keywords)
 
 
 class Processor:
@@ -230,6 +255,7 @@ class Processor:
         self.hears = False
         """Whether it is given the sound of each video."""
         self._called: Any = None
+        self._called_for_shapes: Any = None
 
     def with_options(self, options: Mapping[str, object]) -> "Processor":
         """Returns a Processor that passes these keywords to each call. It shares the tokenizer with this one."""
@@ -248,13 +274,24 @@ class Processor:
         if limits:  # Qwen3-VL accepts them in a call, but reads them only from its video processor.
             other._called.video_processor = copy.copy(self.parts["video"])
             vars(other._called.video_processor).update(limits)
+        other._called_for_shapes = without_spectrogram(other._called)
         return other
 
-    def run(self, samples: Sequence[Sample], *, with_ids: bool = False, is_sampled: bool = False) -> Output:
+    def run(
+        self, samples: Sequence[Sample], *, with_ids: bool = False, is_sampled: bool = False, is_silent: bool = False
+    ) -> Output:
         """Calls the processor on some samples.
 
         `with_ids` asks for the real ids of the text too. `is_sampled` says that videos have only their chosen frames.
+        `is_silent` says that all sounds are blanks, whose features need no values. Pictures and videos that need none
+        lie on the device `meta`.
         """
+        if not any(getattr(medium.value, "is_meta", False) for sample in samples for medium in sample):
+            return self._run(samples, with_ids, is_sampled, is_silent)
+        with ShapesOnly() as mode:
+            return self._run(samples, with_ids, is_sampled, is_silent)._replace(resizes=mode.resizes)
+
+    def _run(self, samples: Sequence[Sample], with_ids: bool, is_sampled: bool, is_silent: bool) -> Output:
         options = {**copy.deepcopy(self.call_options), "return_tensors": "pt"}
         if not self.marks:
             return self._run_image_processor(samples, options)
@@ -268,8 +305,9 @@ class Processor:
         if len(samples) > 1 and not recording.skips_tokenizing:
             options["text_kwargs"] = {"padding": True}
         texts = [self._text_for(sample) for sample in samples]
+        called = self._called_for_shapes if is_silent else self._called
         with _full_precision():
-            features = dict(self._called(text=texts, **options))
+            features = dict(called(text=texts, **options))
         return Output(features, self._expansions_in(recording.texts, samples), recording.texts)
 
     def _run_image_processor(self, samples: Sequence[Sample], options: Keywords) -> Output:
@@ -348,27 +386,27 @@ class Processor:
         if not match:
             raise Unsupported(f"it writes no special token for its media, only {expansion[:99]!r}")
         lead, middle, trail = match.groups()
-        return Pattern(np.array(self._recorder.ids(middle), np.uint32), lead, trail)
+        return Pattern(self._recorder.ids_with_runs(middle), lead, trail)
 
     def tokenizations(self, text: str) -> list[list[int]]:
         """Returns the ids of a text without the tokenizer's BOS and EOS, and with them."""
         return [self._recorder.ids(text, add_special_tokens) for add_special_tokens in (False, True)]
 
-    def image_settings(self) -> Keywords:
-        """Returns all the keywords with which the image processor is called, defaults included."""
+    def settings_for(self, medium: Medium) -> Keywords:
+        """Returns all the keywords with which the image or video processor is called for an item, defaults included."""
         from transformers.image_processing_utils import get_size_dict
         from transformers.image_utils import SizeDict
 
-        part = self.parts["image"]
+        part = self.parts[medium.kind]
         recording = _RecordingPart(part)
         recorded = copy.copy(self)
-        recorded.parts = {"image": recording}
+        recorded.parts = {medium.kind: recording}
         if self.marks:
             recorded._called = copy.copy(self._called)
-            recorded._called.image_processor = recording
-        recorded.run([[Medium.of_picture(np.zeros((64, 64, 3), np.uint8))]])
+            setattr(recorded._called, PART_NAMES[medium.kind], recording)
+        recorded.run([[medium]], is_sampled=True)
 
-        settings = {name: getattr(part, name, None) for name in self.keyword_table.of_kind["image"]}
+        settings = {name: getattr(part, name, None) for name in self.keyword_table.of_kind[medium.kind]}
         settings.update(recording.keywords)
         for name in ("size", "crop_size"):
             if settings.get(name) is not None and not isinstance(settings[name], SizeDict):
@@ -434,6 +472,18 @@ class Processor:
         except Exception:  # It may have no template, or one that takes only strings.
             return ""
         return with_item.removeprefix(without_item) if with_item.startswith(without_item) else ""
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """Returns whether two features, or two mappings of them, have the same values."""
+    if isinstance(one, dict):
+        features: Features = other
+        return one.keys() == features.keys() and all(are_equal(one[name], features[name]) for name in one)
+    if isinstance(one, torch.Tensor):
+        return isinstance(other, torch.Tensor) and torch.equal(one, other)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    return bool(torch.equal(torch.as_tensor(one), torch.as_tensor(other))) if one is not None else other is None
 
 
 @contextlib.contextmanager

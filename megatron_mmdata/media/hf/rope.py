@@ -14,8 +14,9 @@ import torch
 from ... import _native
 from ...errors import DataError, RecipeError
 from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions, item_ids
-from .modalities import ProcessorModality
-from .processor import Output, Processor, Unsupported, quiet
+from .joining import joined
+from .modalities import AnyModality, outlines_of, own_modality
+from .processor import Features, Output, Processor, Unsupported, quiet
 
 TENSOR_OF_ARGUMENT = {"second_per_grids": "video_second_per_grid", "audio_seqlens": "feature_attention_mask"}
 """These arguments of `get_rope_index` come from a tensor of another name among the processor's."""
@@ -27,8 +28,8 @@ class _Passage(NamedTuple):
 
     end: int
     """The index of the token after its last."""
-    rows: dict[str, slice]
-    """The passage's rows in each of the micro-batch's tensors of media."""
+    inputs: list[Features]
+    """What the model reads of the passage's items."""
     is_heard: bool = False
     """Whether its videos have their sound in them."""
 
@@ -45,18 +46,13 @@ class Rope:
         self._native_merge_size: int | None = None
         """The merge size of pictures, once native code is known to give their positions."""
         self._axes = 3
-        self._tensor_names: dict[str, set[str]] = {}
-        """The tensors that the model reads for each kind of media."""
-        self._ragged_kinds: set[str] = set()
-        """The kinds whose items have several rows in those tensors, such as one for each of MiniCPM-V's slices."""
 
-    def learn(self, kind: str, probes: Sequence[Output]) -> None:
-        """Notes what the model reads for a kind of media. Raises Unsupported if it cannot place the probes."""
+    def learn(self, modality: AnyModality, probes: Sequence[Output]) -> None:
+        """Tells a modality which of its tensors the model reads. Raises Unsupported if that cannot place the probes."""
         read = {TENSOR_OF_ARGUMENT.get(name, name) for name in self._arguments}
-        names = self._tensor_names[kind] = read & probes[0].media_features().keys()
+        names = read & probes[0].media_features().keys()
+        modality.put_in_outline(names)
         for probe in probes:
-            if any(len(probe.features[name]) != 1 for name in names):
-                self._ragged_kinds.add(kind)
             ids = probe.features["input_ids"][0]
             type_ids = {name: value[0] for name, value in probe.features.items() if name.endswith("type_ids")}
             try:
@@ -81,30 +77,28 @@ class Rope:
         starts = starts_run.nonzero()[:, 0].tolist()
         if len(starts) != len(probes):
             return
-        ours = _native.grid_positions([len(ids)], _token_grids(starts, grid_thw, merge_size))
+        ours = _native.grid_positions([len(ids)], _token_grids(starts, grid_thw.tolist(), merge_size))
         theirs = self._ask_model(ids, {}, {"image_grid_thw": grid_thw})
         if not theirs.is_floating_point() and ours.tolist() == theirs.tolist():
             self._native_merge_size = merge_size
 
     def positions(
-        self, documents: Mapping[int, Sequence[MediaItem]], layout: TokenLayout, loaded: Tensors, type_ids: Tensors
+        self, documents: Mapping[int, Sequence[MediaItem]], layout: TokenLayout, type_ids: Tensors
     ) -> torch.Tensor:
-        """Returns a micro-batch's positions, of shape [axes, slots]. `documents` has the items of each that has any."""
+        """Returns a micro-batch's positions, of shape [axes, slots]. `documents` has the items of each that has any.
+
+        They follow from the index alone, so every pipeline stage finds the same, whether or not an item decodes.
+        """
         grids: list[TokenGrid] = []
         for_the_model = {}
-        next_rows: dict[str, int] = {}
         for document, items in documents.items():
-            passages = self._passages(items, layout, next_rows)
+            passages = _passages(items, layout)
             if self._native_merge_size and all(item.modality.name == "image" for item in items):
                 starts = [first_placeholder_slot(item, layout) for item in items]
-                grid_thw = loaded["image_grid_thw"][passages[0].rows["image_grid_thw"]]
+                grid_thw = [row for each in passages[0].inputs for row in each["image_grid_thw"].tolist()]
                 grids += _token_grids(starts, grid_thw, self._native_merge_size)
             else:
                 for_the_model[document] = passages
-
-        for name, count in next_rows.items():
-            if count != len(loaded[name]):
-                raise Unsupported(f"{self._processor.name} makes a `{name}` whose rows cannot be matched to its items.")
 
         # Native code counts through the other documents as text, and the model's positions then replace those.
         positions = grid_positions(layout, grids)
@@ -115,7 +109,7 @@ class Rope:
             slots = slice(layout.first_slot(document), layout.first_slot(document) + len(ids))
             own_type_ids = {name: values[slots] for name, values in type_ids.items()}
             try:
-                of_document = self._positions_of_document(ids, own_type_ids, passages, loaded)
+                of_document = self._positions_of_document(ids, own_type_ids, passages)
             except (StopIteration, IndexError, ValueError, RuntimeError) as error:  # The first would end the epoch.
                 raise DataError(
                     f"The model of {self._processor.name} cannot find the positions of "
@@ -126,44 +120,14 @@ class Rope:
             positions[:, slots] = of_document
         return positions
 
-    def _passages(self, items: Sequence[MediaItem], layout: TokenLayout, next_rows: dict[str, int]) -> list[_Passage]:
-        """Returns a document's passages, and moves `next_rows` past the rows of its items in each tensor.
-
-        A document is one passage, unless it has both silent and heard videos. A model takes only one sort in a call.
-        """
-        passages = []
-        rows: dict[str, slice] = {}
-        is_heard = None
-        end = 0
-        for item in items:
-            modality = item.modality
-            assert isinstance(modality, ProcessorModality)
-            counts = dict.fromkeys(self._tensor_names[modality.name], 1)
-            if modality.name in self._ragged_kinds:
-                counts = {name: modality.count_rows(item.measure)[name] for name in counts}
-            if modality.name == "video":
-                has_sound = modality.has_sound(item_ids(item, layout))
-                if is_heard not in (None, has_sound):
-                    passages.append(_Passage(end, rows, bool(is_heard)))
-                    rows = {}
-                is_heard = has_sound
-                if has_sound:
-                    counts.update(dict.fromkeys(self._tensor_names["audio"], 1))
-            for name, count in counts.items():
-                first = next_rows.get(name, 0)
-                next_rows[name] = first + count
-                rows[name] = slice(rows[name].start if name in rows else first, first + count)
-            end = item.position + item.measure.tokens
-        return [*passages, _Passage(len(layout.ids(items[0].document)), rows, bool(is_heard))]
-
     def _positions_of_document(
-        self, ids: torch.Tensor, type_ids: Tensors, passages: Sequence[_Passage], loaded: Tensors
+        self, ids: torch.Tensor, type_ids: Tensors, passages: Sequence[_Passage]
     ) -> torch.Tensor:
         parts: list[torch.Tensor] = []
         start = 0
         for passage in passages:
             own_type_ids = {name: values[start : passage.end] for name, values in type_ids.items()}
-            media = {name: loaded[name][rows] for name, rows in passage.rows.items()}
+            media = joined(passage.inputs, {})
             positions = self._ask_model(ids[start : passage.end], own_type_ids, media, passage.is_heard)
             parts.append(positions + (parts[-1][:, -1].max() + 1) if parts else positions)
             start = passage.end
@@ -192,11 +156,33 @@ class Rope:
             return positions[:, 0]
 
 
-def _token_grids(starts: Sequence[int], grid_thw: torch.Tensor, merge_size: int) -> list[TokenGrid]:
+def _passages(items: Sequence[MediaItem], layout: TokenLayout) -> list[_Passage]:
+    """Returns the passages of the document that has these items.
+
+    A document is one passage, unless it has both silent and heard videos. A model takes only one sort in a call.
+    """
+    passages = []
+    inputs: list[Features] = []
+    is_heard = None
+    end = 0
+    for item, outline in zip(items, outlines_of(items), strict=True):
+        modality = own_modality(item.modality)
+        ids = item_ids(item, layout)
+        if modality.name == "video":
+            if is_heard not in (None, modality.has_sound(ids)):
+                passages.append(_Passage(end, inputs, bool(is_heard)))
+                inputs = []
+            is_heard = modality.has_sound(ids)
+        inputs.append({**outline, **modality.sound_lengths(ids)})
+        end = item.position + item.measure.tokens
+    return [*passages, _Passage(len(layout.ids(items[0].document)), inputs, bool(is_heard))]
+
+
+def _token_grids(starts: Sequence[int], grid_thw: Sequence[Sequence[int]], merge_size: int) -> list[TokenGrid]:
     """Turns a processor's grids of patches into grids of tokens that start at the given slots."""
     return [
         TokenGrid(start, frames, height // merge_size, width // merge_size)
-        for start, (frames, height, width) in zip(starts, grid_thw.tolist(), strict=True)
+        for start, (frames, height, width) in zip(starts, grid_thw, strict=True)
     ]
 
 
