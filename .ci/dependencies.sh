@@ -37,7 +37,7 @@ PYTHON
   follow_the_readme newest
   newest/bin/pip install --quiet pytest pytest-timeout av
   newest/bin/pip install --quiet --no-deps --target other 'tokenizers<1'
-  MMDATA_OTHER_TOKENIZERS=$scratch/other run_tests newest tokenizer_majors forks alignment captions cli_show collator
+  MMDATA_OTHER_TOKENIZERS=$scratch/other run_tests newest tokenizer_majors fast_engine forks alignment captions cli_show collator
 }
 
 floors() {

@@ -68,13 +68,10 @@ def timed(work: Callable[[], Any]) -> tuple[float, float, Any]:
     return time.perf_counter() - began, sum(os.times()[:4]) - spent, result
 
 
-def loader(folder: Path, tokenizer: str, fast: bool) -> Result:
+def loader(folder: Path, tokenizer: str) -> Result:
     from megatron_mmdata import Loader, Recipe
     from megatron_mmdata.media import images  # noqa: F401
-    from megatron_mmdata.tokenize import fastokens, huggingface  # noqa: F401
-
-    os.environ[fastokens.SWITCH] = str(int(fast))
-    assert fastokens.is_wanted() == fast, f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
+    from megatron_mmdata.tokenize import huggingface  # noqa: F401
 
     def first_batch() -> Loader:
         settings = {"seq_length": 1024, "tokenizer": tokenizer, "image": {"size": 32, "tokens": 16}}
@@ -124,9 +121,8 @@ def energon_prepare(folder: Path) -> Result:
 def main() -> None:
     gpt2 = hf_hub_download("openai-community/gpt2", "tokenizer.json")  # the download is not timed
     ours = {
-        "bytes as tokens": (loader, "bytes", False),
-        "GPT-2 by fastokens": (loader, gpt2, True),
-        "GPT-2 by tokenizers": (loader, gpt2, False),
+        "bytes as tokens": (loader, "bytes"),
+        "GPT-2": (loader, gpt2),
     }
     peers = {"a tarfile scan": (tarfile_scan,), "energon prepare": (energon_prepare,)}
     runs: dict[str, list[Result]] = {name: [] for name in ours | peers}

@@ -24,8 +24,18 @@ BENCHMARKS = (
     *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees
 )
 PACKAGES = (
-    *("torch", "megatron-core", "transformers", "tokenizers", "fastokens", "pillow"),
-    *("webdataset", "megatron-energon", "spdl", "nvidia-dali-cuda120", "zephon"),
+    *("torch", "megatron-core", "transformers", "tokenizers", "av", "pillow"),
+    *(
+        "webdataset",
+        "megatron-energon",
+        "spdl",
+        "nvidia-dali-cuda120",
+        "zephon",
+        "torchcodec",
+        "decord",
+        "soundfile",
+        "soxr",
+    ),
 )
 
 

@@ -17,10 +17,8 @@ MMDATA_CUDA=on "$python" -m pip install --no-cache-dir --constraint constraints.
 "$python" - <<'PY'
 import megatron_mmdata as mm
 from megatron_mmdata import _native
-from megatron_mmdata.tokenize import engines, fastokens
 
 assert _native.has_cuda, "the CUDA kernels were not built"
-assert engines.MAJOR or fastokens.is_wanted(), "neither tokenizers 1.x nor fastokens is there to index text"
 assert mm.ops.cu_seq_lens([2, 3]).tolist() == [0, 2, 5]
 PY
 echo "megatron-mmdata is installed with its CUDA kernels, beside torch $before"

@@ -142,6 +142,6 @@ def test_each_dependency_is_gathered_or_expected_on_the_machine():
     lists = re.findall(r"(?ms)^(?:requires|dependencies) = \[(.*?)\]$", settings)
     needed = set(re.findall(r'"([a-z][\w.-]*)[<>=;]', "".join(lists)))
     gathered = set(re.findall(r"(?m)^([\w.-]+)==", wheels.REQUIREMENTS.read_text()))
-    assert {"torch", "nanobind", "fastokens"} <= needed
+    assert {"torch", "nanobind", "sentencepiece"} <= needed
     assert needed <= gathered | set(wheels.ON_THE_MACHINE)
     assert not gathered & set(wheels.ON_THE_MACHINE)

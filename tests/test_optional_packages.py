@@ -10,7 +10,7 @@ from support import run, write_parquet
 
 import megatron_mmdata as mm
 
-OPTIONAL = ("av", "fastokens", "transformers", "torchvision", "num2words", "s3fs", "gcsfs", "adlfs", "datasets")
+OPTIONAL = ("av", "accelerate", "transformers", "torchvision", "num2words", "s3fs", "gcsfs", "adlfs", "datasets")
 PROGRAM = """
 import importlib.util, sys
 import tokenizers

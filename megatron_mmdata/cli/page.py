@@ -12,8 +12,11 @@ from PIL.Image import Image
 from PIL.ImageOps import contain
 
 from ..batch.fields import NO_LABEL
+from ..loader.loss_record import LossRecord
+from . import plots
 from .base import counted, printable
 from .drawing import Outline, draw
+from .losses import ShownLosses
 from .rows import ShownDocument, ShownMedia, ShownPiece, ShownRow
 
 MAX_SIDE = 448
@@ -66,12 +69,13 @@ figure.video img { height: 112px } figure.audio img { height: 80px }
 .next { border: 1px dashed var(--line) } .replaced { background: var(--replaced) }
 .masked { background: var(--masked); color: #fff; font-weight: 700; border-radius: 2px }
 del { color: var(--faint); margin-right: .2em } .masked, .replaced { padding: 0 1px }
+pre { background: var(--panel); padding: .6rem .75rem; font-size: 13px; white-space: pre-wrap }
 .chip { border: 1px solid var(--faint); border-radius: 1em; padding: 0 .5em; color: var(--faint); margin: 0 .2em }
 """
 
 
 class Page:
-    """A Page has a chart of how the rows are packed, and then each row's documents.
+    """A Page has the run's losses if they are known, a chart of how the rows are packed, and each row's documents.
 
     It takes one row at a time, so that only compressed pictures are kept.
     """
@@ -79,10 +83,32 @@ class Page:
     def __init__(self, seq_length: int) -> None:
         self._seq_length = seq_length
         self._hues: dict[str, int] = {}
+        self._losses: list[str] = []
         self._chart: list[str] = []
         self._sections: list[str] = []
         self._has_media = False
         self._has_alarms = False
+
+    def add_plots(self, record: LossRecord, step: int | None) -> None:
+        """Adds the plots of the loss over the run."""
+        hues = {name: self._hue_of(name) for name in plots.sources_in(record)}
+        line = f", and the dashed line is step {step}" if step else ""
+        self._losses.append(
+            f"<h2>Loss by step <small>Rings mark the spikes{line}.</small></h2>{plots.loss_plots(record, hues, step)}"
+        )
+
+    def add_worst(self, losses: ShownLosses) -> None:
+        """Adds a step's worst documents, and the lines that exclude them."""
+        self._losses.append(f"<h2>The worst documents <small>{losses.caption()}</small></h2>")
+        for rank, ranked in enumerate(losses.worst, 1):
+            heading = f"<p><b>{rank}.</b> <small>{losses.caption_of(ranked)}</small></p>"
+            if ranked.document:
+                article = _article(ranked.document, f"worst-{rank}", self._hue_of(ranked.source), figures="")
+            else:
+                article = f'<p><bdi>{_escape(ranked.id)}</bdi> <span class="alarm">is no longer in this row</span></p>'
+            self._losses.append(heading + article)
+        lines = _escape("\n".join(losses.exclude), keep_lines=True)
+        self._losses.append(f"<p>To exclude those at fault, add their lines to the recipe.</p><pre>{lines}</pre>")
 
     def add(self, row: ShownRow, pictures: Sequence[Sequence[Image]], outlines: Sequence[Sequence[Outline]]) -> None:
         """Adds a row. `pictures` has the frames of each of its media items in order, and `outlines` what is in them."""
@@ -92,7 +118,7 @@ class Page:
         articles = []
         for number, document in enumerate(row.documents):
             anchor = f"{row_anchor}-{number}"
-            hue = self._hues.setdefault(document.source, HUES[len(self._hues) % len(HUES)])
+            hue = self._hue_of(document.source)
             figures = "".join(_figure(item, *next(remaining)) for item in document.media)
             blocks.append(self._block(document, anchor, hue))
             articles.append(_article(document, anchor, hue, figures))
@@ -117,17 +143,25 @@ class Page:
         preamble = "".join(f'<p class="faint">{_escape(remark)}</p>' for remark in remarks)
         if warning:
             preamble += f'<p class="alarm">{_escape(warning, keep_lines=True)}</p>'
-        sections = "\n".join(self._sections)
         return (
             f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-            f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style></head>\n'
+            f'<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f"<style>{STYLE}{plots.STYLE}</style></head>\n"
             f'<body class="{objective}"><h1>{title}</h1>{preamble}'
+            f"{''.join(self._losses)}{self._rows(objective) if self._sections else ''}\n</body></html>\n"
+        )
+
+    def _hue_of(self, source: str) -> int:
+        return self._hues.setdefault(source, HUES[len(self._hues) % len(HUES)])
+
+    def _rows(self, objective: str) -> str:
+        sections = "\n".join(self._sections)
+        return (
             f"<h2>Packing <small>{self._seq_length:,} slots a row</small></h2>"
             f'<p class="legend">{self._chart_legend()}</p>'
             f"<nav>{''.join(self._chart)}</nav>"
-            f'<h2>Tokens</h2><p class="legend">{LEGENDS[objective]}</p>\n'
-            f"{sections}\n</body></html>\n"
+            f'<h2>Tokens</h2><p class="legend">{LEGENDS[objective]}</p>\n{sections}'
         )
 
     def _chart_legend(self) -> str:

@@ -347,6 +347,11 @@ class _YamlLoader(yaml.SafeLoader):
             )
         return node
 
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        # JSON escapes a character above U+FFFF as two surrogates, which YAML would leave apart.
+        text = str(super().construct_scalar(node))
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, object]:
         seen = set()
         for key, _ in node.value:
