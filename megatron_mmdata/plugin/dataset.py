@@ -25,7 +25,7 @@ from ..batch.batch import Batch, map_tensors
 from ..batch.builder import CPU, Compact
 from ..batch.kernels import resolve_device
 from ..errors import RecipeError
-from ..loader.batcher import Batcher, pinned
+from ..loader.batcher import Batcher, StageOnly, pinned
 from ..loader.parcel import packed
 from ..models.inputs import Arguments
 from ..plan.balance import BalanceSpec
@@ -55,7 +55,7 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         topology: Topology,
         convert: Convert | None,
         whole_rows: bool,
-        stage_only: bool,
+        stage_only: StageOnly,
         dealing: BalanceSpec | None = None,
         found: torch.Tensor | None = None,
         key: str | None = None,

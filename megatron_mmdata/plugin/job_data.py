@@ -12,6 +12,7 @@ import torch
 
 from ..errors import DataError
 from ..index.room import check_room_for_run
+from ..loader.batcher import StageOnly
 from ..loader.loader import Loader
 from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
@@ -122,7 +123,10 @@ class JobData:
         style = job.style(self.recipe)
         # A model with media may slice for itself, and `get_batch` does it for one that does not.
         self._whole_rows = style != "batch" or self.recipe.has_media
-        self._stage_only = style == "batch" and not job.mtp_num_layers  # MTP may want tokens on a middle stage
+        # MTP and other styles may want tokens and grids on a middle stage, but never pixels.
+        self._stage_only: StageOnly = True if style == "batch" and not job.mtp_num_layers else "media"
+        if style == "llava":  # its script broadcasts the pictures on every stage, and fails on an empty tensor
+            self._stage_only = False
         self._reading_topology = self.topology
         self._convert: Convert | None = None
         if job.scheduler:  # it slices, and chooses what each stage gets
