@@ -15,7 +15,7 @@ ENCODERS = {
     "h264 open GOP": ("libx264", {"preset": "veryfast", "x264-params": f"{X264}:open-gop=1:keyint=22:min-keyint=22"}),
     "h264 interlaced": ("libx264", {"preset": "veryfast", "x264-params": f"{X264}:interlaced=1"}),
     "h264 intra refresh": ("libx264", {"preset": "veryfast", "x264-params": f"{X264}:intra-refresh=1:ref=1"}),
-    "h264 all intra": ("libx264", {"preset": "veryfast", "x264-params": "keyint=1:threads=1"}),
+    "h264 large": ("libx264", {"preset": "ultrafast", "x264-params": f"{X264}:qp=2"}),
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": f"{X265}:open-gop=0"}),
     "hevc open GOP": ("libx265", {"preset": "ultrafast", "x265-params": f"{X265}:keyint=22:min-keyint=22"}),
     "hevc layers": ("libx265", {"preset": "ultrafast", "x265-params": f"{X265}:temporal-layers=3"}),
@@ -45,7 +45,7 @@ def filmed(folder, encoder, container="mp4", frames=70, size=(96, 64), timing="e
     times = gaps.cumsum() - gaps[0] - (7 if timing == "trimmed" else 0)
     with av.open(str(path), "w", kind, options=container_options) as output:
         stream = output.add_stream(codec, RATE, options=options)
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         stream.codec_context.thread_count = 1
         audio = output.add_stream("aac", 16_000, layout="mono") if sound else None
         for number, time in enumerate(times.tolist()):

@@ -4,9 +4,8 @@ A frame comes out as a player would show it, as uint8 RGB of shape [height, widt
 Bad.
 """
 
-import contextlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
@@ -22,7 +21,7 @@ from .frames import decode_at, with_size
 from .lanes import map_on_spare_cores
 from .packets import read_timeline
 from .sound import FRAME_LIST_MAGIC
-from .timeline import Timeline, Timing
+from .timeline import Timeline
 from .tracks import read_track
 
 Result = TypeVar("Result")
@@ -103,25 +102,6 @@ def _or_bad(call: Callable[[], Result]) -> Result | Bad:
         return call()
     except Bad as bad:
         return Bad(bad.cause)  # The traceback would hold the decoder's frames.
-
-
-class _Clip:
-    def __init__(self, data: MediaData) -> None:
-        self._data = with_timeline(as_blob(data))
-        self._timeline = timeline_of(self._data)
-        self.frame_count, self.rate = self._timeline.frame_count, self._timeline.rate
-        self.seconds = self._timeline.seconds
-
-    def timing(self) -> Timing:
-        return self._timeline.timing()
-
-    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
-        return iter(decode_frames(self._data, numbers))
-
-
-@contextlib.contextmanager
-def open_clip(data: MediaData) -> Iterator[_Clip]:
-    yield _Clip(data)
 
 
 def frame_list(frames: Sequence[Blob], rate: float) -> Blob:

@@ -13,8 +13,9 @@ from ..runtime.threads import sleep_or_cancel
 from .blob_file import BlobFile
 from .decode import MAX_PIXELS, Pixels
 from .lanes import map_on_spare_cores
+from .packets import depends_on_first_packet
 from .timeline import Display, Timeline
-from .tracks import Track, on_this_thread, read_track
+from .tracks import WITHOUT_PROBING, Track, on_this_thread, read_track
 
 Result = TypeVar("Result")
 
@@ -23,6 +24,7 @@ CONTAINER_SHARE = 1 / 16
 """A container's own bytes around a packet are expected to be no more than these, and this share of the packet."""
 SPARE_SHARE = 0.05
 """The place of a frame between two keyframes is estimated, and so much more of their distance is fetched."""
+MAX_REORDER_DEPTH = 16
 HEVC_WITH_ONE_LAYER = re.compile(rb"\x40\x01.[\x00\x01]\xff\xff", re.DOTALL)
 """This matches the start of a video parameter set that declares one layer, and one temporal sub-layer."""
 
@@ -50,6 +52,7 @@ def decode_at(
     """Returns what `convert` makes of the frame at each time. The runs are spread over the spare cores."""
     runs = runs_of(timeline, times)
     file.expect(filter(None, (_bytes_of(run, timeline) for run in runs)))
+    options = None if timeline.needs_probing else WITHOUT_PROBING
     idle: list[tuple[Decoder, contextlib.ExitStack]] = []
 
     def decode(run: Run) -> list[Result]:
@@ -59,7 +62,7 @@ def decode_at(
                 decoder, opened = idle.pop()
                 closing.enter_context(opened)
             except IndexError:
-                decoder = Decoder(closing.enter_context(read_track(file.reopen(), "video")), timeline)
+                decoder = Decoder(closing.enter_context(read_track(file.reopen(), "video", options)), timeline)
             results = [convert(pixels) for pixels in decoder.pixels(run)]
             idle.append((decoder, closing.pop_all()))
         return results
@@ -121,8 +124,9 @@ class Decoder:
         # may hold several frames, or their decoders cannot be told to skip one packet and not the next.
         is_plain_hevc = self._codec.name == "hevc" and HEVC_WITH_ONE_LAYER.search(self._codec.extradata or b"")
         self._may_skip = self._codec.name == "h264" or bool(is_plain_hevc)
-        if self._codec.name == "h264" and "444" in (self._codec.pix_fmt or ""):
-            # FFmpeg makes up for a fault in old versions of x264, if it has seen the first packet, which names them.
+        if self._codec.name == "h264" and not timeline.needs_probing:  # A stream need not declare this.
+            self._codec.options = {"has_b_frames": str(min(timeline.reorder_depth, MAX_REORDER_DEPTH))}
+        if depends_on_first_packet(self._codec):
             track.seek(min(0.0, track.origin()))
             next(self._container.decode(self._stream), None)
 
@@ -164,7 +168,7 @@ class Decoder:
         try:
             for packet in self._packets_from(run.keyframe):
                 sleep_or_cancel()
-                if not packet.size or packet.pts is None or (packet.dts or 0) > max(0, run.times[-1]):
+                if not packet.size or packet.pts is None:
                     return
                 if self._may_skip:
                     self._codec.skip_frame = "DEFAULT" if packet.pts in unread else "NONREF"
@@ -190,7 +194,7 @@ class Decoder:
             for packet in packets:
                 if packet.is_keyframe and packet.pts == time:
                     return itertools.chain([packet], packets)
-                if packet.dts is not None and packet.dts > time:
+                if packet.is_keyframe and (packet.pts is None or packet.pts > time):
                     break
         return iter(())
 

@@ -18,7 +18,7 @@ from ..formats.records import Bad
 from .blob_file import BlobFile
 from .blobs import WHOLE, Stretch
 from .timeline import KEYFRAME, Timeline
-from .tracks import Track, read_track
+from .tracks import WITHOUT_PROBING, Track, read_track
 
 TIME_SLACK = 0.001
 """Times that differ by fewer seconds count as one, since Matroska rounds them to milliseconds."""
@@ -27,12 +27,14 @@ MAX_EVEN_FRAMES = 1 << 18
 """A video of variable rate is given no faster rate and no more frames than these, unless it has them on average."""
 COMPARED_PACKETS = 2
 """An MP4's headers are trusted if so many of its first packets are as they say."""
-HEADER_OPTIONS = {"fflags": "+noparse", "probesize": "32", "codec_whitelist": "none"}
+HEADER_OPTIONS = {"fflags": "+noparse", **WITHOUT_PROBING}
 """These options keep FFmpeg from looking into the packets."""
-CODECS_WITH_LISTED_DURATIONS = ("h264", "hevc", "av1")
+CODECS_WITH_LISTED_DURATIONS = ("h264", "hevc", "libdav1d")
 """For other codecs, FFmpeg may ignore the durations in an MP4's headers, and give every packet the usual one."""
 CONTAINERS_WITHOUT_TIMES = ("avi", "mpeg")
 """These do not store when each frame is shown, so FFmpeg guesses."""
+SELF_DESCRIBING_CODECS = ("h264", "hevc", "vp9", "libdav1d")
+"""In an MP4 or a Matroska file, the header and a keyframe say all that their decoders need."""
 BOX_HEADER = struct.Struct(">I4sQ")
 """An MP4 is a row of boxes. Each starts with its size and its type, and with a larger size if the first is 1."""
 
@@ -45,8 +47,7 @@ class _Packets(NamedTuple):
     keyframes: NDArray[np.void]
     """These are as a Timeline has them."""
     last_duration: int
-    is_reordered: bool
-    """Whether some frame is stored after one that is shown later."""
+    reorder_depth: int
 
     @property
     def first_keyframe_time(self) -> int:
@@ -91,15 +92,26 @@ def read_timeline(track: Track, file: BlobFile, stretch: Stretch) -> Timeline:
         rate = _evened_rate(np.diff(within) * tick, len(within) / seconds, rate, seconds)
         instants = start + np.arange(max(1, round(seconds * rate))) / (rate * tick)
         within = times[(np.searchsorted(times, instants + TIME_SLACK / tick, "right") - 1).clip(0)]
-    stores_times = packets.is_reordered and container.format.name not in CONTAINERS_WITHOUT_TIMES
+    codec = stream.codec_context
+    stores_times = packets.reorder_depth > 0 and container.format.name not in CONTAINERS_WITHOUT_TIMES
+    has_true_times = stores_times or not codec.has_b_frames
+    has_full_header = "mp4" in container.format.name or "matroska" in container.format.name
+    is_self_describing = codec.name in SELF_DESCRIBING_CODECS and not depends_on_first_packet(codec)
     return Timeline(
         rate=rate,
         frame_times=within,
         time_base=stream.time_base,
         has_even_rate=has_even_rate,
-        has_true_times=stores_times or not stream.codec_context.has_b_frames,
+        has_true_times=has_true_times,
+        needs_probing=not (has_true_times and has_full_header and is_self_describing),
+        reorder_depth=packets.reorder_depth,
         keyframes=packets.keyframes,
     )
+
+
+def depends_on_first_packet(codec: Any) -> bool:
+    """Returns whether a video may have the fault of an old x264, which FFmpeg undoes if it has seen that version."""
+    return codec.name == "h264" and "444" in (codec.pix_fmt or "")
 
 
 def _is_even(times: NDArray[np.int64], duration: float, interval: float) -> bool:
@@ -156,7 +168,8 @@ def _summarize(demuxed: Iterable[Any], end: float = math.inf) -> _Packets | None
     shown = sorted(times)
     gap_before = shown[-1] - shown[-2] if len(shown) > 1 else 1
     after_last = (shown[-1] + (last_duration or gap_before), _position_of(last_packet) + last_packet.size, 0)
-    return _Packets(shown, np.array([*sorted(keyframes), after_last], KEYFRAME), last_duration, shown != times)
+    reorder_depth = int((np.argsort(times, kind="stable") - np.arange(len(times))).max())
+    return _Packets(shown, np.array([*sorted(keyframes), after_last], KEYFRAME), last_duration, reorder_depth)
 
 
 def _position_of(packet: Any) -> int:
@@ -180,7 +193,7 @@ def _listed_in_headers(track: Track, file: BlobFile, first: list[Any], bounds: l
         return None
     if not packets or not packets.last_duration:
         return None
-    has_listed_durations = track.stream.codec_context.codec.canonical_name in CODECS_WITH_LISTED_DURATIONS
+    has_listed_durations = track.stream.codec_context.name in CODECS_WITH_LISTED_DURATIONS
     return packets if has_listed_durations or packets.last_duration == first[0].duration else None
 
 

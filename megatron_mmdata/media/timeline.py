@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 KEYFRAME = np.dtype([("time", "<i8"), ("position", "<i8"), ("size", "<i8")])
 """A keyframe's position is the byte of the file at which its packet starts, or -1 if the container does not say."""
-HEADER = struct.Struct("<IIdqq??d???qqqBq")
+HEADER = struct.Struct("<IIdqq???Id???qqqBq")
 """A stored Timeline has this header, then its keyframes, and then the gaps between its frames unless all are equal."""
 
 
@@ -55,6 +55,10 @@ class Timeline:
     """Whether the file's own frames have the `rate`, so that none is repeated or left out."""
     has_true_times: bool = False
     """Whether each packet has the time at which its frame is shown. Some files store only the order of decoding."""
+    needs_probing: bool = True
+    """Whether FFmpeg has to decode the first frames when it opens the file, to learn how to decode any."""
+    reorder_depth: int = 0
+    """The most frames that a decoder has to hold back, to give them in the order in which they are shown."""
     display: Display = AS_STORED
     keyframes: NDArray[np.void] = field(default_factory=lambda: np.empty(0, KEYFRAME))
     """A KEYFRAME for each frame at which decoding can start, and a last one that says where the packets end."""
@@ -89,7 +93,7 @@ class Timeline:
         gap_bytes = 0 if (gaps == max_gap).all() else np.min_scalar_type(max_gap).itemsize
         header = HEADER.pack(
             *(self.height, self.width, self.rate, self.time_base.numerator, self.time_base.denominator),
-            *(self.has_even_rate, self.has_true_times, *self.display),
+            *(self.has_even_rate, self.has_true_times, self.needs_probing, self.reorder_depth, *self.display),
             *(self.frame_count, self.frame_times.item(0), max_gap, gap_bytes, len(self.keyframes)),
         )
         return header + self.keyframes.tobytes() + (gaps.astype(f"<u{gap_bytes}").tobytes() if gap_bytes else b"")
@@ -97,7 +101,7 @@ class Timeline:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Timeline":
         height, width, rate, numerator, denominator, has_even_rate, has_true_times, *rest = HEADER.unpack_from(data)
-        *display, frame_count, first_time, max_gap, gap_bytes, keyframe_count = rest
+        needs_probing, reorder_depth, *display, frame_count, first_time, max_gap, gap_bytes, keyframe_count = rest
         keyframes = np.frombuffer(data, KEYFRAME, keyframe_count, HEADER.size)
         gaps = np.full(frame_count - 1, max_gap)
         if gap_bytes:
@@ -110,6 +114,8 @@ class Timeline:
             time_base=Fraction(numerator, denominator),
             has_even_rate=has_even_rate,
             has_true_times=has_true_times,
+            needs_probing=needs_probing,
+            reorder_depth=reorder_depth,
             display=Display(*display),
             keyframes=keyframes,
         )

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 DEMUXERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,gif,wav,flac,mp3,aac,aiff,w64"
 """Playlists are left out, because a record could use one to make FFmpeg read other files or URLs."""
+WITHOUT_PROBING = {"probesize": "32", "codec_whitelist": "none"}
+"""With these options, FFmpeg decodes nothing when it opens a file, and reads no more than one packet."""
 MICROSECONDS = 1_000_000
 
 

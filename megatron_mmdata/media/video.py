@@ -58,8 +58,7 @@ class Videos(Visual):
             self.index_settings["bucket_frames"] = [bucket.frames for bucket in settings.buckets]
         if settings.augment:
             self.decode_settings["augment"] = settings.augment
-        if settings.decode != "exact":
-            self.decode_settings["decode"] = settings.decode
+        self.decode_settings["decode"] = settings.decode
         # Without patches, the videos of a micro-batch that have `frames` or a bucket stack, and so have one length.
         if not settings.buckets and (self.has_grid or not settings.frames):
             self.budget_keywords += FRAME_KEYWORDS
