@@ -39,6 +39,8 @@ def filmed(folder, encoder, container="mp4", frames=70, size=(96, 64), timing="e
     path = folder / "-".join(map(str, (encoder, container, frames, *size, timing, grain, sound))).replace(" ", "_")
     kind, container_options = CONTAINERS.get(container, (container, {}))
     codec, options = ENCODERS[encoder]
+    if codec == "libsvtav1" and codec not in av.codecs_available:  # The oldest PyAV has another encoder.
+        codec, options = "libaom-av1", {"g": "20", "cpu-used": "8"}
     rng = np.random.default_rng(0)
     texture = rng.integers(0, 200, (size[1] // 4, size[0] // 4, 3), np.uint8).repeat(4, 0).repeat(4, 1)
     gaps = rng.choice([1, 1, 2, 5], frames) if timing == "variable" else np.ones(frames, int)

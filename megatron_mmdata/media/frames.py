@@ -58,11 +58,9 @@ def decode_at(
     def decode(run: Run) -> list[Result]:
         # A decoder is closed only by the thread that has it, since a cancelled caller does not wait for the others.
         with contextlib.ExitStack() as closing:
-            try:
-                decoder, opened = idle.pop()
-                closing.enter_context(opened)
-            except IndexError:
-                decoder = Decoder(closing.enter_context(read_track(file.reopen(), "video", options)), timeline)
+            decoder, opened = _pop(idle) or (None, contextlib.ExitStack())
+            closing.enter_context(opened)
+            decoder = decoder or Decoder(closing.enter_context(read_track(file.reopen(), "video", options)), timeline)
             results = [convert(pixels) for pixels in decoder.pixels(run)]
             idle.append((decoder, closing.pop_all()))
         return results
@@ -70,14 +68,21 @@ def decode_at(
     try:
         decoded = map_on_spare_cores(decode, runs)
     finally:
-        with contextlib.suppress(IndexError):
-            while True:
-                idle.pop()[1].close()
+        while unused := _pop(idle):
+            unused[1].close()
     return {
         time: result
         for run, results in zip(runs, decoded, strict=True)
         for time, result in zip(run.times, results, strict=True)
     }
+
+
+def _pop(shared: list[Result]) -> Result | None:
+    """Takes an item from a list that other threads may empty at any moment."""
+    try:
+        return shared.pop()
+    except IndexError:
+        return None
 
 
 def _bytes_of(run: Run, timeline: Timeline) -> range | None:
@@ -201,6 +206,21 @@ class Decoder:
     def _decode_all(self, run: Run) -> Iterator[Any]:
         """Decodes every frame from the keyframe on, and yields for each time the first that is not shown before it."""
         starts = self._seek_times(run.keyframe)
+        frame, following = self._decode_from(starts, run.times[0])
+        may_go_back = self._timeline.has_true_times and len(starts) > 1
+        for time in run.times:
+            frame = _advance(frame, following, time)
+            # In an open GOP, a decoder may withhold a frame unless it has started from the keyframe before.
+            if may_go_back and (frame is None or frame.pts > time):
+                may_go_back = False
+                frame, following = self._decode_from(starts[1:], time)
+                frame = _advance(frame, following, time)
+            if frame is None:
+                raise Bad("its video ends before its last frame")
+            yield frame
+
+    def _decode_from(self, starts: list[int], time: int) -> tuple[Any, Iterator[Any]]:
+        """Returns a frame and those after it, from the first of the starts that gives one at or before a time."""
         for start in starts:
             self._container.seek(start, stream=self._stream)
             packets = self._container.demux(self._stream)
@@ -208,15 +228,9 @@ class Decoder:
                 packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
             following = (frame for packet in packets for frame in packet.decode() if frame.pts is not None)
             frame = next(following, None)
-            if frame is not None and frame.pts <= run.times[0]:
+            if frame is not None and frame.pts <= time:
                 break
-        for time in run.times:
-            while frame is not None and frame.pts < time:
-                sleep_or_cancel()
-                frame = next(following, None)
-            if frame is None:
-                raise Bad("its video ends before its last frame")
-            yield frame
+        return frame, following
 
     def _seek_times(self, keyframe: int) -> list[int]:
         """Returns the times to try for a keyframe: its own, an earlier one and the start, as a seek may land late."""
@@ -225,3 +239,11 @@ class Decoder:
         second_before = times.item(0) - round(1 / self._timeline.time_base)
         earlier = times.item(keyframe - 1) if keyframe else max(start, second_before)
         return list(dict.fromkeys([times.item(keyframe), earlier, start]))
+
+
+def _advance(frame: Any, following: Iterator[Any], time: int) -> Any:
+    """Returns the first frame, from this one on, that is not shown before a time. It is None if the video ends."""
+    while frame is not None and frame.pts < time:
+        sleep_or_cancel()
+        frame = next(following, None)
+    return frame
