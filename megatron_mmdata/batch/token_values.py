@@ -30,8 +30,10 @@ Places = NDArray[np.int64]
 """Places give each token the number of its value, or NO_VALUE."""
 
 NO_VALUE = -1
-USUAL_NAME = re.compile("logit|logp|log_prob|advantage|teacher|top_?k|per_token|token_level", re.IGNORECASE)
+TOKEN_NAME = re.compile("logit|logp|log_prob|advantage|teacher|top_?k|per_token|token_level", re.IGNORECASE)
 """A field with such a name is expected to have a value for each token, unless it has one size in every record."""
+DOCUMENT_NAME = re.compile("embed|latent|vector|pooled|t5", re.IGNORECASE)
+"""A field with such a name and one size in every record is expected to describe the whole document."""
 MAX_SHORT_LENGTH = 16
 """With so many Covers, one fits a short list by chance. A longer matrix does not have its number of rows by chance."""
 WIDER_TYPES = {
@@ -270,10 +272,11 @@ def _is_per_token(
     field: str, path: Path, entries: Sequence[_Entry], fitting: Sequence[_Entry], declared: str | None
 ) -> bool:
     """Returns whether it is more than chance that some entries fit their records, and raises if that is unclear."""
-    has_usual_name = bool(USUAL_NAME.search(".".join(path)))
+    name = ".".join(path)
+    has_token_name = bool(TOKEN_NAME.search(name))
     has_one_size = len({len(entry.values) for entry in entries}) == 1
     if len(fitting) <= len(entries) / 2:
-        if declared or (has_usual_name and not has_one_size and as_numbers(entries[0].values)):
+        if declared or (has_token_name and not has_one_size and as_numbers(entries[0].values)):
             fitting_ids = {id(entry) for entry in fitting}
             record, values = next(entry for entry in entries if id(entry) not in fitting_ids)
             raise RecipeError(
@@ -283,11 +286,13 @@ def _is_per_token(
             )
         return False
 
-    if len({len(entry.values) for entry in fitting}) > 1 or has_usual_name:
+    if has_one_size and DOCUMENT_NAME.search(name):
+        return False
+    if len({len(entry.values) for entry in fitting}) > 1 or has_token_name:
         return True
     if has_one_size and len(fitting) < len(entries):  # it keeps its size where a document has another
         return False
-    record, values = fitting[0]
+    record, values = fitting[0]  # all that fit have this length, so only its size can tell
     if len(values) <= MAX_SHORT_LENGTH and len(values) != len(record.tokens):
         return False
     if len(values) > MAX_SHORT_LENGTH and values_in(values[0], False) is not None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from ..batch.batch import Batch
+from ..batch.batch import Batch, map_tensors
 from ..batch.builder import Builder, Compact
 from ..batch.kept import KeptFields, KeptSegment
 from ..batch.token_values import KeptRecord
@@ -311,7 +311,8 @@ class _SampleEncoder:
         if not isinstance(sample, Mapping):
             return sample
         row = {
-            name: _as_kept(value) if name in self._kept_names else _as_stored(value) for name, value in sample.items()
+            name: map_tensors(value, _as_kept) if name in self._kept_names else _as_stored(value)
+            for name, value in sample.items()
         }
         if self._guesses_fields and row.get("input_ids") is not None:
             # `datasets` keeps a text beside the ids that `map` made of it.
@@ -343,11 +344,9 @@ class _SampleEncoder:
             raise DataError(f"Sample {number} of the batch is unusable: {causes[first]}. Filter it out.")
 
 
-def _as_kept(value: object) -> object:
-    """Returns a `keep` field's value in a form that the Encoder reads, in which a tensor keeps its type."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    tensor = value.detach().cpu().contiguous()
+def _as_kept(tensor: torch.Tensor) -> object:
+    """Returns a tensor of a `keep` field in a form that the Encoder reads, and in which it keeps its type."""
+    tensor = tensor.detach().cpu().contiguous()
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in TORCH_ITEM_BYTES:
         return tensor.numpy()

@@ -21,7 +21,7 @@ from ..runtime import process
 from ..stream.fingerprint import saved_fingerprint
 from ..stream.resume import Resume
 from ..stream.stream import Stream, stats_of
-from .batcher import Batcher, Prefetcher
+from .batcher import Batcher, Prefetcher, StageOnly
 from .bottleneck import BottleneckWatch
 
 TASK_SLOTS = 1 << 19
@@ -60,7 +60,9 @@ class Loader:
         whole_rows: Leaves cp slicing to the model.
         broadcast: Each rank reads for itself, with no process group, unless this is True. Then one rank of each
             pipeline stage reads for its tp and cp ranks, and with "pp" for the later stages too.
-        stage_only: Leaves out what this pipeline stage has no use for. Broadcasting implies it.
+        stage_only: True leaves out all that this pipeline stage has no use for, and broadcasting implies it. The
+            default, "media", leaves out only the pixels and sounds of a middle stage, which then decodes nothing.
+            False gives every stage everything.
         source: The name of a source or a group, to get its held-out rows alone.
         global_batch_size: Deals each step's rows to the dp ranks by `cost`, so that none waits long for another.
             For a ramp-up, it maps rows to the size from there on.
@@ -82,7 +84,7 @@ class Loader:
         device: torch.device | str = "cpu",
         whole_rows: bool = False,
         broadcast: bool | str = False,
-        stage_only: bool | None = None,
+        stage_only: StageOnly | None = None,
         source: str | None = None,
         global_batch_size: int | BatchSizes | None = None,
         cost: Cost | RowCost | None = None,
@@ -118,7 +120,7 @@ class Loader:
             topology=self.topology,
             device=self.device,
             whole_rows=whole_rows,
-            stage_only=bool(broadcast) if stage_only is None else stage_only,
+            stage_only=(True if broadcast else "media") if stage_only is None else stage_only,
         )
         self._start(*self._open(consumed=consumed, state=state))
         self._channel = Channel(self.topology, across_stages=broadcast == "pp") if broadcast else None

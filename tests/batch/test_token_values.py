@@ -11,7 +11,7 @@ import torch
 from media_support import write_tar
 from record_support import write
 from safetensors.torch import save as safetensors_bytes
-from support import PAD, X, numbered, one_pass, random_lengths, recipe_for, take, write_parquet
+from support import PAD, TESTS, X, numbered, one_pass, random_lengths, recipe_for, take, torchrun, write_parquet
 from trainer_support import flags_for
 
 import megatron_mmdata as mm
@@ -200,7 +200,7 @@ def test_a_length_that_fits_by_chance(tmp_path):
     assert sorted(map(len, fields_of([2, 7, 8, 9, 12], None))) == [1, 1, 2, 3, 3]
     with pytest.raises(mm.RecipeError, match=r"`keep_per: \{v: token\}` or `keep_per: \{v: document\}`"):
         fields_of([4, 4, 4], 4)
-    assert fields_of([4, 4, 4], 4, keep_per={"v": "document"}).shape == (3, 4)
+    assert fields_of([4] * 3, 4, keep_per={"v": "document"}).shape == fields_of([4] * 3, 4, "embedding").shape == (3, 4)
     assert (
         fields_of([4, 4, 4], 4, keep_per={"v": "token"}).shape == fields_of([4] * 3, 4, "advantages").shape == (1, 64)
     )
@@ -275,3 +275,14 @@ def test_the_provider(tmp_path, kind):
     for _ in range(3):
         arguments, inputs = mm.get_batch(data, device="cpu")
         check(inputs["fields"]["v"], inputs["field_masks"]["v"], arguments["input_ids"], arguments["input_ids"] > 0)
+
+
+@pytest.mark.launch
+def test_broadcasting(tmp_path):
+    sources = [{"path": str(write(tmp_path / "kept", with_values(DOCUMENTS))), "keep": ["v"]}]
+    (tmp_path / "recipe.json").write_text(json.dumps({"seq_length": 16, "tokenizer": TOKENIZER, "sources": sources}))
+    torchrun(2, TESTS / "ranks/token_values.py", tmp_path, fork=True, timeout=200)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    for values, mask, ids in first + second:
+        check(values, mask, ids, ids != PAD)
+    assert first[0][2].shape == (1, 8) and not torch.equal(first[0][2], second[0][2])
