@@ -15,7 +15,7 @@ from .decode import MAX_PIXELS, Pixels
 from .lanes import map_on_spare_cores
 from .packets import depends_on_first_packet
 from .timeline import Display, Timeline
-from .tracks import WITHOUT_PROBING, Track, on_this_thread, read_track
+from .tracks import WITHOUT_PROBING, Track, read_track
 
 Result = TypeVar("Result")
 
@@ -124,7 +124,7 @@ class Decoder:
         self._container, self._stream = track
         self._codec = self._stream.codec_context
         self._timeline = timeline
-        self._reformatter = VideoReformatter()
+        self._reformatter: Any = VideoReformatter()
         # In HEVC, a higher sub-layer may refer to a frame that is marked as no reference. The packets of other codecs
         # may hold several frames, or their decoders cannot be told to skip one packet and not the next.
         is_plain_hevc = self._codec.name == "hevc" and HEVC_WITH_ONE_LAYER.search(self._codec.extradata or b"")
@@ -161,7 +161,12 @@ class Decoder:
         if width * frame.height > MAX_PIXELS:
             raise Bad(f"its frames are shown as {width}x{frame.height}, more than the limit of {MAX_PIXELS:,} pixels")
         scaling = {} if width == frame.width else {"width": width, "height": frame.height, "interpolation": "BICUBIC"}
-        converted: Any = on_this_thread(self._reformatter.reformat, frame, format="rgb24", **scaling)
+        # FFmpeg would start a thread for each core. They live until a garbage collection, and a collection in a forked
+        # DataLoader worker would wait for them for ever.
+        try:
+            converted = self._reformatter.reformat(frame, format="rgb24", threads=1, **scaling)
+        except TypeError:  # An older PyAV has no such option.
+            converted = self._reformatter.reformat(frame, format="rgb24", **scaling)
         pixels: Pixels = converted.to_ndarray()
         if display.is_transposed:
             pixels = pixels.transpose(1, 0, 2)

@@ -3,15 +3,13 @@
 import contextlib
 import os
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import RecipeError
 from ..formats.records import Bad
 from .blob_file import open_blob
 from .blobs import MediaData
-
-Result = TypeVar("Result")
 
 DEMUXERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,gif,wav,flac,mp3,aac,aiff,w64"
 """Playlists are left out, because a record could use one to make FFmpeg read other files or URLs."""
@@ -117,15 +115,3 @@ def extent_of(data: MediaData, kind: str) -> Extent:
             seconds = float(max(ends, default=0) * stream.time_base) - track.origin()
         rate = stream.codec_context.sample_rate if kind == "audio" else stream.average_rate or stream.guessed_rate
         return Extent(seconds, float(rate or 1))
-
-
-def on_this_thread(call: Callable[..., Result], *arguments: object, **options: object) -> Result:
-    """Calls a PyAV function, and keeps it from starting threads.
-
-    FFmpeg would start one for each core. They live until a garbage collection, and a collection in a forked DataLoader
-    worker would wait for them for ever.
-    """
-    try:
-        return call(*arguments, **options, threads=1)
-    except TypeError:  # An older PyAV has no such option.
-        return call(*arguments, **options)
