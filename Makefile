@@ -59,7 +59,7 @@ test-image: $(INSTALLED)
 	PYTHON=$(BIN)/python bash .ci/image.sh
 
 fuzz: $(INSTALLED)
-	PYTHON=$(BIN)/python tests/fuzz/run.sh $(or $(ARGS),600 tar image idx fasta)
+	PYTHON=$(BIN)/python tests/fuzz/run.sh $(or $(ARGS),600 tar image idx fasta pixels)
 
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[bench]' $(PINS)

@@ -18,8 +18,9 @@ from measure import RESULTS, Comparison, Table, machine
 HERE = Path(__file__).parent
 OUTPUT = HERE.parent / "build" / "benchmarks"
 BENCHMARKS = (
-    *("codon_mlm", "causal", "fim", "images", "sound", "processors", "single", "remote", "reads"),  # reading rows
-    *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats"),  # indexing
+    *("codon_mlm", "causal", "fim", "single", "remote", "reads"),  # reading rows
+    *("images", "image_formats", "video", "sound", "processors", "processor_video"),  # decoding
+    *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats", "cores"),  # indexing
     *("start", "scale", "exclude", "resume"),  # starting
     *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees
 )

@@ -131,7 +131,7 @@ def test_the_commands_run(folder, page, capsys):
         run_command(line, capsys)
 
 
-@pytest.mark.parametrize("page", GUIDES)
+@pytest.mark.parametrize("page", [page for page in GUIDES if "loss-spike" not in page])  # test_spike_guide.py runs it
 def test_a_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, page, capsys):
     """The training command takes too long, so only what it names is checked."""
     monkeypatch.chdir(tmp_path)

@@ -261,7 +261,7 @@ def _read_checkpoint(options: Namespace) -> tuple[Record | None, LossRecord | No
     from ..plugin.checkpoint import FILE, read_record
 
     folder = Path(options.checkpoint)
-    run_folder = folder.parent if folder.name.startswith("iter_") else folder
+    run_folder = folder.parent if folder.name.startswith(("iter_", "checkpoint-")) else folder
     record = read_record(folder) or read_record(run_folder)
     losses = read_losses(run_folder)
     if losses is not None and not losses.steps:

@@ -62,7 +62,7 @@ class Batcher:
 
     def fetch_ahead(self, rows_of: Callable[[int], Sequence[int]], end: int | None) -> FetchAhead:
         """Returns a fetcher of the remote media of micro-batches 0, 1, 2, ..., whose rows `rows_of` gives."""
-        return FetchAhead(lambda number: remote_ranges(self._reader.segments(rows_of(number))), end)
+        return FetchAhead(lambda number: remote_ranges(self._reader.segments(rows_of(number)), self._decode), end)
 
     def for_stage(self, compact: Compact, pp_rank: int) -> Compact:
         """Returns what is sent to a pipeline stage."""

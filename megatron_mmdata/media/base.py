@@ -9,6 +9,7 @@ An item is one picture, video or sound. It passes through three steps:
 A process that only indexes text imports this module too, so it must not import torch or Pillow at the top.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -125,6 +126,8 @@ class MediaItem(Protocol):
     """The number of the item's document within the micro-batch."""
     position: int
     """The index of the item's first token within that document."""
+    decode_seconds: float
+    """Whoever decodes the item by itself notes the time here, so that a slow source can be named."""
 
     def read(self) -> MediaData:
         """Returns the item's data. It retries after a failure, and raises DataError if that does not help."""
@@ -397,10 +400,19 @@ def decode_or_blank(
     try:
         if data is None:
             data = item.read()
-        return decode(data, item.measure, item.seed)
+        return timed_decode(item, decode, data)
     except Bad as bad:
         item.mark_bad(bad)
         return blank(item.measure)
+
+
+def timed_decode(
+    item: MediaItem, decode: Callable[[MediaData, Measure, int | None], Decoded], data: MediaData
+) -> Decoded:
+    began = time.perf_counter()
+    decoded = decode(data, item.measure, item.seed)
+    item.decode_seconds = time.perf_counter() - began
+    return decoded
 
 
 def item_ids(item: MediaItem, layout: TokenLayout) -> NDArray[np.uint32]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, Blob
-from .base import Measure, MediaItem
+from .base import Measure, MediaItem, timed_decode
 from .blob_file import open_blob
 from .blobs import WHOLE, MediaBlob, MediaData, as_blob, as_media_blob, files_behind, stretch_of
 from .decode import MAX_PIXELS, Augment, Pixels, decode_picture, upright_size
@@ -87,7 +87,7 @@ def decode_together(
 
     def decode_item(index: int) -> Result | Bad:
         data, item = sources[index], items[index]
-        return data if isinstance(data, Bad) else _or_bad(lambda: decode(data, item.measure, item.seed))
+        return data if isinstance(data, Bad) else _or_bad(lambda: timed_decode(item, decode, data))
 
     results = []
     for item, decoded in zip(items, map_on_spare_cores(decode_item, range(len(items))), strict=True):

@@ -11,6 +11,7 @@ stream. A DataLoader calls nothing of ours in that thread, so `next` gives a dic
 import functools
 import operator
 import pickle
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from ..batch.builder import CPU, Compact
 from ..batch.kernels import resolve_device
 from ..errors import RecipeError
 from ..loader.batcher import Batcher, StageOnly, pinned
+from ..loader.bottleneck import BottleneckWatch
 from ..loader.parcel import packed
 from ..models.inputs import Arguments
 from ..plan.balance import BalanceSpec
@@ -67,6 +69,8 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         key = key or uuid.uuid4().hex
         self._arguments = (stream, length, topology, convert, whole_rows, stage_only, dealing, found, key)
         self.stream, self._length, self._dp_size, self._found = stream, length, topology.dp_size, found
+        self._topology = topology
+        self._watches: dict[int, BottleneckWatch] = {}
         self._balancer = dealing and stream.balancer(dealing)
         self._batcher = Batcher(stream, topology, device=CPU, whole_rows=whole_rows, stage_only=stage_only)
         self._finisher = Finisher.shared(key, self._batcher, convert)
@@ -99,6 +103,12 @@ class RowDataset(torch.utils.data.Dataset[Any]):
         """Returns the number of bad samples that all workers have found in each source."""
         return dict(zip(self.stream.shards, self._found.sum(0).tolist(), strict=True))
 
+    def _watch_for(self, workers: int) -> BottleneckWatch:
+        """Returns the watch of a process that reads as one of so many workers. A forked worker starts its own."""
+        if workers not in self._watches:
+            self._watches[workers] = BottleneckWatch(self.stream, self._topology, workers, is_in_worker=workers > 0)
+        return self._watches[workers]
+
     def _gives_rows(self) -> bool:
         return not (self._finisher.gives_batches or self._finisher.gives_documents)
 
@@ -107,7 +117,10 @@ class RowDataset(torch.utils.data.Dataset[Any]):
             raise IndexError(f"the dataset has no row {outside[0]}")
         worker = torch.utils.data.get_worker_info()
         self._batcher.readers = self._dp_size * (worker.num_workers if worker else 1)
+        began = time.perf_counter()
         compact = self._batcher.compact(self._balancer.rows(rows) if self._balancer else rows)
+        if worker is None or worker.id == 0:
+            self._watch_for(worker.num_workers if worker else 0).note(began, time.perf_counter())
         counts = list(self.stream.reader.bad_samples.counts().values())
         if any(counts):
             self._found[worker.id % MAX_WORKERS if worker else 0] = torch.tensor(counts)

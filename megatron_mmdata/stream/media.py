@@ -1,6 +1,7 @@
 """This module has the document stage that reads and decodes media, and finds where the bytes of media lie."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from ..storage.prefetch import Fetcher
 from ..storage.urls import is_url
 from ..tokenize.base import UNTRAINED
 from .documents import BadSamples, Documents, Segment
+from .timesheet import Activity, Entry, Timesheet
 
 MAX_FETCHED_FOR_STRETCH = 1 << 22
 """A remote file of up to so many bytes is fetched whole and ahead of time, even if only a stretch is decoded."""
@@ -123,10 +125,15 @@ class _Item:
     documents: Documents
     bad_samples: BadSamples
     fetch: Fetch
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
 
     def read(self) -> MediaData:
+        began = time.perf_counter()
         fetched = self.documents.fetched(self.source) if isinstance(self.source, Range) else None
-        return self.segment.shard.read_media(self.arrays, self.number, fetched, self.fetch)
+        data = self.segment.shard.read_media(self.arrays, self.number, fetched, self.fetch)
+        self.read_seconds += time.perf_counter() - began
+        return data
 
     def timeline(self) -> Timeline:
         return Timeline.from_bytes(timeline_at(self.arrays, self.number))
@@ -198,8 +205,10 @@ class MediaStage:
 
         for group in self._groups:
             of_group = [item for item in items if item.modality.group is group]
+            began = time.perf_counter()
             for name, tensor in _tensors_of(group, of_group, documents).items():
                 extras[_field_name(name)] = tensor
+            _enter_time(documents.timesheet, of_group, time.perf_counter() - began)
             extras.update(group.token_tensors(of_group, layout))
 
     def _items_in(self, documents: Documents, document: int) -> Iterator[_Item]:
@@ -245,6 +254,23 @@ def _tensors_of(group: ModalityGroup, items: Sequence[MediaItem], documents: Doc
         return group.load(items)
     group.check(items)
     return {}
+
+
+def _enter_time(timesheet: Timesheet, items: Sequence[_Item], seconds: float) -> None:
+    """Enters the time of loading some items. Those that were decoded in one call share the rest by their sizes."""
+    weights = []
+    untimed_weights = []
+    for item in items:
+        entry = Entry(Activity[item.modality.name.upper()], item.segment.source)
+        weights.append((entry, item.source.size if item.source else 1))
+        if item.read_seconds:
+            timesheet.add(Activity.FETCH, entry.source, item.read_seconds)
+        if item.decode_seconds:
+            timesheet.add(*entry, item.decode_seconds)
+        else:
+            untimed_weights.append(weights[-1])
+        seconds -= item.read_seconds + item.decode_seconds
+    timesheet.divide(seconds, untimed_weights or weights)
 
 
 def _field_name(name: str) -> str:

@@ -126,7 +126,7 @@ class Reader:
         if self._may_meet_bad_samples:
             self.bad_samples.count_read(located)
         if invalid or self._always_runs_stages:
-            fetch_segments = functools.partial(_fetch_segments, fetch or self._fetcher.fetch)
+            fetch_segments = functools.partial(_fetch_segments, fetch or self._fetcher.fetch, decode)
             documents = Documents(
                 compact, located, self._shards, invalid, decode, stages, readers, fetch_segments, self.timesheet
             )
@@ -178,5 +178,5 @@ def _with_fillers(located: Sequence[Located], size: int) -> list[int]:
     return rows + [FILLER] * (size - len(rows))
 
 
-def _fetch_segments(fetch: Fetch, segments: Sequence[Segment]) -> Mapping[Range, bytes]:
-    return fetch(remote_ranges(segments))
+def _fetch_segments(fetch: Fetch, decode: bool, segments: Sequence[Segment]) -> Mapping[Range, bytes]:
+    return fetch(remote_ranges(segments, decode))

@@ -2,15 +2,19 @@
 
 import itertools
 import time
+import types
 
 import pytest
+from media_support import movie, noise, saved, write_tar
 from support import write_parquet
 
 import megatron_mmdata as mm
 from megatron_mmdata.loader.bottleneck import BottleneckWatch
+from megatron_mmdata.plugin.dataset import RowDataset
 
 SLOW_CODE = """
 import time
+import types
 
 def slowly(ids, rng):
     time.perf_counter.skip(0.5)
@@ -91,3 +95,32 @@ def test_when_the_user_is_told(recipe, caplog, waits, step, options, is_told):
         watch.note(now, now + wait)
         now += wait + step
     assert len(messages(caplog)) == is_told
+
+
+def test_video_is_named_though_pictures_are_more_and_larger(tmp_path, clock, caplog):
+    pytest.importorskip("av")
+    (tmp_path / "paces.py").write_text(SLOW_CODE)
+    pictures = write_tar(tmp_path / "pictures.tar", [("a.png", saved(noise(90, 90), "PNG")), ("a.txt", "hi")])
+    clips = write_tar(tmp_path / "clips.tar", [("a.mp4", movie(4)), ("a.txt", "hi")])
+    settings = {
+        "seq_length": 16,
+        "tokenizer": "bytes",
+        "sources": [{"path": str(pictures), "weight": 3}, {"path": str(clips), "weight": 1}],
+        "image": {"size": 16, "tokens": 4},
+        "video": {"frames": 2, "augment": "paces:slowly"},
+    }
+    with mm.Loader(mm.Recipe.from_dict(settings, folder=tmp_path), micro_batch_size=4, workers=0) as loader:
+        for _ in itertools.islice(loader, 12):
+            clock.skip(0.1)
+    [message] = messages(caplog)
+    assert "the video of source 'clips.tar'" in message and "keyframes" in message
+
+
+def test_a_dataloaders_worker_speaks_if_it_never_rests(recipe, clock, caplog, monkeypatch):
+    dataset = RowDataset(mm.Stream(recipe), 1000, mm.Topology(), None, whole_rows=False, stage_only=False)
+    worker = types.SimpleNamespace(id=0, num_workers=2, dataset=dataset)
+    monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: worker)
+    for first in range(0, 80, 4):
+        dataset.__getitems__(list(range(first, first + 4)))
+    [message] = messages(caplog)
+    assert "workers were busy" in message and "source 'slow'" in message
