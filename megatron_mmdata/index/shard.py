@@ -187,6 +187,10 @@ class Shard(abc.ABC):
         """Returns the key of a document's record, in which lines and rows are numbered as in the whole file."""
         return self._key_in_file(sections, key_of_record(sections, record_of(sections, document)))
 
+    def is_key_at_hand(self, sections: Sections, document: int) -> bool:
+        """Returns whether `key` can answer without counting records in the file, which may take minutes."""
+        return True
+
     def _key_in_file(self, sections: Sections, key: str) -> str:
         """Returns a key that counts from the unit's start as one that counts from the file's."""
         if "keys" not in sections:
@@ -335,6 +339,11 @@ class IndexedShard(Shard):
 
     def start(self) -> Start:
         return self.units.start(self.number)
+
+    def is_key_at_hand(self, sections: Sections, document: int) -> bool:
+        key = key_of_record(sections, record_of(sections, document))
+        has_own_key = "keys" in sections and not LINE_KEY.fullmatch(key)
+        return has_own_key or not self.units.bytes_to_count(self.number)
 
     def field_hashes(self, field: str) -> Hashes | None:
         hashes = self.units.field_hashes(self.number, field)

@@ -45,6 +45,10 @@ def test_what_two_ranks_save_loads_on_one_and_on_three(tmp_path):
             dcp.load({name: loader}, checkpoint_id=tmp_path / "between")
             assert sorted(row for batch in islice(loader, 6) for row in batch.rows) == list(range(24, 36))
 
+    state = {"consumed": 0, "fingerprint": "", "rest_of_step": []}
+    dcp.load({"plain": state}, checkpoint_id=tmp_path / "between")
+    assert take(recipe, 1, state=state)[0].rows == (24,)
+
 
 @pytest.mark.parametrize("opened", [False, True])
 def test_loading_a_state_is_making_a_loader_with_it(tmp_path, opened):
