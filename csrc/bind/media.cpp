@@ -47,6 +47,17 @@ Bytes fit(const Fitting& fitting, Rgb<> pixels, Header stored, int64_t shrink, S
   return fitted;
 }
 
+// Returns a contiguous copy of pixels that have any strides.
+Bytes packed(Rgb<> pixels) {
+  const size_t height = pixels.shape(0), width = pixels.shape(1);
+  require(pixels.stride(2) == 1 && height && width, "the picture is empty");
+  Bytes rgb = pooled<uint8_t>({height, width, 3});
+  nb::gil_scoped_release released;
+  for (int64_t y = 0; y < int64_t(height); ++y)
+    copy_pixels(pixels.data() + y * pixels.stride(0), pixels.stride(1), rgb.data() + 3 * y * width, 3, width);
+  return rgb;
+}
+
 using Out = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
 
 // Returns the canvas for a picture of this size. `patches` is the side of a patch, or 0, and the merge size.
@@ -188,6 +199,7 @@ void bind_media(nb::module_& module) {
       .def("work", &PictureBatch::work, "seconds"_a, WithoutGil())
       .def("reading", &PictureBatch::reading)
       .def_ro("left_over", &PictureBatch::left_over);
+  module.def("packed", packed, "pixels"_a.noconvert());
   module.def("recycled_bytes", [](size_t count) { return pooled<uint8_t>({count}); }, "count"_a);
   module.def("normalise", normalised, "rgb"_a.noconvert(), "repeats"_a, "centre"_a, "scale"_a, "divide"_a = false,
              "counts"_a = std::vector<size_t>());

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "../parse/fasta.h"
 #include "../parse/idx.h"
@@ -37,10 +38,40 @@ nb::tuple to_tuple(SampleColumns&& batch) {
                         to_array(std::move(batch.heads)), to_array(std::move(batch.head_starts)));
 }
 
-nb::list scan_samples(SampleScanner& scanner, nb::bytes piece) {
-  nb::list full;
-  for (SampleColumns& batch : scan_without_gil(scanner, piece)) full.append(to_tuple(std::move(batch)));
-  return full;
+nb::list to_list(std::vector<SampleColumns>&& batches) {
+  nb::list list;
+  for (SampleColumns& batch : batches) list.append(to_tuple(std::move(batch)));
+  return list;
+}
+
+nb::list scan_samples(SampleScanner& scanner, nb::bytes piece) { return to_list(scan_without_gil(scanner, piece)); }
+
+// Feeds the scanner from an open file, until it completes a batch, has come `distance` bytes further or is at its end.
+nb::list scan_file(SampleScanner& scanner, int file, int64_t file_bytes, int64_t distance, int64_t min_read,
+                   int64_t max_read) {
+  std::vector<SampleColumns> full;
+  const int failure = without_gil([&] {
+    std::string piece;
+    for (int64_t length = min_read, stop = scanner.position() + distance; full.empty() && !scanner.is_past_end();) {
+      const int64_t start = scanner.position(), asked = std::max(length, scanner.wanted());
+      if (start >= stop || start + scanner.wanted() > file_bytes) break;
+      if (int64_t(piece.size()) < asked) piece.resize(asked);
+      const int64_t given = ::pread(file, piece.data(), asked, start);
+      if (given < 0 && errno == EINTR) continue;
+      if (given < 0) return errno;
+      if (given < scanner.wanted()) throw std::invalid_argument("it shrank while it was being read");
+      full = scanner.scan({piece.data(), size_t(given)});
+      // Where members are small, long reads cost less than seeking.
+      length = scanner.position() - start - given < min_read ? std::min(2 * length, max_read) : min_read;
+    }
+    return 0;
+  });
+  if (failure) {
+    errno = failure;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  return to_list(std::move(full));
 }
 
 nb::tuple last_member(const SampleScanner& scanner) {
@@ -107,6 +138,7 @@ void bind_parse(nb::module_& module) {
       .def("skip_bodies", &SampleScanner::skip_bodies, "suffixes"_a, "min_size"_a, "head_bytes"_a)
       .def("finish", &SampleScanner::finish)
       .def("scan", scan_samples, "piece"_a)
+      .def("scan_file", scan_file, "file"_a, "file_bytes"_a, "distance"_a, "min_read"_a, "max_read"_a)
       .def("take", [](SampleScanner& scanner) { return to_tuple(scanner.take()); });
   nb::class_<FastaScanner>(module, "FastaScanner")
       .def(nb::init<size_t, bool>(), "max_bytes"_a, "keep_case"_a = false)

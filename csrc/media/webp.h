@@ -73,8 +73,9 @@ struct WebpFile {
       libwebp::Chunk found;
       return library.get_chunk(demuxer.get(), name, 1, &found) ? found.chunk.view() : std::string_view();
     };
-    std::optional<uint32_t> turn = webp::exif_orientation(chunk("EXIF"));
-    if (!turn) turn = webp::xmp_orientation(chunk("XMP "));
+    const std::optional<uint32_t> turn = webp::exif_orientation(chunk("EXIF"));
+    // Only newer versions of Pillow fall back on XMP.
+    if (!turn && webp::xmp_orientation(chunk("XMP ")) > 1u) throw DecodeError("only its XMP turns it");
     header = {uint32_t(features.height), uint32_t(features.width), turn >= 1u && turn <= 8u ? *turn : 1};
     has_alpha = features.has_alpha, frame = first.fragment.view();
   }

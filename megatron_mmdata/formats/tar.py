@@ -239,24 +239,12 @@ def _known_places(version: FileVersion) -> _Places:
 
 
 def _scan_headers(file: IO[bytes], scanner: _native.SampleScanner) -> Iterator[Sequence[tuple]]:
-    """Reads a local archive's headers and the head of each member, and yields the batches that each read completes."""
+    """Reads a local archive's headers and the head of each member, and yields the batches as they are completed."""
     file_bytes = os.fstat(file.fileno()).st_size
-    read_bytes = MIN_READ_BYTES
-    unreported_bytes = 0
     while not scanner.is_past_end and scanner.position + scanner.wanted <= file_bytes:
-        start = scanner.position
-        piece = os.pread(file.fileno(), max(read_bytes, scanner.wanted), start)
-        if len(piece) < scanner.wanted:
-            raise ValueError("it shrank while it was being read")
-        batches = scanner.scan(piece)
-        advance = scanner.position - start
-        unreported_bytes += advance
-        if batches or unreported_bytes >= MIN_PLACE_DISTANCE:
-            unreported_bytes = 0
-            file.seek(start)  # for the progress bar
-            yield batches
-        # Where members are small, long reads cost less than seeking.
-        read_bytes = min(2 * read_bytes, MAX_READ_BYTES) if advance - len(piece) < MIN_READ_BYTES else MIN_READ_BYTES
+        batches = scanner.scan_file(file.fileno(), file_bytes, MIN_PLACE_DISTANCE, MIN_READ_BYTES, MAX_READ_BYTES)
+        file.seek(min(scanner.position, file_bytes))  # for the progress bar
+        yield batches
     file.seek(file_bytes)
     yield [_last_batch(scanner, file_bytes)]
 

@@ -214,11 +214,21 @@ def _as_rgb(picture: PIL.Image.Image) -> Pixels:
         if picture.has_transparency_data:
             background = PIL.Image.new("RGBA", picture.size, "white")
             picture = PIL.Image.alpha_composite(background, picture.convert("RGBA"))
-        return np.array(picture.convert("RGB"))
+        return _pixels_of(picture if picture.mode == "RGB" else picture.convert("RGB"))
     except MemoryError:
         raise
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise Bad(f"its picture cannot be decoded ({error})") from None
+
+
+def _pixels_of(picture: PIL.Image.Image) -> Pixels:
+    """Returns the pixels of an RGB image. `np.array` would do the same, but it holds the GIL while it packs them."""
+    picture.load()
+    width, height = picture.size
+    padded = _native.recycled_bytes(4 * height * width)  # Pillow keeps RGB in four bytes.
+    mapped = PIL.Image.frombuffer("RGBX", picture.size, padded.data, "raw", "RGBX", 0, 1)
+    mapped.im.paste(picture.im, (0, 0, width, height))  # `mapped.paste` would write to a copy.
+    return _native.packed(padded.reshape(height, width, 4)[..., :3])
 
 
 def _check_size(height: int, width: int) -> None:
@@ -234,4 +244,6 @@ def augment_picture(augment: Augment, pixels: Pixels, seed: int) -> Pixels:
         changed = PIL.Image.fromarray(changed)
     if not isinstance(changed, PIL.Image.Image):
         raise RecipeError(f"`image.augment` returned {shown(changed)}. Return a Pillow image or a uint8 array.")
+    if 0 in changed.size:
+        raise RecipeError(f"`image.augment` returned a picture of {changed.width}x{changed.height}. Keep some pixels.")
     return _as_rgb(changed)

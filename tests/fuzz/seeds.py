@@ -37,7 +37,7 @@ def pixels():
         ("RGB", "JPEG", {}),
         ("RGB", "JPEG", {"subsampling": 0, "optimize": True, "restart_marker_blocks": 2, "exif": exif}),
         ("L", "JPEG", {"quality": 100}),
-        ("RGB", "WEBP", {"xmp": b'tiff:Orientation="3"'}),
+        ("RGB", "WEBP", {"xmp": b'tiff:Orientation="1"'}),
         ("RGBA", "WEBP", {"exif": exif}),
         ("RGBA", "WEBP", {"lossless": True}),
     ]:

@@ -325,3 +325,13 @@ def test_one_rank_of_many_does_not_stop_for_what_max_bad_allows(tmp_path):
     with mm.Loader(recipe, topology=mm.Topology(dp_rank=77, dp_size=128), workers=0) as loader:
         while loader.stats()["bad"] < 80:  # over many epochs it meets every one
             next(loader)
+
+
+def cropped_to_nothing(picture, generator):
+    return picture.crop((3, 0, 3, 4))
+
+
+def test_an_augmentation_that_leaves_no_pixels_is_refused(tmp_path):
+    path = write_tar(tmp_path / "a.tar", captioned([1]))
+    with pytest.raises(mm.RecipeError, match="returned a picture of 0x4"):
+        one_pass(image_recipe(path, {"augment": "test_images:cropped_to_nothing"}))

@@ -65,14 +65,17 @@ def ordinary_pngs(draw):
         yield png(draw, colours, depth, size=random_size(draw), interlaced=interlaced, before=before, after=after)
 
 
+def xmp(orientation):
+    return b'<x tiff:Orientation="%d"/>' % orientation
+
+
 def ordinary_webps(draw):
     for number, (lossless, has_alpha, _) in enumerate(itertools.product([False, True], [False, True], range(12))):
         picture = noise(*random_size(draw), number)
         if has_alpha:
             picture.putalpha(noise(*picture.size, number + 1).convert("L"))
         orientation = draw.randint(1, 8)
-        xmp = b'<x tiff:Orientation="%d"/>' % draw.randint(0, 9)
-        metadata = draw.choice([{}, {}, {"exif": turned(orientation)}, {"xmp": xmp}, {"exif": turned(1), "xmp": xmp}])
+        metadata = draw.choice([{}, {"xmp": xmp(1)}, {"exif": turned(orientation)}, {"exif": turned(1), "xmp": xmp(6)}])
         yield saved(picture, "WEBP", lossless=lossless, quality=draw.choice([5, 80]), method=1, **metadata)
 
 
@@ -123,6 +126,12 @@ def test_a_plain_webp_is_measured_by_its_start_unless_it_is_cut_short(lossless):
     assert outcome(data[:-1]) == ("its picture is in no known format",)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1), (37, 21)])
+def test_pixels_leave_pillow_unchanged(size):
+    picture = noise(*size)
+    assert np.array_equal(decode.decode_picture(saved(picture, "BMP")), picture)
+
+
 def test_all_levels_under_all_opacities_are_pillows():
     level, alpha = np.indices((256, 256), np.uint8)
     picture = Image.fromarray(np.stack([level, ~level, level ^ 85, alpha], axis=2))
@@ -160,6 +169,8 @@ def unusual_files(draw):
         yield png(draw, after=chunk(name, body))
     for edit in (lambda rows: rows[:-1], lambda rows: rows + b"more", lambda rows: rows[:-16] + b"\5" + rows[-15:]):
         yield png(draw, edit=edit)
+    for orientation in range(10):
+        yield saved(noise(3, 2), "WEBP", xmp=xmp(orientation))
     for kind in ("PNG", "WEBP"):
         yield saved(noise(9, 7), kind, save_all=True, append_images=[noise(9, 7, 1)])
 
