@@ -1,4 +1,4 @@
-"""The first epoch of raw text with GPT-2's tokenizer, beside Zephon, and beside `tokenizers` alone.
+"""The first epoch of raw text with Llama 3's tokenizer, as SmolLM3 has it, beside Zephon and `tokenizers` alone.
 
 The job blends Parquet and JSON Lines 70 to 30 into rows of 4,096 tokens. Each run has a new process, and its CPU time
 counts all threads and child processes, but not the imports. Each is a whole epoch, with loading the tokenizer and, for
@@ -31,11 +31,13 @@ from numpy.typing import NDArray
 
 from megatron_mmdata import Loader, Recipe
 from megatron_mmdata.index.catalog import Catalog
-from megatron_mmdata.tokenize import engines, fastokens, huggingface  # noqa: F401
+from megatron_mmdata.tokenize import fast, huggingface, sentencepiece  # noqa: F401
 from megatron_mmdata.tokenize.base import as_array
 from megatron_mmdata.tokenize.load import load_tokenizer
 
-GPT2, END = "openai-community/gpt2", 50256
+TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+END = 128_000
+"""The ids from here on are special."""
 SEQ_LENGTH, ROWS = 4096, 8
 SHARD_DOCUMENTS, SHARDS = 8192, {"parquet": 7, "jsonl": 3}
 ROUNDS, PEER_SHARE = 3, 16
@@ -48,7 +50,7 @@ Batches = Generator[NDArray[Any], None, None]
 class Run(NamedTuple):
     seconds: float
     counts: NDArray[np.int64]
-    """How often it gave each id below END, which ends documents and fills rows."""
+    """How often it gave each id below END."""
 
 
 def cpu_seconds() -> float:
@@ -57,7 +59,7 @@ def cpu_seconds() -> float:
 
 def recipe_of(sources: Sources, **settings: str) -> Recipe:
     listed = [{"path": str(folder), "weight": weight} for folder, weight in sources.items()]
-    return Recipe.from_dict({"seq_length": SEQ_LENGTH, "tokenizer": GPT2, "sources": listed, **settings})
+    return Recipe.from_dict({"seq_length": SEQ_LENGTH, "tokenizer": TOKENIZER, "sources": listed, **settings})
 
 
 def ours(sources: Sources, scratch: str) -> Batches:
@@ -67,7 +69,7 @@ def ours(sources: Sources, scratch: str) -> Batches:
 
 def alone(sources: Sources, scratch: str) -> Batches:
     texts = pq.read_table(next(iter(sources)))["text"].to_pylist()
-    library = tokenizers.Tokenizer.from_file(hf_hub_download(GPT2, "tokenizer.json"))
+    library = tokenizers.Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json"))
     library.encode_special_tokens = True
     yield np.empty(0)
     for first in range(0, len(texts), 256):
@@ -107,7 +109,7 @@ def zephon(sources: Sources, scratch: str, with_our_engine: bool = False) -> Bat
         shuffle_within_shard=True,
         shuffle_block_size="auto",
     )
-    tokenizer: dict[str, Any] = {"tokenizer": OurEngine(sources)} if with_our_engine else {"tokenizer_id": GPT2}
+    tokenizer: dict[str, Any] = {"tokenizer": OurEngine(sources)} if with_our_engine else {"tokenizer_id": TOKENIZER}
     storage = StoreOptions(parquet=ParquetOptions(rg_cache=ParquetRGCacheOptions(enabled=True, root=scratch)))
     pipeline = (
         Pipeline(work)
@@ -156,8 +158,8 @@ def timed(loader: Callable[[Sources, str], Batches], sources: Sources, tokens: i
         began = cpu_seconds()
         while total < tokens and (ids := next(batches, None)) is not None:
             flat, before = ids.ravel(), time.thread_time()
-            np.add.at(counts, flat, 1)
-            total += np.count_nonzero(flat != END)
+            np.add.at(counts, np.minimum(flat, END), 1)
+            total += np.count_nonzero(flat < END)
             counting += time.thread_time() - before
         return Run(cpu_seconds() - began - counting, counts[:END])
 
@@ -179,8 +181,7 @@ def write_corpus(folder: Path, documents: int) -> tuple[Sources, str]:
 
 
 def main() -> None:
-    os.environ.pop(fastokens.SWITCH, None)
-    assert fastokens.is_wanted(), f"this needs tokenizers 0.2x and fastokens {fastokens.VERSION}"
+    os.environ.pop(fast.SWITCH, None)
     peers = {"tokenizers alone": alone, "Zephon": zephon}
     peers["Zephon with our engine"] = partial(zephon, with_our_engine=True)
     runs: dict[str, list[Run]] = {name: [] for name in ("ours", *peers)}
@@ -197,7 +198,7 @@ def main() -> None:
         assert abs(shares[name] - shares["ours"]).sum() < 0.2, f"{name} gave other ids"
 
     rate = {name: statistics.median(run.counts.sum() / 1e6 / run.seconds for run in own) for name, own in runs.items()}
-    work = f"First epoch of {tokens / 1e6:.0f} million tokens of {kind}, with GPT-2's tokenizer"
+    work = f"First epoch of {tokens / 1e6:.0f} million tokens of {kind}, with Llama 3's tokenizer"
     for name in peers:
         compare(work, "M tokens/CPU-s", rate["ours"], name, rate[name])
 

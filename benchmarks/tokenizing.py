@@ -1,121 +1,119 @@
-"""Indexing web text with GPT-2's tokenizer, beside `tokenizers` alone on strings that are already in memory.
+"""Indexing web text with today's tokenizers, beside each one's library alone on strings that are already in memory.
 
-Ours is all of opening a Stream: reading the Parquet file, tokenizing, and writing the index. Each run passes over the
-text once in a new process: no cache of words has seen it, and no rival has fragmented the heap.
-Loading the tokenizer is timed apart.
+Ours is all of opening a Stream: reading the Parquet file, tokenizing, and writing the index. Each round has text that
+is new to both rivals, with as many new words as a first pass over real pages has. Loading the tokenizer is timed
+apart. The peer is the installed `tokenizers`, and then also the version in the folder MMDATA_OTHER_TOKENIZERS. For a
+bare tokenizer.model it is `sentencepiece`. The arguments, if there are any, name the tokenizers to measure.
 """
 
 import contextlib
 import gc
 import io
+import itertools
 import os
-import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+import sentencepiece
+import todays_tokenizers
 import tokenizers
-from huggingface_hub import hf_hub_download
-from measure import compare, in_new_process, real_data, table
-from numpy.typing import NDArray
+import web_text
+from measure import compare, table
 
 from megatron_mmdata import Recipe, Stream
-from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize import fast
 from megatron_mmdata.tokenize.engines import MAJOR
 from megatron_mmdata.tokenize.load import load_tokenizer
 
-ROUNDS = 3
-END = 50256
+ROUNDS, PAGES = 3, 3000
+SLOW_PEER_PAGES = 100
+"""A slow library gets only the first pages of each round."""
+
+T = TypeVar("T")
+Encode = Callable[[list[str]], Sequence[Any]]
 
 
-class Run(NamedTuple):
-    loading: float
-    work: float
-    ids: NDArray[Any]
-    """Of all documents, each with its end token."""
+def cpu_seconds() -> float:
+    return time.process_time() + sum(os.times()[2:4])
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+def timed(work: Callable[..., T], *arguments: object) -> tuple[float, T]:
     gc.collect()
-    began = time.process_time()
-    result = work()
-    return time.process_time() - began, result
+    began = cpu_seconds()
+    result = work(*arguments)
+    return cpu_seconds() - began, result
 
 
-def generated(path: Path) -> Path:
-    """A million made-up words, as unevenly used as real ones."""
-    rng = np.random.default_rng(0)
-    syllables = [first + second for first in "bcdfghlmnprstvw" for second in ("a", "e", "i", "o", "er", "in", "on")]
-    words = np.array(["".join(rng.choice(syllables, 1 + (n > 100) + (n > 10_000))) for n in range(60_000)])
-    shares = 1 / np.arange(1, len(words) + 1)
-    texts = [" ".join(row) + "." for row in rng.choice(words, (1000, 1000), p=shares / shares.sum())]
-    pq.write_table(pa.table({"text": texts}), path)
-    return path
-
-
-def alone(definition: str, data: Path) -> Run:
-    texts = pq.read_table(data)["text"].to_pylist()
+def load_peer(name: str, path: str) -> Encode:
+    """Returns the library's fastest way to encode many texts. It leaves the ids in the library's own objects."""
+    if name == todays_tokenizers.BARE_MODEL:
+        model = sentencepiece.SentencePieceProcessor(model_file=path)
+        return lambda texts: model.encode(texts, num_threads=1)
+    library = tokenizers.Tokenizer.from_file(path)
     if MAJOR:
-        loading, engine = timed(lambda: tokenizers.Tokenizer.from_file(definition).compile())
-        encode = partial(engine.encode_batch, encode_special_tokens=True)
-    else:
-        loading, engine = timed(lambda: tokenizers.Tokenizer.from_file(definition))
-        engine.encode_special_tokens, encode = True, engine.encode_batch_fast
-    work, ids = timed(lambda: [row.ids for row in encode(texts, add_special_tokens=False)])
-    return Run(loading, work, np.concatenate([[*row, END] for row in ids if row]))
+        tokenizers.set_max_threads(1)
+        compiled = library.compile()
+        return lambda texts: compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+    library.encode_special_tokens = True
+    return lambda texts: library.encode_batch_fast(texts, add_special_tokens=False)
 
 
-def indexing(definition: str, data: Path, fast: bool) -> Run:
-    os.environ[fastokens.SWITCH] = str(int(fast))
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        settings = {"seq_length": 4096, "tokenizer": definition, "sources": str(data), "index_dir": folder}
-        recipe = Recipe.from_dict(settings)
-        filler = pa.array([" a" * 64] * (fastokens.WORTH_LOADING_BYTES // 128), pa.large_string())
+def measure(name: str, rounds: dict[Path, list[str]], folder: Path) -> list[str]:
+    """Reports the comparison for one tokenizer, and returns its row of the table."""
+    path = todays_tokenizers.tokenizer_file(name, folder)
+    settings = {"seq_length": 4096, "tokenizer": path, "bos": False, "eos": False, "index_dir": str(folder / name)}
+    recipes = [Recipe.from_dict({**settings, "sources": str(data)}) for data in rounds]
+    peer_loading, peer = timed(load_peer, name, path)
+    tokenizer = load_tokenizer(recipes[0].index_spec())
+    _held = tokenizer.for_indexing()  # While it is held, the Streams share it.
+    loading, slow_path = timed(tokenizer.slow_path, fast.WORTH_LOADING_BYTES)
+    assert slow_path is None, slow_path
 
-        def load() -> object:
-            tokenizer = (plain := load_tokenizer(recipe.index_spec())).for_indexing()
-            if fast:  # it loads once it has seen so much text, here of one word
-                tokenizer.encode(filler)
-            return plain, tokenizer
+    is_bare = name == todays_tokenizers.BARE_MODEL
+    seconds, tokens = np.zeros(2), np.zeros(2)
+    for recipe, texts in zip(recipes, rounds.values(), strict=True):
+        with contextlib.redirect_stderr(io.StringIO()):
+            our_seconds, stream = timed(Stream, recipe)
+        [shards] = stream.shards.values()
+        ours = np.concatenate([shard.arrays()["tokens"] for shard in shards])
+        # Python keeps a string's UTF-8 once a library has asked for it, so the peer gets new strings.
+        fresh = [text.encode().decode() for text in (texts if MAJOR and not is_bare else texts[:SLOW_PEER_PAGES])]
+        their_seconds, rows = timed(peer, fresh)
+        theirs = np.concatenate([np.array(row if is_bare else row.ids, np.uint32) for row in rows])
+        assert np.array_equal(ours[: len(theirs)], theirs), f"{name} gave other ids than its library"
+        seconds += our_seconds, their_seconds
+        tokens += len(ours), len(theirs)
 
-        loading, _held = timed(load)  # while it is held, the Stream shares it
-        work, stream = timed(lambda: Stream(recipe))
-        [[shard]] = stream.shards.values()
-        return Run(loading, work, shard.arrays()["tokens"].copy())
+    our_rate, their_rate = tokens / seconds / 1e6
+    library = sentencepiece if is_bare else tokenizers
+    peer_name = f"{library.__name__} {library.__version__} alone"
+    compare(f"Indexing with {name}", "M tokens/CPU-s", our_rate, peer_name, their_rate)
+    return [name, f"{peer_loading:.2f}", f"{loading:.2f}"]
 
 
 def main() -> None:
-    os.environ.pop(fastokens.SWITCH, None)
-    assert MAJOR or fastokens.is_wanted(), f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
-    definition = hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    with tempfile.TemporaryDirectory() as folder:
-        real = real_data("web_text.parquet")
-        data, kind = (real, "web text") if real else (generated(Path(folder, "text.parquet")), "generated text")
-        rivals = {
-            "tokenizers alone": alone,
-            "indexing": partial(indexing, fast=False),
-            **({} if MAJOR else {"indexing with fastokens": partial(indexing, fast=True)}),
-        }
-        runs: dict[str, list[Run]] = {name: [] for name in rivals}
-        for name in [*rivals] * ROUNDS:
-            runs[name].append(in_new_process(rivals[name], definition, data))
-    expected = runs["tokenizers alone"][0].ids
-    for name, results in runs.items():
-        assert all(np.array_equal(run.ids, expected) for run in results), f"{name} gave other ids"
+    os.environ.pop(fast.SWITCH, None)
+    pages, kind = web_text.sample()
+    texts = web_text.endless(pages)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        rounds = {folder / f"{number}.parquet": [*itertools.islice(texts, PAGES)] for number in range(ROUNDS)}
+        for path, own in rounds.items():
+            web_text.write_shard(path, own)
+        print(f"{ROUNDS * PAGES} pages of {kind}")
+        rows = [measure(name, rounds, folder) for name in sys.argv[1:] or todays_tokenizers.names()]
+    title = f"CPU-seconds to load a tokenizer in a process, beside tokenizers {tokenizers.__version__}"
+    table(title, ["", "its library", "then our engine"], rows)
 
-    rate = {name: len(expected) / 1e6 / statistics.median(run.work for run in runs[name]) for name in runs}
-    for name in ("indexing", "indexing with fastokens")[: len(rivals) - 1]:
-        work, peer = f"{name.capitalize()}, {kind} and GPT-2's tokenizer", "tokenizers alone"
-        compare(work, "M tokens/CPU-s", rate[name], peer, rate[peer])
-    rows = [[name, f"{rate[name]:.2f}", f"{statistics.median(r.loading for r in runs[name]):.2f}"] for name in runs]
-    title = f"{len(expected) / 1e6:.1f} million tokens of {kind}"
-    table(title, ["", "M tokens/CPU-s", "CPU-seconds to load, once"], rows)
+    if other := os.environ.pop("MMDATA_OTHER_TOKENIZERS", None):
+        search_path = os.pathsep.join([other, *filter(None, [os.environ.get("PYTHONPATH")])])
+        subprocess.run([sys.executable, *sys.argv], env={**os.environ, "PYTHONPATH": search_path}, check=True)
 
 
 if __name__ == "__main__":

@@ -73,3 +73,48 @@ KINDS = {
 def tokenizer_file(kind, folder):
     (path := folder / "tokenizer.json").write_text(json.dumps(KINDS[kind]()))
     return str(path)
+
+
+def split(regex, behavior="Isolated", invert=False):
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+BEFORE = r"[^\r\n\p{L}\p{N}]?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = rf"{CONTRACTIONS}|{BEFORE}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+
+
+def cased(without=""):
+    upper, lower = (
+        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{without}]",
+        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{without}]",
+    )
+    words = f"{BEFORE}{upper}*{lower}+{CONTRACTIONS}?|{BEFORE}{upper}+{lower}*{CONTRACTIONS}?"
+    return words + rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+
+
+RULES = {
+    "GPT-2": [BYTES | {"use_regex": True}],
+    "SmolLM": [{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}],
+    "Llama 3 and GLM": [split(LLAMA3), BYTES],
+    "Phi-4": [split(LLAMA3, "Removed", invert=True), BYTES],
+    "Qwen3.5": [
+        split(rf"{CONTRACTIONS}|{BEFORE}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"),
+        BYTES,
+    ],
+    "DeepSeek-V3": [
+        split(r"\p{N}{1,3}"),
+        split("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"),
+        split(
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
+        ),
+        BYTES,
+    ],
+    "GPT-4o": [split(cased()), BYTES],
+    "Kimi": [split(r"[\p{Han}]+|" + cased(r"&&[^\p{Han}]")), BYTES],
+    "digits from the right": [split(r"\d{1,3}(?=(?:\d{3})*\b)"), split(r"(?=(\d{3})+(?!\d))"), BYTES],
+    "possessive": [split(r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+|\s++$|\s+(?!\S)|\s"), BYTES],
+}

@@ -53,7 +53,7 @@ inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 inline Character character_at(const char* at) {
   const auto byte = [at](int index) { return uint32_t(uint8_t(at[index])); };
   const auto low = [&](int index) { return byte(index) & 0x3F; };
-  if (byte(0) < 0x80) return {byte(0), 1};
+  if (__builtin_expect(byte(0) < 0x80, true)) return {byte(0), 1};
   if (byte(0) < 0xE0) return {(byte(0) & 0x1F) << 6 | low(1), 2};
   if (byte(0) < 0xF0) return {(byte(0) & 0x0F) << 12 | low(1) << 6 | low(2), 3};
   return {(byte(0) & 0x07) << 18 | low(1) << 12 | low(2) << 6 | low(3), 4};
@@ -104,8 +104,15 @@ class Alphabet {
  public:
   Traits operator[](uint32_t code) const { return traits_[code].load(std::memory_order_relaxed); }
 
+  // Returns the traits by code point.
+  const std::atomic<Traits>* table() const { return &traits_[0]; }
+
+  // Returns the traits by byte, which are none outside ASCII. They are set before any other thread reads them.
+  const Traits* ascii() const { return ascii_; }
+
   void set(uint32_t code, Traits traits) {
     if (code >= kCodePoints) throw std::invalid_argument("no such code point");
+    if (code < 0x80) ascii_[code] = traits;
     traits_[code].store(traits, std::memory_order_relaxed);
   }
 
@@ -137,6 +144,7 @@ class Alphabet {
 
  private:
   ZeroPages<std::atomic<Traits>> traits_{kCodePoints, false};
+  Traits ascii_[256] = {};
 };
 
 }  // namespace mmdata::tokenize

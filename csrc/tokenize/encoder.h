@@ -65,9 +65,9 @@ class UnicodeNormalizer {
 // A Model is a Bpe with the memory that threads need to run it. Encoders that differ only in added tokens share one.
 class Model {
  public:
-  Model(std::string spellings, const std::vector<int64_t>& offsets, const std::vector<Bpe::Merge>& merges,
+  Model(std::string spellings, std::vector<int64_t> offsets, const std::vector<Bpe::Merge>& merges,
         Bpe::Settings settings)
-      : bpe(std::move(spellings), offsets, merges, std::move(settings)) {}
+      : bpe(std::move(spellings), std::move(offsets), merges, std::move(settings)) {}
 
   struct Caches {
     WordCache words;

@@ -18,6 +18,8 @@ struct Node {
     kNotBehind,  // It must not be.
   };
 
+  static constexpr uint32_t kUnlimited = UINT32_MAX;
+
   Kind kind;
   uint32_t next, other, min, max;
   Traits set;
@@ -28,80 +30,138 @@ struct Node {
 class Matcher {
  public:
   Matcher(const Node* nodes, const Alphabet& alphabet, std::string_view piece)
-      : nodes_(nodes), alphabet_(alphabet), begin_(piece.data()), end_(begin_ + piece.size()) {}
+      : nodes_(nodes), traits_(alphabet.table()), ascii_(alphabet.ascii()), begin_(piece.data()), end_(begin_ + piece.size()) {}
 
   // Returns the first match from the node `start` that begins at or after `at`. Its data is null if there is none.
   std::string_view find(const Node& start, const char* at) {
-    while (at < end_) {
-      const Character character = character_at(at);
-      if (alphabet_[character.code] & start.first) {
-        retries_left_ = kMaxRetries;
-        if (const char* stop = match(&start, at, 0)) return {at, size_t(stop - at)};
-      }
-      at += character.bytes;
+    for (; (at = skip_while(at, start.first, false)) < end_; at += character_at(at).bytes) {
+      retries_left_ = kMaxRetries;
+      if (const char* stop = match(&start, at, retries_)) return {at, size_t(stop - at)};
     }
     return {};
   }
 
  private:
+  // A Retry is another way to go on from `node`, if the present one fails. It is tried at `at`, and then at each
+  // character back to `earliest`.
+  struct Retry {
+    const Node* node;
+    const char* at;
+    const char* earliest;
+  };
+
   // Past these limits the library decides what becomes of the text.
-  static constexpr int kMaxDepth = 500;
+  static constexpr int kMaxWaitingRetries = 512;
   static constexpr int kMaxRetries = 1'000'000;
 
   // The end of the piece is in no set, but any node that can match nothing may start there.
   static constexpr Traits kEnd = kDiffers;
 
-  Traits traits_at(const char* at) const { return at < end_ ? alphabet_[character_at(at).code] : kEnd; }
+  Traits traits_of(uint32_t code) const { return traits_[code].load(std::memory_order_relaxed); }
+  Traits traits_at(const char* at) const { return at < end_ ? traits_of(character_at(at).code) : kEnd; }
 
-  // Returns the end of the match from `node` at `at`, or null.
-  const char* match(const Node* node, const char* at, int depth) {
-    if (depth > kMaxDepth || --retries_left_ < 0) throw Declined();
-    for (;; node = &nodes_[node->next]) {
+  // Returns the end of the run of characters that are all in the set, or all not in it.
+  const char* skip_while(const char* at, Traits set, bool are_in_set) const {
+    const std::atomic<Traits>* const table = traits_;
+    for (const char* const end = end_; at < end;) {
+      const Character character = character_at(at);
+      if (bool(table[character.code].load(std::memory_order_relaxed) & set) != are_in_set) break;
+      at += character.bytes;
+    }
+    return at;
+  }
+
+  // Returns what `skip_while` does for the characters in the set. It takes ASCII eight at a time, with no branch on the
+  // length of the run, which the CPU could not predict.
+  const char* skip_run(const char* at, Traits set) const {
+    for (; end_ - at > 8; at += 8) {
+      unsigned taken = 0;
+      for (int i = 0; i < 8; ++i) taken |= unsigned((ascii_[uint8_t(at[i])] & set) != 0) << i;
+      if (taken == 0xFF) continue;
+      at += __builtin_ctz(~taken);
+      if (uint8_t(*at) < 0x80) return at;
+      break;
+    }
+    return skip_while(at, set, true);
+  }
+
+  // Moves `at` past one character of the set, if one comes next.
+  bool take_one(const char*& at, Traits set) const {
+    if (at == end_) return false;
+    const Character character = character_at(at);
+    const bool is_in_set = traits_of(character.code) & set;
+    at += is_in_set ? character.bytes : 0;
+    return is_in_set;
+  }
+
+  // Returns the end of the match from `node` at `at`, or null. It keeps its retries from `bottom` on.
+  [[gnu::always_inline]] const char* match(const Node* node, const char* at, Retry* const bottom) {
+    Retry* top = bottom;
+    const auto keep = [&](Retry retry) {
+      if (top == std::end(retries_)) throw Declined();
+      *top++ = retry;
+    };
+    for (;;) {
+      bool goes_on = true;
       if (node->kind == Node::kBranch) {
         const Traits traits = traits_at(at);
-        for (; node->kind == Node::kBranch; node = &nodes_[node->other]) {
-          const Node* preferred = &nodes_[node->next];
-          if (!(preferred->first & traits)) continue;
-          if (const char* stop = match(preferred, at, depth + 1)) return stop;
+        while (node->kind == Node::kBranch && !(nodes_[node->next].first & traits)) node = &nodes_[node->other];
+        if (node->kind != Node::kBranch) continue;
+        keep({&nodes_[node->other], at, at});
+      } else if (node->kind == Node::kRun) {
+        for (uint32_t count = 0; goes_on && count < node->min; ++count) goes_on = take_one(at, node->set);
+        if (goes_on) {
+          const char* earliest = at;
+          if (node->max == Node::kUnlimited) {
+            at = skip_run(at, node->set);
+          } else {
+            for (uint32_t count = node->min; count < node->max && take_one(at, node->set);) ++count;
+          }
+          if (nodes_[node->next].kind == Node::kAccept) return at;
+          if (at > earliest) keep({&nodes_[node->next], previous_character(at), earliest});
         }
-      }
-      if (node->kind == Node::kAccept) return at;
-      if (node->kind == Node::kRun) {
-        uint32_t count = take_run(*node, at);
-        if (count < node->min) return nullptr;
-        const Node* next = &nodes_[node->next];
-        if (next->kind == Node::kAccept) return at;
-        for (; count > node->min; --count, at = previous_character(at)) {
-          if (!(next->first & traits_at(at))) continue;
-          if (const char* stop = match(next, at, depth + 1)) return stop;
-        }
-      } else if (node->kind == Node::kBehind || node->kind == Node::kNotBehind) {
-        const bool is_behind = at > begin_ && (traits_at(previous_character(at)) & node->set);
-        if (is_behind != (node->kind == Node::kBehind)) return nullptr;
+      } else if (node->kind == Node::kAccept) {
+        return at;
       } else {
-        const char* stop = match(&nodes_[node->other], at, depth + 1);
-        if (bool(stop) == (node->kind == Node::kNotAhead)) return nullptr;
-        if (node->kind == Node::kAtomic) at = stop;
+        const char* stop = look_around(*node, at, top);
+        goes_on = stop != nullptr;
+        at = stop;
+      }
+
+      if (goes_on) {
+        node = &nodes_[node->next];
+        continue;
+      }
+      if (top == bottom) return nullptr;
+      if (--retries_left_ < 0) throw Declined();
+      Retry& retry = top[-1];
+      node = retry.node;
+      at = retry.at;
+      if (at == retry.earliest) {
+        --top;
+      } else {
+        retry.at = previous_character(at);
       }
     }
   }
 
-  // Moves `at` past the longest run that the node allows, and returns the number of its characters.
-  uint32_t take_run(const Node& node, const char*& at) const {
-    const Traits set = node.set;
-    uint32_t count = 0;
-    for (const uint32_t max = node.max; count < max && at < end_; ++count) {
-      const Character character = character_at(at);
-      if (!(alphabet_[character.code] & set)) break;
-      at += character.bytes;
+  // Returns where a match goes on after an atomic group or a look ahead or behind, or null if it cannot.
+  [[gnu::noinline]] const char* look_around(const Node& node, const char* at, Retry* bottom) {
+    if (node.kind == Node::kBehind || node.kind == Node::kNotBehind) {
+      const bool is_behind = at > begin_ && (traits_at(previous_character(at)) & node.set);
+      return is_behind == (node.kind == Node::kBehind) ? at : nullptr;
     }
-    return count;
+    const char* stop = match(&nodes_[node.other], at, bottom);
+    if (node.kind == Node::kAtomic) return stop;
+    return (stop != nullptr) == (node.kind == Node::kAhead) ? at : nullptr;
   }
 
   const Node* nodes_;
-  const Alphabet& alphabet_;
+  const std::atomic<Traits>* traits_;
+  const Traits* ascii_;
   const char *begin_, *end_;
   int retries_left_ = 0;
+  Retry retries_[kMaxWaitingRetries];
 };
 
 }  // namespace mmdata::tokenize

@@ -2,10 +2,11 @@
 // Each part does what its namesake in `tokenizers` does. tokenize/rules.py makes them from a tokenizer.json.
 #pragma once
 
+#include <unordered_map>
 #include <variant>
 
-#include "bpe.h"
 #include "regex.h"
+#include "word_cache.h"
 
 namespace mmdata::tokenize {
 
@@ -97,7 +98,7 @@ struct Split {
   Behavior behavior;
   bool inverts;  // The delimiters are what lies between the matches.
 
-  void apply(const Words& pieces, Context context, Words& results) const {
+  [[gnu::flatten]] void apply(const Words& pieces, Context context, Words& results) const {
     for (const std::string_view piece : pieces) {
       if (behavior == kIsolated) {
         for_each_part(piece, context.alphabet, [&](const char* at, size_t size, bool) { results.emplace_back(at, size); });

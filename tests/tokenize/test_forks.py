@@ -13,11 +13,11 @@ import os, random, signal, sys, threading
 import numpy as np, tokenizers
 from huggingface_hub import hf_hub_download
 from megatron_mmdata import Recipe
-from megatron_mmdata.tokenize import fastokens
+from megatron_mmdata.tokenize import fast
 from megatron_mmdata.tokenize.load import load_tokenizer
 from megatron_mmdata.tokenize.base import as_array
 
-os.environ["TOKENIZERS_PARALLELISM"], fastokens.WORTH_LOADING_BYTES = "true", 0
+os.environ["TOKENIZERS_PARALLELISM"], fast.WORTH_LOADING_BYTES = "true", 0
 rng = random.Random(0)
 texts = ["".join(rng.choices("etaoin  1", k=200)) for _ in range(100)]
 library = tokenizers.Tokenizer.from_file(hf_hub_download(sys.argv[1], "tokenizer.json"))
@@ -36,7 +36,7 @@ def keep_encoding():
 threads = [threading.Thread(target=keep_encoding, daemon=True) for _ in range(3)]
 for thread in threads:
     thread.start()
-for _ in range(8):  # the first comes while fastokens is being loaded
+for _ in range(8):  # the first comes while the fast engine is being loaded
     if not (child := os.fork()):
         signal.alarm(30)
         os._exit(0 if is_right() else 1)

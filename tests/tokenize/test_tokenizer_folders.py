@@ -6,9 +6,8 @@ import random
 import numpy as np
 import pytest
 from chat_support import THOROUGH, TOOLS, encoder_for, small_tokenizer, turns_from
-from megatron_mmdata.tokenize.fastokens import PRE_TOKENIZERS
 from support import one_pass, recipe_for
-from tokenizer_support import needs_version_0, transformers
+from tokenizer_support import RULES, needs_version_0, transformers
 
 import megatron_mmdata as mm
 from megatron_mmdata.tokenize import engines
@@ -137,16 +136,15 @@ PIECES = [
 
 @needs_version_0
 @pytest.mark.parametrize("normalizer", [None, {"type": "NFC"}])
-@pytest.mark.parametrize("rules", PRE_TOKENIZERS)
+@pytest.mark.parametrize("rules", ["GPT-2", "SmolLM", "Llama 3 and GLM", "Qwen3.5", "DeepSeek-V3", "GPT-4o"])
 def test_the_lengths_of_tokens_give_the_offsets_of_the_library(tmp_path, monkeypatch, rules, normalizer):
     """The tokenizer is trained on these texts, so a cut in the wrong place shows."""
     import tokenizers
 
     rng = random.Random(0)
     texts = ["".join(rng.choices(PIECES, k=rng.randint(1, 30))) for _ in range(20_000 if THOROUGH else 1500)]
-    cutting = [step | {"trim_offsets": True} if step["type"] == "ByteLevel" else step for step in PRE_TOKENIZERS[rules]]
     settings = {"version": "1.0", "model": {"type": "BPE", "vocab": {}, "merges": []}, "normalizer": normalizer}
-    settings["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": cutting}
+    settings["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": RULES[rules]}
     theirs = tokenizers.Tokenizer.from_str(json.dumps(settings))
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=3000, special_tokens=["<|im_end|>"], show_progress=False)
     theirs.train_from_iterator([text.replace("\x04", "") for text in texts], trainer)  # some vocabularies lack a byte
