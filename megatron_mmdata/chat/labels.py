@@ -38,15 +38,19 @@ def render_with_labels(
     text, blocks = template.render(messages, tools)
     if messages and not text:
         raise Bad("the chat template writes nothing for it")
-    blocks = [(start, delimiters.end_with_stop(text, start, end)) for start, end in blocks]
+    if blocks:
+        blocks = [(start, delimiters.end_with_stop(text, start, end)) for start, end in blocks]
     is_answer = [turn.role == "assistant" for turn in turns]
     is_trained = trained_turns(turns, train_on)
     trains_all = train_on == "all"
-    if template.has_blocks and delimiters.has_stop and not trains_all and is_trained == is_answer:
+    trains_answers = not trains_all and is_trained == is_answer
+    if template.has_blocks and delimiters.has_stop and trains_answers:
         return text, _in_order(blocks)
 
     # The turns of other roles are harder to find, and matter only if the data makes an exception of one.
-    all_roles = any(trained != trains_all for trained, answer in zip(is_trained, is_answer, strict=True) if not answer)
+    all_roles = not trains_answers and any(
+        trained != trains_all for trained, answer in zip(is_trained, is_answer, strict=True) if not answer
+    )
     finder = _TurnFinder(template, delimiters, messages, tools, text)
     spans = finder.find(all_roles)
     if not template.has_blocks:
@@ -61,24 +65,23 @@ def render_with_labels(
                 answers[number] = answers[number]._replace(lacks_stop=True)
         others = [span for span in spans if not is_answer[span.turn]]
         spans = sorted([*answers, *others], key=lambda span: span.start)
-    if any(span.lacks_stop for span in spans):
+    if True in [span.lacks_stop for span in spans]:
         text, spans = _with_stops(text, spans, delimiters.eos)
 
     if trains_all:
         return text, _in_order(_outside([span for span in spans if not is_trained[span.turn]], len(text)))
-    return text, _in_order((span.start, span.end) for span in spans if is_trained[span.turn])
+    return text, _in_order([(span.start, span.end) for span in spans if is_trained[span.turn]])
 
 
 def trained_turns(turns: Sequence[Turn], train_on: str) -> list[bool]:
     """Returns whether each turn is trained. What the data says of a turn wins over `train_on`."""
-    answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-    if train_on == "all":
-        by_default = set(range(len(turns)))
-    elif train_on == "last":
-        by_default = set(answers[-1:])
-    else:
-        by_default = set(answers)
-    return [index in by_default if turn.trained is None else turn.trained for index, turn in enumerate(turns)]
+    if train_on == "assistant":
+        return [turn.role == "assistant" if turn.trained is None else turn.trained for turn in turns]
+    last_answer = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)
+    return [
+        train_on == "all" or index == last_answer if turn.trained is None else turn.trained
+        for index, turn in enumerate(turns)
+    ]
 
 
 def _with_stops(text: str, spans: list[_TurnSpan], stop: str) -> tuple[str, list[_TurnSpan]]:
@@ -130,7 +133,8 @@ def _in_order(spans: Iterable[Span]) -> list[Span]:
     result = []
     position = 0
     for start, end in spans:
-        start = max(start, position)
+        if start < position:
+            start = position
         if end > start:
             result.append((start, end))
             position = end
@@ -139,7 +143,7 @@ def _in_order(spans: Iterable[Span]) -> list[Span]:
 
 def without_untrained_spans(text: str, spans: list[Span], turns: Sequence[Turn]) -> list[Span]:
     """Returns the spans without what the data leaves out of partly trained turns, which is `Turn.untrained`."""
-    if not any(turn.trained and turn.untrained for turn in turns):
+    if not [turn for turn in turns if turn.untrained and turn.trained]:
         return spans
     result = spans
     position = 0
@@ -266,6 +270,9 @@ class _Passage:
     ends_in_call: bool = False
 
 
+_HEAD_CHARACTERS = 16
+
+
 def _search_passages(messages: Sequence[Message], text: str) -> list[_Passage] | None:
     """Returns the passages if the messages' words can lie in the text, in their order, in exactly one way.
 
@@ -278,21 +285,25 @@ def _search_passages(messages: Sequence[Message], text: str) -> list[_Passage] |
         pieces = _pieces_of(message)
         if not pieces:
             return None
-        passage = _Passage(turn, first_words=pieces[0], ends_in_call="tool_calls" in message)
+        first_end = None
         for words in pieces:
-            start = text.find(words, end)
+            # Python prepares a search for each of the words' characters, so their start is looked for first.
+            head = words[:_HEAD_CHARACTERS]
+            start = text.find(head, end)
+            if start >= 0 and not text.startswith(words, start):
+                start = text.find(words, start)
             if start < 0:
                 return None
             end = start + len(words)
-            found.append((words, start))
-            passage.first_end = passage.first_end or end
-        passage.last_end = end
-        passages.append(passage)
+            found.append((words, head, start, end))
+            first_end = first_end or end
+        passages.append(_Passage(turn, first_end, end, pieces[0], "tool_calls" in message))
 
     # Each piece is at its earliest place. There is no other way if that is also its latest.
     limit = len(text)
-    for words, start in reversed(found):
-        if text.find(words, start + 1, limit) >= 0:
+    for words, head, start, end in reversed(found):
+        may_repeat = text.find(head, start + 1, start + limit - end + _HEAD_CHARACTERS) >= 0
+        if may_repeat and text.find(words, start + 1, limit) >= 0:
             return None
         limit = start
     return passages
@@ -411,19 +422,19 @@ class _TurnFinder:
     def _spans_of(self, passages: list[_Passage], all_roles: bool) -> list[_TurnSpan]:
         """Widens each passage to its whole turn: an answer from the end of its prompt through its stop token."""
         limits = self._limits(passages)
-        roles = [self._messages[passage.turn]["role"] for passage in passages]
+        roles = ["", *[self._messages[passage.turn]["role"] for passage in passages], ""]
         spans: list[_TurnSpan] = []
         position = 0  # The text up to here belongs to earlier passages.
         latest_turn = -1
         previous_answer_stopped = True
         for index, passage in enumerate(passages):
-            previous_role = roles[index - 1] if index > 0 else ""
-            next_role = roles[index + 1] if index + 1 < len(roles) else ""
-            next_limit = limits[index + 1]
             follows_in_order = passage.turn <= latest_turn + 1
-            latest_turn = max(latest_turn, passage.turn)
+            if passage.turn > latest_turn:
+                latest_turn = passage.turn
+            previous_role, role, next_role = roles[index : index + 3]
+            next_limit = limits[index + 1]
 
-            if roles[index] != "assistant":
+            if role != "assistant":
                 assert passage.last_end is not None  # Only answers can be without a tracer.
                 if all_roles:
                     spans.append(self._span_of_other_role(passage, passage.last_end, position, next_limit))

@@ -79,6 +79,10 @@ class Budget:
 _BUDGET: ContextVar[Budget] = ContextVar("budget")
 
 
+def charge_call() -> None:
+    _BUDGET.get().spend(STEPS_PER_CALL)
+
+
 class LimitedSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """A LimitedSandbox charges the current Budget for what a template does. The template must be `with_limits`."""
 
@@ -90,7 +94,7 @@ class LimitedSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]  # It writes random words, as many as it is asked for.
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        _BUDGET.get().spend(STEPS_PER_CALL)
+        charge_call()
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

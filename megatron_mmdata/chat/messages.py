@@ -52,6 +52,7 @@ ROLES = {
 
 _CALLERS = ("tool_call", "function_call")
 """The content of these speakers is a tool call."""
+_PLAIN_ROLES = {speaker: role for speaker, role in ROLES.items() if speaker not in _CALLERS}
 
 EXCHANGE_ROLES = {
     "system": "system",
@@ -105,8 +106,12 @@ class Turn:
     """This is the text of `tool_calls` as ShareGPT data has it, for a template that does not render calls."""
     trained: bool | None = None
     """This is what the data says of the turn. None leaves the choice to `train_on`."""
-    untrained: list[Span] = field(default_factory=list, compare=False)
+    untrained: Sequence[Span] = field(default=(), compare=False)
     """The data leaves these spans of `text` out of the loss, even though the turn is trained."""
+
+    def with_trained(self, trained: bool | None) -> "Turn":
+        """Returns what `dataclasses.replace` would, in a fifth of the time."""
+        return Turn(self.role, self.parts, self.extras, self.call, trained, self.untrained)
 
     @property
     def text(self) -> str:
@@ -126,6 +131,8 @@ class Turn:
 
 def end_of_inline_reasoning(text: str) -> int:
     """Returns where the tag stands that closes the reasoning in an answer's words, or 0 if they have none."""
+    if ">" not in text and "]" not in text:  # This is far quicker than the search.
+        return 0
     tag = _END_OF_REASONING.search(text)
     return 0 if tag is None or _EMPTY_REASONING.fullmatch(text, 0, tag.start()) else tag.start()
 
@@ -177,10 +184,11 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
     that cannot be used is added to `unused`.
     """
     items = parsed(messages, "its conversation")
-    if isinstance(items, list):
-        items = [parsed(item, "a turn") if isinstance(item, str) else item for item in items]
-    if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
-        raise Bad(f"{shown(items)} is not a list of messages")
+    if type(items) is not list or set(map(type, items)) != {dict}:
+        if isinstance(items, list):
+            items = [parsed(item, "a turn") if isinstance(item, str) else item for item in items]
+        if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
+            raise Bad(f"{shown(items)} is not a list of messages")
 
     turns: list[Turn] = []
     for item in items:
@@ -205,10 +213,10 @@ def _plain_turn(item: Mapping[str, Any], kinds: Collection[str]) -> Turn | None:
     if len(item) != len(("role", "content")):
         return None
     speaker, words = (item["role"], item.get("content")) if "role" in item else (item.get("from"), item.get("value"))
-    if not isinstance(words, str) or not isinstance(speaker, str) or speaker not in ROLES or speaker in _CALLERS:
+    role = _PLAIN_ROLES.get(speaker) if isinstance(speaker, str) else None
+    if role is None or not isinstance(words, str):
         return None
-    role = ROLES[speaker]
-    return Turn(role, [words] if role == "assistant" else split_at_marks(words, kinds))
+    return Turn(role, split_at_marks(words, kinds) if kinds and role != "assistant" else [words], {})
 
 
 def _split_item(item: Message) -> Iterator[tuple[str, Message]]:
@@ -285,7 +293,8 @@ def _turn(speaker: str, message: Message, kinds: Collection[str], unused: set[st
     reasoning = message.get("reasoning_content", "")
     if not isinstance(reasoning, str):
         raise Bad(f"a turn's reasoning is {shown(reasoning)}, which is not a string")
-    _read_untrained_spans(turn, given_parts)
+    if given_parts is not turn.parts or not message.keys().isdisjoint(DETAIL_KEYS):
+        _read_untrained_spans(turn, given_parts)
     return turn
 
 
@@ -384,6 +393,8 @@ SWITCH_KEYS = ("train", "training")
 DETAIL_KEYS = ("train_detail", "training_detail")
 """Axolotl lists the trained spans of a turn under these keys."""
 _LIKE_A_TRAINING_KEY = re.compile("train|learn|loss|mask|label|weight|ignore|skip|exclude|supervis", re.IGNORECASE)
+_USUAL_KEYS = frozenset({"tool_calls", "tool_call_id", "name", *REASONING_KEYS})
+"""These keys of a message say nothing about training."""
 _NUMBER_OF_STRING = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 
 
@@ -398,6 +409,8 @@ def as_number(value: object) -> float | None:
 
 def _pop_trained(message: Message, role: str, unused: set[str]) -> bool | None:
     """Pops the keys that say whether a turn is trained, and returns what they say. If they disagree, it is not."""
+    if message.keys() <= _USUAL_KEYS:
+        return None
     votes = []
     for key in (*WEIGHT_KEYS, *SWITCH_KEYS, "masked"):
         if key not in message:
@@ -488,7 +501,7 @@ def _as_list(value: object) -> list[object]:
 
 def _tool(value: object) -> Tool:
     """Returns one tool in OpenAI's form. It keeps the order of the keys, since templates write them out."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value, _MAPPINGS):
         raise Bad(f"its `tools` has {shown(value)}, which is not a tool's schema")
     tool = _schema_without_nulls(value)
     if "function" not in tool:
@@ -498,10 +511,12 @@ def _tool(value: object) -> Tool:
         tool = {"type": "function", "function": tool}
 
     given = parsed(tool["function"], "its `tools`")
-    if not isinstance(given, Mapping):
+    if not isinstance(given, _MAPPINGS):
         raise Bad(f"its `tools` has {shown(given)}, which is not a tool's schema")
     # Anthropic calls the parameters `input_schema`.
-    function = {"parameters" if key == "input_schema" else key: item for key, item in given.items()}
+    function = dict(given)
+    if "input_schema" in given:
+        function = {"parameters" if key == "input_schema" else key: item for key, item in given.items()}
     if "parameters" in function:
         function["parameters"] = parsed(function["parameters"] or {}, "a tool's `parameters`")
     tool["function"] = function
@@ -555,7 +570,7 @@ def fit_arguments(call: ToolCall, tools: list[Tool]) -> None:
     if not declared or not isinstance(function["arguments"], dict):
         return
     properties = _as_mapping(declared[0].get("parameters")).get("properties", {})
-    if not isinstance(properties, Mapping):
+    if not isinstance(properties, _MAPPINGS):
         return
     arguments = {}
     for key, value in function["arguments"].items():

@@ -199,8 +199,8 @@ class ProbedTemplate:
 
     def render(self, messages: Sequence[Message], tools: list[Tool] | None, prompt: bool = False) -> TemplateOutput:
         """Returns what the template writes for the messages. `prompt` is its `add_generation_prompt`."""
-        chat = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        output = self._template.render({**self._variables, **chat})
+        variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        output = self._template.render(variables)
         if self._think_opening:
             return output._replace(text=output.text.replace(_HIDDEN_THINK_END, "</think>"))
         return output
@@ -221,6 +221,8 @@ class ProbedTemplate:
         if self._needs_reasoning and turn.role == "assistant" and turn.reasoning is None:
             turn = replace(turn, extras={**turn.extras, "reasoning_content": ""})
         if not turn.extras:
+            if len(parts) == 1 and isinstance(parts[0], str) and not self._takes_parts:
+                return {"role": turn.role, "content": parts[0]}
             return {"role": turn.role, "content": self._content(parts, turn.role == "tool")}
         extras = dict(turn.extras)
         reasoning = turn.reasoning
@@ -239,8 +241,6 @@ class ProbedTemplate:
     def _content(self, parts: Sequence[str | Mark], uses_tools: bool) -> str | list[dict[str, str]]:
         """Returns a message's `content`. `uses_tools` says whether the message has tool calls or is a tool's result."""
         if not self._takes_parts:
-            if len(parts) == 1 and isinstance(parts[0], str):
-                return parts[0]
             return "".join([part if isinstance(part, str) else self._marks[part.kind] for part in parts])
 
         content: list[dict[str, str]] = []
@@ -263,7 +263,7 @@ class ProbedTemplate:
         """Returns a phrase for each thing that the turns hold, and the template does not render."""
         if not self._omissions:
             return []
-        if self._omissions.keys() <= _ONLY_IN_EXTRAS and not any(turn.extras for turn in turns):
+        if self._omissions.keys() <= _ONLY_IN_EXTRAS and not any([turn.extras for turn in turns]):
             return []
         held = set(_things_in(turns, is_trained))
         return [phrase for thing, phrase in self._omissions.items() if thing in held]

@@ -7,7 +7,8 @@ import json
 import marshal
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ..errors import RecipeError, shown
 from ..formats.records import not_utf8
@@ -29,8 +30,7 @@ RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 _THINK_TAG = re.compile(r"\W+(\w+:)?think\W+", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class RenderedChat:
+class RenderedChat(NamedTuple):
     """A RenderedChat is one sequence of a conversation. Special strings in the record's own words are escaped in it."""
 
     text: str
@@ -40,6 +40,15 @@ class RenderedChat:
     """This is the whole conversation. The answers that its other sequences train are marked as not trained."""
     media_count: int | None = None
     """The text has only so many of the conversation's media, if it ends before the conversation does."""
+
+
+def check_utf8(text: str) -> None:
+    """Raises Bad if a text has half of a surrogate pair, which no tokenizer takes."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise not_utf8(error) from None
 
 
 def template_source(spec: IndexSpec, tokenizer: Tokenizer) -> str | None:
@@ -105,6 +114,7 @@ class ChatRenderer:
         special_strings = {*tokenizer.special_tokens().values(), *marks.values()} - set(markers)
         self._special = any_of(special_strings)
         self._special_in_bytes = re.compile(self._special.pattern.encode())
+        self._special_starts = {string[0].encode()[:1] for string in special_strings if string}
         # An answer may hold its reasoning inline, and the template must see the tags around it.
         self._special_in_answers = any_of(string for string in special_strings if not _THINK_TAG.fullmatch(string))
         self._possible_stops = any_of(special_strings - set(marks.values())).pattern
@@ -147,10 +157,7 @@ class ChatRenderer:
         def labelled(own: list[Turn], own_escaped: list[Turn], train_on: str) -> tuple[str, list[Span]]:
             adapted = template.adapted(own_escaped, listed_tools)
             text, spans = render_with_labels(template, delimiters, adapted, escaped_tools, train_on)
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise not_utf8(error) from None
+            check_utf8(text)
             return text, without_untrained_spans(text, spans, own)
 
         if in_pair != "rejected":  # To call a tool that does not exist is a fault that a pair may show.
@@ -205,11 +212,16 @@ class ChatRenderer:
 
         `marshal` writes strings as plain UTF-8, and searching its output is far quicker than visiting each value.
         """
-        values = [([part for part in turn.parts if isinstance(part, str)], turn.extras, turn.call) for turn in turns]
+        values = [(turn.parts, turn.extras, turn.call) for turn in turns]
+        if self._marks:
+            values = [([part for part in parts if isinstance(part, str)], *others) for parts, *others in values]
         try:
-            return self._special_in_bytes.search(marshal.dumps((values, tools), 2)) is not None
+            written = marshal.dumps((values, tools), 2)
         except ValueError:  # Some value is of a type that `marshal` does not know.
             return True
+        # The search goes byte by byte, and so begins only where a special string could.
+        starts = [start for start in map(written.find, self._special_starts) if start >= 0]
+        return bool(starts) and self._special_in_bytes.search(written, min(starts)) is not None
 
     def _escaped(self, turn: Turn) -> Turn:
         in_parts = self._special_in_answers if turn.role == "assistant" else self._special
@@ -225,7 +237,7 @@ def _marked(turns: Sequence[Turn], is_trained: Sequence[bool], share: Share) -> 
     """Returns the turns, each marked with whether one sequence trains it. The whole one trains the other roles."""
     is_whole = share.length == len(turns)
     return [
-        replace(turn, trained=index in share.answers if turn.role == "assistant" else is_whole and is_trained[index])
+        turn.with_trained(index in share.answers if turn.role == "assistant" else is_whole and is_trained[index])
         for index, turn in enumerate(turns)
     ]
 

@@ -35,8 +35,8 @@ def divide_answers(
     `text_of` renders some turns with the conversation's tools.
     """
     waiting = [index for index, turn in enumerate(turns) if is_trained[index] and turn.role == "assistant"]
-    has_reasoning = any(template.renders_reasoning_of(turns[index]) for index in waiting if index < len(turns) - 1)
-    if not has_reasoning and not template.moves_tools:
+    has_reasoning = [index for index in waiting if index < len(turns) - 1 and template.renders_reasoning_of(turns[index])]
+    if not has_reasoning and not (template.moves_tools and _misplaced(turns, None, set(), moves_tools=True)):
         return []
 
     reasoners = {

@@ -1,11 +1,13 @@
 """Runs a chat template's Jinja as Transformers does, and notes where its {% generation %} blocks lie in the text."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple
+from json.encoder import encode_basestring
+from typing import NamedTuple
 
 import jinja2
 import jinja2.ext
@@ -16,7 +18,8 @@ from jinja2.runtime import Context
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..tokenize.base import Span
-from .limits import Budget, LimitedSandbox, OverBudget, with_limits
+from .limits import Budget, OverBudget, with_limits
+from .sandbox import ChatSandbox
 
 TODAY = datetime(2024, 7, 26)
 """Some templates write the date, and the stream must not depend on the clock. This is Llama 3's own default."""
@@ -27,9 +30,8 @@ _BLOCK_EDGE = "\U0010fff0"
 """This private-use character marks the start and the end of a block, where nothing else shows them."""
 
 
-_PIECES_AT_ONCE = 16
+_PIECES_AT_ONCE = 32
 """The size of the output is checked after so many of its pieces."""
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class TemplateOutput(NamedTuple):
@@ -43,7 +45,7 @@ class Template:
     """A Template is the compiled Jinja of a chat template. Like Transformers, it runs in Jinja's sandbox."""
 
     def __init__(self, source: str) -> None:
-        environment = _Sandbox()
+        environment = ChatSandbox()
         environment.filters.update(tojson=to_json, generation=_note_block)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
         try:
@@ -79,15 +81,18 @@ class Template:
         budget = Budget(variables)
         names = {**self._globals, **variables, _OUTPUT_VARIABLE: output}
         context = Context(self._compiled.environment, names, None, self._compiled.blocks)
-        # The `generation` filter counts the pieces so far, so for it each must be added as soon as it is written.
-        at_once = 1 if self.has_blocks else _PIECES_AT_ONCE
+        pieces = output.pieces
         written = 0
         try:
             with budget:
-                pieces = self._compiled.root_render_func(context)
-                while some := list(itertools.islice(pieces, at_once)):
-                    output.pieces += some
-                    written += sum(map(len, some))
+                unwritten = self._compiled.root_render_func(context)
+                count = _PIECES_AT_ONCE
+                while count == _PIECES_AT_ONCE:
+                    start = len(pieces)
+                    # This adds each piece as it is written, so the `generation` filter can count those before it.
+                    pieces.extend(itertools.islice(unwritten, _PIECES_AT_ONCE))
+                    count = len(pieces) - start
+                    written += sum(map(len, pieces[start:]))
                     if written > budget.max_size:
                         budget.check_size(written)
         except OverBudget as error:
@@ -97,30 +102,6 @@ class Template:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Bad(f"the chat template refuses it ({error})") from None
         return output
-
-
-class _Sandbox(LimitedSandbox):
-    """A _Sandbox is the environment that Transformers uses, with limits. It remembers which attributes are safe.
-
-    Jinja decides that from an object's type and the attribute's name alone, and deciding it anew on every access takes
-    a third or more of the time of rendering a template like Qwen3's.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
-        self._is_safe: dict[tuple[type, str], bool] = {}
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Reads `message.role` without the AttributeError by which Jinja finds out that it is an item."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
-        key = (type(obj), attr)
-        if key not in self._is_safe:
-            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
-        return self._is_safe[key]
 
 
 class _Block(NamedTuple):
@@ -141,17 +122,6 @@ class _Output:
     def blocks_are_pieces(self) -> bool:
         """Returns whether each block was written at once, as a piece of its own."""
         return all(index < len(self.pieces) and self.pieces[index] == text for index, text in self.blocks)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """This extension turns {% generation %} ... {% endgeneration %} into a block with the `generation` filter."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.FilterBlock(body, nodes.Filter(None, "generation", [], [], None, None)).set_lineno(line)
 
 
 @jinja2.pass_context
@@ -181,4 +151,24 @@ def to_json(
     """Returns the value as JSON. It is Transformers' `tojson` filter, which unlike Jinja's does not escape HTML."""
     if not ensure_ascii and indent is None and separators is None and not sort_keys:
         return _DEFAULT_JSON_ENCODER.encode(value)  # `json.dumps` would make a new encoder for each call.
+    if not ensure_ascii and type(indent) is int and separators is None and not sort_keys:
+        with contextlib.suppress(TypeError):  # Some key is not a string.
+            return _indented(value, "\n", " " * indent)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _indented(value: object, newline: str, indent: str) -> str:
+    """Returns what `json.dumps` does with an indent, for which it has only slow code. Llama's tools are written so."""
+    inner = newline + indent
+    if isinstance(value, dict) and value:
+        brackets = "{}"
+        items = [
+            encode_basestring(key) + ": " + (encode_basestring(item) if type(item) is str else _indented(item, inner, indent))
+            for key, item in value.items()
+        ]
+    elif isinstance(value, list | tuple) and value:
+        brackets = "[]"
+        items = [encode_basestring(item) if type(item) is str else _indented(item, inner, indent) for item in value]
+    else:
+        return _DEFAULT_JSON_ENCODER.encode(value)
+    return f"{brackets[0]}{inner}{f',{inner}'.join(items)}{newline}{brackets[1]}"

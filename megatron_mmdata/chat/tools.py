@@ -42,6 +42,8 @@ def with_tools_as_text(turns: Sequence[Turn], tools: list[Tool], role: str, expl
 
 def with_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
     """Returns the turns with each run of tool results as one turn of the user's."""
+    if "tool" not in [turn.role for turn in turns]:
+        return list(turns)
     result: list[Turn] = []
     previous_role = ""
     for turn in turns:
@@ -65,6 +67,8 @@ def undefined_tools(
     `context_of` renders the turns before the one with this index. A system turn may describe tools in words, and a
     template may have tools of its own.
     """
+    if not any([turn.extras for turn in turns]):
+        return []
     judged = {_name_of(tool) for tool in tools or ()}
     undefined = []
     for index, turn in enumerate(turns):

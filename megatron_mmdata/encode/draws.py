@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, Ids, Mask, Text
+from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, Mask, Text
 from ..examples.extras import Payload
 from ..examples.fields import Kind, kind_of_type
 from ..examples.split_fields import Marks
@@ -98,10 +98,12 @@ def content_of_examples(batch: ExampleBatch) -> Content:
         texts[record] = text.encode(errors="replace")
         media_before = len(blobs)
         for part in example.parts:
+            if isinstance(part, Text):
+                continue
             if isinstance(part, Attachment):
                 owners.append(record)
                 blobs.append(part.blob)
-            elif isinstance(part, Ids):
+            else:
                 has_ids[record] = True
         if batch.extras.kept and len(blobs) == media_before and not has_ids[record]:
             hashes[record] = _hash_of_kept(batch.extras, record, text)

@@ -9,14 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..chat.renderer import check_utf8
 from ..examples.example import Attachment, Example, Mask, Text
 from ..examples.media import marks_of
-from ..formats.records import Bad, not_utf8
+from ..formats.records import Bad
 from ..media.base import Modality
-from ..tokenize.base import UNTRAINED, SpecialToken, Tokenizer, as_array, escape_of, escape_special
+from ..tokenize.base import UNTRAINED, SpecialToken, Tokenizer, as_array, escape_of, escape_special, string_buffers
 from ..tokenize.offsets import Alignment, Span, any_of
 from .documents import PlacedAttachment
-from .tokenized import Tokenized, has_placeholder_id
+from .tokenized import ID_BITS, Tokenized, has_placeholder_id
+
+ESCAPE_FIRST_BYTE = escape_of(" ").encode()[0]
+"""The UTF-8 of every escape starts with this byte."""
 
 
 class _MarkedText(NamedTuple):
@@ -25,6 +29,16 @@ class _MarkedText(NamedTuple):
     text: str
     trained_spans: list[Span]
     attachments: list[Attachment]
+
+
+class _Batch(NamedTuple):
+    """A _Batch is some texts that have been tokenized at once."""
+
+    ids: NDArray[np.integer]
+    counts: NDArray[np.int64]
+    is_trained: Mask
+    is_done: Mask
+    """A text for which this is false must be aligned by itself, and its entries above mean nothing."""
 
 
 class Interleaver:
@@ -44,6 +58,7 @@ class Interleaver:
             self._matching.token_id(mark): modality.token_id
             for mark, modality in zip(self._marks, modalities, strict=True)
         }
+        self._media_ids = [*self._placeholder_of_mark, *self._placeholder_of_mark.values()]
 
         special_strings = {*special.values(), *self._marks}
         self._special_string = any_of(special_strings)
@@ -58,27 +73,49 @@ class Interleaver:
     def tokenize(self, examples: Sequence[Example]) -> Tokenized:
         """Returns the tokens without the marks, and the place of each attachment among them."""
         bad = {}
-        texts = {}
+        texts = []
         for number, example in enumerate(examples):
             try:
-                texts[number] = self._as_text(example)
+                texts.append(self._as_text(example))
             except Bad as error:
                 bad[number] = error.cause
+                texts.append(_MarkedText("", [], []))
 
-        sequences = [np.empty(0, np.uint32)] * len(examples)
+        ids, counts, is_trained, is_done = self._tokenize_together(texts)
+        tokens = _with_labels(ids, is_trained)
+        has_marks = np.isin(ids, self._media_ids).any() if self._media_ids else False
+        if is_done.all() and not has_marks and not any(marked.attachments for marked in texts):
+            return Tokenized(tokens, counts, has_masks=True, bad=bad)
+
+        sequences = np.split(tokens, counts.cumsum()[:-1])
+        undone = np.flatnonzero(~is_done).tolist()
+        alignments = dict(zip(undone, self._matching.align([texts[number].text for number in undone]), strict=True))
         media: list[PlacedAttachment] = []
-        alignments = self._matching.align([marked.text for marked in texts.values()])
-        for (number, marked), alignment in zip(texts.items(), alignments, strict=True):
-            if isinstance(alignment, Bad):
-                bad[number] = alignment.cause
-                continue
+        for number, marked in enumerate(texts):
             try:
-                sequences[number], positions = _without_marks(self._tokens(marked, alignment), marked.attachments)
+                own = self._aligned_tokens(marked, alignments[number]) if number in alignments else sequences[number]
+                sequences[number], positions = _without_marks(self._with_placeholders(own), marked.attachments)
             except Bad as error:
                 bad[number] = error.cause
+                sequences[number] = np.empty(0, np.uint32)
                 continue
             media += map(PlacedAttachment, itertools.repeat(number), positions, marked.attachments)
         return replace(Tokenized.of_masked(sequences), bad=bad, media=media)
+
+    def _tokenize_together(self, texts: Sequence[_MarkedText]) -> _Batch:
+        aligner = self._matching.batch_aligner()
+        if aligner is None:
+            is_empty = np.array([not marked.text for marked in texts], bool)
+            return _Batch(np.empty(0, np.uint32), np.zeros(len(texts), np.int64), np.empty(0, bool), is_empty)
+        strings = [marked.text for marked in texts]
+        array = as_array(strings)
+        data, offsets = string_buffers(array)
+        ids, counts = self._matching.encode(array)
+        spans = [marked.trained_spans for marked in texts]
+        is_trained, is_done = aligner.mask_all(strings, spans, np.diff(offsets), (ids, counts))
+        for number in set(offsets.searchsorted(np.flatnonzero(data == ESCAPE_FIRST_BYTE), "right").tolist()):
+            is_done[number - 1] &= not self._escape.search(strings[number - 1])
+        return _Batch(ids, counts, is_trained, is_done)
 
     def _as_text(self, example: Example) -> _MarkedText:
         pieces = []
@@ -86,32 +123,38 @@ class Interleaver:
         attachments = []
         length = 0
         for part in example.parts:
-            if isinstance(part, Attachment):
+            if isinstance(part, Text):
+                piece = part.text if example.has_special_tokens else escape_special(part.text, self._special_string)
+            else:
+                assert isinstance(part, Attachment), "ids cannot be tokenized together with a text"
                 piece = self._marks[part.kind]
                 if part.pattern:
                     piece = part.pattern.lead + piece + part.pattern.trail
                 attachments.append(part)
-            else:
-                assert isinstance(part, Text), "ids cannot be tokenized together with a text"
-                piece = part.text if example.has_special_tokens else escape_special(part.text, self._special_string)
-            if part.trained and piece:
-                spans.append((length, length + len(piece)))
-            pieces.append(piece)
+            start = length
             length += len(piece)
+            if part.trained and piece:
+                spans.append((start, length))
+            pieces.append(piece)
         text = "".join(pieces)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise not_utf8(error) from None
+        check_utf8(text)
         return _MarkedText(text, spans, attachments)
 
-    def _tokens(self, marked: _MarkedText, alignment: Alignment) -> NDArray[np.uint32]:
-        """Returns the tokens of a text, with one untrained placeholder for each mark."""
+    def _aligned_tokens(self, marked: _MarkedText, alignment: Alignment | Bad) -> NDArray[np.uint32]:
+        """Returns the tokens of one text, with its escapes undone."""
+        if isinstance(alignment, Bad):
+            raise alignment
         ids = alignment.ids
         is_trained = alignment.mask(marked.trained_spans)
         if not marked.text.isascii() and self._escape.search(marked.text):
             ids, is_trained = self._unescaped(marked, alignment, is_trained)
-        tokens = np.where(is_trained, ids, ids | UNTRAINED).astype(np.uint32, copy=False)
+        return _with_labels(ids, is_trained)
+
+    def _with_placeholders(self, tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """Puts one untrained placeholder in the place of each mark."""
+        if not self._placeholder_of_mark:
+            return tokens
+        ids = tokens & np.uint32(ID_BITS)
         for mark_id, placeholder in self._placeholder_of_mark.items():
             if placeholder not in self._placeholder_of_mark and (ids == placeholder).any():
                 raise Bad(has_placeholder_id(placeholder))
@@ -152,6 +195,12 @@ class Interleaver:
             raise plain
         # A Unigram vocabulary can have special tokens among its pieces. Then the unknown token stays.
         return plain if self._control_ids.isdisjoint(plain.ids.tolist()) else None
+
+
+def _with_labels(ids: NDArray[np.integer], is_trained: Mask) -> NDArray[np.uint32]:
+    tokens = (~is_trained) * np.uint32(UNTRAINED)
+    tokens |= ids.astype(np.uint32, copy=False)
+    return tokens
 
 
 def _without_marks(

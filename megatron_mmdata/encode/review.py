@@ -15,8 +15,8 @@ from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from .documents import Documents
 
 FIRST_REVIEWED = 48
-LATER_ONE_IN = 64
-"""Reviewing a chat costs more than encoding it. A faulty template is faulty in many, so a sample finds it."""
+LATER_ONE_IN = 256
+"""Reviewing a chat costs ten times as much as encoding it. A faulty template is faulty in many, so a sample finds it."""
 REMEDY = "Mend the chat template, or name another as `chat_template`."
 PHRASES_AT_EACH_END = 3
 """A turn is judged by so many phrases from its start and its end, so that the work grows only as the text does."""
@@ -47,10 +47,12 @@ class LabelReview:
 
     def check(self, documents: Documents, path: str) -> None:
         """Reviews a sample of a batch's chats, and raises at the first wrong label."""
-        for record, sequences in sequences_of(documents) if documents.statistics.turns else ():
-            number = next(self._chat_numbers)
-            if number >= FIRST_REVIEWED and number % LATER_ONE_IN:
-                continue
+        if not documents.statistics.turns:
+            return
+        records = np.flatnonzero(documents.lengths).tolist()
+        numbered = zip(records, self._chat_numbers, strict=False)
+        sample = [record for record, number in numbered if number < FIRST_REVIEWED or number % LATER_ONE_IN == 0]
+        for record, sequences in sequences_of(documents, sample):
             cause = self.fault_of(sequences, documents.statistics.turns.get(record, []))
             if cause:
                 raise DataError(f"A chat of {path} would get wrong labels: {cause}. {REMEDY}")
@@ -88,16 +90,15 @@ def stretches_of(tokens: np.ndarray, tokenizer: Tokenizer, modalities: Sequence[
     return stretches
 
 
-def sequences_of(documents: Documents) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """Yields the number of each record that has tokens, with the tokens of each of its sequences."""
+def sequences_of(documents: Documents, records: Sequence[int] | None = None) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Yields the number of each of these records, or of all that have tokens, with the tokens of its sequences."""
     breaks: dict[int, list[int]] = {}
     for record, position in documents.breaks:
         breaks.setdefault(record, []).append(position)
-    start = 0
-    for record, length in enumerate(documents.lengths.tolist()):
-        if length:
-            yield record, np.split(documents.tokens[start : start + length], breaks.get(record, []))
-        start += length
+    ends = documents.lengths.cumsum()
+    for record in np.flatnonzero(documents.lengths).tolist() if records is None else records:
+        tokens = documents.tokens[ends[record] - documents.lengths[record] : ends[record]]
+        yield record, np.split(tokens, breaks.get(record, []))
 
 
 def plain_ids(tokens: np.ndarray) -> np.ndarray:

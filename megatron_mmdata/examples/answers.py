@@ -6,7 +6,7 @@ either used or reported as unused.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,18 @@ from ..errors import shown
 from ..formats.json import parse
 from ..formats.records import Bad
 from .example import Example
-from .fields import USUAL_CHAT_FIELDS, FieldsBeside, Kind, Record, is_empty, is_null, kind_of_value, last_part, present
+from .fields import (
+    USUAL_CHAT_FIELDS,
+    FieldsBeside,
+    Kind,
+    Record,
+    is_empty,
+    is_null,
+    kind_of_value,
+    last_part,
+    present,
+    required,
+)
 from .masks import LOSS_MASKS
 from .read import ExampleReader, shared_start
 
@@ -57,6 +68,7 @@ BESIDE_ANSWERS = (
     *("input_ids", "objects"),
 )
 """These fields are read or looked for beside a conversation or an answer."""
+_FOR_THE_TEMPLATE = frozenset({*TOOL_FIELDS, *METADATA_FIELDS, "chat_template_kwargs"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +101,15 @@ class AnswerFields:
         return [name for name in self.names if name != self.prompt] or self.names
 
     @cached_property
+    def is_one_conversation(self) -> bool:
+        return self.names == [self.messages]
+
+    @cached_property
+    def unusual_names(self) -> frozenset[str]:
+        """Returns the fields that may change what a lone conversation means, or that must be reported beside it."""
+        return frozenset(BESIDE_ANSWERS) - {*SYSTEM_FIELDS, *_FOR_THE_TEMPLATE, last_part(self.messages or "")}
+
+    @cached_property
     def name_parts(self) -> set[str]:
         """Returns the names in lower case, with `a.b` counted as both `a` and `b`."""
         return {last_part(part) for name in self.names for part in name.split(".")}
@@ -115,11 +136,13 @@ class AnswerReader:
         self._reader = reader
         self._unused = reader.unused
         self._beside = FieldsBeside(record, fields.answers[0], fields.prompt)
-        self._extra_names = {last_part(name) for name in reader.source.extra_fields()}
+        self._extra_names = reader.extra_names
 
     def read(self) -> list[Example]:
         """Returns no Example if the record is empty, or if the data itself leaves it out."""
         fields = self._fields
+        if fields.is_one_conversation and not self._beside.has_any(fields.unusual_names):
+            return self._read_usual_conversation()
         answers = [present(self._record, name) for name in fields.answers]
         prompt = self._prompt()
         if all(answer is None for answer in answers):
@@ -139,6 +162,14 @@ class AnswerReader:
         if fields.messages or fields.strings_are_turns or any(map(holds_turns, [prompt, *answers])):
             return self._read_conversations(prompt, answers, trains_last_only=is_good is not None)
         return self._read_joined(prompt, answers)
+
+    def _read_usual_conversation(self) -> list[Example]:
+        """Does what `read` does for a conversation with nothing beside it but tools and a system turn, as most are."""
+        [name] = self._fields.answers
+        messages = required(self._record, name)
+        if is_empty(messages):
+            return []
+        return self._chats([self._with_system(self._turns(name, messages, "assistant"))])
 
     def _prompt(self) -> object:
         """Returns the prompt. Alpaca's `input` follows its `instruction` on a new line, as in LLaMA-Factory."""
@@ -168,6 +199,8 @@ class AnswerReader:
 
     def _unread(self, names: Sequence[str]) -> list[str]:
         """Returns those of the fields that the record fills, and that the source does not use."""
+        if not self._beside.has_any(names):
+            return []
         return [
             name
             for name in names
@@ -259,9 +292,13 @@ class AnswerReader:
         is_one_question = isinstance(prompt, str) and len(history) <= 1
         history = [*self._earlier_turns(), *history]
         if fields.rejected or trains_last_only or not is_one_question:
-            history = [replace(turn, trained=False) for turn in history]
-        conversations = [self._with_system([*history, *ending]) for ending in endings]
+            history = [turn.with_trained(False) for turn in history]
+        return self._chats([self._with_system([*history, *ending]) for ending in endings])
 
+    def _chats(self, conversations: list[list[Turn]]) -> list[Example]:
+        """Returns the Examples of some conversations, with the record's tools and its variables for the template."""
+        if not self._beside.has_any(_FOR_THE_TEMPLATE):
+            return self._reader.chats(self._record, conversations)
         tools = tools_of(self._beside.first(*TOOL_FIELDS) or self._tools_in_metadata())
         if tools:
             for turn in itertools.chain(*conversations):
@@ -285,6 +322,8 @@ class AnswerReader:
 
     def _turns(self, name: str, value: object, role: str) -> list[Turn]:
         """Returns the turns in a field. A plain string is one turn by `role`."""
+        if type(value) is list:
+            return turns_of(value, self._reader.media_kinds, self._unused)
         is_conversation = name == self._fields.messages or last_part(name) in USUAL_CHAT_FIELDS
         if isinstance(value, str) and not is_conversation and not holds_turns(value):
             value = [{"role": role, "content": value}]
@@ -361,7 +400,7 @@ class AnswerReader:
                 self._unused.add("`system`, since the conversation starts with another system turn")
             return turns
         if self._fields.rejected:
-            system_turn = replace(system_turn, trained=False)
+            system_turn = system_turn.with_trained(False)
         return [system_turn, *turns]
 
     def _template_kwargs(self) -> dict[str, object] | None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -153,7 +154,11 @@ class FieldsBeside:
         self._values = _parent_of(record, name)
         if prompt and prompt.rpartition(".")[0] not in ("", name.rpartition(".")[0]):
             self._values = {**_parent_of(record, prompt), **self._values}
-        self._keys = {str(key).strip().lower().removesuffix(".json"): key for key in self._values}
+        self._keys = _keys_by_name(tuple(self._values))
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        """Returns whether any of these fields is there, even if it is empty."""
+        return not self._keys.keys().isdisjoint(names)
 
     def get(self, name: str) -> object:
         """Returns the field's value, or None if it is missing or empty."""
@@ -166,10 +171,14 @@ class FieldsBeside:
     def first(self, *names: str) -> object:
         """Returns the value of the first of these fields that has one, or None."""
         for name in names:
-            value = self.get(name)
-            if value is not None:
+            if name in self._keys and (value := self.get(name)) is not None:
                 return value
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {str(key).strip().lower().removesuffix(".json"): key for key in keys}
 
 
 def _parent_of(record: Record, name: str) -> Record:

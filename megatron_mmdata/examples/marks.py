@@ -24,7 +24,7 @@ def with_marks(turns: list[Turn], counts: Mapping[str, int]) -> list[Turn]:
     A kind that has no mark at all goes before the first question. One that has too few is left as it is, since nothing
     says which of its items they stand for.
     """
-    if not counts.get("image") and any("<img>" in turn.text for turn in turns):
+    if not counts.get("image") and _may_have_image_tag(turns):
         turns = [_with_image_tags_as_marks(turn) for turn in turns]
     missing: list[str | Mark] = []
     for kind, count in counts.items():
@@ -41,6 +41,14 @@ def with_marks(turns: list[Turn], counts: Mapping[str, int]) -> list[Turn]:
         if turn.role == "user":
             return [*turns[:number], replace(turn, parts=[*missing, *turn.parts]), *turns[number + 1 :]]
     return turns
+
+
+def _may_have_image_tag(turns: Sequence[Turn]) -> bool:
+    for turn in turns:
+        text = turn.text
+        if "<" in text and "<img>" in text:  # One character is found many times faster.
+            return True
+    return False
 
 
 def _has_mark(turns: Sequence[Turn], kind: str) -> bool:

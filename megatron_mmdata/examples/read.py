@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..tokenize.base import Tokenizer
 from ..tokenize.offsets import any_of
 from .example import Attachment, Example, ExampleBatch, Form, Grounded, IdArray, Ids, Part, Text
 from .extras import read_extras
-from .fields import Kind, Record, is_empty, kind_of_value
+from .fields import Kind, Record, is_empty, kind_of_value, last_part
 from .grounding import Grounding
 from .marks import with_marks
 from .masks import MaskedIds, read_masks
@@ -57,6 +57,8 @@ class ExampleReader:
 
         The record would mean something else without it, so it is bad unless the source says `unused_fields: ignore`.
         """
+        self.extra_names = {last_part(name) for name in source.extra_fields()}
+        """The source keeps these fields, or takes its weights from them."""
         self.dropped = 0
         """This counts the records that their own labels leave out."""
         self._tokenizer = tokenizer
@@ -97,7 +99,7 @@ class ExampleReader:
         )
 
     def _read_row(self, row: object, read_record: ReadRecord) -> list[Example]:
-        if isinstance(row, Mapping):
+        if type(row) is dict or isinstance(row, Mapping):
             is_skipped = row.get("_skipme") and "audio_filepath" in row  # NeMo's tools mark faulty speech so
             return self.left_out() if is_skipped else read_record(row, self)
         if isinstance(row, Bad):
@@ -232,8 +234,8 @@ class ExampleReader:
             turns, grounded = self._grounding.conversation(record, turns, media)
             for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side, needs_tools):
                 own_media = media[: rendered.media_count]
-                marks = self._find_marks(rendered.text, own_media) if own_media else []
-                example = chat_example(rendered, rendered.turns, list(zip(marks, own_media, strict=True)))
+                marks = list(zip(self._find_marks(rendered.text, own_media), own_media, strict=True)) if own_media else ()
+                example = chat_example(rendered, rendered.turns, marks)
                 examples.append(example._replace(grounded=grounded) if grounded else example)
         return examples
 
@@ -350,22 +352,25 @@ def chat_example(
     return Example(parts, Form.CHAT, is_interleaved=True, has_special_tokens=True, turns=turns)
 
 
-def _texts_between(rendered: RenderedChat, start: int, end: int) -> Iterator[Text]:
-    """Yields a stretch of a rendered conversation, cut where its trained spans start and end."""
+def _texts_between(rendered: RenderedChat, start: int, end: int) -> list[Text]:
+    """Returns a stretch of a rendered conversation, cut where its trained spans start and end."""
+    text = rendered.text
+    texts = []
     for span_start, span_end in rendered.spans:
-        trained_start = max(start, span_start)
-        trained_end = min(end, span_end)
+        trained_start = span_start if span_start > start else start
+        trained_end = span_end if span_end < end else end
         if trained_start < trained_end:
-            yield Text(rendered.text[start:trained_start], trained=False)
-            yield Text(rendered.text[trained_start:trained_end])
+            texts += (Text(text[start:trained_start], False), Text(text[trained_start:trained_end], True))
             start = trained_end
-    yield Text(rendered.text[start:end], trained=False)
+    texts.append(Text(text[start:end], False))
+    return texts
 
 
 def _is_left_out(turns: Sequence[Turn]) -> bool:
     """Returns whether a conversation ends with an answer, and the data marks every answer as not trained."""
-    flags = {turn.trained for turn in turns if turn.role == "assistant" or turn.trained}
-    return turns[-1].role == "assistant" and flags == {False}
+    if turns[-1].role != "assistant" or turns[-1].trained is None:
+        return False
+    return {turn.trained for turn in turns if turn.role == "assistant" or turn.trained} == {False}
 
 
 def _as_parts(pieces: Sequence[str | Attachment], trained: bool) -> list[Part]:

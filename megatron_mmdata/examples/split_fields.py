@@ -123,7 +123,7 @@ def _split_fields_among(names: tuple[object, ...]) -> tuple[str, ...]:
 
 def marks_of_rows(rows: Sequence[object], known_fields: Iterable[str]) -> Marks | None:
     """Returns the marks of some rows, or None if they have no split field. Inner fields count only if known."""
-    records = {number: row for number, row in enumerate(rows) if isinstance(row, Mapping)}
+    records = {number: row for number, row in enumerate(rows) if type(row) is dict or isinstance(row, Mapping)}
     fields = {*known_fields, *split_fields(set().union(*records.values()))}
     if not fields:
         return None
