@@ -31,8 +31,8 @@ MAX_STOP_WORDS = 8
 _TAG = r"<[^<>\s]+>"
 
 
-class _Prompt(NamedTuple):
-    """A _Prompt is what a template writes after the words of a turn when the assistant is to answer it."""
+class Prompt(NamedTuple):
+    """A Prompt is what a template writes after the words of a turn when the assistant is to answer it."""
 
     header: str
     """Every answer has this part."""
@@ -68,14 +68,18 @@ class TurnDelimiters:
         self.has_stop = any(self._token.search(stop) for stop in text_stops)
         """This is False if only white space or words end an answer, at which nothing stops generating."""
         call_stops = self._learn_call_stops(text_stops)
+        self.stops = text_stops | call_stops
         self._stop_after_text = any_of(text_stops)
-        self._stop_after_call = any_of(text_stops | call_stops)
-        stop_tokens = [stop for stop in text_stops | call_stops if re.search(special, stop)]
+        self._stop_after_call = any_of(self.stops)
+        stop_tokens = [stop for stop in self.stops if re.search(special, stop)]
         self._stop_token = re.compile(rf"\s*(?:{any_of(stop_tokens).pattern})")
+
+    def prompt_after(self, role: str) -> Prompt:
+        return self._prompts.get(role) or self._prompts["user"]
 
     def find_prompt(self, text: str, previous_role: str, start: int, limit: int) -> Span | None:
         """Returns the span of the prompt between `start`, where the previous turn's words end, and `limit`."""
-        prompt = self._prompts.get(previous_role) or self._prompts["user"]
+        prompt = self.prompt_after(previous_role)
         header = _find_header(prompt, text, start, limit)
         if header is None:
             return None
@@ -102,7 +106,7 @@ class TurnDelimiters:
             return end
         return following.end()
 
-    def _learn_prompts(self) -> dict[str, _Prompt]:
+    def _learn_prompts(self) -> dict[str, Prompt]:
         """Returns the prompt that follows each role, for those roles that the template lets the assistant answer."""
         asked = self._probe(QUESTION_TURN)
         answered = self._probe(QUESTION_TURN, ANSWER_TURN)
@@ -159,11 +163,11 @@ class TurnDelimiters:
         texts = [self._probe(*history, *answer) for answer in answers]
         return [_after(text, last_word) for text in texts if last_word in text]
 
-    def _split_prompt(self, prompt_text: str, continuations: list[str]) -> _Prompt:
+    def _split_prompt(self, prompt_text: str, continuations: list[str]) -> Prompt:
         """Returns the prompt, split into the header that all continuations start with and the rest."""
         header = self._shared_pieces([prompt_text, *continuations])
         suffixes = ["".join(header[first:]) for first in range(len(header))]
-        return _Prompt(
+        return Prompt(
             header="".join(header),
             prefill=self._split_into_pieces(prompt_text)[len(header) :],
             header_suffixes=[suffix for suffix in suffixes if re.search(r"\w", suffix)],
@@ -238,7 +242,7 @@ class TurnDelimiters:
         return shared
 
 
-def _find_header(prompt: _Prompt, text: str, start: int, limit: int) -> Span | None:
+def _find_header(prompt: Prompt, text: str, start: int, limit: int) -> Span | None:
     """Returns the span of the prompt's header at `start`, or else that of the longest end of it before `limit`."""
     if text.startswith(prompt.header, start, limit):
         return start, start + len(prompt.header)

@@ -184,6 +184,7 @@ def _subtract(spans: list[Span], hole_start: int, hole_end: int) -> list[Span]:
 
 # Tracing the words of each turn
 
+TRACER_START = "^~@"
 TRACER = re.compile(r"\^~@(\d+)@~\^")
 """A tracer is ASCII, so that no filter escapes it."""
 _TRAILING_COMMANDS = re.compile(r"(?:\s*(?:<[^<>]*>|/\w+))*\s*$")
@@ -192,7 +193,7 @@ _MAX_COMMAND_CHARACTERS = 100
 
 
 def tracer_of(number: int) -> str:
-    return f"^~@{number}@~^"
+    return f"{TRACER_START}{number}@~^"
 
 
 @dataclass(slots=True)

@@ -84,14 +84,17 @@ def charge_call() -> None:
 
 
 class LimitedSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """A LimitedSandbox charges the current Budget for what a template does. The template must be `with_limits`."""
+    """A LimitedSandbox charges the current Budget for what a template does. The template must be `compiled` by it."""
 
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.filters.update({_LOOP_FILTER: _charge_loop, _VALUE_FILTER: _check_value})
+        self.filters.update({LOOP_FILTER: _charge_loop, VALUE_FILTER: _check_value})
         del self.globals["lipsum"]  # It writes random words, as many as it is asked for.
+
+    def compiled(self, tree: nodes.Template) -> jinja2.Template:
+        return self.from_string(_with_limits(tree))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         charge_call()
@@ -114,15 +117,15 @@ class LimitedSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return "".join(pieces)
 
 
-_LOOP_FILTER = "charge_loop"
-_VALUE_FILTER = "check_value"
+LOOP_FILTER = "charge_loop"
+VALUE_FILTER = "check_value"
 _SEQUENCES = (list, str, tuple, range)
 
 
-def with_limits(tree: nodes.Template) -> nodes.Template:
+def _with_limits(tree: nodes.Template) -> nodes.Template:
     """Makes a parsed template report each loop, and each joined value that it keeps and so could join again."""
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = _filtered(loop.iter, _LOOP_FILTER)
+        loop.iter = filtered(loop.iter, LOOP_FILTER)
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _checked(assignment.node)
     for call in list(tree.find_all(nodes.Call)):
@@ -135,10 +138,10 @@ def with_limits(tree: nodes.Template) -> nodes.Template:
 def _checked(value: Any) -> Any:
     kinds = (nodes.Add, nodes.Concat)
     may_grow = isinstance(value, kinds) or value.find(kinds) is not None
-    return _filtered(value, _VALUE_FILTER) if may_grow else value
+    return filtered(value, VALUE_FILTER) if may_grow else value
 
 
-def _filtered(value: Any, name: str) -> nodes.Filter:
+def filtered(value: Any, name: str) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno, environment=value.environment)
 
 

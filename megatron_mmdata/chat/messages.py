@@ -80,7 +80,7 @@ MEDIA_PART_KINDS = {
 
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_END_OF_REASONING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>")
+END_OF_REASONING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>")
 _EMPTY_REASONING = re.compile(r"\s*(?:<[^<>]*>|\[THINK\])?\s*")
 
 
@@ -133,7 +133,7 @@ def end_of_inline_reasoning(text: str) -> int:
     """Returns where the tag stands that closes the reasoning in an answer's words, or 0 if they have none."""
     if ">" not in text and "]" not in text:  # This is far quicker than the search.
         return 0
-    tag = _END_OF_REASONING.search(text)
+    tag = END_OF_REASONING.search(text)
     return 0 if tag is None or _EMPTY_REASONING.fullmatch(text, 0, tag.start()) else tag.start()
 
 
@@ -152,6 +152,7 @@ def parsed(value: object, what: str) -> Any:
 
 _MAPPINGS = (dict, Mapping)
 """`isinstance` is several times quicker for a dict, which nearly all mappings are, if that comes first."""
+_ONLY_DICT = frozenset({dict})
 
 
 def _as_mapping(value: object) -> Mapping[str, Any]:
@@ -183,13 +184,8 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
     `kinds` are the media whose marks, such as <image>, count in a turn that is one string. A phrase for each thing
     that cannot be used is added to `unused`.
     """
-    items = parsed(messages, "its conversation")
-    if type(items) is not list or set(map(type, items)) != {dict}:
-        if isinstance(items, list):
-            items = [parsed(item, "a turn") if isinstance(item, str) else item for item in items]
-        if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
-            raise Bad(f"{shown(items)} is not a list of messages")
-
+    is_list_of_dicts = type(messages) is list and _ONLY_DICT.issuperset(map(type, messages))
+    items: Any = messages if is_list_of_dicts else _list_of_messages(messages)
     turns: list[Turn] = []
     for item in items:
         plain = _plain_turn(item, kinds)
@@ -206,6 +202,15 @@ def turns_of(messages: object, kinds: Collection[str], unused: set[str]) -> list
             else:
                 turns.append(turn)
     return turns
+
+
+def _list_of_messages(messages: object) -> list[Mapping[str, Any]]:
+    items = parsed(messages, "its conversation")
+    if isinstance(items, list):
+        items = [parsed(item, "a turn") if isinstance(item, str) else item for item in items]
+    if not isinstance(items, list) or not all(isinstance(item, _MAPPINGS) for item in items):
+        raise Bad(f"{shown(items)} is not a list of messages")
+    return items
 
 
 def _plain_turn(item: Mapping[str, Any], kinds: Collection[str]) -> Turn | None:

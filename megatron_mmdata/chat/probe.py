@@ -3,13 +3,15 @@
 `ProbedTemplate` learns which form of messages the template takes, and what it leaves out. No template is known by name.
 """
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ..formats.records import Bad
+from .holes import TracedTemplate
 from .messages import REASONING_KEYS, Mark, Message, Tool, ToolCall, Turn, end_of_inline_reasoning
 from .template import Template, TemplateOutput, to_json
 from .tools import calls_as_text, with_results_as_text, with_tools_as_text
@@ -85,6 +87,8 @@ _OMISSION_PROBES = (
     _OmissionProbe(_REASONING_BESIDE_CALL, REASONING, [QUESTION_TURN, call_turn(TOOL, reasoning_content=REASONING)]),
     _OmissionProbe(_THINK_BLOCK, REASONING, [QUESTION_TURN, _THINK_BLOCK_TURN]),
 )
+
+_traced_template = lru_cache(maxsize=16)(TracedTemplate)
 
 
 class ProbedTemplate:
@@ -179,6 +183,12 @@ class ProbedTemplate:
             answered or REASONING
         )
 
+    def traced(self) -> "ProbedTemplate":
+        """Returns a copy for chats of holes, which reports to the current Trace."""
+        other = copy.copy(self)
+        other._template = _traced_template(self._template.source)
+        return other
+
     def adapted(self, turns: Sequence[Turn], tools: list[Tool] | None) -> Sequence[Turn]:
         """Returns the turns with their tools, results and last reasoning as text, if the template needs that."""
         if self._think_opening and turns and turns[-1].role == "assistant":
@@ -263,7 +273,7 @@ class ProbedTemplate:
         """Returns a phrase for each thing that the turns hold, and the template does not render."""
         if not self._omissions:
             return []
-        if self._omissions.keys() <= _ONLY_IN_EXTRAS and not any([turn.extras for turn in turns]):
+        if self._omissions.keys() <= _ONLY_IN_EXTRAS and not any(turn.extras for turn in turns):
             return []
         held = set(_things_in(turns, is_trained))
         return [phrase for thing, phrase in self._omissions.items() if thing in held]

@@ -3,6 +3,7 @@
 Nothing here tokenizes, or adds BOS or EOS.
 """
 
+import functools
 import json
 import marshal
 import re
@@ -20,9 +21,10 @@ from .delimiters import TurnDelimiters
 from .labels import render_with_labels, trained_turns, without_untrained_spans
 from .messages import Mark, Tool, Turn
 from .probe import ProbedTemplate
-from .sequences import Share, divide_answers
+from .sequences import Conversation, RenderedChat, Share, divide_answers
+from .stencils import Stencils
 from .template import Template
-from .tools import undefined_tools
+from .tools import calls_unlisted_tool, undefined_tools
 
 MAX_PROBED_TEMPLATES = 256
 RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
@@ -30,16 +32,12 @@ RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 _THINK_TAG = re.compile(r"\W+(\w+:)?think\W+", re.IGNORECASE)
 
 
-class RenderedChat(NamedTuple):
-    """A RenderedChat is one sequence of a conversation. Special strings in the record's own words are escaped in it."""
+class _Probed(NamedTuple):
+    """A _Probed is all that has been learned of the template with one set of variables."""
 
-    text: str
-    spans: list[Span]
-    """These spans of the text are trained on. They are in order, and none is empty."""
-    turns: list[Turn]
-    """This is the whole conversation. The answers that its other sequences train are marked as not trained."""
-    media_count: int | None = None
-    """The text has only so many of the conversation's media, if it ends before the conversation does."""
+    template: ProbedTemplate
+    delimiters: TurnDelimiters
+    stencils: Stencils
 
 
 def check_utf8(text: str) -> None:
@@ -100,7 +98,7 @@ class ChatRenderer:
         self._marks = marks
         self._tokenizer = tokenizer
         self._train_on = spec.train_on
-        self._probed: dict[tuple[str, bool], tuple[ProbedTemplate, TurnDelimiters]] = {}
+        self._probed: dict[tuple[str, bool], _Probed] = {}
 
         self._settable = (self._template.variables | self._tool_template.variables) - RESERVED_VARIABLES
         unread = sorted(spec.chat_template_kwargs.keys() - self._settable)
@@ -112,6 +110,7 @@ class ChatRenderer:
         self._variables = {**tokenizer.named_tokens(), **spec.chat_template_kwargs}
 
         special_strings = {*tokenizer.special_tokens().values(), *marks.values()} - set(markers)
+        self._special_strings = special_strings
         self._special = any_of(special_strings)
         self._special_in_bytes = re.compile(self._special.pattern.encode())
         self._special_starts = {string[0].encode()[:1] for string in special_strings if string}
@@ -135,24 +134,35 @@ class ChatRenderer:
         conversations of a pair, each of which must be one sequence. Unless it `needs_tools`, a template that renders
         none is not given them as text.
         """
-        template_kwargs = template_kwargs or {}
-        template, delimiters = self._probed_template(template_kwargs, has_tools=tools is not None)
-        is_trained = trained_turns(turns, self._train_on)
-        unused.update(template.unused(turns, is_trained))
-        for name in template_kwargs:
+        template, delimiters, stencils = self._probed_template(template_kwargs, has_tools=tools is not None)
+        for name in template_kwargs or ():
             if name not in self._settable:
                 unused.add(f"`chat_template_kwargs.{name}`, which the chat template does not read")
+        conversation = Conversation(turns, tools, in_pair is not None, needs_tools)
+        # To call a tool that does not exist is a fault that a pair may show.
+        if in_pair != "rejected" and calls_unlisted_tool(turns, tools):
+            for name in self._undefined_tools(template, conversation):
+                unused.add(f"a definition of the tool {shown(name)}, which it calls (add it to `tools`)")
+        return stencils.fill(conversation) or self._render(template, delimiters, conversation, unused)
 
-        escaped, escaped_tools = turns, tools
-        if self._may_hold_special_string(turns, tools):
-            escaped = [self._escaped(turn) for turn in turns]
-            escaped_tools = escape_special(tools, self._special)
+    def _undefined_tools(self, template: ProbedTemplate, conversation: Conversation) -> list[str]:
+        def text_before(end: int) -> str:
+            escaped = self._escaped(conversation)
+            return _text_of(template, escaped, escaped.turns[:end]) if end else ""
 
+        turns = conversation.turns
+        return undefined_tools(turns, trained_turns(turns, self._train_on), conversation.tools, text_before)
+
+    def _render(
+        self, template: ProbedTemplate, delimiters: TurnDelimiters, conversation: Conversation, unused: set[str]
+    ) -> list[RenderedChat]:
+        """Runs the template on a conversation, and finds its labels."""
+        turns, _, in_pair, needs_tools = conversation
+        is_trained = trained_turns(turns, self._train_on)
+        unused.update(template.unused(turns, is_trained))
+        escaped_conversation = self._escaped(conversation)
+        escaped, escaped_tools, _, _ = escaped_conversation
         listed_tools = escaped_tools if needs_tools else None
-
-        def text_of(some: Sequence[Turn]) -> str:
-            messages = [template.message(turn) for turn in template.adapted(some, listed_tools)]
-            return template.render(messages, escaped_tools).text
 
         def labelled(own: list[Turn], own_escaped: list[Turn], train_on: str) -> tuple[str, list[Span]]:
             adapted = template.adapted(own_escaped, listed_tools)
@@ -160,11 +170,9 @@ class ChatRenderer:
             check_utf8(text)
             return text, without_untrained_spans(text, spans, own)
 
-        if in_pair != "rejected":  # To call a tool that does not exist is a fault that a pair may show.
-            for name in undefined_tools(turns, is_trained, tools, lambda end: text_of(escaped[:end]) if end else ""):
-                unused.add(f"a definition of the tool {shown(name)}, which it calls (add it to `tools`)")
-
-        shares = divide_answers(template, escaped, is_trained, text_of)
+        shares = divide_answers(
+            template, escaped, is_trained, functools.partial(_text_of, template, escaped_conversation)
+        )
         if shares and in_pair:
             unused.add("the reasoning or the tools of a pair's earlier answers, which the chat template drops")
         if not shares or in_pair:
@@ -181,9 +189,7 @@ class ChatRenderer:
                 sequences.append(RenderedChat(text, spans, own, media_count))
         return sequences
 
-    def _probed_template(
-        self, template_kwargs: Mapping[str, object], has_tools: bool
-    ) -> tuple[ProbedTemplate, TurnDelimiters]:
+    def _probed_template(self, template_kwargs: Mapping[str, object] | None, has_tools: bool) -> _Probed:
         """Returns the template as probed for one record. Variables and tools can change what it writes around turns."""
         variables_json = "{}"
         if template_kwargs:
@@ -198,7 +204,8 @@ class ChatRenderer:
                 compiled, {**self._variables, **json.loads(variables_json)}, self._marks, has_tools
             )
             eos = self._tokenizer.named_tokens()["eos_token"]
-            probed = template, TurnDelimiters(template, self._possible_stops, self._is_token, eos)
+            delimiters = TurnDelimiters(template, self._possible_stops, self._is_token, eos)
+            probed = _Probed(template, delimiters, Stencils(template, delimiters, self._special_strings, self._render))
             if len(self._probed) >= MAX_PROBED_TEMPLATES:
                 self._probed.clear()
             self._probed[key] = probed
@@ -223,7 +230,13 @@ class ChatRenderer:
         starts = [start for start in map(written.find, self._special_starts) if start >= 0]
         return bool(starts) and self._special_in_bytes.search(written, min(starts)) is not None
 
-    def _escaped(self, turn: Turn) -> Turn:
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        if not self._may_hold_special_string(conversation.turns, conversation.tools):
+            return conversation
+        turns = list(map(self._escaped_turn, conversation.turns))
+        return conversation._replace(turns=turns, tools=escape_special(conversation.tools, self._special))
+
+    def _escaped_turn(self, turn: Turn) -> Turn:
         in_parts = self._special_in_answers if turn.role == "assistant" else self._special
         return replace(
             turn,
@@ -231,6 +244,12 @@ class ChatRenderer:
             extras=escape_special(turn.extras, self._special),
             call=escape_special(turn.call, self._special),
         )
+
+
+def _text_of(template: ProbedTemplate, conversation: Conversation, turns: Sequence[Turn]) -> str:
+    """Returns the text of some turns, with the tools of their conversation."""
+    adapted = template.adapted(turns, conversation.tools if conversation.needs_tools else None)
+    return template.render([template.message(turn) for turn in adapted], conversation.tools).text
 
 
 def _marked(turns: Sequence[Turn], is_trained: Sequence[bool], share: Share) -> list[Turn]:

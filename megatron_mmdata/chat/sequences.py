@@ -12,9 +12,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..tokenize.base import Span
 from .labels import TRACER, tracer_of
-from .messages import REASONING_KEYS, Turn, end_of_inline_reasoning
+from .messages import REASONING_KEYS, Tool, Turn, end_of_inline_reasoning
 from .probe import ProbedTemplate
+
+
+class Conversation(NamedTuple):
+    """A Conversation is all that decides what a template with its variables makes of a record."""
+
+    turns: list[Turn]
+    tools: list[Tool] | None
+    in_pair: bool
+    """Each conversation of a pair must be one sequence."""
+    needs_tools: bool
+    """If this is false, a template that renders no tools is not given them as text."""
+
+
+class RenderedChat(NamedTuple):
+    """A RenderedChat is one sequence of a conversation. Special strings in the record's own words are escaped in it."""
+
+    text: str
+    spans: list[Span]
+    """These spans of the text are trained on. They are in order, and none is empty."""
+    turns: list[Turn]
+    """This is the whole conversation. The answers that its other sequences train are marked as not trained."""
+    media_count: int | None = None
+    """The text has only so many of the conversation's media, if it ends before the conversation does."""
 
 
 class Share(NamedTuple):
@@ -35,7 +59,9 @@ def divide_answers(
     `text_of` renders some turns with the conversation's tools.
     """
     waiting = [index for index, turn in enumerate(turns) if is_trained[index] and turn.role == "assistant"]
-    has_reasoning = [index for index in waiting if index < len(turns) - 1 and template.renders_reasoning_of(turns[index])]
+    has_reasoning = [
+        index for index in waiting if index < len(turns) - 1 and template.renders_reasoning_of(turns[index])
+    ]
     if not has_reasoning and not (template.moves_tools and _misplaced(turns, None, set(), moves_tools=True)):
         return []
 

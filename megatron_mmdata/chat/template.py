@@ -18,7 +18,7 @@ from jinja2.runtime import Context
 from ..errors import RecipeError
 from ..formats.records import Bad
 from ..tokenize.base import Span
-from .limits import Budget, OverBudget, with_limits
+from .limits import Budget, OverBudget
 from .sandbox import ChatSandbox
 
 TODAY = datetime(2024, 7, 26)
@@ -44,8 +44,9 @@ class TemplateOutput(NamedTuple):
 class Template:
     """A Template is the compiled Jinja of a chat template. Like Transformers, it runs in Jinja's sandbox."""
 
-    def __init__(self, source: str) -> None:
-        environment = ChatSandbox()
+    def __init__(self, source: str, environment: ChatSandbox | None = None) -> None:
+        self.source = source
+        environment = environment or ChatSandbox()
         environment.filters.update(tojson=to_json, generation=_note_block)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
         try:
@@ -53,7 +54,7 @@ class Template:
             self.has_blocks = any(node.name == "generation" for node in tree.find_all(nodes.Filter))
             self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
             """These are the names that the template reads."""
-            self._compiled = environment.from_string(with_limits(tree))
+            self._compiled = environment.compiled(tree)
         except jinja2.TemplateError as error:
             raise RecipeError(f"The chat template is not valid Jinja ({error}). Mend `chat_template`.") from None
         self._globals = dict(environment.globals)
@@ -138,7 +139,7 @@ def _raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-_DEFAULT_JSON_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_DEFAULT_JSON_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 def to_json(
@@ -163,7 +164,9 @@ def _indented(value: object, newline: str, indent: str) -> str:
     if isinstance(value, dict) and value:
         brackets = "{}"
         items = [
-            encode_basestring(key) + ": " + (encode_basestring(item) if type(item) is str else _indented(item, inner, indent))
+            encode_basestring(key)
+            + ": "
+            + (encode_basestring(item) if type(item) is str else _indented(item, inner, indent))
             for key, item in value.items()
         ]
     elif isinstance(value, list | tuple) and value:

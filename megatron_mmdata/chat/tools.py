@@ -59,6 +59,16 @@ def with_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
     return result
 
 
+def calls_unlisted_tool(turns: Sequence[Turn], tools: list[Tool] | None) -> bool:
+    """Returns whether some turn calls a name that `tools` lacks, and so whether there may be `undefined_tools`."""
+    for turn in turns:
+        if turn.extras:
+            for call in turn.extras.get("tool_calls", ()):
+                if call["function"]["name"] not in map(_name_of, tools or ()):
+                    return True
+    return False
+
+
 def undefined_tools(
     turns: Sequence[Turn], is_trained: Sequence[bool], tools: list[Tool] | None, context_of: Callable[[int], str]
 ) -> list[str]:
@@ -67,8 +77,6 @@ def undefined_tools(
     `context_of` renders the turns before the one with this index. A system turn may describe tools in words, and a
     template may have tools of its own.
     """
-    if not any([turn.extras for turn in turns]):
-        return []
     judged = {_name_of(tool) for tool in tools or ()}
     undefined = []
     for index, turn in enumerate(turns):

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import _native
-from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, Mask, Text
+from ..examples.example import Attachment, Example, ExampleBatch, Extras, Form, Ids, Mask, Text
 from ..examples.extras import Payload
 from ..examples.fields import Kind, kind_of_type
 from ..examples.split_fields import Marks
@@ -98,12 +98,10 @@ def content_of_examples(batch: ExampleBatch) -> Content:
         texts[record] = text.encode(errors="replace")
         media_before = len(blobs)
         for part in example.parts:
-            if isinstance(part, Text):
-                continue
             if isinstance(part, Attachment):
                 owners.append(record)
                 blobs.append(part.blob)
-            else:
+            elif isinstance(part, Ids):
                 has_ids[record] = True
         if batch.extras.kept and len(blobs) == media_before and not has_ids[record]:
             hashes[record] = _hash_of_kept(batch.extras, record, text)
@@ -150,8 +148,12 @@ def _text_of(example: Example) -> str:
         has_own_prompt = example.form is not Form.DOCUMENT  # a caption's is the recipe's `caption_prompt`
         texts = [part.text for part in example.parts if isinstance(part, Text) and (part.trained or has_own_prompt)]
         return "".join([text.strip(SPACE) for text in texts])
-    turns = [turn for turn in example.turns if turn.role != "system"]
-    return "".join([part.strip(SPACE) for turn in turns for part in turn.parts if isinstance(part, str)])
+    words = []
+    for turn in example.turns:
+        for part in turn.parts if turn.role != "system" else ():
+            if isinstance(part, str):
+                words.append(part.strip(SPACE))
+    return "".join(words)
 
 
 def _hashes_of(texts: Sequence[bytes]) -> Hashes:

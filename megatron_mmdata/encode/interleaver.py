@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..chat.renderer import check_utf8
+from ..chat.sequences import RenderedChat
 from ..examples.example import Attachment, Example, Mask, Text
 from ..examples.media import marks_of
 from ..formats.records import Bad
@@ -118,6 +119,9 @@ class Interleaver:
         return _Batch(ids, counts, is_trained, is_done)
 
     def _as_text(self, example: Example) -> _MarkedText:
+        if example.parts and isinstance(chat := example.parts[0], RenderedChat):
+            check_utf8(chat.text)
+            return _MarkedText(chat.text, chat.spans, [])
         pieces = []
         spans = []
         attachments = []

@@ -450,7 +450,7 @@ class ExampleTokenizer:
         owners = []
         for number, example in enumerate(examples):
             for part in example.parts:
-                if not isinstance(part, Attachment):
+                if isinstance(part, Text | Ids):
                     parts.append(part)
                     owners.append(number)
 

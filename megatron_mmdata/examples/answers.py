@@ -68,7 +68,7 @@ BESIDE_ANSWERS = (
     *("input_ids", "objects"),
 )
 """These fields are read or looked for beside a conversation or an answer."""
-_FOR_THE_TEMPLATE = frozenset({*TOOL_FIELDS, *METADATA_FIELDS, "chat_template_kwargs"})
+_USUAL_BESIDE = frozenset({*SYSTEM_FIELDS, *TOOL_FIELDS, *METADATA_FIELDS, "chat_template_kwargs"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +107,7 @@ class AnswerFields:
     @cached_property
     def unusual_names(self) -> frozenset[str]:
         """Returns the fields that may change what a lone conversation means, or that must be reported beside it."""
-        return frozenset(BESIDE_ANSWERS) - {*SYSTEM_FIELDS, *_FOR_THE_TEMPLATE, last_part(self.messages or "")}
+        return frozenset(BESIDE_ANSWERS) - {*_USUAL_BESIDE, last_part(self.messages or "")}
 
     @cached_property
     def name_parts(self) -> set[str]:
@@ -169,7 +169,10 @@ class AnswerReader:
         messages = required(self._record, name)
         if is_empty(messages):
             return []
-        return self._chats([self._with_system(self._turns(name, messages, "assistant"))])
+        turns = self._turns(name, messages, "assistant")
+        if turns and not self._beside.has_any(_USUAL_BESIDE):
+            return self._reader.chats(self._record, [turns])
+        return self._chats([self._with_system(turns)])
 
     def _prompt(self) -> object:
         """Returns the prompt. Alpaca's `input` follows its `instruction` on a new line, as in LLaMA-Factory."""
@@ -297,8 +300,6 @@ class AnswerReader:
 
     def _chats(self, conversations: list[list[Turn]]) -> list[Example]:
         """Returns the Examples of some conversations, with the record's tools and its variables for the template."""
-        if not self._beside.has_any(_FOR_THE_TEMPLATE):
-            return self._reader.chats(self._record, conversations)
         tools = tools_of(self._beside.first(*TOOL_FIELDS) or self._tools_in_metadata())
         if tools:
             for turn in itertools.chain(*conversations):

@@ -4,7 +4,7 @@
     {"jpg": ..., "txt": "A cat"}            [Attachment(...), Text("A cat")]
     {"prompt": "1+1=", "completion": "2"}   [Text("1+1=", trained=False), Text("2")]
     {"input_ids": ..., "labels": ...}       [Ids(ids, trained=mask)]
-    {"messages": [...]}                     [Text("user: Hi\\nassistant: ", trained=False), Text("Hello</s>")]
+    {"messages": [...]}                     [RenderedChat("user: Hi\\nassistant: Hello</s>", spans=[(20, 29)])]
 
 These types are named tuples, since one is made for each record and a frozen dataclass is slower to make.
 """
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..chat.messages import Turn
+from ..chat.sequences import RenderedChat
 from ..formats.records import Blob
 from ..media.base import Measure, Pattern
 
@@ -54,7 +55,8 @@ class Attachment(NamedTuple):
     """This applies to the text that a processor writes around the placeholders, which are never trained on."""
 
 
-Part = Text | Ids | Attachment
+Part = Text | Ids | Attachment | RenderedChat
+"""A RenderedChat is the only part of its Example. A chat that has media is cut into Texts and Attachments."""
 
 
 class Form(enum.Enum):

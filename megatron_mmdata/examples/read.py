@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..chat.messages import Mark, Tool, Turn, as_number, split_at_marks, turns_of
-from ..chat.renderer import ChatRenderer, RenderedChat
+from ..chat.renderer import ChatRenderer
+from ..chat.sequences import RenderedChat
 from ..errors import RecipeError, shown
 from ..formats.records import Bad, not_utf8
 from ..media.base import Modality
@@ -234,7 +235,9 @@ class ExampleReader:
             turns, grounded = self._grounding.conversation(record, turns, media)
             for rendered in renderer.sequences(turns, tools, template_kwargs, self.unused, side, needs_tools):
                 own_media = media[: rendered.media_count]
-                marks = list(zip(self._find_marks(rendered.text, own_media), own_media, strict=True)) if own_media else ()
+                marks = (
+                    list(zip(self._find_marks(rendered.text, own_media), own_media, strict=True)) if own_media else ()
+                )
                 example = chat_example(rendered, rendered.turns, marks)
                 examples.append(example._replace(grounded=grounded) if grounded else example)
         return examples
@@ -340,6 +343,12 @@ def chat_example(
     rendered: RenderedChat, turns: list[Turn], media: Sequence[tuple[re.Match[str], Attachment]] = ()
 ) -> Example:
     """Returns a rendered conversation as an Example, with each attachment in the place of the mark that matched."""
+    parts = _parts_around(rendered, media) if media else [rendered]
+    # The renderer has escaped the special strings in the record's own words, so those that remain are the template's.
+    return Example(parts, Form.CHAT, is_interleaved=True, has_special_tokens=True, turns=turns)
+
+
+def _parts_around(rendered: RenderedChat, media: Sequence[tuple[re.Match[str], Attachment]]) -> list[Part]:
     parts: list[Part] = []
     start = 0
     for mark, attachment in media:
@@ -347,23 +356,19 @@ def chat_example(
         is_trained = any(first <= mark.start() < end for first, end in rendered.spans)
         parts.append(attachment._replace(trained=is_trained))
         start = mark.end()
-    parts += _texts_between(rendered, start, len(rendered.text))
-    # The renderer has escaped the special strings in the record's own words, so those that remain are the template's.
-    return Example(parts, Form.CHAT, is_interleaved=True, has_special_tokens=True, turns=turns)
+    return [*parts, *_texts_between(rendered, start, len(rendered.text))]
 
 
-def _texts_between(rendered: RenderedChat, start: int, end: int) -> list[Text]:
-    """Returns a stretch of a rendered conversation, cut where its trained spans start and end."""
-    text = rendered.text
-    texts = []
+def _texts_between(rendered: RenderedChat, start: int, end: int) -> Iterator[Text]:
+    """Yields a stretch of a rendered conversation, cut where its trained spans start and end."""
     for span_start, span_end in rendered.spans:
-        trained_start = span_start if span_start > start else start
-        trained_end = span_end if span_end < end else end
+        trained_start = max(start, span_start)
+        trained_end = min(end, span_end)
         if trained_start < trained_end:
-            texts += (Text(text[start:trained_start], False), Text(text[trained_start:trained_end], True))
+            yield Text(rendered.text[start:trained_start], trained=False)
+            yield Text(rendered.text[trained_start:trained_end])
             start = trained_end
-    texts.append(Text(text[start:end], False))
-    return texts
+    yield Text(rendered.text[start:end], trained=False)
 
 
 def _is_left_out(turns: Sequence[Turn]) -> bool:

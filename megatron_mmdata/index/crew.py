@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import sys
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from ..runtime import process, timeouts
 from ..runtime.helpers import HelperError
 from ..runtime.progress import Progress
 from ..runtime.threads import sleep_or_cancel
+from ..runtime.tuning import quick_thread_switches, rare_collections
 from ..tokenize.base import Tokenizer
 from .lending import Lender
 from .task import Task
@@ -33,8 +33,6 @@ HELPERS_PER_SECOND_LEFT = 2
 CPU_SAMPLE_SECONDS = 0.3
 BUSY_FRACTION = 0.9
 """Threads that use so much of their cores are not held up by the GIL, and would gain nothing from being processes."""
-SWITCH_SECONDS = 0.0005
-"""While there are helpers, a thread gives up the GIL so soon. Each helper is idle until its next call is sent."""
 
 BUDGET_SWITCH = "MMDATA_INDEX_ANYWAY"
 MAX_IDLE_SECONDS = 1800.0
@@ -57,7 +55,8 @@ def build_missing(tasks: Iterable[Task], *, budgeted: bool = False, share: Share
         return
     warn_of_slow_tokenizers(worklist)
     is_budgeted = budgeted and os.environ.get(BUDGET_SWITCH, "0").lower() in ("", "0", "false", "no")
-    with timeouts.data_pending(), contextlib.closing(_RankCrew(worklist, share, is_budgeted)) as crew:
+    crew = _RankCrew(worklist, share, is_budgeted)
+    with timeouts.data_pending(), rare_collections(), contextlib.closing(crew):
         work_through(worklist, crew)
 
 
@@ -175,7 +174,7 @@ class _RankCrew(Crew):
         self._cpu = _CpuMeter()
         self._began = time.monotonic()
         self._done_at_start = worklist.done_bytes
-        self._usual_switch_seconds = sys.getswitchinterval()
+        self._tuning = contextlib.ExitStack()
         super().__init__([self._threads])
 
     def deal(self, worklist: Worklist) -> None:
@@ -213,7 +212,7 @@ class _RankCrew(Crew):
         close_all(helpers)
 
     def close(self) -> None:
-        sys.setswitchinterval(self._usual_switch_seconds)
+        self._tuning.close()
         close_all([*reversed(self.workers), *self._starting.values()])
 
     def _check_budget(self, tasks: Sequence[Task]) -> None:
@@ -257,6 +256,7 @@ class _RankCrew(Crew):
     def _take_on(self, helper: HelperWorker, failure: BaseException | None) -> None:
         """Gives work to a helper that has loaded the tokenizer, and closes one that could not."""
         if failure is None:
+            self._tuning.enter_context(quick_thread_switches())
             self._set_helpers([*self._lender.helpers, helper])
             return
         helper.close()
@@ -274,7 +274,6 @@ class _RankCrew(Crew):
         # Batches are written in order, so each core needs a second one to go on with while an earlier one is late.
         self._threads.cores = 2 * self._cores if helpers else self._cores
         self._speed.bytes_read = self._speed.seconds = 0.0
-        sys.setswitchinterval(SWITCH_SECONDS if helpers else self._usual_switch_seconds)
 
 
 def _warn_if_bound(source_name: str, obstacle: str) -> None:

@@ -23,6 +23,7 @@ from ..examples.extras import Payload
 from ..formats.records import Blob
 from ..media.base import Modality
 from ..media.blobs import plain_path
+from ..runtime.tuning import rare_collections
 from ..storage.access import Access, access, grant
 from ..tokenize.base import Tokenizer
 from ..tokenize.load import load_tokenizer
@@ -72,7 +73,8 @@ class Errand(NamedTuple):
         if self.recipe:
             _received_recipes[self.recipe_key] = self.recipe
         _load_encoder(self.recipe_key)
-        return pickle.loads(self.pickled_call)()
+        with rare_collections():
+            return pickle.loads(self.pickled_call)()
 
 
 class _CallPickler(pickle.Pickler):
