@@ -23,11 +23,12 @@ from ..recipe.recipe import Recipe
 from ..recipe.sections import SPLITS
 from ..recipe.topology import Topology
 from ..storage.atomic import publish
-from ..stream.earlier_stage import RECORD_FILE
+from ..stream.earlier_stage import STATE_FILE
 from ..stream.stream import Stream
 from ..tokenize.load import BUILT_IN
 from .loader import Loader, State
 from .loss_meter import LossMeter
+from .loss_record import LossWriter
 
 SLOTS_AT_ONCE = 1024
 """The loss of each token is computed for so many slots at a time, so that their logits need little further memory."""
@@ -88,9 +89,12 @@ class TrainerMixin(_Trainer):
         """The Loader of the training rows, once `train` has begun."""
         self.loss_inputs: LossInputs | None = None
         """What `get_batch` has returned beside the model's inputs that `compute_loss` is given."""
+        self._recipe_file = None if isinstance(recipe, Recipe) else os.fspath(recipe)
+        self._checkpoint: Path | None = None
         self._saved_state: State | None = None
         self._consumed_before_step: dict[int, int] = {}
         self._meter: LossMeter | None = None
+        self._is_step_measured = False
         self._eval_sums = torch.zeros(2)
 
         # The trainers insist on datasets, and TRL looks into them.
@@ -132,9 +136,13 @@ class TrainerMixin(_Trainer):
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
-        self._saved_state = _read_state(Path(folder), self.args.ignore_data_skip) if folder else None
+        self._checkpoint = Path(folder) if folder else None
+        self._saved_state = _read_state(self._checkpoint, self.args.ignore_data_skip) if self._checkpoint else None
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+            if self._meter:
+                self._meter.flush()
+            return output
         finally:
             if self.loader:
                 self.loader.close()
@@ -143,7 +151,9 @@ class TrainerMixin(_Trainer):
         if self.loader:  # as when the trainer tries a smaller batch size
             self.loader.close()
         self.loader = self._open("train", self._train_batch_size, state=self._saved_state)
-        self._meter = LossMeter(self.loader) if len(self.recipe.sources) > 1 else None
+        earlier_run = self._checkpoint.parent if self._checkpoint else None
+        writer = LossWriter(Path(self.args.output_dir), recipe=self._recipe_file, earlier=earlier_run)
+        self._meter = LossMeter(self.loader, writer)
         if self.args.eval_strategy != "no" and self.eval_dataset is self._stand_in:
             self.get_eval_dataloader().loader.close()  # a recipe that holds nothing out should fail now
         if self.args.max_steps > 0:
@@ -169,20 +179,34 @@ class TrainerMixin(_Trainer):
             total = self.accelerator.reduce(total, "sum") / self._topology.tp_size
         return step, _as_divisor(total)
 
+    def _measure(self, loss_inputs: LossInputs, loss_of_each_token: torch.Tensor) -> None:
+        if self._meter:
+            self._meter.add(loss_inputs, loss_of_each_token)
+            self._is_step_measured = True
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """The trainer calls this after each step, and once more after each epoch."""
+        if self._meter and self._is_step_measured:
+            self._meter.end_step(self.state.global_step)
+            self._is_step_measured = False
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
     def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
         """Writes the Loader's state first, so that no complete checkpoint lacks it."""
+        if self._meter:
+            self._meter.flush()
         if self.args.should_save and self.loader:
             step = self.state.global_step
             # A checkpoint on a signal may be saved within a step, whose rows the weights have then not learned from.
             state = self.loader.state_at(self._consumed_before_step.get(step, self.loader.consumed))
             folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            with publish(folder / RECORD_FILE) as file:
+            with publish(folder / STATE_FILE) as file:
                 file.write(json.dumps(state).encode())
         super()._save_checkpoint(model, trial)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._meter and "loss" in logs:
+        if self._meter and "loss" in logs and len(self.recipe.sources) > 1:
             logs.update({f"loss/{source}": loss for source, loss in self._meter.by_source().items()})
         super().log(logs, *args, **kwargs)
 
@@ -227,8 +251,8 @@ class TrainerMixin(_Trainer):
         else:
             mean, outputs = super().compute_loss(model, inputs, True, None)
             logits = getattr(outputs, "logits", None)  # a fused loss has none
-            if self._meter and model.training and logits is not None:
-                self._meter.add(loss_inputs, _loss_of_each_token(logits, loss_inputs["labels"]))
+            if model.training and logits is not None:
+                self._measure(loss_inputs, _loss_of_each_token(logits, loss_inputs["labels"]))
 
         weight = _weight_of(loss_inputs)
         share = 1.0 if num_items_in_batch is None else weight * self._ranks_in_total / num_items_in_batch
@@ -245,8 +269,8 @@ class TrainerMixin(_Trainer):
             result = super().compute_loss(model, inputs | plain_labels, return_outputs, None)
         mean, outputs = result if return_outputs else (result, None)
         losses = -next(each.log_probs for each in all_outputs if hasattr(each, "log_probs"))
-        if self._meter and model.training:
-            self._meter.add(loss_inputs, losses.detach())
+        if model.training:
+            self._measure(loss_inputs, losses.detach())
 
         if self.args.loss_type == "dft":
             losses = losses * torch.exp(-losses.detach())
@@ -313,14 +337,14 @@ def _prepare_sft(recipe: Recipe, model: Any, args: Any, options: Arguments) -> o
 
 def _read_state(folder: Path, may_lack_it: bool) -> State | None:
     """Returns the Loader's state that a checkpoint has."""
-    path = folder / RECORD_FILE
+    path = folder / STATE_FILE
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         if may_lack_it or not folder.is_dir():  # the trainer reports a missing checkpoint
             return None
         raise RecipeError(
-            f"{folder} has no {RECORD_FILE}, so it is unknown which rows it has trained on. Restore that file, or set "
+            f"{folder} has no {STATE_FILE}, so it is unknown which rows it has trained on. Restore that file, or set "
             "`ignore_data_skip=True` to start the recipe at its first row."
         ) from None
     except ValueError:

@@ -19,6 +19,8 @@ from .defaults import as_resumed
 from .fingerprint import Fingerprint, saved_fingerprint
 
 RECORD_FILE = "mmdata_stream.json"
+STATE_FILE = "mmdata_state.json"
+"""A checkpoint of Transformers' Trainer has the Loader's state in this file."""
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 """Megatron writes the number of a run's latest checkpoint into this file."""
 MAX_STATE_BYTES = 1 << 30
@@ -87,7 +89,7 @@ def _file_of(key: str, path: str) -> str:
     """Returns the file that a path names, or the record of a folder's latest checkpoint."""
     if not is_url(path) and os.path.isfile(path):
         return path
-    candidates = [posixpath.join(path, RECORD_FILE)]
+    candidates = [posixpath.join(path, RECORD_FILE), posixpath.join(path, STATE_FILE)]
     tracker = posixpath.join(path, TRACKER_FILE)
     iteration = read_file(tracker, 100).strip() if exists(tracker) else b""
     if iteration.isdigit():

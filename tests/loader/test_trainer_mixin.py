@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from support import TESTS, X, one_pass, segments, take, torchrun
 from torch.nn.functional import cross_entropy
 
 import megatron_mmdata as mm
+from megatron_mmdata.cli.main import main
+from megatron_mmdata.loader.loss_record import read_losses
 from megatron_mmdata.stream.reader import Reader
 
 transformers = pytest.importorskip("transformers")
@@ -122,6 +125,20 @@ def test_one_rank_resumes_and_reads_no_earlier_row(two_ranks, kind, tmp_path, mo
     assert trainer.seen == [b.input_ids[0].tolist() for b in take(recipe, 8, consumed=24, micro_batch_size=3)]
     assert_logged(trainer.state.log_history, logs)
     assert_weights(trainer.model.state_dict(), model)
+    for run in (folder / kind, tmp_path):
+        assert [step.loss for step in read_losses(run).steps] == pytest.approx([log["loss"] for log in logs], rel=1e-4)
+
+
+@pytest.mark.launch
+def test_a_checkpoint_serves_show_and_start_after(two_ranks, capsys):
+    folder, recipe, _, _ = two_ranks
+    checkpoint = str(folder / "plain/checkpoint-2")
+    assert main(["show", "--step", "2", "--checkpoint", checkpoint]) == 0
+    shown = capsys.readouterr().out
+    assert any(name in shown for batch in take(recipe, 12, consumed=12) for name in batch.documents)
+    trained = {name for batch in take(recipe, 24) for name in batch.documents if name.startswith("answers/")}
+    later = {name for batch in take(replace(recipe, start_after=checkpoint), 8) for name in batch.documents}
+    assert trained and any(name.startswith("answers/") for name in later) and not trained & later
 
 
 @pytest.mark.parametrize(
@@ -174,7 +191,7 @@ def test_epochs_go_on_through_the_stream_and_resume_within_one(tmp_path):
 
     with pytest.raises(mm.RecipeError, match="`seed` was"):
         trainer_for("plain", write_recipe(tmp_path, seed=1), tmp_path / "out", **arguments).train(str(checkpoint))
-    (checkpoint / "mmdata_stream.json").unlink()
+    (checkpoint / "mmdata_state.json").unlink()
     with pytest.raises(mm.RecipeError, match="ignore_data_skip=True"):
         resumed.train(str(checkpoint))
 
@@ -190,7 +207,7 @@ def test_a_checkpoint_from_within_a_step_has_that_steps_rows_still_to_come(tmp_p
         "plain", write_recipe(tmp_path), tmp_path, options={"callbacks": [SavesOnSignal]}, **arguments
     )
     trainer.train()
-    states = [json.loads((tmp_path / f"checkpoint-{step}/mmdata_stream.json").read_text()) for step in (1, 2)]
+    states = [json.loads((tmp_path / f"checkpoint-{step}/mmdata_state.json").read_text()) for step in (1, 2)]
     assert [state["consumed"] for state in states] == [2, 4]
 
 
