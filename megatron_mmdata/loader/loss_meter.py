@@ -27,7 +27,7 @@ from ..storage.urls import is_url
 from ..stream.reader import FILLER
 from ..stream.stream import Stream
 from .loader import Loader
-from .loss_record import LossWriter, MeanLoss, WorstDocument, mean_of
+from .loss_record import LossWriter, MeanLoss, WorstDocument, mean_of, provisional_name
 from .mailbox import Mailbox
 
 WORST_DOCUMENTS = 10
@@ -341,9 +341,11 @@ class LossMeter:
             self._writer.write()
 
     def _describe(self, document: Any) -> WorstDocument:
-        row, position, source, total, tokens = document.item()
-        name = self._stream.reader.segments([row])[position].name()
-        return WorstDocument(name, self._sources[source], row, position, total / tokens, tokens)
+        row, position, _, total, tokens = document.item()
+        segment = self._stream.reader.segments([row])[position]
+        is_named = segment.shard.is_key_at_hand(segment.shard.held_arrays(), segment.document)
+        name = segment.name() if is_named else provisional_name(segment.source, segment.shard.name, segment.document)
+        return WorstDocument(name, segment.source, row, position, total / tokens, tokens, is_named)
 
 
 def _store_and_place(topology: Topology) -> tuple[dist.Store, Topology]:

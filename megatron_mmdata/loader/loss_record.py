@@ -56,13 +56,19 @@ class WorstDocument(NamedTuple):
     """A WorstDocument is a document with a high loss, or the part of one that lay in a row."""
 
     name: str
-    """The name that `exclude` takes."""
+    """The name that `exclude` takes, if the document `is_named`. Otherwise it is what `provisional_name` gives."""
     source: str
     row: int
     position: int
     """The document's place in the row, as in `stream[row].documents`."""
     loss: float
     tokens: float
+    is_named: bool = True
+
+
+def provisional_name(source: str, shard: str, document: int) -> str:
+    """Stands in for the name of a document whose line could be found only by reading a large file up to it."""
+    return f"{source}/{shard}, document {document} of a unit"
 
 
 class StepLosses(NamedTuple):
@@ -74,8 +80,10 @@ class StepLosses(NamedTuple):
     """The sources that had trained tokens in this step."""
     worst: Sequence[WorstDocument]
     """The worst document comes first."""
+    excess: float
+    """How far the loss is above what the same mix of sources would have had in the steps before."""
     rise: float
-    """How far the loss is above that of the steps before, in multiples of their usual change from step to step."""
+    """The excess, in multiples of its usual change from step to step."""
 
     @property
     def is_spike(self) -> bool:
@@ -182,7 +190,8 @@ class LossWriter:
 
         loss = mean_of(sources.values()).loss
         before = LossRecord(record.stretches, record.steps[-COMPARED_STEPS:]).recent_steps()  # older ones are spikes
-        record.steps.append(StepLosses(step, loss, sources, worst, _rise(loss, [each.loss for each in before])))
+        excess = _excess(sources, before)
+        record.steps.append(StepLosses(step, loss, sources, worst, excess, _rise(loss, excess, before)))
         if len(record.steps) >= MAX_OLD_STEPS + 2 * RECENT_STEPS:
             self._merge_older_steps()
         self._is_written = False
@@ -233,17 +242,28 @@ def _line(entry: StepLosses | Stretch) -> str:
     return json.dumps(entry._asdict(), separators=(",", ":")) + "\n"
 
 
-def _rise(loss: float, before: Sequence[float]) -> float:
-    """Returns how far a loss is above those `before` it, in multiples of their usual change."""
-    if not math.isfinite(loss):  # only the first such step is of interest
-        return math.inf if not before or math.isfinite(before[-1]) else 0.0
-    before = [each for each in before if math.isfinite(each)]
-    if len(before) < 3:
+def _excess(sources: Mapping[str, MeanLoss], before: Sequence[StepLosses]) -> float:
+    """Compares each source with itself, so that the mix of a step does not matter. A new one is compared with all."""
+    before = [each for each in before if math.isfinite(each.loss)]
+    if not before:
         return 0.0
-    # The few latest steps follow a loss that falls fast, and all of them outlast a spike of several steps.
-    usual = min(statistics.median(before[-3:]), statistics.median(before))
-    change = statistics.median(abs(later - earlier) for earlier, later in itertools.pairwise(before))
-    return (loss - usual) / max(change, 0.005 * abs(usual), 1e-9)
+    excesses = []
+    for name, mean in sources.items():
+        losses = [each.sources[name].loss for each in before if name in each.sources] or [each.loss for each in before]
+        # The few latest steps follow a loss that falls fast, and all of them outlast a spike of several steps.
+        usual = min(statistics.median(losses[-3:]), statistics.median(losses))
+        excesses.append(MeanLoss(mean.loss - usual, mean.tokens))
+    return mean_of(excesses).loss
+
+
+def _rise(loss: float, excess: float, before: Sequence[StepLosses]) -> float:
+    if not math.isfinite(loss):  # only the first such step is of interest
+        return math.inf if not before or math.isfinite(before[-1].loss) else 0.0
+    excesses = [each.excess for each in before if math.isfinite(each.loss)]
+    if len(excesses) < 3:
+        return 0.0
+    change = statistics.median(abs(later - earlier) for earlier, later in itertools.pairwise(excesses))
+    return excess / max(change, 0.005 * abs(loss - excess), 1e-9)
 
 
 def _merged(stretches: Sequence[Stretch]) -> list[Stretch]:

@@ -5,6 +5,8 @@ and a reader waits only so long.
 """
 
 import logging
+import os
+import struct
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,8 +14,12 @@ import torch.distributed as dist
 log = logging.getLogger("megatron_mmdata")
 
 WAIT = timedelta(seconds=60)
+WAIT_AGAIN = timedelta(seconds=1)
+"""A rank that was missing in the last round will probably never come."""
 MAX_BYTES = 1 << 22
 """The store refuses a value of more than 8 MB. Longer letters go in pieces of this size, among those of other ranks."""
+HEADER = struct.Struct("8sQ")
+"""A piece begins with random bytes and its length. A FileStore drops a piece that equals what it already holds."""
 KEPT_ANSWERS = 1024
 
 
@@ -24,10 +30,13 @@ class Mailbox:
         self._store = dist.PrefixStore(name, store)
         self._senders = senders
         self._remedy = remedy
+        self._wait = WAIT
 
     def send(self, number: int, letter: bytes) -> None:
         for start in range(0, len(letter) or 1, MAX_BYTES):
-            self._store.append(f"{number}/letters", letter[start : start + MAX_BYTES])  # type: ignore[attr-defined]
+            piece = letter[start : start + MAX_BYTES]
+            piece = HEADER.pack(os.urandom(8), len(piece)) + piece
+            self._store.append(f"{number}/letters", piece)  # type: ignore[attr-defined]
         if self._store.add(f"{number}/senders", 1) == self._senders:
             self._store.set(f"{number}/complete", "")
 
@@ -40,7 +49,7 @@ class Mailbox:
         letters = self._store.get(f"{number}/letters") if self._wait_for(f"{number}/complete") else None
         for key in ("letters", "senders", "complete"):
             self._store.delete_key(f"{number}/{key}")
-        return letters
+        return None if letters is None else _without_headers(letters)
 
     def answer(self, number: int, answer: bytes) -> None:
         self._store.set(f"{number}/answer", answer)  # type: ignore[arg-type]
@@ -52,8 +61,19 @@ class Mailbox:
 
     def _wait_for(self, key: str) -> bool:
         try:
-            self._store.wait([key], WAIT)
+            self._store.wait([key], self._wait)
         except RuntimeError:  # the stores have no narrower error in common
-            log.warning("megatron-mmdata: a rank has sent nothing for %d s. %s", WAIT.total_seconds(), self._remedy)
+            log.warning("megatron-mmdata: a rank has sent nothing for %d s. %s", self._wait.seconds, self._remedy)
+            self._wait = WAIT_AGAIN
             return False
+        self._wait = WAIT
         return True
+
+
+def _without_headers(stored: bytes) -> bytes:
+    pieces, end = [], 0
+    while end < len(stored):
+        start = end + HEADER.size
+        end = start + HEADER.unpack_from(stored, end)[1]
+        pieces.append(stored[start:end])
+    return b"".join(pieces)

@@ -94,11 +94,17 @@ class Metering:
             self.meter.add_indexed(losses, weights, index, self._rows_of_step, documents)
         elif isinstance(micro_batch, Batch) and len(micro_batch.pairs):
             self._give_up("the loss is one of pairs, and not of tokens")
-        elif layout := _layout_of(micro_batch):
+        elif (layout := _layout_of(micro_batch)) and self._fits(weights, layout, micro_batch):
             index = layout.document_index(weights != 0, self._topology.cp_rank, self._topology.cp_size)
             self.meter.add_indexed(losses, weights, index, layout.rows, layout.documents)
         else:
-            self._give_up("the forward step does not take one of our micro-batches on each cp rank")
+            self._give_up("the losses of some rank are not those of one micro-batch that it has read")
+
+    def _fits(self, weights: torch.Tensor, layout: Layout, micro_batch: object) -> bool:
+        """Returns whether a mask has the micro-batch's rows. Upstream steps and models may change their width."""
+        if weights.numel() * self._topology.cp_size == layout.height * layout.width:
+            return layout.height == 1 or weights.squeeze().dim() == 1 or len(weights) == layout.height
+        return isinstance(micro_batch, Rows) and weights.dim() == 2 and len(weights) == layout.height
 
     def _own_mask(self, micro_batch: object) -> torch.Tensor | None:
         """Returns the micro-batch's loss mask, unless that has yet to be sliced for cp."""

@@ -5,12 +5,13 @@ from collections import defaultdict
 
 import pytest
 import torch
-from support import TESTS, numbered, random_lengths, torchrun, write_parquet
+from support import TESTS, numbered, random_lengths, recipe_for, torchrun, write_parquet
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_mmdata as mm
 from megatron_mmdata.loader import loss_meter
-from megatron_mmdata.loader.loss_record import read_losses
+from megatron_mmdata.loader.loss_record import provisional_name, read_losses
+from megatron_mmdata.loader.mailbox import Mailbox
 
 WEIGHTS = {"web": 1.0, "c": 0.25, "go": 2.0}
 MEMBERS = {"web": ["web"], "c": ["c"], "go": ["go"], "code": ["c", "go"]}
@@ -122,6 +123,31 @@ def test_a_garbage_document_is_worse_than_a_fragment_and_than_long_documents_of_
         assert worst[0].loss == pytest.approx(loss, nan_ok=True)
         assert "web/web.parquet:1" in [each.name for each in worst]
         assert [loader.stream[each.row].documents[each.position] for each in worst] == [each.name for each in worst]
+
+
+def test_recording_reads_no_file_to_number_a_line(tmp_path, monkeypatch):
+    """Only the first block's units are indexed, so the lines before most of them have not been counted."""
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{number:030}"}}\n' for number in range(3000)))
+    recipe = recipe_for(tmp_path / "a.jsonl", source={"unit_bytes": 100})
+    stream = mm.Stream(recipe, indexing="on_demand")
+    meter = mm.LossMeter(stream, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.delattr("megatron_mmdata.index.units.count_part")
+        for row in range(5):
+            meter.add(stream[row], stream[row].loss_mask)
+        meter.end_step(1)
+    unnamed = [each for each in read_losses(tmp_path).step(1).worst if not each.is_named]
+    segments = [stream.reader.segments([each.row])[each.position] for each in unnamed]
+    expected = [provisional_name("a.jsonl", "a.jsonl", segment.document) for segment in segments]
+    assert unnamed and [each.name for each in unnamed] == expected
+
+
+def test_equal_letters_all_arrive_in_a_store_that_is_a_file(tmp_path):
+    box = Mailbox(torch.distributed.FileStore(str(tmp_path / "store")), "box", senders=3, remedy="")
+    for letter in (b"ab", b"ab", b""):
+        assert not box.is_complete(0)
+        box.send(0, letter)
+    assert box.collect(0) == b"abab"
 
 
 @pytest.mark.launch

@@ -50,6 +50,15 @@ def test_a_long_run_keeps_its_spikes_its_latest_steps_and_its_whole_curve(tmp_pa
     assert record.curve()[-1].first == 1001 and 800 < record.curve()[-2].last <= 1000
 
 
+def test_the_mix_of_a_step_makes_no_spike_and_hides_none(tmp_path):
+    rng, writer = random.Random(0), LossWriter(tmp_path)
+    for step in range(1, 200):
+        web = rng.randint(1, 7) if step < 150 else 100
+        losses = {"web": rng.gauss(3, 0.02) + 0.6 * (step == 54), "code": rng.gauss(1, 0.02)}
+        writer.add(step, {"web": MeanLoss(losses["web"], web), "code": MeanLoss(losses["code"], 2)}, [])
+    assert [step.step for step in read_losses(tmp_path).spikes()] == [54]
+
+
 def test_a_run_that_stays_at_nan_does_not_crowd_out_its_spikes(tmp_path, small_record):
     write(LossWriter(tmp_path), {n: 5.0 if n == 10 else 2.0 if n < 20 else math.nan for n in range(1, 600)})
     assert [step.step for step in read_losses(tmp_path).spikes()] == [10, 20]

@@ -56,9 +56,9 @@ for layout in ("thd", "bshd"):
 with mm.Loader(recipe, topology=mm.Topology(dp_rank=rank, dp_size=4), workers=0) as loader:
     with pytest.raises(mm.RecipeError, match="The Topology has 2 ranks, but the job has 4"):
         mm.LossMeter(loader, topology=mm.Topology(dp_size=2))
+    mailbox.WAIT = mailbox.WAIT_AGAIN = timedelta(seconds=0.2)
     meter, batch = mm.LossMeter(loader), next(loader)
     meter.add(batch, losses_of(batch.labels))
-    mailbox.WAIT = timedelta(seconds=0.2)
     if rank != 1:
         assert meter.by_source() == {}
 dist.barrier()
