@@ -13,6 +13,7 @@ KEYFRAME = np.dtype([("time", "<i8"), ("position", "<i8"), ("size", "<i8")])
 """A keyframe's position is the byte of the file at which its packet starts, or -1 if the container does not say."""
 HEADER = struct.Struct("<IIdqq???Id???qqqBq")
 """A stored Timeline has this header, then its keyframes, and then the gaps between its frames unless all are equal."""
+LARGE_SHARE = 3 / 4
 
 
 class Timing(NamedTuple):
@@ -86,6 +87,13 @@ class Timeline:
             return list(numbers)
         midpoints = (candidates[:-1] + candidates[1:]) / 2
         return [int(number) for number in candidates[midpoints.searchsorted(numbers)]]
+
+    def needs_most_of(self, file_bytes: int, frames: int) -> bool:
+        """Returns whether so many evenly spaced frames are likely to depend on nearly all the bytes of the file."""
+        positions = self.keyframes["position"]
+        # Of n frames between two keyframes, the last lies on average about n / (n + 1) of the way.
+        share_of_packets = frames / (frames + len(positions) - 1)
+        return bool(share_of_packets * (positions[-1] - positions[0]) >= LARGE_SHARE * file_bytes)
 
     def to_bytes(self) -> bytes:
         gaps = np.diff(self.frame_times)

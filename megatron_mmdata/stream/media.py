@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,10 +27,13 @@ from ..tokenize.base import UNTRAINED
 from .documents import BadSamples, Documents, Segment
 from .timesheet import Activity, Entry, Timesheet
 
-MAX_FETCHED_FOR_STRETCH = 1 << 22
-"""A remote file of up to so many bytes is fetched whole and ahead of time, even if only a stretch is decoded."""
-MAX_FETCHED_FOR_VIDEO = 1 << 18
-"""So is a video of up to so many bytes. Its header and one frame would take about as many, in several requests."""
+MAX_FETCHED_AHEAD = 1 << 22
+"""A remote file of up to so many bytes is fetched whole and ahead of time, even if only a stretch of its sound is used.
+
+So is a video of which nearly all is needed. Asking for its header and then for its frames would only add waiting.
+"""
+MIN_VIDEO_BY_RANGES = 1 << 18
+"""The header and one frame of a smaller video would take about all of its bytes."""
 
 
 class MediaRecord(NamedTuple):
@@ -59,20 +62,36 @@ def kept_records(segment: Segment, arrays: Sections) -> Iterator[MediaRecord]:
 
 def source_of(segment: Segment, arrays: Sections, number: int, section: str = "media") -> FileRange | Range | None:
     """Returns where the bytes of an entry of "media" or "payloads" lie, or None if only the shard can read them."""
-    is_video = section == "media" and bool(timeline_at(arrays, number))
-    return _source_at(segment, arrays, segment.shard.find_bytes(arrays, number, section), is_video)
+    place = segment.shard.find_bytes(arrays, number, section)
+    return _source_at(segment, arrays, place, number if section == "media" else None)
 
 
-def _source_at(segment: Segment, arrays: Sections, place: FileBytes | None, is_video: bool) -> FileRange | Range | None:
+def _source_at(
+    segment: Segment, arrays: Sections, place: FileBytes | None, media_number: int | None
+) -> FileRange | Range | None:
     if place is None or not place.size:
         return None
     path, offset, size, status, details = place
     if not is_url(path):
         return None if details.deflated_size else FileRange(os.fsencode(path), offset, size, status)
-    max_size = MAX_FETCHED_FOR_VIDEO if is_video else MAX_FETCHED_FOR_STRETCH if details.stretch != WHOLE else size
-    if size > max_size and not details.deflated_size:
+    if media_number is not None and _is_read_by_ranges(segment, arrays, place, media_number):
         return None
     return Range(path, offset, size, status, f"{path}, {segment.shard.key(arrays, segment.document)}")
+
+
+def _is_read_by_ranges(segment: Segment, arrays: Sections, place: FileBytes, number: int) -> bool:
+    """Returns whether a remote item is fetched in parts as it is decoded, and not whole and ahead of time."""
+    if place.size < MIN_VIDEO_BY_RANGES or place.details.deflated_size:
+        return False
+    timeline = timeline_at(arrays, number)
+    if not timeline:
+        return place.details.stretch != WHOLE and place.size > MAX_FETCHED_AHEAD
+    entry = arrays["media"][number]
+    modalities = segment.shard.modalities()
+    assert modalities  # A shard that names files has an encoder.
+    if place.size > MAX_FETCHED_AHEAD or modalities[entry["kind"]].decode_settings.get("decode") == "keyframes":
+        return True
+    return not Timeline.from_bytes(timeline).needs_most_of(place.size, int(entry["frames"]))
 
 
 def _check_named_file(segment: Segment, place: FileBytes) -> None:
@@ -127,11 +146,13 @@ class _Item:
     fetch: Fetch
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
+    range_seconds: float = 0.0
+    """So much of `decode_seconds` was spent waiting for remote ranges."""
 
     def read(self) -> MediaData:
         began = time.perf_counter()
         fetched = self.documents.fetched(self.source) if isinstance(self.source, Range) else None
-        data = self.segment.shard.read_media(self.arrays, self.number, fetched, self.fetch)
+        data = self.segment.shard.read_media(self.arrays, self.number, fetched, self._fetch_ranges)
         self.read_seconds += time.perf_counter() - began
         return data
 
@@ -149,6 +170,12 @@ class _Item:
     def mark_bad(self, bad: Bad) -> None:
         self.bad_samples.add(self.segment, self._key(), bad.cause, self.documents.readers)
         self.documents.mask_loss(self.document)
+
+    def _fetch_ranges(self, ranges: Sequence[Range]) -> Mapping[Range, bytes]:
+        began = time.perf_counter()
+        fetched = self.fetch(ranges)
+        self.range_seconds += time.perf_counter() - began
+        return fetched
 
     def _key(self) -> str:
         return self.segment.shard.key(self.arrays, self.segment.document)
@@ -236,7 +263,7 @@ class MediaStage:
                 document=document,
                 position=record.position,
                 number=record.number,
-                source=_source_at(segment, arrays, place, is_video=modalities[record.kind].name == "video"),
+                source=_source_at(segment, arrays, place, record.number),
                 segment=segment,
                 arrays=arrays,
                 documents=documents,
@@ -264,9 +291,9 @@ def _enter_time(timesheet: Timesheet, items: Sequence[_Item], seconds: float) ->
         entry = Entry(Activity[item.modality.name.upper()], item.segment.source)
         weights.append((entry, item.source.size if item.source else 1))
         if item.read_seconds:
-            timesheet.add(Activity.FETCH, entry.source, item.read_seconds)
+            timesheet.add(Activity.FETCH, entry.source, item.read_seconds + item.range_seconds)
         if item.decode_seconds:
-            timesheet.add(*entry, item.decode_seconds)
+            timesheet.add(*entry, item.decode_seconds - item.range_seconds)
         else:
             untimed_weights.append(weights[-1])
         seconds -= item.read_seconds + item.decode_seconds

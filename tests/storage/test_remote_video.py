@@ -62,6 +62,21 @@ def test_only_parts_of_a_video_are_fetched(serve, long_video, monkeypatch, place
     assert remote.media["pixel_values_videos"].equal(local.media["pixel_values_videos"])
 
 
+def test_a_short_video_is_fetched_at_once_if_nearly_all_is_needed(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMDATA_CACHE_GB", "0")
+    server, data = serve(), filmed(tmp_path, "h264 large", frames=80, size=(128, 96), grain=50).read_bytes()
+    write_tar(server.folder / "a.tar", [("a.mp4", data), ("a.txt", "Hi")])
+
+    def sent_for(**video):
+        stream = mm.Stream(recipe_for(f"{server.url}/a.tar", image=IMAGE, video=video, seq_length=128), once=True)
+        server.forget()
+        assert stream[0].media["pixel_values_videos"].any()
+        return server.sent
+
+    assert sent_for(frames=20) == [len(data)]
+    assert sum(sent_for(frames=20, decode="keyframes")) < len(data) / 2 and sum(sent_for(frames=2)) < len(data) / 2
+
+
 def test_indexing_reads_only_the_headers_of_a_local_video(tmp_path, long_video):
     def bytes_read():
         with open("/proc/self/io") as counters:
