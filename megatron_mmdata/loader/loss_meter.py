@@ -22,6 +22,7 @@ from ..batch.batch import Batch, cp_slots, document_index
 from ..errors import RecipeError, check_count, shown
 from ..models.get_batch import LossInputs
 from ..models.inputs import Inputs, inputs_of
+from ..plan.supply import looking_back
 from ..recipe.topology import Topology, current_topology
 from ..storage.urls import is_url
 from ..stream.reader import FILLER
@@ -174,7 +175,6 @@ class LossMeter:
         self.add_indexed(losses, weights, index, layout.rows, layout.documents)
         if len(self._open) >= MAX_OPEN_MICRO_BATCHES:
             self._start_copy(None)
-            self._take_copies(wait=False)
 
     def add_indexed(
         self,
@@ -196,14 +196,16 @@ class LossMeter:
         sums[0].index_add_(0, places, losses.detach().flatten() * weights)
         sums[1].index_add_(0, places, weights)
         self._open.append((_Measured(rows, count, chosen), sums[:, 1:]))
+        self._pass_on(wait=False)  # the last step should be recorded before this one can crash
 
     def add_unknown(self) -> None:
         """Notes a loss whose documents are not known. The figures that would lack it are then left out."""
-        self._note(_unknown())
+        self._note(np.array([(FILLER, 0, UNKNOWN, 0.0, 1.0)], DOCUMENT))
 
-    def discard_step(self) -> None:
-        """Forgets the micro-batches of a step that is about to be run again."""
+    def begin_step(self) -> None:
+        """Begins a step of a trainer that may run it several times, of which only the last counts."""
         self._open.clear()
+        self._pass_on(wait=False)
 
     def end_step(self, step: int) -> None:
         """Ends a step, which counts from 1. Its losses are recorded as soon as all ranks' are there, with no wait.
@@ -213,13 +215,11 @@ class LossMeter:
         step = check_count("step", step, 0)
         if self.measures:
             self._start_copy(step)
-            self._take_copies(wait=False)
-            self._record_steps(wait=False)
+            self._pass_on(wait=False)
 
     def flush(self) -> None:
         """Waits until the record has every step that has ended. Call it on every rank before you save or exit."""
-        self._take_copies(wait=True)
-        self._record_steps(wait=True)
+        self._pass_on(wait=True)
 
     def by_source(self) -> dict[str, float]:
         """Returns the mean loss of each source and group that has had trained tokens since the last call.
@@ -273,6 +273,10 @@ class LossMeter:
         arrival = torch.cuda.current_stream(sums.device).record_event() if sums.is_cuda else None
         self._copies.append(_Copy(micro_batches, on_host, arrival, step))
 
+    def _pass_on(self, *, wait: bool) -> None:
+        self._take_copies(wait=wait)
+        self._record_steps(wait=wait)
+
     def _take_copies(self, *, wait: bool) -> None:
         """Counts the copies that have arrived, and sends each step's documents to the collecting rank."""
         while self._copies:
@@ -311,6 +315,7 @@ class LossMeter:
             found.append(in_rows if measured.chosen is None else in_rows[list(measured.chosen)])
         return np.concatenate(found)
 
+    @looking_back()
     def _documents_in(self, rows: Sequence[int]) -> Documents:
         numbers: list[int] = []
         sources, counts = [], []
@@ -340,6 +345,7 @@ class LossMeter:
         if wait and self._writer:
             self._writer.write()
 
+    @looking_back()
     def _describe(self, document: Any) -> WorstDocument:
         row, position, _, total, tokens = document.item()
         segment = self._stream.reader.segments([row])[position]
@@ -361,10 +367,6 @@ def _store_and_place(topology: Topology) -> tuple[dist.Store, Topology]:
     store = dist.distributed_c10d._get_default_store()
     number = store.add(f"mmdata/meters/{dist.get_rank()}", 1)
     return dist.PrefixStore(f"mmdata/meter/{number}", store), topology
-
-
-def _unknown() -> Documents:
-    return np.array([(FILLER, 0, UNKNOWN, 0.0, 1.0)], DOCUMENT)
 
 
 def _with_slices_summed(slices: Documents) -> Documents:

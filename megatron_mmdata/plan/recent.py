@@ -29,3 +29,6 @@ class RecentValues(Generic[Key, Value]):
         if len(self._values) > self._capacity:
             self._values.popitem(last=False)
         return value
+
+    def values(self) -> list[Value]:
+        return list(self._values.values())

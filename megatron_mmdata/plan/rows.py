@@ -16,6 +16,7 @@ from ..errors import DataError
 from .blocks import Blocks
 from .counts import Counts, CountStore, WindowSpan
 from .position import Standing, UnitRanges
+from .recent import RecentValues
 from .supply import Outlook
 from .windows import Place, Windows
 
@@ -90,8 +91,11 @@ class SourcePlan:
         self._resumed_at = resumed_at
         """The rows that end here are described without opening their block, some of whose units may be gone."""
         self._first_whole_epoch = partial.epoch + 1 if partial else 0
-        self._current_epoch: Counts | None = None
-        """If all epochs have the same number of rows, only the first and the one in use are counted."""
+        self._epochs_in_use = RecentValues[int, Counts](2)
+        """If all epochs have the same number of rows, only the first and those in use are counted.
+
+        Around the end of an epoch, rows are read from the next while the losses of this one are still being counted.
+        """
         self._open_window: _OpenWindow | None = None
         self._next_report = 0.0
         self.next_units: UnitRanges | None = None
@@ -261,7 +265,7 @@ class SourcePlan:
     def save(self) -> None:
         """Stores the counts of rows for the next job."""
         partial = self._partial.counts if self._partial else None
-        for counts in (partial, vars(self).get("_whole_epochs"), self._current_epoch):
+        for counts in (partial, vars(self).get("_whole_epochs"), *self._epochs_in_use.values()):
             if counts:
                 counts.save()
 
@@ -333,9 +337,7 @@ class SourcePlan:
         skipped_epochs, row_in_epoch = divmod(row, size.rows)
         epoch = self._first_whole_epoch + skipped_epochs
         if self._windows.rules.reshuffles:
-            if self._current_epoch is None or self._current_epoch.start.epoch != epoch:
-                self._current_epoch = Counts(self._windows, Place(epoch, 0, 0), self._store)
-            counts = self._current_epoch
+            counts = self._epochs_in_use.get(epoch, lambda: Counts(self._windows, Place(epoch, 0, 0), self._store))
         counts.reach(row_in_epoch)
         span = counts.find(row_in_epoch)._replace(epoch=epoch)
         return span.shifted(skipped_epochs * size.rows, skipped_epochs * size.tokens)

@@ -3,8 +3,9 @@
 A checkpoint needs the plan's lock. A thread that prefetches may need a block that is minutes from being indexed.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..runtime.threads import sleep_or_cancel
@@ -60,9 +61,20 @@ class _MustWait(Exception):
 
 class _ThreadState(threading.local):
     holds_plan_lock = False
+    looks_back = False
 
 
 _thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def looking_back() -> Iterator[None]:
+    """Lets this thread locate rows that have been read already, without a Supply preparing what comes after them."""
+    _thread.looks_back = True
+    try:
+        yield
+    finally:
+        _thread.looks_back = False
 
 
 class Gate:
@@ -97,7 +109,7 @@ class Gate:
 
     def prepare(self, outlook: Outlook) -> None:
         """Has the coming units made ready, unless another thread is waiting for some already."""
-        if self._lock.acquire(blocking=False):
+        if not _thread.looks_back and self._lock.acquire(blocking=False):
             try:
                 self._supply.prepare(outlook)
             finally:

@@ -50,7 +50,7 @@ class Metering:
         """Runs all the micro-batches of a step. The trainer may do so again, and then only the last run counts."""
         if arguments.get("forward_only"):  # an evaluation
             return forward_backward(**arguments)
-        self.meter.discard_step()
+        self.meter.begin_step()
         self._losses_seen = 0
         if self._job.scheduler:
             self._rows_of_step = self._rows_by_rank()

@@ -142,6 +142,17 @@ def test_recording_reads_no_file_to_number_a_line(tmp_path, monkeypatch):
     assert unnamed and [each.name for each in unnamed] == expected
 
 
+def test_looking_up_rows_that_have_been_read_prepares_no_later_ones(tmp_path, monkeypatch):
+    """Under `single`, that is the workers' job, and the trainer's process has a Stream that only the meter uses."""
+    batch, stream, outlooks = mm.Stream(blend(tmp_path))[0], mm.Stream(blend(tmp_path)), []
+    monkeypatch.setattr("megatron_mmdata.index.ahead.Ahead.prepare", lambda _, outlook: outlooks.append(outlook))
+    meter = mm.LossMeter(stream, tmp_path)
+    meter.add(batch, batch.loss_mask)
+    meter.end_step(1)
+    assert meter.by_source() and not outlooks
+    assert stream[500].rows == (500,) and outlooks
+
+
 def test_equal_letters_all_arrive_in_a_store_that_is_a_file(tmp_path):
     box = Mailbox(torch.distributed.FileStore(str(tmp_path / "store")), "box", senders=3, remedy="")
     for letter in (b"ab", b"ab", b""):

@@ -13,6 +13,7 @@ from trainer_support import recorded_in
 
 import megatron_mmdata as mm
 from megatron_mmdata.loader import mailbox
+from megatron_mmdata.loader.loss_record import read_losses
 
 dist.init_process_group("gloo")
 rank, folder = dist.get_rank(), Path(sys.argv[1])
@@ -54,6 +55,18 @@ for layout in ("thd", "bshd"):
         dist.barrier()
 
 with mm.Loader(recipe, topology=mm.Topology(dp_rank=rank, dp_size=4), workers=0) as loader:
+    meter, batch = mm.LossMeter(loader, folder / "crashed"), next(loader)
+    meter.add(batch, losses_of(batch.labels))
+    for turn in (3, 2, 1, 0):  # the collecting rank comes first, and must not wait for the others
+        if rank == turn:
+            meter.end_step(1)
+        dist.barrier()
+    assert read_losses(folder / "crashed") is None
+    dist.barrier()
+    meter.add(batch, losses_of(batch.labels))
+    dist.barrier()
+    assert read_losses(folder / "crashed").step(1).worst
+
     with pytest.raises(mm.RecipeError, match="The Topology has 2 ranks, but the job has 4"):
         mm.LossMeter(loader, topology=mm.Topology(dp_size=2))
     mailbox.WAIT = mailbox.WAIT_AGAIN = timedelta(seconds=0.2)
