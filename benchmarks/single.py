@@ -1,4 +1,4 @@
-"""Pictures through `--dataloader-type single` beside `external`, in the CPU time of the trainer and its workers."""
+"""Media through `--dataloader-type single` beside `external`, in the CPU time of the trainer and its workers."""
 
 import itertools
 import statistics
@@ -14,20 +14,27 @@ import torch
 import yaml
 from images import write_tar
 from measure import cpu_with_workers, table
+from processor_video import SECONDS, saved_processor, settings_for
 from processors import FAMILIES, pictures
+from video import clip_of
 
 import megatron_mmdata as mm
 
 LENGTH, ROWS, WORKERS = 8192, 10_000, 2
 CASES = {"fixed": "224x224", "qwen3_vl": FAMILIES["qwen3_vl"], "smolvlm": FAMILIES["smolvlm"]}
-UNIT = "pictures/CPU-s"
-ROUNDS, ROWS_IN_ROUND = 3, 16
+CASES["video"] = f"Qwen3-VL's clips of {SECONDS} s"
+UNIT = "items/CPU-s"
+ROUNDS = 3
+ROWS_IN_ROUND = {**dict.fromkeys(CASES, 16), "video": 2}
 
 
 def recipe_for(case: str, tar: Path, folder: Path) -> Path:
     settings: dict[str, Any] = {"seq_length": LENGTH, "sources": str(tar)}
     if case == "fixed":
         settings |= {"tokenizer": "bytes", "image": {"size": 224, "tokens": 196, "token_id": 300}}
+    elif case == "video":
+        records = [{"video": str(clip_of(SECONDS))}] * 8
+        settings = settings_for(saved_processor("qwen3_vl", folder)[0], records, folder / "clips.jsonl")
     else:
         from families import saved_family
 
@@ -53,11 +60,12 @@ def batches_of(recipe: Path, kind: str) -> Iterator[mm.Batch]:
     return iter(torch.utils.data.DataLoader(data, num_workers=WORKERS, pin_memory=torch.cuda.is_available()))
 
 
-def check_agreement(single: Iterator[mm.Batch], external: Iterator[mm.Batch]) -> None:
+def check_agreement(single: Iterator[mm.Batch], external: Iterator[mm.Batch], count: int) -> None:
     """This also takes each worker past its first batches, which find no memory to use again."""
-    for one, other in itertools.islice(zip(single, external, strict=False), 4 * WORKERS):
+    for one, other in itertools.islice(zip(single, external, strict=False), count):
         assert torch.equal(one.input_ids, other.input_ids) and torch.equal(one.labels, other.labels)
-        assert one.media.keys() == other.media.keys() and one.media["pixel_values"].numel()
+        assert one.media.keys() == other.media.keys()
+        assert any(value.numel() for name, value in one.media.items() if name.startswith("pixel_values"))
         assert all(torch.equal(value, other.media[name]) for name, value in one.media.items())
 
 
@@ -70,14 +78,14 @@ def cpu_once_idle() -> float:
     return now
 
 
-def measure(recipe: Path) -> dict[str, float]:
+def measure(recipe: Path, rows: int) -> dict[str, float]:
     loaders = {kind: batches_of(recipe, kind) for kind in ("single", "external")}
-    check_agreement(*loaders.values())
+    check_agreement(*loaders.values(), count=min(4 * WORKERS, 2 * rows))
     speeds: dict[str, list[float]] = {kind: [] for kind in loaders}
     began = cpu_once_idle()
     for _, (kind, batches) in itertools.product(range(ROUNDS), loaders.items()):
-        # Each document has one picture.
-        count = sum(int(next(batches).document_index.max()) + 1 for _ in range(ROWS_IN_ROUND))
+        # Each document has one picture or clip.
+        count = sum(int(next(batches).document_index.max()) + 1 for _ in range(rows))
         ended = cpu_once_idle()
         speeds[kind].append(count / (ended - began))
         began = ended
@@ -91,11 +99,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         tar = write_tar(Path(name, "all", "pictures.tar"), jpegs)
         for case in sys.argv[1:] or CASES:
-            speed = measure(recipe_for(case, tar, Path(name)))
+            speed = measure(recipe_for(case, tar, Path(name)), ROWS_IN_ROUND[case])
             ratio = speed["single"] / speed["external"]
             rows.append([CASES[case], f"{speed['single']:.3g}", f"{speed['external']:.3g}", f"{ratio:.2f}"])
-    header = ["pictures", f"`single`, {UNIT}", f"`external`, {UNIT}", "ratio"]
-    table(f"{kind} through Megatron's two loader types", header, rows)
+    header = ["media", f"`single`, {UNIT}", f"`external`, {UNIT}", "ratio"]
+    table(f"{kind} and a clip through Megatron's two loader types", header, rows)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def compare(folder, processor, config, records, keywords):
         if positions is not None:
             assert ours["position_ids"][1:].flatten(1)[:, is_own].tolist() == positions.tolist()
     if "mrope_position_ids" in packed.media:
-        [middle] = one_pass(recipe, topology=mm.Topology(pp_rank=1, pp_size=3), stage_only="media")
+        [middle] = one_pass(recipe, topology=mm.Topology(pp_rank=1, pp_size=3))
         assert not any(value.numel() for name, value in middle.media.items() if "pixel" in name or "features" in name)
         for name in packed.media.keys() & {"mrope_position_ids", "image_grid_thw", "video_grid_thw"}:
             assert_equal(middle.media[name], packed.media[name], name)

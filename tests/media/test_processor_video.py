@@ -63,6 +63,30 @@ def test_video_of_any_size_and_length_travels_as_uint8(family, tmp_path, name, k
     assert extras["video_tiles"].numel() == made["pixel_values_videos"].numel()
 
 
+@pytest.mark.parametrize(("name", "keywords"), [("smolvlm", {"videos_kwargs": {"fps": 1}}), ("internvl", THREE_FRAMES)])
+def test_frames_that_lie_among_pictures_travel_as_uint8_with_them(family, tmp_path, name, keywords):
+    model, processor = family(name)
+    files = [
+        ("video", noisy_movie(8, (96, 64))),
+        ("image", saved(noise(130, 77))),
+        ("video", noisy_movie(14, (30, 50))),
+    ]
+    records = [chat(file) for file in files]
+    stream = mm.Stream(recipe_of(tmp_path, model, records, processor_kwargs=keywords, seq_length=4096))
+    assert not compact_of(stream, [0]).extras["pixel_values"].numel()
+
+    batch = stream[0]
+    sampled = {"videos_kwargs": {**keywords["videos_kwargs"], "do_sample_frames": True}}
+    order = [int(document.rpartition(" ")[2]) - 1 for document in batch.documents]
+    apart = [processor_output(processor, [records[number]], sampled)["pixel_values"] for number in order]
+    if name == "smolvlm":  # Each record has a row, padded to the longest.
+        expected = torch.nn.utils.rnn.pad_sequence([each[0] for each in apart], batch_first=True)
+        assert batch.media["pixel_attention_mask"][..., 0, 0].sum(1).tolist() == [each.shape[1] for each in apart]
+    else:
+        expected = torch.cat(apart)
+    assert len(order) == 3 and torch.equal(batch.media["pixel_values"], expected)
+
+
 def test_a_fast_path_that_differs_from_the_processor_is_not_used(family, tmp_path, monkeypatch):
     usual = VideoPath.paint
     monkeypatch.setattr(VideoPath, "paint", lambda self, resizing, frame: usual(self, resizing, frame[::-1]))
@@ -133,7 +157,6 @@ def mixed_recipe(folder, name, model):
 
 
 def on_stage(stream, stage, **options):
-    options.setdefault("stage_only", "media")
     [batch] = one_pass(stream, topology=mm.Topology(pp_rank=stage, pp_size=3), **options)
     return batch
 
@@ -172,7 +195,7 @@ def test_each_stage_decodes_only_what_it_needs_and_all_agree(family, tmp_path, n
 
 
 @pytest.mark.parametrize("kind", ["external", "single"])
-@pytest.mark.parametrize("mtp_layers", [0])
+@pytest.mark.parametrize("mtp_layers", [0, 1])
 def test_the_providers_middle_stage_decodes_nothing(family, tmp_path, work, monkeypatch, kind, mtp_layers):
     recipe = mixed_recipe(tmp_path, "qwen2_5_vl", family("qwen2_5_vl")[0])
     stream = mm.Stream(recipe)

@@ -28,6 +28,8 @@ class ShapesOnly(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         if getattr(function, "__name__", "") in IN_PLACE:
             return args[0]
+        if function is torch.Tensor.cpu and args[0].is_floating_point():  # Some make an array only to read its shape.
+            return torch.zeros((), dtype=args[0].dtype).expand(args[0].shape)
         size = kwargs.get("size")
         if function is torch.nn.functional.interpolate and isinstance(size, list | tuple) and len(size) == 2:
             self.resizes.append(Size(*map(int, size)))

@@ -32,6 +32,8 @@ TILES = "tiles"
 """The compact uint8 tiles, of shape [tiles, pixels, 3], travel under this name."""
 TILE_GROUPS = "tile_groups"
 """If the tiles are padded to the same number for each picture or sample, their real numbers travel under this name."""
+UNMASKED_TILES = "unmasked_tiles"
+"""If a mask goes with them, the number of tiles for which it is true in each group travels under this name."""
 
 LeftOver = dict[int, bytes | None]
 """The indices of the pictures that native code has not decoded, each with its bytes if they were read."""
@@ -85,8 +87,6 @@ class FastPath(CompactPath):
     name = "pixel_values"
     repeats = 1
     """The number of frames that a picture fills in each of its tiles."""
-    merge_size: int | None = None
-    """The side of the square of tiles that makes one token, if the tokens lie on a grid as Qwen2-VL's do."""
 
     def __init__(self, processor: Processor, ties_pictures: bool) -> None:
         """Reads the processor's settings. `ties_pictures` says that a picture's tokens depend on those beside it."""
@@ -311,13 +311,16 @@ class Idefics3Path(FastPath):
     def _other_features(self, pictures: list[PictureLayout], pictures_per_sample: list[int]) -> Features:
         bounds = [0, *itertools.accumulate(pictures_per_sample)]
         tiles = [picture.tiles for picture in pictures]
-        return {TILE_GROUPS: [sum(tiles[start:end]) for start, end in itertools.pairwise(bounds)]}
+        groups = [sum(tiles[start:end]) for start, end in itertools.pairwise(bounds)]
+        return {TILE_GROUPS: groups, UNMASKED_TILES: groups}
 
-    def _shaped(self, values: torch.Tensor, groups: list[int]) -> Tensors:
-        is_real = (torch.arange(max(groups)) < torch.tensor(groups)[:, None]).long().to(values.device)
+    def finish(self, tensors: Tensors) -> Tensors:
+        finished = super().finish(tensors)
+        counts = [int(count) for count in finished.pop(UNMASKED_TILES)]
+        is_real = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).long().to(finished[self.name].device)
         # The mask stays a view. Written out, it would take two thirds as much memory as the pixels.
-        mask = is_real[..., None, None].expand(-1, -1, *self.tile_size)
-        return {**super()._shaped(values, groups), "pixel_attention_mask": mask}
+        finished["pixel_attention_mask"] = is_real[..., None, None].expand(-1, -1, *self.tile_size)
+        return finished
 
 
 class QwenPath(FastPath):
@@ -326,7 +329,6 @@ class QwenPath(FastPath):
     def __init__(self, processor: Processor, ties_pictures: bool) -> None:
         super().__init__(processor, ties_pictures)
         self.repeats = self.settings["temporal_patch_size"]
-        self.merge_size = self.settings["merge_size"]
 
     def _tiling(self) -> Tiling:
         return Tiling(self.settings["patch_size"], self.settings["merge_size"])

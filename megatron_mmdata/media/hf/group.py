@@ -1,6 +1,7 @@
 """This module has a Transformers processor make the tensors of a micro-batch."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -32,7 +33,6 @@ from .processor import TYPE_ID_FEATURES, Features, Medium, Processor, Unsupporte
 from .rope import find_rope
 from .sounds import ProcessorSounds
 from .token_types import TokenTypes
-from .video_paths import VIDEO_TILES, VideoPath
 from .videos import ProcessorVideos
 
 MAX_ITEMS_IN_MESSAGE = 8
@@ -123,19 +123,20 @@ class ProcessorGroup(ModalityGroup):
                     behaviour.company = company
 
     def _find_fast_paths(self) -> dict[str, CompactPath]:
-        """Returns the fast paths that match the processor, by the names of their compact tiles."""
-        paths: list[CompactPath | None] = []
-        for kind, behaviour in self._behaviours.items():
-            modality = self.modalities[kind]
-            if isinstance(modality, ProcessorImages):
-                path = modality.fast_path = find_fast_path(self.processor, behaviour.company is Company.TIED)
-                if self._rope and path and path.merge_size:
-                    self._rope.try_native_positions(behaviour.outputs, modality.token_id, path.merge_size)
-                paths.append(path)
-            elif isinstance(modality, ProcessorVideos) and behaviour.is_joined_by_rows:
-                modality.find_fast_path(list(zip(behaviour.probes, behaviour.outputs, strict=True)))
-                paths.append(modality.fast_path)
-        return {path.compact_name: path for path in paths if path}
+        """Returns the fast paths that match the processor, by the names of the compact tiles that they finish."""
+        paths: dict[str, CompactPath] = {}
+        images, videos = self.modalities.get("image"), self.modalities.get("video")
+        of_pictures = None
+        if "image" in self._behaviours and isinstance(images, ProcessorImages):
+            is_tied = self._behaviours["image"].company is Company.TIED
+            of_pictures = images.fast_path = find_fast_path(self.processor, is_tied)
+        if of_pictures:
+            paths[of_pictures.compact_name] = of_pictures
+        if "video" in self._behaviours and isinstance(videos, ProcessorVideos):
+            videos.find_fast_path(self._behaviours["video"], of_pictures)
+            if videos.fast_path:
+                paths.setdefault(videos.fast_path.compact_name, videos.fast_path)
+        return paths
 
     def _connect_video(self) -> None:
         """Gives videos their sound if the model hears it, and refuses them if their positions would be a guess."""
@@ -234,7 +235,7 @@ class ProcessorGroup(ModalityGroup):
     def load(self, items: Sequence[MediaItem]) -> Tensors:
         runs = itertools.groupby(items, lambda item: _group_of(item.modality))
         try:
-            calls = [(group, group._load_own(list(run))) for group, run in runs]
+            calls = [(group, features) for group, run in runs for features in group._load_own(list(run))]
             is_compact = self._can_finish(calls)
             features = joined([each if is_compact else group._finished(each) for group, each in calls], self._joints)
         except Unjoinable as error:
@@ -269,20 +270,25 @@ class ProcessorGroup(ModalityGroup):
             features = path.finish(features) if name in features else features
         return features
 
-    def _load_own(self, items: Sequence[MediaItem]) -> Features:
-        """Returns the tensors of items that were measured with this group's keywords."""
+    def _load_own(self, items: Sequence[MediaItem]) -> list[Features]:
+        """Returns the tensors of items that were measured with this group's keywords, in parts to be joined."""
         samples = self._samples_of(items)
-        kinds = sorted({item.modality.name for item in items})
-        names = [self._behaviours[kind].feature_names for kind in kinds]
-        if any(one & other for one, other in itertools.combinations(names, 2)):
-            # Two kinds share a tensor, whose rows must stay in the order of the samples.
-            return joined([self._run([sample]) for sample in self._decode(samples)], self._joints)
+        names = [self._behaviours[kind].feature_names for kind in _kinds_in(items)]
+        if not any(one & other for one, other in itertools.combinations(names, 2)):
+            return [self._load_by_kind(samples)]
 
-        features: Features = {}
-        if "image" in kinds:
-            features.update(self._load_pictures(_with_kinds(samples, {"image"})))
-        videos = self.modalities.get("video")
-        paints = isinstance(videos, ProcessorVideos) and all(map(videos.can_paint, items_of(videos, items)))
+        # Two kinds share a tensor, whose rows must stay in the order of the samples.
+        return [
+            self._load_by_kind([sample]) if len(_kinds_in(sample)) == 1 else self._run(self._decode([sample]))
+            for sample in samples
+        ]
+
+    def _load_by_kind(self, samples: list[list[MediaItem]]) -> Features:
+        """Returns the tensors of samples in which each kind of media has tensors of its own."""
+        pictures = _with_kinds(samples, {"image"})
+        features = self._load_pictures(pictures) if pictures else {}
+        videos = [item for sample in _with_kinds(samples, {"video"}) for item in sample]
+        paints = all(self._videos.can_paint(item) for item in videos)
         others = self._decode(_with_kinds(samples, {"video", "audio"}), paints)
         is_heard = any(each.medium.sound is not None for sample in others for each in sample)
         # The sounds of videos lie among the others.
@@ -333,6 +339,10 @@ class ProcessorGroup(ModalityGroup):
 
     def _load_samples(self, kinds: set[str], samples: list[list[_Decoded]]) -> Features:
         """Returns the tensors of samples that have these kinds of media, in as few calls as the processor allows."""
+        decoded = [each for sample in samples for each in sample]
+        if kinds == {"video"} and all(each.medium.tiles and each.item.measure.bucket != TIED for each in decoded):
+            return self._recall(decoded)
+
         apart = []
         for sample in samples:
             is_tied = any(each.item.measure.bucket == TIED for each in sample)
@@ -357,22 +367,44 @@ class ProcessorGroup(ModalityGroup):
             ) from error
 
         # An image processor without a tokenizer gives no expansions.
-        for (item, medium), expansion in zip(decoded, itertools.chain(*output.expansions), strict=False):
-            # An item's number may be another in its row, and the silence of a blank video may be a token longer.
-            if self._behaviours[medium.kind].company is Company.NUMBERED or medium.is_stand_in:
-                continue
-            tokens = len(self.modalities[medium.kind].pattern_of_expansion(expansion).ids)
-            if tokens != item.measure.tokens:
-                raise DataError(
-                    f"{item.describe()} has {item.measure.tokens} tokens in the index, but {self.processor.name} now "
-                    f"makes {tokens}. Use the Transformers that indexed it, or index it again in a new `index_dir`."
-                )
+        for each, expansion in zip(decoded, itertools.chain(*output.expansions), strict=False):
+            self._check_tokens(each, self.modalities[each.medium.kind].pattern_of_expansion(expansion))
+        return self._with_tiles([output.media_features()], decoded)
+
+    def _recall(self, decoded: list[_Decoded]) -> Features:
+        """Does as `_run` for silent videos that a fast path has resized, about which the processor has been asked."""
+        calls = []
+        for each in decoded:
+            features, pattern = self._videos.answer_for(each.item)
+            self._check_tokens(each, pattern)
+            calls.append(copy.deepcopy(features))  # The trainer may change a batch in place.
+        return self._with_tiles(calls, decoded)
+
+    def _check_tokens(self, decoded: _Decoded, pattern: Pattern) -> None:
+        item, medium = decoded
+        # An item's number may be another in its row, and the silence of a blank video may be a token longer.
+        if self._behaviours[medium.kind].company is Company.NUMBERED or medium.is_stand_in:
+            return
+        if len(pattern.ids) != item.measure.tokens:
+            raise DataError(
+                f"{item.describe()} has {item.measure.tokens} tokens in the index, but {self.processor.name} now "
+                f"makes {len(pattern.ids)}. Use the Transformers that indexed it, or index it again in a new "
+                "`index_dir`."
+            )
+
+    def _with_tiles(self, calls: list[Features], decoded: list[_Decoded]) -> Features:
+        """Joins the features of some calls, with the tiles of any videos that the fast path has resized."""
         tiles = [medium.tiles for _, medium in decoded if medium.tiles]
         if not tiles:
-            return output.media_features()
-        path = self._fast_paths[VIDEO_TILES]
-        assert isinstance(path, VideoPath)
-        return path.with_tiles(output.media_features(), tiles)
+            return joined(calls, self._joints)
+        assert self._videos.fast_path
+        return self._videos.fast_path.with_tiles(calls, tiles)
+
+    @property
+    def _videos(self) -> ProcessorVideos:
+        videos = self.modalities["video"]
+        assert isinstance(videos, ProcessorVideos)
+        return videos
 
     @functools.cached_property
     def _empty_tensors(self) -> Tensors:
@@ -401,6 +433,10 @@ def _group_of(modality: Modality) -> ProcessorGroup:
 
 def _by_document(items: Sequence[MediaItem]) -> dict[int, list[MediaItem]]:
     return {document: list(own) for document, own in itertools.groupby(items, lambda item: item.document)}
+
+
+def _kinds_in(items: Sequence[MediaItem]) -> set[str]:
+    return {item.modality.name for item in items}
 
 
 def _with_kinds(samples: list[list[MediaItem]], kinds: set[str]) -> list[list[MediaItem]]:

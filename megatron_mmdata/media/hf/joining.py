@@ -32,6 +32,10 @@ class Joint(NamedTuple):
         return torch.cat(padded, self.axis)
 
 
+Joints = Mapping[str, Joint | None]
+"""The Joint of each tensor, or None for one that cannot be joined."""
+
+
 def find_joint(apart: Sequence[torch.Tensor], together: torch.Tensor) -> Joint | None:
     """Returns the Joint that makes one call's tensor out of those of a call for each sample, or None if none does."""
     if any(tensor.ndim != together.ndim for tensor in apart):
@@ -54,7 +58,7 @@ class Unjoinable(Exception):
     """Unjoinable says that the tensors of some items have shapes that the processor itself cannot put together."""
 
 
-def joined(calls: Sequence[Features], joints: Mapping[str, Joint | None]) -> Features:
+def joined(calls: Sequence[Features], joints: Joints) -> Features:
     """Returns the features of several calls as those of one. A tensor that `joints` lacks is stacked by its rows."""
     result: Features = {}
     for name in dict.fromkeys(name for features in calls for name in features):

@@ -72,7 +72,8 @@ class ProcessorModality(Modality, Generic[Shape]):
         self._blank_device = "meta"
         self.refusal: str | None = None
         """The reason why no item of this kind can be used. The processor may still serve for other kinds."""
-        self._outline_names: set[str] = set()
+        self.outline_names: set[str] = set()
+        """The tensors that the model's positions depend on."""
 
     def for_source(self, source: Source) -> Modality:
         if not source.processor_kwargs:
@@ -130,8 +131,8 @@ class ProcessorModality(Modality, Generic[Shape]):
 
     def put_in_outline(self, names: set[str]) -> None:
         """Has `outline` give the tensors of these names, which the model's positions depend on."""
-        self._outline_names = names
-        values = self._outline_in(self.ask(self.probe_shapes[:1])).values()
+        self.outline_names = names
+        values = self._outline_in(self.ask(self.probe_shapes[:1]).features).values()
         if any(getattr(value, "is_meta", False) for value in values):
             self._blank_device = "cpu"
 
@@ -143,8 +144,8 @@ class ProcessorModality(Modality, Generic[Shape]):
         """Returns what the model's positions need to know of the sound, if any, of an item that has these ids."""
         return {}
 
-    def _outline_in(self, output: Output) -> Features:
-        return {name: output.features[name] for name in self._outline_names}
+    def _outline_in(self, features: Features) -> Features:
+        return {name: features[name] for name in self.outline_names}
 
     def has_sound(self, ids: NDArray[np.uint32]) -> bool:
         """Returns whether the item that has these ids is a video with its sound."""
@@ -342,11 +343,11 @@ class ProcessorImages(ProcessorModality[Size]):
         return self._outline_of_sizes(*(self.shape_of(item.measure) for item in items))
 
     def _find_outline(self, *sizes: Size) -> Features:
-        if not self._outline_names:
+        if not self.outline_names:
             return {}
         if self.fast_path and len(sizes) == 1 and self.fast_path.accepts([sizes]):
-            return self._outline_in(Output(self.fast_path.outline(sizes[0]), []))
-        return self._outline_in(self.ask(sizes))
+            return self._outline_in(self.fast_path.outline(sizes[0]))
+        return self._outline_in(self.ask(sizes).features)
 
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         size = self.shape_of(measure)

@@ -47,11 +47,6 @@ class Behaviour:
     joints: dict[str, Joint | None] = field(default_factory=dict)
 
     @property
-    def is_joined_by_rows(self) -> bool:
-        """Whether several items give the rows that each gives alone, one after another and without padding."""
-        return self.company is not Company.TIED and all(joint == Joint() for joint in self.joints.values())
-
-    @property
     def feature_names(self) -> set[str]:
         return {name for output in self.outputs for name in output.media_features()}
 

@@ -151,10 +151,11 @@ class _RecordingTokenizer:
 
     def __init__(self, tokenizer: Any, marks: Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._id_of_mark = {mark: tokenizer.convert_tokens_to_ids(mark) for mark in marks if mark}
-        added = sorted(self._id_of_mark.keys() & tokenizer.get_added_vocab().keys(), key=len, reverse=True)
-        self._added_ids = [self._id_of_mark[mark] for mark in added]
-        self._run_of_marks = re.compile("|".join(f"({re.escape(mark)})+" for mark in added) or "(?!)")
+        added = sorted(tokenizer.get_added_vocab().keys() & marks, key=len, reverse=True)
+        self._id_of_mark = {mark: tokenizer.convert_tokens_to_ids(mark) for mark in added}
+        # The regular expression takes 64 marks in a step where it can, which is ten times as fast as one.
+        runs = [f"({re.escape(mark)})(?:{re.escape(mark * 64)})*(?:{re.escape(mark)})*" for mark in added]
+        self._run_of_marks = re.compile("|".join(runs) or "(?!)")
         self._lock = threading.Lock()  # Each call sets the tokenizer's padding.
         self.recording = _Recording()
 
@@ -168,21 +169,11 @@ class _RecordingTokenizer:
         if SEPARATOR in str(texts[0]):
             self.recording.texts = texts
             if self.recording.skips_tokenizing:
-                ids = self._ids_of_marks(texts)
+                ids = np.full((len(texts), 1), -1)
                 values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
                 return BatchEncoding(values, None, options.get("return_tensors"))
         with self._lock:
             return self._tokenizer(text, *arguments, **options)
-
-    def _ids_of_marks(self, texts: Sequence[str]) -> NDArray[np.int64]:
-        """Returns only the ids of each text's marks, since Transformers checks their number. The padding is -1."""
-        rows = [
-            np.repeat([*self._id_of_mark.values()], [text.count(mark) for mark in self._id_of_mark]) for text in texts
-        ]
-        ids = np.full((len(rows), max(map(len, rows)) + 1), -1)
-        for padded, row in zip(ids, rows, strict=True):
-            padded[: len(row)] = row
-        return ids
 
     def ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Returns the ids of a text, by default without BOS or EOS."""
@@ -198,13 +189,13 @@ class _RecordingTokenizer:
             lengths.append(len(run[0]) // len(mark))
             return mark
 
-        ids = np.array(self.ids(self._run_of_marks.sub(first_of, text)), np.uint32)
-        is_run = np.isin(ids, self._added_ids)
-        if is_run.sum() != len(lengths):  # A mark is part of a longer token.
+        ids = self.ids(self._run_of_marks.sub(first_of, text))
+        runs = [index for index, token_id in enumerate(ids) if token_id in self._id_of_mark.values()]
+        if len(runs) != len(lengths):  # A mark is part of a longer token.
             return np.array(self.ids(text), np.uint32)
         repeats = np.ones(len(ids), np.int64)
-        repeats[is_run] = lengths
-        return ids.repeat(repeats)
+        repeats[runs] = lengths
+        return np.array(ids, np.uint32).repeat(repeats)
 
 
 class _RecordingPart:
@@ -269,6 +260,8 @@ class Processor:
         is_voxtral = type(self.inner).__name__ == "VoxtralProcessor"
         other._called = voxtral.VoxtralCall(self.inner) if is_voxtral else copy.copy(self.inner)
         other._called.tokenizer = self._recorder
+        # This counts the placeholders among the ids, in case they were truncated. Our calls make no ids, or all.
+        other._called._check_special_mm_tokens = lambda *arguments, **keywords: None
         of_video = other.call_options.get(KEYWORD_GROUPS["video"], {})
         limits = {name: of_video[name] for name in FRAME_LIMITS if of_video.get(name)}
         if limits:  # Qwen3-VL accepts them in a call, but reads them only from its video processor.

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ... import _native
 from ...errors import DataError, RecipeError
-from ..base import MediaItem, Tensors, TokenGrid, TokenLayout, first_placeholder_slot, grid_positions, item_ids
+from ..base import TIED, MediaItem, Tensors, TokenGrid, TokenLayout, grid_positions, item_ids
 from .joining import joined
 from .modalities import AnyModality, outlines_of, own_modality
 from .processor import Features, Output, Processor, Unsupported, quiet
@@ -43,8 +44,8 @@ class Rope:
         self.can_place_video = has_saved_config or not any("second" in name for name in self._arguments)
         """A model whose positions count seconds has their rate in its config, and nowhere among a processor's files."""
         self._processor = processor
-        self._native_merge_size: int | None = None
-        """The merge size of pictures, once native code is known to give their positions."""
+        self._native_merge_sizes: dict[str, int] = {}
+        """The merge size of each kind of media whose positions native code is known to give."""
         self._axes = 3
 
     def learn(self, modality: AnyModality, probes: Sequence[Output]) -> None:
@@ -63,24 +64,23 @@ class Rope:
                     "Put the model's own config.json and chat template beside it"
                 ) from error
             self._axes = len(positions)
+        self._try_native_positions(modality, probes)
 
-    def try_native_positions(self, probes: Sequence[Output], token_id: int, merge_size: int) -> None:
-        """Uses the far faster native code for documents with only pictures, if it matches the model on the probes."""
-        if "mm_token_type_ids" not in self._arguments:  # The model then looks at the ids, and any of them may matter.
-            return
-        if self._axes != 3 or "image_grid_thw" not in self._arguments:
+    def _try_native_positions(self, modality: AnyModality, probes: Sequence[Output]) -> None:
+        """Uses the far faster native code for a kind of media, if that matches the model on the probes."""
+        name = f"{modality.name}_grid_thw"
+        merge_size = getattr(self._processor.parts[modality.name], "merge_size", None)
+        # A model that takes no type ids looks at the ids, and any of them may matter. Nor may it count seconds.
+        is_plain = "mm_token_type_ids" in self._arguments and modality.outline_names == {name}
+        if not (is_plain and merge_size and self._axes == 3):
             return
         ids = torch.cat([probe.features["input_ids"][0] for probe in probes])
-        grid_thw = torch.cat([probe.features["image_grid_thw"] for probe in probes])
-        is_placeholder = (ids == token_id).int()
-        starts_run = is_placeholder.diff(prepend=torch.zeros(1)) == 1
-        starts = starts_run.nonzero()[:, 0].tolist()
-        if len(starts) != len(probes):
-            return
-        ours = _native.grid_positions([len(ids)], _token_grids(starts, grid_thw.tolist(), merge_size))
-        theirs = self._ask_model(ids, {}, {"image_grid_thw": grid_thw})
-        if not theirs.is_floating_point() and ours.tolist() == theirs.tolist():
-            self._native_merge_size = merge_size
+        grid_thw = torch.cat([probe.features[name] for probe in probes])
+        grids = _token_grids(ids.numpy() == modality.token_id, 0, grid_thw, merge_size)
+        theirs = self._ask_model(ids, {}, {name: grid_thw})
+        ours = _native.grid_positions([len(ids)], grids)
+        if grids and not theirs.is_floating_point() and ours.tolist() == theirs.tolist():
+            self._native_merge_sizes[modality.name] = merge_size
 
     def positions(
         self, documents: Mapping[int, Sequence[MediaItem]], layout: TokenLayout, type_ids: Tensors
@@ -92,13 +92,10 @@ class Rope:
         grids: list[TokenGrid] = []
         for_the_model = {}
         for document, items in documents.items():
-            passages = _passages(items, layout)
-            if self._native_merge_size and all(item.modality.name == "image" for item in items):
-                starts = [first_placeholder_slot(item, layout) for item in items]
-                grid_thw = [row for each in passages[0].inputs for row in each["image_grid_thw"].tolist()]
-                grids += _token_grids(starts, grid_thw, self._native_merge_size)
-            else:
-                for_the_model[document] = passages
+            native_grids = self._native_grids(items, layout)
+            grids += native_grids
+            if not native_grids:
+                for_the_model[document] = _passages(items, layout)
 
         # Native code counts through the other documents as text, and the model's positions then replace those.
         positions = grid_positions(layout, grids)
@@ -119,6 +116,24 @@ class Rope:
                 positions = positions.to(of_document.dtype)
             positions[:, slots] = of_document
         return positions
+
+    def _native_grids(self, items: Sequence[MediaItem], layout: TokenLayout) -> list[TokenGrid]:
+        """Returns the grids of one document's items, or none unless native code can place them all."""
+        if not all(item.modality.name in self._native_merge_sizes for item in items):
+            return []
+        grids = []
+        for item in items:
+            modality = own_modality(item.modality)
+            own_grids = _token_grids(
+                item_ids(item, layout) == modality.token_id,
+                layout.first_slot(item.document) + item.position,
+                modality.outline(item)[f"{modality.name}_grid_thw"],
+                self._native_merge_sizes[modality.name],
+            )
+            if not own_grids or item.measure.bucket == TIED:
+                return []
+            grids += own_grids
+        return grids
 
     def _positions_of_document(
         self, ids: torch.Tensor, type_ids: Tensors, passages: Sequence[_Passage]
@@ -178,12 +193,18 @@ def _passages(items: Sequence[MediaItem], layout: TokenLayout) -> list[_Passage]
     return [*passages, _Passage(len(layout.ids(items[0].document)), inputs, bool(is_heard))]
 
 
-def _token_grids(starts: Sequence[int], grid_thw: Sequence[Sequence[int]], merge_size: int) -> list[TokenGrid]:
-    """Turns a processor's grids of patches into grids of tokens that start at the given slots."""
-    return [
-        TokenGrid(start, frames, height // merge_size, width // merge_size)
-        for start, (frames, height, width) in zip(starts, grid_thw, strict=True)
+def _token_grids(
+    is_placeholder: NDArray[np.bool_], first_slot: int, grid_thw: torch.Tensor, merge_size: int
+) -> list[TokenGrid]:
+    """Returns a grid of tokens for each run of placeholders, or none unless each run is one frame of `grid_thw`."""
+    edges = np.flatnonzero(np.diff(is_placeholder, prepend=False, append=False)).tolist()
+    starts, ends = edges[::2], edges[1::2]
+    sizes = [
+        (rows // merge_size, columns // merge_size) for count, rows, columns in grid_thw.tolist() for _ in range(count)
     ]
+    if [end - start for start, end in zip(starts, ends, strict=True)] != [rows * columns for rows, columns in sizes]:
+        return []
+    return [TokenGrid(first_slot + start, 1, *size) for start, size in zip(starts, sizes, strict=True)]
 
 
 def find_rope(processor: Processor) -> Rope | None:

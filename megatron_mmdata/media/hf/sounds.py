@@ -68,7 +68,8 @@ class ProcessorSounds(ProcessorModality[int]):
             missing = placeholders - output.expansions[0][0].count(self._placeholder())
             if not missing:
                 # A mask has an entry for each frame of the padded sound. The model reads only its sum.
-                return {name: value.sum(-1, keepdim=True) for name, value in self._outline_in(output).items()}
+                masks = self._outline_in(output.features)
+                return {name: mask.sum(-1, keepdim=True) for name, mask in masks.items()}
             # Near the goal the steps are single frames, since tokens need not be of one length.
             samples += missing * (self.rate // 100 if abs(missing) == 1 else round(self._samples_per_placeholder))
         raise Unsupported(f"{self.processor.name} gives no sound the {placeholders} placeholders that the index has.")

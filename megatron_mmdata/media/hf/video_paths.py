@@ -9,7 +9,6 @@ class in VIDEO_PATHS.
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -18,10 +17,12 @@ import torch
 
 from ... import _native
 from ..base import Tensors
-from ..decode import Pixels, Size, ceil_div
+from ..decode import Pixels, Size, ceil_div, size_of
 from ..tiler import WHOLE, Tiler, Tiling
-from .fast_paths import MIN_SIDE, CompactPath, UnsuitableSettings
-from .processor import Features, Medium, Output, Processor, are_equal
+from .fast_paths import MIN_SIDE, TILE_GROUPS, TILES, UNMASKED_TILES, CompactPath, FastPath, UnsuitableSettings
+from .joining import Joint, Joints, joined
+from .keywords import Keywords
+from .processor import Features, Medium, Output, Processor, Sample, are_equal
 
 log = logging.getLogger("megatron_mmdata")
 
@@ -46,18 +47,20 @@ class VideoPath(CompactPath):
     depth = 1
     """The number of consecutive frames that share a tile."""
 
-    def __init__(self, processor: Processor, blank: Medium) -> None:
-        """Reads how the processor treats a video without pixels. Raises UnsuitableSettings."""
-        super().__init__(processor.settings_for(blank))
-        features = processor.run([[blank]], is_sampled=True).media_features()
-        names = [name for name, value in features.items() if getattr(value, "is_meta", False)]
-        if len(names) != 1:
-            raise UnsuitableSettings(f"it makes {len(names)} tensors of the pixels")
-        self.name = names[0]
-        self._learn_layout(features[self.name].shape)
+    def __init__(self, settings: Keywords, features: Features, joints: Joints, pictures: FastPath | None) -> None:
+        """`features` are those of a video without pixels. `joints` say how the processor joins several videos."""
+        super().__init__(settings)
+        self._joints = joints
+        self._pictures = pictures
+        self._learn_layout({name: value.shape for name, value in features.items() if _lacks_values(value)})
 
-    def _learn_layout(self, shape: torch.Size) -> None:
-        """Notes what the shape of the processor's pixels says about their order."""
+    def _learn_layout(self, shapes: dict[str, torch.Size]) -> None:
+        """Reads the shapes of the tensors that the processor makes of pixels. Raises UnsuitableSettings."""
+        if len(shapes) != 1:
+            raise UnsuitableSettings(f"it makes {len(shapes)} tensors of the pixels")
+        [self.name] = shapes
+        if self._joints.get(self.name, Joint()) != Joint():
+            raise UnsuitableSettings("it does not join videos by their rows")
 
     def _size_in(self, features: Features) -> Size:
         """Returns the size that the model sees of one video's frames."""
@@ -91,23 +94,24 @@ class VideoPath(CompactPath):
         Tiler(self.fitting, tiling).paint(frame, resized, size, tiles)
         return tiles
 
-    def with_tiles(self, features: Features, videos: Sequence[Sequence[Pixels]]) -> Features:
-        """Returns a call's features with the tiles of its videos' frames in the place of the pixels that they lack."""
-        shape = self._compact_shape(features[self.name].shape)
-        tiles = _native.recycled_bytes(math.prod(shape))
+    def with_tiles(self, calls: Sequence[Features], videos: Sequence[Sequence[Pixels]]) -> Features:
+        """Joins the features of calls on videos without pixels, and adds the tiles of those videos' frames."""
+        features = joined(calls, self._joints)
+        shape = self._compact_shape(features.pop(self.name).shape)
+        return {**features, VIDEO_TILES: self._gathered(videos).view(shape)}
+
+    def _gathered(self, videos: Sequence[Sequence[Pixels]]) -> torch.Tensor:
+        """Returns the videos' tiles as one flat tensor. Those at one place of `depth` frames lie together."""
+        padded = [frame for frames in videos for frame in (*frames, *[frames[-1]] * (-len(frames) % self.depth))]
+        tiles = _native.recycled_bytes(sum(map(len, padded)))
         start = 0
-        for frames in videos:
-            padded = [*frames, *[frames[-1]] * (-len(frames) % self.depth)]
-            tile_bytes = 3 * self.tiling.side**2 or len(frames[0])
-            end = start + len(padded) * len(frames[0])
-            # The tiles at one place of `depth` consecutive frames lie together.
-            places = tiles[start:end].reshape(len(padded) // self.depth, -1, self.depth, tile_bytes)
-            for number, frame in enumerate(padded):
-                places[number // self.depth, :, number % self.depth] = frame.reshape(-1, tile_bytes)
+        for first in range(0, len(padded), self.depth):
+            tile_bytes = 3 * self.tiling.side**2 or len(padded[first])
+            frames = [frame.reshape(-1, tile_bytes) for frame in padded[first : first + self.depth]]
+            end = start + self.depth * frames[0].size
+            np.concatenate(frames, 1, out=tiles[start:end].reshape(len(frames[0]), -1))
             start = end
-        assert start == len(tiles), "the processor has resized the videos of a call otherwise than each alone"
-        others = {name: value for name, value in features.items() if name != self.name}
-        return {**others, VIDEO_TILES: torch.from_numpy(tiles.reshape(shape))}
+        return torch.from_numpy(tiles)
 
     def finish_key(self) -> Hashable:
         return type(self), self.normalization, self.tiling, self.depth
@@ -121,9 +125,10 @@ class VideoPath(CompactPath):
 class PatchedVideoPath(VideoPath):
     """PatchedVideoPath imitates Qwen2-VL and its successors, which give a row to each patch of a few frames."""
 
-    def _learn_layout(self, shape: torch.Size) -> None:
+    def _learn_layout(self, shapes: dict[str, torch.Size]) -> None:
+        super()._learn_layout(shapes)
         self.tiling = Tiling(self.settings["patch_size"], self.settings["merge_size"])
-        self._row_shape = shape[1:]
+        self._row_shape = shapes[self.name][1:]
         self.depth = self._row_shape.numel() // (3 * self.tiling.side**2)
 
     def _size_in(self, features: Features) -> Size:
@@ -137,17 +142,64 @@ class PatchedVideoPath(VideoPath):
         return self.normalization.apply(tiles).view(-1, *self._row_shape)
 
 
-VIDEO_PATHS = (PatchedVideoPath, VideoPath)
+class UnmergedVideoPath(PatchedVideoPath):
+    """UnmergedVideoPath imitates those that store the patches row after row, whichever make one token."""
+
+    def _learn_layout(self, shapes: dict[str, torch.Size]) -> None:
+        super()._learn_layout(shapes)
+        self.tiling = Tiling(self.tiling.side)
 
 
-def find_video_path(processor: Processor, probes: Sequence[tuple[Medium, Output]]) -> VideoPath | None:
-    """Returns the first fast path that gives the processor's output for each sampled probe, or None if none does."""
+class FramesAsPicturesPath(VideoPath):
+    """FramesAsPicturesPath imitates InternVL and SmolVLM, whose frames lie among the tiles of pictures.
+
+    The pictures' fast path finishes them, so a micro-batch that has both kinds stays compact.
+    """
+
+    compact_name = TILES
+    _pictures: FastPath
+
+    def _learn_layout(self, shapes: dict[str, torch.Size]) -> None:
+        if not self._pictures or shapes.get(self._pictures.name, ())[-2:] != self._pictures.tile_size:
+            raise UnsuitableSettings("its frames are not like the tiles of its pictures")
+        self.name = self._pictures.name
+        self._is_padded = len(shapes[self.name]) == 5  # It then has a row for each video.
+
+    def with_tiles(self, calls: Sequence[Features], videos: Sequence[Sequence[Pixels]]) -> Features:
+        others = [{name: value for name, value in each.items() if not _lacks_values(value)} for each in calls]
+        features = joined(others, self._joints)
+        features[TILES] = self._gathered(videos).view(-1, self._pictures.tile_size.area, 3)
+        if self._is_padded:
+            features[TILE_GROUPS] = [len(frames) for frames in videos]
+            features[UNMASKED_TILES] = [max(map(len, videos))] * len(videos)  # SmolVLM does not mask padded frames.
+        return features
+
+    def resizing(self, original: Size, frames: int, output: Output) -> Resizing | None:
+        resizing = super().resizing(original, frames, output)
+        return resizing if resizing and resizing.size == self._pictures.tile_size else None
+
+    def finish(self, tensors: Tensors) -> Tensors:
+        return self._pictures.finish(tensors)
+
+
+VIDEO_PATHS = (PatchedVideoPath, UnmergedVideoPath, FramesAsPicturesPath, VideoPath)
+
+
+def find_video_path(
+    processor: Processor, probes: Sequence[tuple[Sample, Output]], joints: Joints, pictures: FastPath | None
+) -> VideoPath | None:
+    """Returns the first fast path that gives the processor's output for each sample of sampled videos, if any does."""
     reasons = []
+    answers = functools.cache(
+        lambda number: [processor.run([[without_pixels(video)]], is_sampled=True) for video in probes[number][0]]
+    )
     for path_type in VIDEO_PATHS:
         try:
-            path = path_type(processor, without_pixels(probes[0][0]))
-            for video, output in probes:
-                _assert_matches(path, processor, video, output)
+            settings = processor.settings_for(without_pixels(probes[0][0][0]))
+            path = path_type(settings, answers(0)[0].media_features(), joints, pictures)
+            for number, (videos, theirs) in enumerate(probes):
+                if not are_equal(_imitated(path, videos, answers(number)), theirs.media_features()):
+                    raise UnsuitableSettings("its tensors have other values")
         except Exception as error:  # A fast path relies on Transformers' inner workings, which any version may change.
             reasons.append(f"{path_type.__name__}: {type(error).__name__}: {error}")
         else:
@@ -160,14 +212,17 @@ def without_pixels(video: Medium) -> Medium:
     return video._replace(value=torch.empty(video.value.shape, dtype=torch.uint8, device="meta"))
 
 
-def _assert_matches(path: VideoPath, processor: Processor, video: Medium, theirs: Output) -> None:
-    """Raises unless the fast path gives all of the processor's tensors for a video."""
-    frames = video.pixels()
-    output = processor.run([[without_pixels(video)]], is_sampled=True)
-    resizing = path.resizing(Size(*frames.shape[1:3]), len(frames), output)
-    if resizing is None:
-        raise UnsuitableSettings("its tensor has another shape than the resized frames")
-    tiles = list(map(functools.partial(path.paint, resizing), frames))
-    ours = path.finish(path.with_tiles(output.media_features(), [tiles]))
-    if not are_equal(ours, theirs.media_features()):
-        raise UnsuitableSettings("its tensors have other values")
+def _lacks_values(feature: object) -> bool:
+    return isinstance(feature, torch.Tensor) and feature.is_meta
+
+
+def _imitated(path: VideoPath, videos: Sample, answers: Sequence[Output]) -> Features:
+    """Returns what a fast path makes of some videos, given the processor's answer for each without its pixels."""
+    tiles = []
+    for video, answer in zip(videos, answers, strict=True):
+        frames = video.pixels()
+        resizing = path.resizing(size_of(frames[0]), len(frames), answer)
+        if resizing is None:
+            raise UnsuitableSettings("its tensor has another shape than the resized frames")
+        tiles.append([path.paint(resizing, frame) for frame in frames])
+    return path.finish(path.with_tiles([answer.media_features() for answer in answers], tiles))

@@ -23,16 +23,18 @@ from ..decode import Augment, Pixels, Size
 from ..sound import Samples, count_samples_of_video, fitted_to_index, sound_of_video
 from ..tiler import stretched
 from ..timeline import Timeline, Timing
+from .fast_paths import FastPath
 from .modalities import ProcessorModality
-from .processor import Features, Medium, Output, Processor, Unsupported
+from .probes import Behaviour, Company
+from .processor import Features, Medium, Processor, Unsupported
 from .sounds import ProcessorSounds
 from .video_paths import VIDEO_TILES, Resizing, VideoPath, find_video_path, without_pixels
 from .views import shown_in, size_of_grid, whole_view
 
 MAX_CACHED_TIMINGS = 256
 PROBE_FRAMES = 12
-ODD_PROBE = Timing(171, 233, 3, 2.0)
-"""A fast path must match on this too, whose last frame has no partner."""
+SHORT_PROBES = (Timing(171, 233, 3, 2.0), Timing(45, 40, 2, 2.0))
+"""A fast path must match on these too. They differ in length, and the first one's last frame has no partner."""
 MIN_HEARD_SECONDS = 0.1
 
 
@@ -51,7 +53,8 @@ class _Sampling(NamedTuple):
 
     frame_numbers: tuple[int, ...]
     pattern: Pattern
-    outline: Features
+    features: Features
+    """The outline, or all the tensors if a fast path will fill them. That of the pixels then has only a shape."""
     resizing: Resizing | None
     """How the fast path gets the processor's pixels, if it can."""
 
@@ -66,7 +69,7 @@ class ProcessorVideos(ProcessorModality[Footage]):
         super().__init__(processor, augment)
         self.corrections = {**self.corrections, "video": "the index has timelines"}
         self.fast_path: VideoPath | None = None
-        self._takes_keyframes = False
+        self.decode_settings["decode"] = "exact"
         self._sampling_of = functools.lru_cache(MAX_CACHED_TIMINGS)(self._find_sampling)
         self._sounds: ProcessorSounds | None = None
         """The modality for the sound of videos, if the model hears that."""
@@ -99,17 +102,19 @@ class ProcessorVideos(ProcessorModality[Footage]):
 
     def take_keyframes(self) -> None:
         """Has the nearest keyframe replace each frame that the processor chooses. The processor is told its time."""
-        self._takes_keyframes = True
-        self.index_settings["decode"] = "keyframes"
+        self.index_settings["decode"] = self.decode_settings["decode"] = "keyframes"
 
-    def find_fast_path(self, probes: Sequence[tuple[Medium, Output]]) -> None:
-        """Uses a fast path if one gives what the processor has made of these sampled probes."""
-        if self._blank_device != "meta":
+    def find_fast_path(self, behaviour: Behaviour, pictures: FastPath | None) -> None:
+        """Uses a fast path if one gives what the processor has made of the probes, and makes of two short videos."""
+        if self._blank_device != "meta" or behaviour.company is Company.TIED:
             return
-        [odd] = self.noise_of_shapes([Footage(ODD_PROBE)])
-        with contextlib.suppress(Exception):  # Some processors take only the number of frames that they choose.
-            probes = [*probes, (odd, self.processor.run([[odd]], is_sampled=True))]
-        self.fast_path = find_video_path(self.processor, probes)
+        probes = [([video], output) for video, output in zip(behaviour.probes, behaviour.outputs, strict=True)]
+        short = self.noise_of_shapes([Footage(timing) for timing in SHORT_PROBES])
+        for sample in (short, short[:1]):
+            with contextlib.suppress(Exception):  # Some take only videos of one length, or of the one that they choose.
+                probes.append((sample, self.processor.run([sample], is_sampled=True)))
+                break
+        self.fast_path = find_video_path(self.processor, probes, behaviour.joints, pictures)
 
     def extreme_shapes(self) -> Sequence[Footage]:
         frames = max(32, self.probe_shapes[0].timing.frame_count)
@@ -156,7 +161,7 @@ class ProcessorVideos(ProcessorModality[Footage]):
     def _sampling_for(self, timeline: Timeline, samples: int = 0) -> _Sampling:
         footage = Footage(timeline.timing(), samples)
         sampling = self._sampling_of(footage)
-        if not self._takes_keyframes:
+        if self.decode_settings["decode"] == "exact":
             return sampling
         keyframes = timeline.nearest_keyframes(sampling.frame_numbers)
         return self._sampling_of(footage._replace(frame_numbers=tuple(keyframes)))
@@ -167,7 +172,8 @@ class ProcessorVideos(ProcessorModality[Footage]):
         output = self.ask_about([blank], is_sampled=bool(footage.frame_numbers))
         numbers = tuple(int(number) for number in blank.metadata.frames_indices)
         resizing = self.fast_path.resizing(_size_of(footage.timing), len(numbers), output) if self.fast_path else None
-        return _Sampling(numbers, self.pattern_of(output), self._outline_in(output), resizing)
+        features = output.media_features() if resizing and not footage.samples else self._outline_in(output.features)
+        return _Sampling(numbers, self.pattern_of(output), features, resizing)
 
     # Indexing
 
@@ -193,7 +199,7 @@ class ProcessorVideos(ProcessorModality[Footage]):
         return self._sounds is not None and self._sounds.token_id in ids
 
     def outline(self, item: MediaItem) -> Features:
-        return self._sampling_for(item.timeline()).outline
+        return self._outline_in(self._sampling_for(item.timeline()).features)
 
     def sound_lengths(self, ids: NDArray[np.uint32]) -> Features:
         return self._sounds.sound_lengths(ids) if self._sounds and self.has_sound(ids) else {}
@@ -251,6 +257,11 @@ class ProcessorVideos(ProcessorModality[Footage]):
         assert resizing
         black = np.zeros(3 * resizing.size.area, np.uint8)
         return without_pixels(blank)._replace(tiles=[black] * len(blank.value))
+
+    def answer_for(self, item: MediaItem) -> tuple[Features, Pattern]:
+        """Returns what the processor makes of a video without pixels or sound, when it gets that alone."""
+        sampling = self._sampling_for(item.timeline())
+        return sampling.features, sampling.pattern
 
     def finish(self, tensors: Tensors) -> Tensors:
         assert self.fast_path  # Only a fast path makes compact tiles.
