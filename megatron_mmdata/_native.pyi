@@ -68,8 +68,16 @@ class SampleScanner:
     def select(self, start: int, end: int, place: tuple[int, int]) -> None:
         """Keeps only the samples whose first header lies in this range, and scans from an earlier `place`."""
 
+    def skip_bodies(self, suffixes: Sequence[str], min_size: int, head_bytes: int) -> None:
+        """Keeps only `head_bytes` of a member of at least `min_size` bytes whose field has one of the suffixes."""
+
     def scan(self, piece: bytes) -> list[_SampleColumns]:
         """Returns the batches that this piece completes. csrc/parse/samples.h describes their columns."""
+
+    def scan_file(
+        self, file: int, file_bytes: int, distance: int, min_read: int, max_read: int
+    ) -> list[_SampleColumns]:
+        """Reads on in an open file, until a batch is complete or it has come `distance` bytes further."""
 
     def finish(self) -> None:
         """Checks the end of the file. Raises ValueError if it has more zeros than a tar writes."""
@@ -548,6 +556,9 @@ class TextRules:
 
         With no `model`, the ids are those of a witness in tokenize/evidence.py. It releases the GIL.
         """
+
+def packed(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Returns a contiguous copy of [height, width, 3], whose rows and pixels may have any strides."""
 
 def recycled_bytes(count: int) -> NDArray[np.uint8]:
     """Returns uninitialised bytes from a pool, which spares the page faults of fresh memory."""

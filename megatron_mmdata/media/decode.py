@@ -226,7 +226,7 @@ def _pixels_of(picture: PIL.Image.Image) -> Pixels:
     picture.load()
     width, height = picture.size
     padded = _native.recycled_bytes(4 * height * width)  # Pillow keeps RGB in four bytes.
-    mapped = PIL.Image.frombuffer("RGBX", picture.size, padded.data, "raw", "RGBX", 0, 1)
+    mapped = PIL.Image.frombuffer("RGBX", picture.size, padded, "raw", "RGBX", 0, 1)
     mapped.im.paste(picture.im, (0, 0, width, height))  # `mapped.paste` would write to a copy.
     return _native.packed(padded.reshape(height, width, 4)[..., :3])
 
