@@ -22,7 +22,7 @@ BENCHMARKS = (
     *("images", "image_formats", "video", "sound", "processors", "processor_video"),  # decoding
     *("first_batch", "first_epoch", "large_shards", "tokenizing", "chats", "cores"),  # indexing
     *("start", "scale", "exclude", "resume"),  # starting
-    *("fairness", "waiting", "balance", "fill", "gpu"),  # what a training step sees
+    *("fairness", "waiting", "losses", "balance", "fill", "gpu"),  # what a training step sees
 )
 PACKAGES = (
     *("torch", "megatron-core", "transformers", "tokenizers", "av", "pillow"),

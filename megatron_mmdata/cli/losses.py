@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from ..loader.loss_record import LossRecord, StepLosses, WorstDocument
+from ..loader.loss_record import LossRecord, StepLosses, WorstDocument, provisional_name
 from ..stream.stream import Stream
 from .rows import RowReader, ShownDocument
 
@@ -65,27 +65,34 @@ def describe_losses(
             document = _find(open_unblanked(), recorded, max_tokens) or document
         worst.append(
             RankedDocument(
-                id=recorded.name,
+                id=document.id if document else recorded.name,
                 source=recorded.source,
                 row=recorded.row,
                 loss=_finite(recorded.loss),
                 document=document,
             )
         )
+    excludable = [
+        ranked for ranked, recorded in zip(worst, step.worst, strict=True) if ranked.document or recorded.is_named
+    ]
     return ShownLosses(
         loss=_finite(step.loss),
         is_spike=step.is_spike,
         sources={name: _finite(mean.loss) for name, mean in step.sources.items()},
         worst=worst,
-        exclude=list(_exclude_lines(worst)),
+        exclude=list(_exclude_lines(excludable)),
     )
 
 
 def _find(stream: Stream, recorded: WorstDocument, max_tokens: int) -> ShownDocument | None:
     """Returns a document from where the run had it, or None if another is there now."""
-    documents = RowReader(stream, max_tokens).describe(stream[recorded.row], None).documents
-    is_there = recorded.position < len(documents) and documents[recorded.position].id == recorded.name
-    return documents[recorded.position] if is_there else None
+    segments = stream.reader.segments([recorded.row])
+    if recorded.position >= len(segments):
+        return None
+    segment = segments[recorded.position]
+    if recorded.name not in (segment.name(), provisional_name(segment.source, segment.shard.name, segment.document)):
+        return None
+    return RowReader(stream, max_tokens).describe(stream[recorded.row], None).documents[recorded.position]
 
 
 def _exclude_lines(worst: Sequence[RankedDocument]) -> Iterator[str]:

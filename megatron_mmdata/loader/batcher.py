@@ -15,7 +15,8 @@ from ..batch.fields import Stages
 from ..batch.kernels import has_kernels
 from ..recipe.topology import Topology
 from ..runtime.threads import ThreadPool
-from ..storage.prefetch import Fetch, FetchAhead
+from ..storage.files import Fetch
+from ..storage.prefetch import FetchAhead
 from ..stream.media import remote_ranges
 from ..stream.stream import Stream
 from ..stream.timesheet import Activity

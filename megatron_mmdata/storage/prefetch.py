@@ -8,7 +8,6 @@ from concurrent import futures
 
 from ..errors import check_count
 from ..runtime.threads import ThreadPool, env_number, read_timeout, report_stall, sleep_or_cancel
-from .files import Fetch as Fetch
 from .files import Range, group_neighbours, read_ranges
 
 THREADS_VARIABLE = "MMDATA_FETCH_THREADS"

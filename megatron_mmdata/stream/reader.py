@@ -16,8 +16,8 @@ from ..index.shards import Shards
 from ..plan.plan import Located, Plan
 from ..recipe.recipe import Recipe
 from ..recipe.sections import NO_MASK, Source
-from ..storage.files import Range
-from ..storage.prefetch import Fetch, Fetcher
+from ..storage.files import Fetch, Range
+from ..storage.prefetch import Fetcher
 from .documents import BadSamples, Documents, Segment, Stage, segments_of
 from .exclusions import Exclusions, ExclusionStage
 from .fim import speller_for

@@ -1,4 +1,4 @@
-"""`mmdata show` on a record of losses that is written here. test_trainer.py has the record of a real run."""
+"""`mmdata show` on a record of losses that is written here. test_spike_guide.py has the record of a real run."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from support import write_parquet
 from trainer_support import start_run
 
 import megatron_mmdata as mm
-from megatron_mmdata.loader.loss_record import LossWriter, MeanLoss, WorstDocument
+from megatron_mmdata.loader.loss_record import LossWriter, MeanLoss, WorstDocument, read_losses
 
 mmdata = pytest.fixture(command)
 TEXTS = [f"Page {number} of the web." for number in range(300)]
@@ -102,3 +102,18 @@ def test_the_page_plots_each_source_and_rings_the_spike(mmdata, recipe, tmp_path
     assert min(points, key=lambda point: point[1]) == (float(ring.get("cx")), float(ring.get("cy")))
     assert ring.findtext("title") == f"Step {SPIKE}: loss 6.000" and len(points) < 700
     assert len({point.split(",")[1] for point in code.find("polyline").get("points").split()}) == 1
+
+
+def test_a_line_that_the_run_could_not_number_gets_its_name(mmdata, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{number:030}"}}\n' for number in range(1, 3001)))
+    recipe = mmdata.recipe({"path": "a.jsonl", "unit_bytes": 100})
+    stream = mm.Stream(mm.Recipe.load(recipe), indexing="on_demand")
+    meter = mm.LossMeter(stream, "run")
+    for row in range(5):
+        meter.add(stream[row], stream[row].loss_mask)
+    meter.end_step(1)
+    meter.flush()
+    assert not all(each.is_named for each in read_losses(tmp_path / "run").step(1).worst)
+    for ranked in mmdata.json("show", recipe, "--step", 1, "--checkpoint", "run")["losses"]["worst"]:
+        text = "".join(piece["text"] for piece in ranked["document"]["pieces"])
+        assert ranked["id"] == f"a.jsonl/a.jsonl:line {int(text[:30])}"
