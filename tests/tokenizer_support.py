@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -75,6 +76,17 @@ def tokenizer_file(kind, folder):
     return str(path)
 
 
+def trained_sentencepiece(folder, **options):
+    """Returns the path of a small tokenizer.model, which is trained on the project's own pages."""
+    import sentencepiece
+
+    lines = (TESTS.parent / "docs/contributing.md").read_text().splitlines()
+    with open(folder / "tokenizer.model", "wb") as file:
+        settings = {"vocab_size": 600, "num_threads": 1, "minloglevel": 2, "hard_vocab_limit": False} | options
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=file, **settings)
+    return folder / "tokenizer.model"
+
+
 def split(regex, behavior="Isolated", invert=False):
     return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}
 
@@ -118,3 +130,16 @@ RULES = {
     "digits from the right": [split(r"\d{1,3}(?=(?:\d{3})*\b)"), split(r"(?=(\d{3})+(?!\d))"), BYTES],
     "possessive": [split(r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+|\s++$|\s+(?!\S)|\s"), BYTES],
 }
+
+
+PIECES = [
+    *"aabAZ019 \t\n\r\v\f\0\x04\x1c\x7f\x85\xa0\u2028\u3000\u180e\u200b\ufeff'''\u2019.,!-_/éß中あ😀\u0301\u0327²Ⅷǅ▁",
+    *"\u017f\u212a\u0130\u0131\u0663\u037e\u1100\u1161\u11a8\u1e9e\u1dfa\U00011935\U00011930\U00016ea0\U0010ffff",
+    *("  ", " " * 5, " " * 30, "\r\n", "\n\n", " the", "ing", "1234", "<|endoftext|>", "<s>", "</s>", "<|", "|>"),
+    *("'s", "'S", "'t", "'re", "'RE", "'ve", "'m", "'ll", "'lL", "'d", "'\u017f"),
+]
+
+
+def odd_texts(count, pieces=PIECES, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(pieces, k=rng.randint(0, rng.choice([5, 20, 80])))) for _ in range(count)]

@@ -78,7 +78,7 @@ void make_model(Model* self, In<uint8_t> spellings, In<int64_t> offsets, In<uint
 
 void set_traits(Alphabet& alphabet, In<uint32_t> codes, In<uint64_t> traits) {
   if (codes.size() != traits.size()) throw std::invalid_argument("each character needs its traits");
-  for (size_t i = 0; i < codes.size(); ++i) alphabet.set(codes(i), traits(i));
+  alphabet.set(codes.data(), traits.data(), codes.size());
 }
 
 Array<uint32_t> untested(const Alphabet& alphabet, In<uint8_t> text) {

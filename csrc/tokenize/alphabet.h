@@ -42,6 +42,10 @@ class ZeroPages {
 
 constexpr uint32_t kCodePoints = 0x110000;
 
+// So many bytes after the end of a piece of text must be readable. They are read as little-endian numbers.
+constexpr size_t kPadding = 16;
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
 struct Character {
   uint32_t code;
   uint32_t bytes;
@@ -66,14 +70,19 @@ inline const char* previous_character(const char* at) {
   return at;
 }
 
+inline bool are_eight_ascii(const char* at) {
+  uint64_t eight;
+  std::memcpy(&eight, at, sizeof eight);
+  return !(eight & 0x8080808080808080);
+}
+
 // Calls `visit(code)` for each character outside ASCII. Returns false if the text is not valid UTF-8.
 template <class Visit>
 bool for_each_non_ascii(std::string_view text, Visit visit) {
   constexpr uint32_t kLowestCode[] = {0, 0, 0x80, 0x800, 0x10000};
   const char *at = text.data(), *end = at + text.size();
   while (at < end) {
-    uint64_t eight;
-    while (end - at > 8 && (std::memcpy(&eight, at, 8), !(eight & 0x8080808080808080))) at += 8;
+    while (end - at > 8 && are_eight_ascii(at)) at += 8;
     const uint8_t lead = *at;
     if (lead < 0x80) {
       ++at;
@@ -98,22 +107,30 @@ constexpr Traits kTested = Traits(1) << 62;      // The character has been compa
 constexpr Traits kDiffers = Traits(1) << 61;     // The library splits around it in another way.
 constexpr Traits kUnstable = Traits(1) << 60;    // Normalizing may change it, or join it to what comes before.
 
+using Bytes16 = uint8_t __attribute__((vector_size(16)));
+
+// AsciiRanges are the two longest ranges of ASCII in a set, such as A to Z and a to z. Each number fills a vector.
+struct AsciiRanges {
+  Bytes16 first[2], size[2];
+};
+
 // The Alphabet holds the Traits of the characters that have been met. It has no tables of its own: Python asks the
 // tokenizer's library about each new character. One thread may add characters while others read.
 class Alphabet {
  public:
   Traits operator[](uint32_t code) const { return traits_[code].load(std::memory_order_relaxed); }
 
-  // Returns the traits by code point.
-  const std::atomic<Traits>* table() const { return &traits_[0]; }
+  // `set` has one bit.
+  const AsciiRanges& ascii_ranges(Traits set) const { return ascii_ranges_[__builtin_ctzll(set)]; }
 
-  // Returns the traits by byte, which are none outside ASCII. They are set before any other thread reads them.
-  const Traits* ascii() const { return ascii_; }
-
-  void set(uint32_t code, Traits traits) {
-    if (code >= kCodePoints) throw std::invalid_argument("no such code point");
-    if (code < 0x80) ascii_[code] = traits;
-    traits_[code].store(traits, std::memory_order_relaxed);
+  // The characters of ASCII must be set before any other thread reads.
+  void set(const uint32_t* codes, const Traits* traits, size_t count) {
+    for (size_t i = 0; i < count; ++i) {
+      if (codes[i] >= kCodePoints) throw std::invalid_argument("no such code point");
+      traits_[codes[i]].store(traits[i], std::memory_order_relaxed);
+    }
+    if (std::none_of(codes, codes + count, [](uint32_t code) { return code < 0x80; })) return;
+    for (int bit = 0; bit < 64; ++bit) ascii_ranges_[bit] = find_ranges(Traits(1) << bit);
   }
 
   // Returns the characters outside ASCII that are not yet tested, in order and each once.
@@ -143,8 +160,23 @@ class Alphabet {
   }
 
  private:
+  AsciiRanges find_ranges(Traits set) const {
+    std::vector<std::pair<uint8_t, uint8_t>> sizes_and_firsts(2);
+    for (uint8_t first = 0, end = 0; first < 0x80; first = ++end) {
+      while (end < 0x80 && ((*this)[end] & set)) ++end;
+      sizes_and_firsts.emplace_back(end - first, first);
+    }
+    std::sort(sizes_and_firsts.rbegin(), sizes_and_firsts.rend());
+    AsciiRanges ranges{};
+    for (int i = 0; i < 2; ++i) {
+      ranges.size[i] += sizes_and_firsts[i].first;
+      ranges.first[i] += sizes_and_firsts[i].second;
+    }
+    return ranges;
+  }
+
   ZeroPages<std::atomic<Traits>> traits_{kCodePoints, false};
-  Traits ascii_[256] = {};
+  AsciiRanges ascii_ranges_[64] = {};
 };
 
 }  // namespace mmdata::tokenize

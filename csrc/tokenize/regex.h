@@ -26,11 +26,12 @@ struct Node {
   Traits first;  // A match from this node starts with a character that has one of these traits.
 };
 
-// A Matcher finds matches within one piece of text. It backtracks in the order in which Oniguruma does.
+// A Matcher finds matches within one piece of text, which has kPadding after it. It backtracks in the order in which
+// Oniguruma does.
 class Matcher {
  public:
   Matcher(const Node* nodes, const Alphabet& alphabet, std::string_view piece)
-      : nodes_(nodes), traits_(alphabet.table()), ascii_(alphabet.ascii()), begin_(piece.data()), end_(begin_ + piece.size()) {}
+      : nodes_(nodes), alphabet_(alphabet), begin_(piece.data()), end_(begin_ + piece.size()) {}
 
   // Returns the first match from the node `start` that begins at or after `at`. Its data is null if there is none.
   std::string_view find(const Node& start, const char* at) {
@@ -57,41 +58,41 @@ class Matcher {
   // The end of the piece is in no set, but any node that can match nothing may start there.
   static constexpr Traits kEnd = kDiffers;
 
-  Traits traits_of(uint32_t code) const { return traits_[code].load(std::memory_order_relaxed); }
-  Traits traits_at(const char* at) const { return at < end_ ? traits_of(character_at(at).code) : kEnd; }
+  Traits traits_at(const char* at) const { return at < end_ ? alphabet_[character_at(at).code] : kEnd; }
 
   // Returns the end of the run of characters that are all in the set, or all not in it.
   const char* skip_while(const char* at, Traits set, bool are_in_set) const {
-    const std::atomic<Traits>* const table = traits_;
-    for (const char* const end = end_; at < end;) {
+    while (at < end_) {
       const Character character = character_at(at);
-      if (bool(table[character.code].load(std::memory_order_relaxed) & set) != are_in_set) break;
+      if (bool(alphabet_[character.code] & set) != are_in_set) break;
       at += character.bytes;
     }
     return at;
   }
 
-  // Returns what `skip_while` does for the characters in the set. It takes ASCII eight at a time, with no branch on the
-  // length of the run, which the CPU could not predict.
+  // Returns what `skip_while` does for the characters in the set. It takes the usual ones 16 at a time, so that there is
+  // no branch on the length of a word, which the CPU could not predict.
   const char* skip_run(const char* at, Traits set) const {
-    for (; end_ - at > 8; at += 8) {
-      unsigned taken = 0;
-      for (int i = 0; i < 8; ++i) taken |= unsigned((ascii_[uint8_t(at[i])] & set) != 0) << i;
-      if (taken == 0xFF) continue;
-      at += __builtin_ctz(~taken);
-      if (uint8_t(*at) < 0x80) return at;
-      break;
-    }
-    return skip_while(at, set, true);
+    const AsciiRanges& ranges = alphabet_.ascii_ranges(set);
+    Bytes16 bytes;
+    std::memcpy(&bytes, at, sizeof bytes);
+    const auto is_outside = (bytes - ranges.first[0] >= ranges.size[0]) & (bytes - ranges.first[1] >= ranges.size[1]);
+    uint64_t halves[2];
+    std::memcpy(halves, &is_outside, sizeof halves);
+    // The top bit ends the count within a half. At most 15 are taken here.
+    const int in_first = __builtin_ctzll(halves[0] | uint64_t(1) << 63) / 8;
+    const int in_second = __builtin_ctzll(halves[1] | uint64_t(1) << 63) / 8;
+    const int taken = in_first + (-int(halves[0] == 0) & (1 + in_second));
+    return skip_while(std::min(at + taken, end_), set, true);
   }
 
   // Moves `at` past one character of the set, if one comes next.
   bool take_one(const char*& at, Traits set) const {
     if (at == end_) return false;
     const Character character = character_at(at);
-    const bool is_in_set = traits_of(character.code) & set;
-    at += is_in_set ? character.bytes : 0;
-    return is_in_set;
+    if (!(alphabet_[character.code] & set)) return false;
+    at += character.bytes;
+    return true;
   }
 
   // Returns the end of the match from `node` at `at`, or null. It keeps its retries from `bottom` on.
@@ -113,7 +114,7 @@ class Matcher {
         if (goes_on) {
           const char* earliest = at;
           if (node->max == Node::kUnlimited) {
-            at = skip_run(at, node->set);
+            if (node->min > 0 || take_one(at, node->set)) at = skip_run(at, node->set);
           } else {
             for (uint32_t count = node->min; count < node->max && take_one(at, node->set);) ++count;
           }
@@ -157,8 +158,7 @@ class Matcher {
   }
 
   const Node* nodes_;
-  const std::atomic<Traits>* traits_;
-  const Traits* ascii_;
+  const Alphabet& alphabet_;
   const char *begin_, *end_;
   int retries_left_ = 0;
   Retry retries_[kMaxWaitingRetries];

@@ -5,9 +5,6 @@
 
 namespace mmdata::tokenize {
 
-// So many bytes after the end of a word must be readable.
-constexpr size_t kPadding = 16;
-
 // A WordCache holds the ids of recent words for one thread. A new word takes the place of an old one.
 class WordCache {
  public:
@@ -73,7 +70,7 @@ class WordCache {
   static Key key_of(std::string_view word) {
     static constexpr uint8_t kOnesThenZeros[32] = {255, 255, 255, 255, 255, 255, 255, 255,
                                                    255, 255, 255, 255, 255, 255, 255};
-    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(Key) <= kPadding);
+    static_assert(sizeof(Key) <= kPadding);
     Key key, mask;
     std::memcpy(&key, word.data(), sizeof key);
     std::memcpy(&mask, kOnesThenZeros + kShortBytes - std::min(word.size(), kShortBytes), sizeof mask);

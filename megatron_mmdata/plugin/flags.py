@@ -17,14 +17,18 @@ import numpy as np
 
 from ..compat import trainer_tokenizer
 from ..errors import RecipeError, shown
+from ..keys import digest_of
 from ..recipe.recipe import Recipe
-from ..recipe.sections import SPLITS
+from ..recipe.sections import SPLITS, Ids
+from ..storage.files import exists
+from ..tokenize.load import tokenizer_of_ids
 from ..tokenize.vocab_files import from_vocab_files
 from .job import Job, Wording
 from .trainer import tokenizer_size
 
 GROUPS = re.compile(r"data|tokenizer|validation|^sft$", re.IGNORECASE)
 """This matches the titles of the parser's groups that hold data, tokenizer and validation flags."""
+SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 
 class Rule(NamedTuple):
@@ -245,7 +249,7 @@ def recipe_of(job: Job, *, provisional: bool = False, saved: Mapping[str, Any] |
     values: Keys = {
         "seq_length": job.seq_length,
         "seed": job.seed,
-        "tokenizer": "bytes" if provisional else _tokenizer(job, bert),
+        "tokenizer": "bytes" if provisional else _tokenizer(job, bert, recorded),
         "sources": sources,
         "bos": False if job.tokenizer_hf_no_include_special_tokens else None,
         "eos": _fim_end(job),
@@ -267,7 +271,7 @@ def _from_mimo_flags(job: Job, provisional: bool, recorded: Settings | None) -> 
     return {
         "seq_length": job.total_seq_length,
         "seed": job.seed,
-        "tokenizer": _tokenizer(job, bert=False) if has_data and not provisional else ids,
+        "tokenizer": _tokenizer(job, False, recorded) if has_data and not provisional else ids,
         "sources": _sources(job) if has_data else "synthetic:image",
         # These scripts have no GPTDataset to agree with, so the recipe's default chooses the documents.
         "split": _split(job, _shares(job.split or (None if has_data else "8,1,1")), None, recorded),
@@ -363,18 +367,30 @@ def _megatrons_eod() -> int | None:
     return None if eod is None else int(eod)
 
 
-def _tokenizer(job: Job, bert: bool) -> str | Keys:
+def _tokenizer(job: Job, bert: bool, recorded: Settings | None) -> str | Keys:
     kind = job.tokenizer_type or ""
     if kind in ("HuggingFaceTokenizer", "SFTTokenizer", "MultimodalTokenizer") and job.tokenizer_model:
         return str(job.tokenizer_model)
     if job.vocab_file and (kind.startswith("BertWordPiece") or (kind == "GPT2BPETokenizer" and job.merge_file)):
         return from_vocab_files(kind, job.vocab_file, job.merge_file)
     size = tokenizer_size(job)
-    if size is None or bert:
+    ids: Keys = {"vocab_size": size, "pad_id": job.null_tokenizer_pad_id if job.null_tokenizer_pad_id >= 0 else None}
+    if kind in SENTENCEPIECE_TYPES and job.tokenizer_model:
+        if size is None or bert or not _needs_only_ids(job, Ids(**ids), recorded):
+            return str(job.tokenizer_model)
+    elif size is None or bert:
         unknown = "which ids are MASK and PAD" if bert else "how many ids there are"
         raise RecipeError(
             f"`--tokenizer-type {kind}` does not say {unknown}. "
             "Use `--tokenizer-type HuggingFaceTokenizer`, or name the `tokenizer` in a `--mmdata-recipe`."
         )
-    pad_id = job.null_tokenizer_pad_id if job.null_tokenizer_pad_id >= 0 else None
-    return {"vocab_size": size, "pad_id": pad_id}  # the data must be ids already
+    return ids  # the data must be ids already
+
+
+def _needs_only_ids(job: Job, ids: Ids, recorded: Settings | None) -> bool:
+    """Returns whether the data is Megatron's own, whose ids are all trained on, or a resumed run has read it so."""
+    if recorded:
+        return recorded["tokenizer"] == digest_of(tokenizer_of_ids(ids).vocabulary.stored())[:16]
+    paths = [source["path"] for source in _sources(job)]
+    are_prepared = all(path.endswith((".bin", ".idx")) or exists(f"{path}.idx") for path in paths if not job.mock_data)
+    return are_prepared and not job.fim_data

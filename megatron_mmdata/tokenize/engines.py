@@ -234,6 +234,10 @@ class _Version0Engine(Engine):
         return Pipeline(*(None if each is None else json.loads(each.__getstate__()) for each in components))
 
     def added_tokens(self) -> dict[int, AddedToken]:
+        return self._added_tokens
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, AddedToken]:
         return _entries_of(self.native.get_added_tokens_decoder())
 
     def settings(self) -> Json:
@@ -316,6 +320,10 @@ class _Version1Engine(Engine):
         return _merges_of(self._definition)
 
     def added_tokens(self) -> dict[int, AddedToken]:
+        return self._added_tokens
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, AddedToken]:
         return _entries_of(self.native.added_tokens)
 
     def matching_special(self, extra: Sequence[str]) -> Engine:

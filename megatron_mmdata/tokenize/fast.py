@@ -113,6 +113,7 @@ class FastEngine(Engine):
         pieces = [self.decode([rng.randrange(self.size) for _ in range(2)]) for _ in range(128)]
         pieces += rng.choices(added, k=128) if added else []
         texts = self._model.characters.probes(200, pieces)
+        texts += [" a ".join(added[start : start + 8]) for start in range(0, len(added), 8)]
         strings = as_array(texts)
         require_agreement(texts, self._model.encode(loaded, strings), self._exact.encode(strings))
         return loaded

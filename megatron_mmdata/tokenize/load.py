@@ -28,7 +28,7 @@ _IN_USE: weakref.WeakValueDictionary[Hashable, Tokenizer] = weakref.WeakValueDic
 def load_tokenizer(spec: IndexSpec) -> Tokenizer:
     """Returns the tokenizer of a recipe, after checking that it suits the recipe's objective."""
     if isinstance(spec.tokenizer, Ids):
-        tokenizer = _for_ids(spec.tokenizer)
+        tokenizer = tokenizer_of_ids(spec.tokenizer)
     elif spec.tokenizer.lower() in BUILT_IN:
         tokenizer = BUILT_IN[spec.tokenizer.lower()]()
     else:
@@ -40,7 +40,8 @@ def load_tokenizer(spec: IndexSpec) -> Tokenizer:
     return tokenizer
 
 
-def _for_ids(ids: Ids) -> Tokenizer:
+def tokenizer_of_ids(ids: Ids) -> Tokenizer:
+    """Returns the stand-in for the tokenizer of data that is already tokenized."""
     pad_id = ids.pad_id or 0
     special_ids = {pad_id, *ids.special_ids}
     if ids.mask_id is not None:

@@ -6,6 +6,7 @@ understood raises Unsupported.
 """
 
 import enum
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -300,15 +301,21 @@ class _Compiler:
                     then = self._emit(item, then)
                 return then
             case _Choice(options):
-                rest = self._emit(options[-1], then)
-                for option in reversed(options[:-1]):
-                    rest = self._add(self._branch(self._emit(option, then), rest))
-                return rest
+                starts = [self._emit(option, then) for option in options]
+                # Neighbours that start alike, as contractions do, are passed over with one test.
+                alike = itertools.groupby(starts, lambda start: self._nodes[start].first)
+                return self._emit_choice([self._emit_choice(list(group)) for _, group in alike])
             case _Enclosed(Kind.BEHIND | Kind.NOT_BEHIND as kind, _OneOf(characters)):
                 return self._add(Node(kind, then, set=characters, first=self._nodes[then].first))
             case _Enclosed(kind, item):
                 body = self._emit(item, 0)
                 return self._add(Node(kind, then, body, first=self._nodes[body if kind == Kind.ATOMIC else then].first))
+
+    def _emit_choice(self, starts: list[int]) -> int:
+        rest = starts[-1]
+        for start in reversed(starts[:-1]):
+            rest = self._add(self._branch(start, rest))
+        return rest
 
     def _emit_repeat(self, repeat: _Repeat, then: int) -> int:
         def again_or_on(again: int) -> Node:

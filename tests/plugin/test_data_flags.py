@@ -11,6 +11,7 @@ import pytest
 import torch
 from plan_support import shrink_blocks
 from support import X, documents_of, ids_recipe, numbered, one_pass, random_lengths, take, texts_of, zigzag
+from tokenizer_support import trained_sentencepiece
 from trainer_support import OURS, TINY, losses_in, train
 
 import megatron_mmdata as mm
@@ -105,6 +106,25 @@ def test_split_holds_out_what_gpt_dataset_holds_out(tmp_path, tokenizer, split, 
     recipe = recipe_from(data_path=data_path, split=split)
     for name, datasets in zip(SPLITS, gpt_datasets(tokenizer, data_path, split), strict=True):
         assert (documents_of(recipe, name) if recipe.sources_of(name) else []) == sequences_in(datasets)
+
+
+@pytest.mark.parametrize("kind", data_flags.SENTENCEPIECE_TYPES)
+def test_a_sentencepiece_model_reads_text_as_megatron_does_and_leaves_ids_alone(tmp_path, kind):
+    from megatron.core.tokenizers.text.libraries.sentencepiece_tokenizer import SentencePieceTokenizer
+
+    model = str(trained_sentencepiece(tmp_path, model_type="bpe"))
+    theirs = SentencePieceTokenizer(model)
+    flags = {"tokenizer_type": kind, "tokenizer_model": model, "seq_length": 32}
+    texts = [" Two  spaces </s> too", "a line\nand another"]
+    (tmp_path / "web.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    of_text = recipe_from(data_path=[str(tmp_path / "web.jsonl")], **flags)
+    assert sorted(documents_of(of_text, "train")) == sorted([*theirs.text_to_ids(t), theirs.eos_id] for t in texts)
+
+    as_ids = recipe_from(data_path=[write_sequences(tmp_path / "web", [[[5, 2, 2, 6]]] * 99)], **flags)
+    assert as_ids.tokenizer.vocab_size == VOCAB_SIZE + 1
+    for recipe in (as_ids, of_text):  # A resumed run keeps its kind of tokenizer, whatever its files are called.
+        saved = saved_fingerprint(state_of(recipe))
+        assert recipe_from(saved, data_path=["web.parquet"], **flags).tokenizer == recipe.tokenizer
 
 
 def test_every_cut_is_rounded_as_megatron_rounds_it():

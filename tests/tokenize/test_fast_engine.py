@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from support import recipe_for, write_parquet
-from tokenizer_support import BYTES, GPT2, KINDS, LLAMA3, MAJOR, RULES, SMOL, split, tokenizer_file
+from tokenizer_support import BYTES, GPT2, KINDS, LLAMA3, MAJOR, PIECES, RULES, SMOL, odd_texts, split, tokenizer_file
 
 import megatron_mmdata as mm
 from megatron_mmdata.tokenize import evidence, fast, patterns, rules
@@ -28,12 +28,6 @@ from megatron_mmdata.tokenize.rules import BYTE_CHARACTERS
 
 THOROUGH = bool(os.environ.get("MMDATA_THOROUGH"))
 TIMES = 30 if THOROUGH else 1
-PIECES = [
-    *"aabAZ019 \t\n\r\v\f\0\x04\x1c\x7f\x85\xa0\u2028\u3000\u180e\u200b\ufeff'''\u2019.,!-_/éß中あ😀\u0301\u0327²Ⅷǅ▁",
-    *"\u017f\u212a\u0130\u0131\u0663\u037e\u1100\u1161\u11a8\u1e9e\u1dfa\U00011935\U00011930\U00016ea0\U0010ffff",
-    *("  ", " " * 5, " " * 30, "\r\n", "\n\n", " the", "ing", "1234", "<|endoftext|>", "<s>", "</s>", "<|", "|>"),
-    *("'s", "'S", "'t", "'re", "'RE", "'ve", "'m", "'ll", "'lL", "'d", "'\u017f"),
-]
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +41,6 @@ def without_probes(monkeypatch):
     """A fault of the engine then fails the test, where it would otherwise only make the engine step aside."""
     monkeypatch.setattr(evidence.Characters, "probes", lambda *_: ["a"])
     monkeypatch.setattr(fast.FastEngine, "_check_sample", lambda *_: None)
-
-
-def odd_texts(count, pieces=PIECES, seed=0):
-    rng = random.Random(seed)
-    return ["".join(rng.choices(pieces, k=rng.randint(0, rng.choice([5, 20, 80])))) for _ in range(count)]
 
 
 @functools.cache
