@@ -24,7 +24,7 @@ PEER = "its processor"
 FAMILIES = {"qwen3_vl": "Qwen3-VL", "qwen2_5_vl": "Qwen2.5-VL"}
 RELEASED_SIZES = {"qwen3_vl": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
 """The released Qwen3-VL has this budget for all the frames of a video."""
-SECONDS, FPS, STRETCHES = 10, 2, 200
+SECONDS, FPS, STRETCHES = 10, 2, 60
 CAPTION = "Noise."
 
 
@@ -70,7 +70,7 @@ def loading(name: str, recipe: mm.Recipe, processor: Any, clip: Path) -> None:
 
 def varied(name: str, model: Path, clip: Path, folder: Path) -> list[str]:
     """Measures stretches of which no two have one length, so nothing that is remembered of a length helps."""
-    records = [{"video": str(clip), "start": 0, "end": SECONDS - number / 30} for number in range(STRETCHES)]
+    records = [{"video": str(clip), "start": 0, "end": SECONDS - number / 10} for number in range(STRETCHES)]
     recipe = mm.Recipe.from_dict(settings_for(model, records, folder / f"{model.name}-varied.jsonl"))
     began = time.process_time()
     stream = mm.Stream(recipe, indexing="all")
@@ -111,7 +111,7 @@ def main() -> None:
             rows.append(varied(FAMILIES[family], model, clip, folder))
             del probed
     header = ["family", "indexing, ms a clip", "a middle stage, ms a clip", "the first stage under the GIL"]
-    table("Clips of 3 to 10 s under a processor", header, rows)
+    table("Clips of 4 to 10 s under a processor", header, rows)
 
 
 if __name__ == "__main__":

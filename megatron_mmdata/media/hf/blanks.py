@@ -44,7 +44,7 @@ def without_spectrogram(processor: Any) -> Any:
     """
     from transformers import WhisperFeatureExtractor
 
-    extractor = getattr(processor, "feature_extractor", None)
+    extractor: Any = getattr(processor, "feature_extractor", None)
     if type(extractor) is not WhisperFeatureExtractor:
         return processor
 

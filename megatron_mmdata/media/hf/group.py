@@ -20,10 +20,8 @@ from ..base import (
     Pattern,
     Tensors,
     TokenLayout,
-    decode_or_blank,
     items_of,
 )
-from ..clips import decode_together
 from .fast_paths import CompactPath, find_fast_path
 from .joining import Unjoinable, joined
 from .keywords import Keywords
@@ -247,8 +245,7 @@ class ProcessorGroup(ModalityGroup):
 
     def check(self, items: Sequence[MediaItem]) -> None:
         for modality in dict.fromkeys(item.modality for item in items):
-            own = [item for item in items if item.modality is modality]
-            decode_together(own, own_modality(modality).check, lambda measure: None)
+            own_modality(modality).check([item for item in items if item.modality is modality])
 
     def outline(self, items: Sequence[MediaItem]) -> Tensors:
         outlines = [outline for own in _by_document(items).values() for outline in outlines_of(own)]
@@ -313,14 +310,10 @@ class ProcessorGroup(ModalityGroup):
     def _decode(self, samples: list[list[MediaItem]], paints: bool = False) -> list[list[_Decoded]]:
         """Decodes the samples' items, with a blank for each that fails. With `paints`, videos become tiles at once."""
         items = [item for sample in samples for item in sample]
-        media = {}
-        for kind, modality in self.modalities.items():
-            own = items_of(modality, items)
-            decode, blank = modality.decode, modality.blank
-            if paints and isinstance(modality, ProcessorVideos):
-                decode, blank = functools.partial(modality.decode, paints=True), modality.painted_blank
-            decoded: list[Medium | None] = decode_together(own, decode, lambda measure: None)
-            media[kind] = iter([medium or blank(item) for item, medium in zip(own, decoded, strict=True)])
+        media = {
+            kind: iter(self.modalities[kind].decode_all(items_of(self.modalities[kind], items), paints))
+            for kind in sorted(_kinds_in(items))
+        }
         return [[_Decoded(item, next(media[item.modality.name])) for item in sample] for sample in samples]
 
     def _load_pictures(self, samples: list[list[MediaItem]]) -> Features:
@@ -331,11 +324,7 @@ class ProcessorGroup(ModalityGroup):
             return self._load_samples({"image"}, self._decode(samples))
         if any(images.is_augmented(item) for sample in samples for item in sample):
             return path.load(_media_in(self._decode(samples)))
-
-        def decode(item: MediaItem, data: bytes | None) -> Medium:
-            return decode_or_blank(item, images.decode, lambda measure: images.blank(item), data)
-
-        return path.load_items(samples, decode)
+        return path.load_items(samples, images.decode_item)
 
     def _load_samples(self, kinds: set[str], samples: list[list[_Decoded]]) -> Features:
         """Returns the tensors of samples that have these kinds of media, in as few calls as the processor allows."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...formats.records import Bad, Blob
 from ...recipe.sections import Source
-from ..base import TIED, Measure, MediaItem, Modality, Pattern, Previews, StoredItem, Tensors, View
+from ..base import TIED, Measure, MediaItem, Modality, Pattern, Previews, StoredItem, Tensors, View, decode_or_blank
 from ..blobs import MediaData
 from ..budget import KEYWORD_GROUPS
 from ..decode import (
@@ -201,9 +201,18 @@ class ProcessorModality(Modality, Generic[Shape]):
     def decode(self, data: MediaData, measure: Measure, seed: int | None) -> Medium:
         raise NotImplementedError
 
-    def check(self, data: MediaData, measure: Measure, seed: int | None) -> None:
-        """Raises Bad if `decode` would."""
-        self.decode(data, measure, None)
+    def decode_item(self, item: MediaItem, data: MediaData | None = None) -> Medium:
+        """Decodes an item, or else marks it as bad and returns a blank. `data` is its bytes, if they have been read."""
+        return decode_or_blank(item, self.decode, lambda measure: self.blank(item), data)
+
+    def decode_all(self, items: Sequence[MediaItem], paints: bool) -> list[Medium]:
+        """Does as `decode_item` for each of some items. With `paints`, videos become a fast path's tiles at once."""
+        return [self.decode_item(item) for item in items]
+
+    def check(self, items: Sequence[MediaItem]) -> None:
+        """Marks as bad the items that cannot be decoded."""
+        for item in items:
+            self.decode_item(item)
 
     def is_augmented(self, item: MediaItem) -> bool:
         return self._augment is not None and item.seed is not None

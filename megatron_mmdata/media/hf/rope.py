@@ -39,6 +39,7 @@ class Rope:
     """A Rope computes the positions of a micro-batch, by calling the model's `get_rope_index` for each document."""
 
     def __init__(self, model: Any, processor: Processor, has_saved_config: bool) -> None:
+        _count_chunks_in_lists(model)
         self._get_rope_index = model.get_rope_index
         self._arguments = set(inspect.signature(self._get_rope_index).parameters)
         self.can_place_video = has_saved_config or not any("second" in name for name in self._arguments)
@@ -169,6 +170,13 @@ class Rope:
                 **{name: given[name] for name in given.keys() & self._arguments}
             )[0]
             return positions[:, 0]
+
+
+def _count_chunks_in_lists(model: Any) -> None:
+    """Gives Qwen2.5-Omni's loop over a video's tokens a list. On a tensor, it holds the GIL thirty times as long."""
+    chunks_of = getattr(model, "get_chunked_index", None)
+    if chunks_of:
+        model.get_chunked_index = lambda times, length, start: chunks_of((times - start).tolist(), length, 0)
 
 
 def _passages(items: Sequence[MediaItem], layout: TokenLayout) -> list[_Passage]:

@@ -64,18 +64,14 @@ class ProcessorSounds(ProcessorModality[int]):
     def _find_lengths(self, placeholders: int) -> Features:
         samples = round(placeholders * self._samples_per_placeholder)
         for _ in range(MAX_SEARCH_STEPS):
-            output = self.ask([samples])
-            missing = placeholders - output.expansions[0][0].count(self._placeholder())
+            missing = placeholders - self.count_placeholders(self._expansion_for(samples))
             if not missing:
                 # A mask has an entry for each frame of the padded sound. The model reads only its sum.
-                masks = self._outline_in(output.features)
+                masks = self._outline_in(self.ask([samples]).features)
                 return {name: mask.sum(-1, keepdim=True) for name, mask in masks.items()}
             # Near the goal the steps are single frames, since tokens need not be of one length.
             samples += missing * (self.rate // 100 if abs(missing) == 1 else round(self._samples_per_placeholder))
         raise Unsupported(f"{self.processor.name} gives no sound the {placeholders} placeholders that the index has.")
-
-    def _placeholder(self) -> str:
-        return str(self.processor.tokenizer.convert_ids_to_tokens(self.token_id))
 
     def check_length(self, samples: int) -> None:
         """Raises Bad if the processor would cut a sound of this length."""

@@ -114,7 +114,7 @@ class VideoPath(CompactPath):
         return torch.from_numpy(tiles)
 
     def finish_key(self) -> Hashable:
-        return type(self), self.normalization, self.tiling, self.depth
+        return type(self).__name__, self.normalization, self.tiling, self.depth
 
     def finish(self, tensors: Tensors) -> Tensors:
         finished = dict(tensors)

@@ -18,7 +18,7 @@ from ...formats.records import Blob
 from ..base import Measure, MediaItem, Pattern, Previews, Tensors
 from ..blobs import MediaData
 from ..budget import KEYWORD_GROUPS
-from ..clips import augment_frames, decode_frames, timeline_of
+from ..clips import augment_frames, decode_frames, decode_together, timeline_of
 from ..decode import Augment, Pixels, Size
 from ..sound import Samples, count_samples_of_video, fitted_to_index, sound_of_video
 from ..tiler import stretched
@@ -234,9 +234,18 @@ class ProcessorVideos(ProcessorModality[Footage]):
             return blank._replace(sound=sound, tiles=frames)
         return blank._replace(sound=sound, value=torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2))
 
-    def check(self, data: MediaData, measure: Measure, seed: int | None) -> None:
-        self._sound_of(data)
-        decode_frames(data, self._sampling_for(timeline_of(data)).frame_numbers, lambda frame: None)
+    def decode_all(self, items: Sequence[MediaItem], paints: bool) -> list[Medium]:
+        decode = functools.partial(self.decode, paints=paints)
+        videos: list[Medium | None] = decode_together(items, decode, lambda measure: None)
+        blank = self._painted_blank if paints else self.blank
+        return [video or blank(item) for item, video in zip(items, videos, strict=True)]
+
+    def check(self, items: Sequence[MediaItem]) -> None:
+        def decode_and_drop(data: MediaData, measure: Measure, seed: int | None) -> None:
+            self._sound_of(data)
+            decode_frames(data, self._sampling_for(timeline_of(data)).frame_numbers, lambda frame: None)
+
+        decode_together(items, decode_and_drop, lambda measure: None)
 
     def _sound_of(self, data: MediaData) -> Samples | None:
         """Returns the sound that the model hears with a video, at the length that indexing has found."""
@@ -250,7 +259,7 @@ class ProcessorVideos(ProcessorModality[Footage]):
         """Returns whether the fast path gives the processor's pixels for a video."""
         return self.fast_path is not None and self._sampling_for(item.timeline()).resizing is not None
 
-    def painted_blank(self, item: MediaItem) -> Medium:
+    def _painted_blank(self, item: MediaItem) -> Medium:
         """Returns `blank` in the form that `decode` gives with `paints`."""
         blank = self.blank(item)
         resizing = self._sampling_for(item.timeline()).resizing
