@@ -1,34 +1,41 @@
-"""Indexing conversations with tool calls, beside Transformers' `apply_chat_template` with an assistant mask.
+"""Indexing conversations, beside our own plain text and beside Transformers' `apply_chat_template` with a mask.
 
 Ours is all of opening a Stream: reading the JSON Lines, rendering, tokenizing, finding the labels and writing the
-index. Transformers gets messages that are already in memory, and a template with generation blocks, which it needs.
-Each run passes over the chats once in a new process, after a few others have loaded the tokenizer and the template.
+index. The plain text is what the template makes of the same chats, without its special tokens. Transformers gets
+messages that are already in memory, and a template with generation blocks, which it needs.
 """
 
 import contextlib
 import io
+import itertools
 import json
+import math
 import os
 import random
+import re
+import shutil
 import statistics
 import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-from measure import compare, in_new_process, real_data, table
+from huggingface_hub import hf_hub_download
+from measure import compare, real_data
 from numpy.typing import NDArray
 from tokenizing import timed
+from web_text import endless, sample
 
 from megatron_mmdata import Recipe, Stream
-from megatron_mmdata.tokenize import fastokens
 from megatron_mmdata.tokenize.base import UNTRAINED
 from megatron_mmdata.tokenize.load import load_tokenizer
 
-ROUNDS = 3
+ROUNDS = 2
+CHARACTERS = 12_000_000
+"""There is about so much of each kind of chat. With less, compiling and probing the template would show."""
+COMPARED_CHARACTERS = 200_000
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITH_BLOCKS = """
 {%- if tools %}{{ '<|im_start|>system\\nYou may call these functions:' }}
@@ -44,10 +51,10 @@ WITH_BLOCKS = """
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 WITHOUT_BLOCKS = WITH_BLOCKS.replace("{% generation %}", "").replace("{% endgeneration %}", "")
-WARMING = {
-    "messages": [{"role": "user", "content": "What is <|im_end|>?"}, {"role": "assistant", "content": "A token."}]
-}
-"""Its special string takes the path with offsets, which loads a second copy of the tokenizer."""
+PLAIN, PEER, BLOCKS = "our plain text", "`apply_chat_template`", "a template with generation blocks"
+SPECIAL = re.compile(r"<\|\w+\|>")
+PUBLISHED = {"Qwen3": "Qwen-Qwen3-0.6B", "Llama 3.1": "meta-llama-Llama-3.1-8B-Instruct"}
+"""These templates are taken from the folder SERVED_TEMPLATES. Their special tokens are added to the tokenizer."""
 
 Chat = dict[str, Any]
 Run = tuple[float, NDArray[Any]]
@@ -71,11 +78,15 @@ def published(path: Path) -> list[Chat]:
     ]
 
 
-def from_pages(path: Path) -> list[Chat]:
-    """A web page's first line is the question, and the rest is the answer."""
-    pages = (page.split("\n") for page in pq.read_table(path)["text"].to_pylist())
-    turns = ([("user", lines[0]), ("assistant", "\n".join(lines[1:]))] for lines in pages if len(lines) > 1)
-    return [{"messages": [{"role": r, "content": text} for r, text in each], "tools": None} for each in turns]
+def from_pages(sizes: Sequence[int]) -> list[Chat]:
+    """Returns chats whose turns are consecutive words of web text, so many in each."""
+    words = (word for page in endless(sample()[0]) for word in page.split(" "))
+    roles = itertools.cycle(["user", "assistant"])
+    chats: list[Chat] = []
+    for _ in range(CHARACTERS // (6 * sum(sizes))):
+        turns = [" ".join(itertools.islice(words, size)) for size in sizes]
+        chats.append({"messages": [{"role": next(roles), "content": text} for text in turns]})
+    return chats
 
 
 def generated(count: int, rounds: int) -> list[Chat]:
@@ -95,77 +106,99 @@ def generated(count: int, rounds: int) -> list[Chat]:
     ]
 
 
-def theirs(chats: list[Chat]) -> Run:
+def write_tokenizer(folder: Path, templates: Iterable[str | None]) -> str:
+    """Writes SmolLM2's tokenizer with the special tokens of all templates."""
+    definition = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_bytes())
+    added = definition["added_tokens"]
+    strings = set(SPECIAL.findall("".join(filter(None, templates)))) - {token["content"] for token in added}
+    for number, string in enumerate(sorted(strings), len(definition["model"]["vocab"])):
+        added.append(added[0] | {"id": number, "content": string})
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    shutil.copy(hf_hub_download(TOKENIZER, "tokenizer_config.json"), folder)
+    return str(folder)
+
+
+def index(folder: Path, path: Path, template: str | None) -> Run:
+    with tempfile.TemporaryDirectory() as index_dir, contextlib.redirect_stderr(io.StringIO()):
+        settings = {"seq_length": 2**18, "tokenizer": str(folder), "chat_template": template, "index_dir": index_dir}
+        source = {"path": str(path), "unused_fields": "ignore"}
+        recipe = Recipe.from_dict(settings | {"sources": source, "max_bad": 0.1})
+        seconds, stream = timed(lambda: Stream(recipe, indexing="all"))
+        [units] = stream.shards.values()
+        return seconds, np.concatenate([unit.arrays()["tokens"] for unit in units])
+
+
+def write_lines(path: Path, records: Iterable[Chat]) -> Path:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def rates_of(rivals: dict[str, Callable[[], Run]]) -> dict[str, float]:
+    """Returns millions of tokens a CPU-second."""
+    rates: dict[str, list[float]] = {name: [] for name in rivals}
+    for name in [*rivals] * ROUNDS:
+        seconds, ids = rivals[name]()
+        rates[name].append(len(ids) / 1e6 / seconds)
+    return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def race(kind: str, chats: list[Chat], folder: Path, templates: dict[str, str | None]) -> None:
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(TOKENIZER, model_max_length=2**30)
-    apply = partial(tokenizer.apply_chat_template, chat_template=WITH_BLOCKS, return_assistant_tokens_mask=True)
-    apply(WARMING["messages"])
-    seconds, rows = timed(lambda: [apply(chat["messages"], tools=chat["tools"]) for chat in chats])
-    ids, mask = (np.concatenate([row[key] for row in rows]) for key in ("input_ids", "assistant_masks"))
-    return seconds, np.where(mask, ids, ids | UNTRAINED)
+    peer = PreTrainedTokenizerFast.from_pretrained(folder, model_max_length=2**30)
+    apply = partial(peer.apply_chat_template, chat_template=WITH_BLOCKS)
+    compared = chats[-math.ceil(len(chats) * COMPARED_CHARACTERS / CHARACTERS) :]
 
+    def theirs() -> Run:
+        masked = partial(apply, return_assistant_tokens_mask=True)
+        seconds, rows = timed(lambda: [masked(chat["messages"], tools=chat.get("tools")) for chat in compared])
+        ids, mask = (np.concatenate([row[key] for row in rows]) for key in ("input_ids", "assistant_masks"))
+        return seconds, np.where(mask, ids, ids | UNTRAINED)
 
-def ours(chats: list[Chat], template: str, fast: bool = True) -> Run:
-    os.environ[fastokens.SWITCH] = str(int(fast))
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+    path = write_lines(folder / "chats.jsonl", chats)
+    _, expected = theirs()
+    last_chats = write_lines(folder / "last.jsonl", chats[-10 * len(compared) :])  # The later ones come from stencils.
+    for template in (WITH_BLOCKS, WITHOUT_BLOCKS):
+        _, ids = index(folder, last_chats, template)
+        assert np.array_equal(ids[-len(expected) :], expected), "Transformers gives other ids or labels"
+    texts = (SPECIAL.sub("", apply(chat["messages"], tools=chat.get("tools"), tokenize=False)) for chat in chats)
+    plain_path = write_lines(folder / "plain.jsonl", ({"text": text} for text in texts))
 
-        def recipe(name: str, records: list[Chat]) -> Recipe:
-            Path(folder, name).write_text("".join(json.dumps(record) + "\n" for record in records))
-            settings = {"seq_length": 2**18, "tokenizer": TOKENIZER, "sources": name, "chat_template": template}
-            return Recipe.from_dict(settings, folder=folder)
-
-        first, measured = recipe("first.jsonl", [WARMING, *generated(1, 1)]), recipe("chats.jsonl", chats)
-        plain = load_tokenizer(first.index_spec())
-        held = plain.for_indexing()  # while both are held, the Streams share them
-        if fast:  # it loads once it has seen so much text, here of one word
-            held.encode(pa.array([" a" * 64] * (fastokens.WORTH_LOADING_BYTES // 128), pa.large_string()))
-        Stream(first)
-        seconds, stream = timed(lambda: Stream(measured))
-        assert stream.catalog.tokenizer is plain, "loading the tokenizer was timed too"
-        [[shard]] = stream.shards.values()
-        return seconds, shard.arrays()["tokens"].copy()
-
-
-def race(rivals: dict[str, Any], chats: list[Chat]) -> dict[str, float]:
-    """Millions of tokens a CPU-second. All must give the ids and labels of the first."""
-    runs: dict[str, list[Run]] = {name: [] for name in rivals}
-    for name in [*rivals] * ROUNDS:
-        runs[name].append(in_new_process(rivals[name], chats))
-    expected = next(iter(runs.values()))[0][1]
-    for name, results in runs.items():
-        assert all(np.array_equal(ids, expected) for _, ids in results), f"{name} gave other ids or labels"
-    return {name: len(expected) / 1e6 / statistics.median(seconds for seconds, _ in runs[name]) for name in runs}
+    ours = {name: partial(index, folder, path, template) for name, template in templates.items()}
+    rate = rates_of({PLAIN: partial(index, folder, plain_path, None), PEER: theirs, **ours})
+    for name in templates:
+        compare(f"Indexing {kind}: {name}", "M tokens/CPU-s", rate[name], PLAIN, rate[PLAIN])
+    compare(f"Indexing {kind}: {BLOCKS}", "M tokens/CPU-s", rate[BLOCKS], PEER, rate[PEER])
 
 
 def main() -> None:
-    os.environ.pop(fastokens.SWITCH, None)
-    assert fastokens.is_wanted(), f"this needs fastokens {fastokens.VERSION}: install the extra `fast`"
-    with_tools, pages = real_data("tool_chats.json"), real_data("web_text.parquet")
-    sets = {
-        "short chats with tools": published(with_tools) if with_tools else [],
-        "chats of web text": from_pages(pages) if pages else [],
-        "generated agent traces of 200 turns": generated(50, 50),
-    }
-    peer, stock = "`apply_chat_template`", partial(ours, template=WITHOUT_BLOCKS)
-    rivals = {
-        "generation blocks, fastokens": partial(ours, template=WITH_BLOCKS),
-        "no blocks, fastokens": stock,
-        "no blocks, tokenizers alone": partial(stock, fast=False),
-    }
-    for kind, chats in sets.items():
-        if not chats:
-            print(f"MMDATA_REAL_DATA has no {kind}")
-            continue
-        rate = race({peer: theirs, **rivals}, chats)
-        for name in rivals:
-            compare(f"Indexing {len(chats)} {kind}: {name}", "M tokens/CPU-s", rate[name], peer, rate[peer])
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # With more cores, helper processes would share the work.
+    templates: dict[str, str | None] = {"SmolLM2's template": None, BLOCKS: WITH_BLOCKS}
+    for name, stem in PUBLISHED.items():
+        path = Path(os.environ.get("SERVED_TEMPLATES") or "/nonexistent", "llama.cpp", f"{stem}.jinja")
+        if path.exists():
+            templates[f"{name}'s template"] = path.read_text()
+        else:
+            print(f"SERVED_TEMPLATES has no template of {name}")
 
-    rows = []
-    for turns in (8, 64, 512, 2048):
-        rate = race({"ours": stock}, generated(8192 // turns, turns // 4))
-        rows.append([str(turns), f"{rate['ours']:.2f}"])
-    table("Indexing 8,192 generated turns, in chats of different lengths", ["turns in a chat", "M tokens/CPU-s"], rows)
+    with_tools = real_data("tool_chats.json")
+    calls = published(with_tools) if with_tools else generated(300, 1)
+    kinds = {
+        "chats of 6 turns and 600 words": from_pages([30, 170] * 3),
+        "chats of 2 turns and 70 words": from_pages([20, 50]),
+        f"{'published' if with_tools else 'generated'} chats with tools": calls
+        * (CHARACTERS // len(json.dumps(calls))),
+        "generated agent traces of 200 turns": generated(CHARACTERS // 100_000, 50),
+    }
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        recipe = Recipe.from_dict(
+            {"seq_length": 8, "tokenizer": write_tokenizer(folder, templates.values()), "sources": name}
+        )
+        held = load_tokenizer(recipe.index_spec()).for_indexing()  # While it is held, the Streams share it.
+        assert held.slow_path(1 << 30) is None
+        for kind, chats in kinds.items():
+            race(kind, chats, folder, templates)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ from ..tokenize.base import UNTRAINED, Tokenizer, as_array
 from .documents import Documents
 
 FIRST_REVIEWED = 48
+MAX_FIRST_TOKENS = 1 << 16
+"""The first chats are all reviewed, until there have been so many of them or of their tokens."""
 LATER_ONE_IN = 256
-"""Reviewing a chat costs ten times as much as encoding it. A faulty template is faulty in many, so a sample finds it."""
+"""Reviewing a chat costs far more than encoding it. A faulty template is faulty in many, so a sample finds it."""
 REMEDY = "Mend the chat template, or name another as `chat_template`."
 PHRASES_AT_EACH_END = 3
 """A turn is judged by so many phrases from its start and its end, so that the work grows only as the text does."""
@@ -44,14 +46,18 @@ class LabelReview:
         self._modalities = modalities
         self._train_on = train_on
         self._chat_numbers = itertools.count()
+        self._reviewed_tokens = 0
 
     def check(self, documents: Documents, path: str) -> None:
         """Reviews a sample of a batch's chats, and raises at the first wrong label."""
         if not documents.statistics.turns:
             return
         records = np.flatnonzero(documents.lengths).tolist()
-        numbered = zip(records, self._chat_numbers, strict=False)
-        sample = [record for record, number in numbered if number < FIRST_REVIEWED or number % LATER_ONE_IN == 0]
+        sample = []
+        for record, number in zip(records, self._chat_numbers, strict=False):
+            if number % LATER_ONE_IN == 0 or (number < FIRST_REVIEWED and self._reviewed_tokens < MAX_FIRST_TOKENS):
+                sample.append(record)
+                self._reviewed_tokens += int(documents.lengths[record])
         for record, sequences in sequences_of(documents, sample):
             cause = self.fault_of(sequences, documents.statistics.turns.get(record, []))
             if cause:

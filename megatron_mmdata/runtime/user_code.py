@@ -20,12 +20,13 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import RecipeError
@@ -104,13 +105,38 @@ def _load(key: str, name: str, folder: str) -> UserFunction:
         raise RecipeError(f"`{key}` is {name}, which is not a function. Name one.")
 
     loaded = _loaded.get((folder, name))
-    if loaded is None or loaded.function.call != function:
+    has_file = bool(getattr(module, "__file__", None))
+    if loaded is None or loaded.function.call != function or not has_file:
         files = _files_behind(module, function, folder)
-        digest = digest_of(name, sorted(map(user_files.content_digest, files)))
+        typed_in = [] if has_file else [_typed_in(function, module, set())]
+        digest = digest_of(name, sorted(map(user_files.content_digest, files)), *typed_in)
         found = UserFunction(function, digest, module.__name__ in _imported_by_us, frozenset(files), {})
         loaded = _Loaded(found, {file: user_files.version_of(file) for file in files})
         _loaded[folder, name] = loaded
     return loaded.function
+
+
+def _typed_in(value: object, module: ModuleType, seen: set[int]) -> list[object]:
+    """Returns the code and the plain data behind a function of a module that has no file, such as a notebook's."""
+    if isinstance(value, str | bytes | int | float | re.Pattern | None):
+        return [repr(value.pattern if isinstance(value, re.Pattern) else value)]
+    if id(value) in seen:
+        return []
+    seen.add(id(value))
+    parts: list[object] = []
+    if isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, *value.co_consts, *map(vars(module).get, value.co_names)]
+    elif isinstance(value, FunctionType) and value.__module__ == module.__name__:
+        parts = [value.__code__, value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
+    elif isinstance(value, type) and value.__module__ == module.__name__:
+        parts = list(vars(value).values())
+    elif isinstance(value, tuple | list | dict):
+        parts = [*value, *value.values()] if isinstance(value, dict) else list(value)
+    elif isinstance(value, set | frozenset):
+        return sorted((_typed_in(item, module, seen) for item in value), key=repr)
+    elif type(value).__module__ == module.__name__:
+        parts = [type(value), getattr(value, "__dict__", None)]
+    return [_typed_in(part, module, seen) for part in parts]
 
 
 def _files_behind(module: ModuleType, function: Function, folder: str) -> set[str]:

@@ -1,6 +1,6 @@
 """Three ways to find which tokens of a text lie in given spans of its characters. All three give the same answer.
 
-- `ByteLengthAligner` adds up the tokens' lengths. It is the fastest, and serves byte-level BPE.
+- `ByteLengthAligner` adds up the tokens' lengths. It is the fastest, and serves most kinds of BPE.
 - `OffsetAlignment` uses the offsets that `tokenizers` 0.2x gives.
 - `PrefixAligner` tokenizes prefixes of the text. It serves `tokenizers` 1.x, which gives no offsets.
 """
@@ -26,6 +26,10 @@ Json = dict[str, Any]
 """Json is an object in a tokenizer.json, whose keys depend on its `type`."""
 
 NFC = {"type": "NFC"}
+_SPACE_MARK = "▁"
+_MARKING_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_MAX_ID_OF_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -97,24 +101,30 @@ class ByteLengthAligner:
         self, pipeline: Pipeline, added: Mapping[int, AddedToken], size: int, id_to_token: Callable[[int], str | None]
     ) -> None:
         """The tokenizer must be one that this class `supports`. `size` is that of its vocabulary."""
-        self._normalizes = pipeline.normalizer is not None
+        self._normalizes = pipeline.normalizer == NFC
+        self._marks_spaces = _only_marks_spaces(pipeline)
+        # Without tokens for bytes, an unknown token may stand for any number of them.
+        first_tokens = map(id_to_token, range(min(size, _MAX_ID_OF_BYTES)))
+        self._has_all_bytes = not self._marks_spaces or "<0xFF>" in first_tokens
         self._id_to_token = id_to_token
         self._special_ids = [token_id for token_id, token in added.items() if token["special"]]
         # A token's length is looked up when it is first met, since listing a large vocabulary takes half a second.
         self._lengths = np.zeros(size, np.int32)
         for token_id, token in added.items():
-            self._lengths[token_id] = len(token["content"].encode())
+            self._lengths[token_id] = self._length_of(token["content"], is_added=True)
 
     @staticmethod
     def supports(pipeline: Pipeline, added: Mapping[int, AddedToken]) -> bool:
-        """Returns whether the tokenizer is byte-level, and neither adds nor trims characters."""
+        """Returns whether the tokenizer is byte-level or only marks spaces, and neither adds nor trims characters."""
+        if pipeline.trimming_step() or any(token["lstrip"] or token["rstrip"] for token in added.values()):
+            return False
+        if _only_marks_spaces(pipeline):
+            return True
         steps = list(_steps(pipeline.pre_tokenizer))
         types = {step["type"] for step in steps if "type" in step}
         if "ByteLevel" not in types or not types <= {"Sequence", "ByteLevel", "Split", "Digits"}:
             return False
-        if any(step.get("add_prefix_space") for step in steps) or pipeline.trimming_step():
-            return False
-        if any(token["lstrip"] or token["rstrip"] for token in added.values()):
+        if any(step.get("add_prefix_space") for step in steps):
             return False
         if pipeline.normalizer is None:
             return True
@@ -160,12 +170,18 @@ class ByteLengthAligner:
         if lengths.all():
             return lengths
         for token_id in np.flatnonzero(np.bincount(ids[lengths == 0])).tolist():
-            # Byte-level BPE writes each byte as one character.
-            self._lengths[token_id] = len(self._id_to_token(token_id) or "")
+            self._lengths[token_id] = self._length_of(self._id_to_token(token_id) or "", is_added=False)
         return self._lengths.take(ids)
 
+    def _length_of(self, token: str, is_added: bool) -> int:
+        if self._marks_spaces:
+            return 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace(_SPACE_MARK, " ").encode())
+        return len(token.encode() if is_added else token)  # Byte-level BPE writes each byte as one character.
+
     def _is_unchanged(self, text: str) -> bool:
-        """Returns whether the tokenizer's normalizer leaves a text as it is."""
+        """Returns whether tokens whose lengths add up to that of a text spell it as it is."""
+        if self._marks_spaces:
+            return self._has_all_bytes and _SPACE_MARK not in text
         return not self._normalizes or text.isascii() or unicodedata.is_normalized("NFC", text)
 
     def _align_text(self, text: str, ids: NDArray[np.uint32]) -> Alignment | None:
@@ -173,6 +189,18 @@ class ByteLengthAligner:
         if not len(ids) or byte_ends[-1] != len(text.encode()) or not self._is_unchanged(text):
             return None
         return _ByteLengthAlignment(text, ids, byte_ends, self._special_ids)
+
+
+def _only_marks_spaces(pipeline: Pipeline) -> bool:
+    """Returns whether a pipeline is like Gemma's or Mistral's.
+
+    Mistral's puts a space before a text that does not start with a special token. The lengths then do not add up.
+    """
+    splitter = pipeline.pre_tokenizer or {}
+    if pipeline.normalizer == _MARKING_SPACES:
+        return not splitter or (splitter.get("type"), splitter.get("pattern")) == ("Split", {"String": " "})
+    is_metaspace = (splitter.get("type"), splitter.get("replacement")) == ("Metaspace", _SPACE_MARK)
+    return pipeline.normalizer is None and is_metaspace and splitter.get("prepend_scheme") in ("first", "never")
 
 
 def _byte_edges(text: str, spans: Sequence[Span], first_byte: int) -> list[int]:
@@ -251,7 +279,7 @@ class Spelling:
     def bytes_of(self, token: str) -> bytes:
         if self._is_byte_level:
             return token.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+        if _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(token[3:5])
         return token.replace("▁", " ").encode()
 
@@ -307,7 +335,7 @@ class PrefixAligner:
         if token_id in self._added:
             return self._added[token_id]["content"].encode()
         token = self._id_to_token(token_id) or ""
-        if self._has_byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", token):
+        if self._has_byte_fallback and _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(token[3:5])
         token = token.removeprefix(self._subword_prefix).removesuffix(self._word_suffix) or token
         if self._is_byte_level:

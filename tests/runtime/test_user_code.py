@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import types
 
 import pytest
 from support import run, texts_of, write_parquet
@@ -92,3 +93,18 @@ def test_two_modules_of_one_name_are_refused_unless_they_are_the_same(tmp_path, 
     assert texts_of(recipe_in(tmp_path / "same", "shared_prep:f", same)) == ["from installed"]
     beside_a_library = {"prep.py": "import json\nWORD = json.loads('\"@\"')\n" + TAG, "json.py": ""}
     assert texts_of(recipe_in(tmp_path / "library", "prep:f", beside_a_library)) == ["from library"]
+
+
+def test_a_function_that_is_typed_again_in_a_notebook_is_run_again(tmp_path, monkeypatch):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    recipe = recipe_in(tmp_path, "__main__:f", {})
+    cells = {
+        "WORD = 'a'\n" + TAG: "from a",
+        "WORD = 'b'": "from b",
+        "g = lambda text: text.upper()\nf = lambda record: {'text': g(record['text'])}": "FROM ",
+        "g = lambda text: text.title()": "From ",
+    }
+    for cell, expected in cells.items():
+        exec(cell, vars(notebook))
+        assert texts_of(recipe) == [expected]
