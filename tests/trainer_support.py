@@ -23,6 +23,7 @@ TINY = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --hidden-dropo
 --eval-interval 100 --eval-iters 1""".split()  # noqa: SIM905
 GPT = [*TINY, "--position-embedding-type", "rope"]
 ON_ANY_TP = ["--vocab-size", "512"]  # Megatron pads a smaller one by tp, and the padding takes part in the softmax
+QUICKLY = ["--ckpt-format", "torch"]
 OURS = ["--dataset-provider", "megatron_mmdata:provider"]
 
 
@@ -96,6 +97,7 @@ def recorded_in(folder):
 
 
 def saving(folder):
+    """Returns the flags for a record of losses, with only one checkpoint. A job that loads none can save `QUICKLY`."""
     return ["--save", folder, "--save-interval", "100"]
 
 

@@ -100,7 +100,10 @@ class _TokenCounter:
                     f"(loss summed over tokens, number of tokens, report), or {self._keep_the_mean()}."
                 )
             mean, report = result
-            return mean * loss_mask.sum(), loss_mask.sum().int(), report
+            count = loss_mask.sum()
+            total = mean * count
+            # Given a sum and a count, the trainer logs the loss that it trains on, and not a mean of means.
+            return total, count.int(), report | {"lm loss": torch.stack([total.detach(), count])}
         if self.is_weighted and loss_mask is not None:
             self._restore_fraction(loss_mask.sum(), *result[1:])
         return result

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 from support import ROOT, TESTS, numbered, random_lengths, write_parquet
-from trainer_support import GPT, logged_in, needs_trainer, train, write_recipe
+from trainer_support import GPT, QUICKLY, logged_in, needs_trainer, saving, train, write_recipe
 
 from megatron_mmdata.loader.loss_record import read_losses
 
@@ -29,10 +29,10 @@ def trained(folder, ranks, script, *flags, env=None):
     web, c, go = ({"name": name, "path": f"{name}.parquet", "loss_weight": WEIGHTS[name]} for name in WEIGHTS)
     keys = {"sources": [web, {"name": "code", "sources": [c, go]}], "tokenizer": {"vocab_size": 4500, "pad_id": 0}}
     flags = [*GPT, *write_recipe(folder, **keys, align=4), "--num-layers", "2", "--train-iters", "4", *flags]
-    flags += ["--eval-interval", "1", "--tensorboard-dir", folder / "board", "--save", folder / "saved"]
+    flags += ["--eval-interval", "1", "--tensorboard-dir", folder / "board", *saving(folder / "saved"), *QUICKLY]
     (folder / "seen").mkdir()
     env = {"LOSSES_OF": str(script), "LOSSES_TO": str(folder / "seen"), **(env or {})}
-    train(ranks, TESTS / "ranks/token_losses.py", *flags, "--save-interval", "100", env=env)
+    train(ranks, TESTS / "ranks/token_losses.py", *flags, env=env)
 
     owners = {each: (name, n) for name in DOCUMENTS for n, ids in enumerate(DOCUMENTS[name]) for each in ids}
     steps = defaultdict(lambda: defaultdict(dict))

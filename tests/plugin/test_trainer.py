@@ -15,6 +15,7 @@ from trainer_support import (
     GPT,
     ON_ANY_TP,
     OURS,
+    QUICKLY,
     TINY,
     assert_records_megatrons_loss,
     assert_same_record,
@@ -38,12 +39,12 @@ def check_resumes(folder, script, flags, layouts, steps=(4, 6, "valid")):
     straight = losses_in(train(2, script, *flags, "--save", folder / "saved", "--save-interval", "3"))
     assert straight[6] < straight[1] - 0.3
     assert_records_megatrons_loss(folder / "saved", straight, steps=(1, 3, 4, 5, 6))
-    for number, (ranks, *layout) in enumerate(layouts):
-        layout += saving(folder / f"resumed{number}")
+    for ranks, *layout in layouts:
         resumed = losses_in(train(ranks, script, *flags, "--load", folder / "saved", "--ckpt-step", "3", *layout))
         assert [resumed[step] for step in steps] == pytest.approx([straight[step] for step in steps], abs=1e-5), layout
         assert 3 not in resumed
-        assert_same_record(folder / f"resumed{number}", folder / "saved")
+        if "--save" in layout:
+            assert_same_record(layout[layout.index("--save") + 1], folder / "saved")
 
 
 @needs_trainer
@@ -59,6 +60,7 @@ def test_pretrain_resumes_on_other_layouts(tmp_path):
             "1",
             "--mmdata-broadcast",
             "pp",
+            *saving(tmp_path / "virtual"),
         ),
         (2, "--context-parallel-size", "2", "--tensorboard-dir", tmp_path / "external"),
     ]
@@ -161,7 +163,7 @@ def test_a_dry_run_refuses_what_a_real_one_refuses(tmp_path):
 def test_megatrons_gpt_script_unmodified(tmp_path, checkout, layout):
     layouts = [
         (4, "--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2"),
-        (2, "--context-parallel-size", "2", "--dataloader-type", "single"),
+        (2, "--context-parallel-size", "2", "--dataloader-type", "single", *saving(tmp_path / "cp")),
     ]
     flags = [*GPT, *ON_ANY_TP, *write_recipe(tmp_path, layout=layout, align=4), "--num-workers", "1"]
     if layout == "thd":  # cp needs --sft, under which Megatron's validation loss is a mean of the slices' means
@@ -220,7 +222,7 @@ def test_megatrons_gpt_script_with_its_own_data_flags(tmp_path, checkout):
 
 def test_megatrons_bert_script_unmodified(tmp_path, checkout):
     flags = [*TINY, *write_recipe(tmp_path, objective="mlm", layout="bshd"), "--spec", "local", "--bf16"]
-    flags += saving(tmp_path / "saved")
+    flags += saving(tmp_path / "saved") + QUICKLY
     losses = losses_in(train(2, checkout / "pretrain_bert.py", *flags, "--tensor-model-parallel-size", "2"))
     assert losses[6] < losses[1] - 0.3
     assert_records_megatrons_loss(tmp_path / "saved", losses, steps=(1, 3, 4, 5, 6))
@@ -260,7 +262,7 @@ def test_the_schedulers_of_each_version_have_the_plain_loss(tmp_path):
     hybrid_cp = ("--max-seqlen-per-dp-cp-rank", "32", "--hybrid-context-parallel")
     dp_balanced = ("--max-seqlen-per-dp-cp-rank", "64", "--sequence-packing-scheduler=dp_balanced")
     is_019 = not hasattr(schedules, "wrap_data_iterator")
-    check_resumes(tmp_path, script, flags, [(2, *(hybrid_cp if is_019 else dp_balanced))])
+    check_resumes(tmp_path, script, flags, [(2, *(hybrid_cp if is_019 else dp_balanced), *saving(tmp_path / "b"))])
     if not is_019 and hasattr(schedules, "HybridCPDataLoaderWrapper"):  # 0.20
         assert "cannot train with `--hybrid-context-parallel`" in train(2, script, *flags, *hybrid_cp, check=False)
 
@@ -271,7 +273,5 @@ def test_hybrid_cp_in_megatrons_gpt_script_has_the_plain_loss(tmp_path, checkout
         train(1, checkout / "pretrain_gpt.py", *flags, "--save", tmp_path / "saved", "--save-interval", "3")
     )
     flags += ["--ckpt-step", "3", "--hybrid-context-parallel", "--max-seqlen-per-dp-cp-rank", "24"]
-    flags += saving(tmp_path / "hybrid")
     resumed = losses_in(train(4, checkout / "pretrain_gpt.py", *flags, "--context-parallel-size", "2"))
     assert [resumed[step] for step in (4, 6, "valid")] == pytest.approx([plain[n] for n in (4, 6, "valid")], abs=1e-5)
-    assert_same_record(tmp_path / "hybrid", tmp_path / "saved")

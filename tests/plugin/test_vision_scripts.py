@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from media_support import flat, movie, tone
-from trainer_support import TINY, assert_records_megatrons_loss, losses_in, saving, train
+from trainer_support import QUICKLY, TINY, assert_records_megatrons_loss, losses_in, saving, train
 
 pytestmark = [pytest.mark.launch, pytest.mark.megatron]
 
@@ -96,27 +96,16 @@ def test_megatrons_mimo_script_gives_the_same_loss_packed_and_padded(tmp_path, c
         "--micro-batch-size",
         "2",
     ]
-    packed = losses_in(
-        train(
-            2,
-            mimo,
-            *flags,
-            "--context-parallel-size",
-            "2",
-            *saving(tmp_path / "saved"),
-            "--ckpt-format",
-            "torch",
-            cwd=checkout,
-        )
-    )
+    flags += saving(tmp_path / "saved") + QUICKLY
+    packed = losses_in(train(2, mimo, *flags, "--context-parallel-size", "2", cwd=checkout))
     assert_records_megatrons_loss(tmp_path / "saved", packed, steps=(1, 3))
     assert packed == pytest.approx(expected, abs=1e-4) and expected[3] < expected[1]
 
 
 def test_megatrons_llava_script_unmodified(tmp_path, checkout):
-    flags = [*TINY, *write_recipe(tmp_path, ["image"], layout="bshd"), "--ckpt-format", "torch", "--num-layers", "1"]
+    flags = [*TINY, *write_recipe(tmp_path, ["image"], layout="bshd"), "--num-layers", "1"]
     flags += ["--img-h", "28", "--img-w", "28", "--patch-dim", "14", "--position-embedding-type", "rope"]
-    flags += saving(tmp_path / "saved")
+    flags += saving(tmp_path / "saved") + QUICKLY
     losses = losses_in(train(2, checkout / "pretrain_vlm.py", *flags, "--tensor-model-parallel-size", "2"))
     assert losses[6] < losses[1] - 0.3
     assert_records_megatrons_loss(tmp_path / "saved", losses, steps=(1, 3, 4, 5, 6))
