@@ -26,7 +26,10 @@ std::string_view view(In<uint8_t> bytes) { return {reinterpret_cast<const char*>
 
 Split read_split(nb::handle step) {
   const nb::object pattern = step.attr("pattern");
-  Split split{{}, field<uint32_t>(pattern, "start"), Split::Behavior(field<int>(step, "behavior")), field<bool>(step, "inverts")};
+  Split split{{},
+              field<uint32_t>(pattern, "start"),
+              Split::Behavior(field<int>(step, "behavior")),
+              field<bool>(step, "inverts")};
   for (const nb::handle node : pattern.attr("nodes")) {
     split.nodes.push_back({Node::Kind(field<uint32_t>(node, "kind")), field<uint32_t>(node, "next"),
                            field<uint32_t>(node, "other"), field<uint32_t>(node, "min"), field<uint32_t>(node, "max"),
@@ -45,7 +48,8 @@ std::vector<Step> read_steps(nb::handle records) {
                              field<bool>(step, "only_at_start")});
     } else {
       std::vector<std::string> strings;
-      for (const nb::bytes& each : field<std::vector<nb::bytes>>(step, "strings")) strings.emplace_back(each.c_str(), each.size());
+      for (const nb::bytes& each : field<std::vector<nb::bytes>>(step, "strings"))
+        strings.emplace_back(each.c_str(), each.size());
       steps.push_back(Translate(strings));
     }
   }
@@ -64,7 +68,8 @@ AddedTokens read_tokens(nb::handle records) {
 
 void make_rules(Rules* self, nb::handle raw_tokens, nb::handle normalizer, nb::handle normalized_tokens,
                 nb::handle pre_tokenizer) {
-  new (self) Rules{read_tokens(raw_tokens), read_steps(normalizer), read_tokens(normalized_tokens), read_steps(pre_tokenizer)};
+  new (self)
+      Rules{read_tokens(raw_tokens), read_steps(normalizer), read_tokens(normalized_tokens), read_steps(pre_tokenizer)};
 }
 
 void make_model(Model* self, In<uint8_t> spellings, In<int64_t> offsets, In<uint32_t> merges, In<uint32_t> byte_ids,

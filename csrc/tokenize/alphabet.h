@@ -89,7 +89,8 @@ bool for_each_non_ascii(std::string_view text, Visit visit) {
       continue;
     }
     const int bytes = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    if (lead < 0xC0 || lead > 0xF4 || end - at < bytes || !std::all_of(at + 1, at + bytes, is_continuation)) return false;
+    if (lead < 0xC0 || lead > 0xF4 || end - at < bytes || !std::all_of(at + 1, at + bytes, is_continuation))
+      return false;
     const uint32_t code = character_at(at).code;
     if (code < kLowestCode[bytes] || code >= kCodePoints || (code >= 0xD800 && code < 0xE000)) return false;
     visit(code);

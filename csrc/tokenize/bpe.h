@@ -27,9 +27,9 @@ class Bpe {
   };
 
   struct Settings {
-    bool is_byte_level;           // A word starts as its bytes, and not as its characters.
-    bool ignores_merges;          // A word that is a token is that token.
-    std::vector<Id> byte_ids;     // These spell a character that is no token. There are 256, or none.
+    bool is_byte_level;        // A word starts as its bytes, and not as its characters.
+    bool ignores_merges;       // A word that is a token is that token.
+    std::vector<Id> byte_ids;  // These spell a character that is no token. There are 256, or none.
   };
 
   // The token with the id `i` lies between `offsets[i]` and `offsets[i + 1]` of `spellings`.

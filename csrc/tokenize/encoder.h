@@ -151,7 +151,8 @@ class Encoding {
       apply(rules_.normalizer, buffers_[0].copy_of(raw), starts_text, 1);
       const std::string_view normalized = pieces_.at(0);
       const auto on_text = [&](std::string_view piece) {
-        apply(rules_.pre_tokenizer, piece, starts_text && piece.data() == normalized.data(), 1 + rules_.normalizer.size());
+        apply(rules_.pre_tokenizer, piece, starts_text && piece.data() == normalized.data(),
+              1 + rules_.normalizer.size());
         model_ ? encode_words() : show_words();
       };
       rules_.normalized_tokens.split(normalized, on_text, on_token);

@@ -70,8 +70,8 @@ class Matcher {
     return at;
   }
 
-  // Returns what `skip_while` does for the characters in the set. It takes the usual ones 16 at a time, so that there is
-  // no branch on the length of a word, which the CPU could not predict.
+  // Returns what `skip_while` does for the characters in the set. It takes the usual ones 16 at a time, so that there
+  // is no branch on the length of a word, which the CPU could not predict.
   const char* skip_run(const char* at, Traits set) const {
     const AsciiRanges& ranges = alphabet_.ascii_ranges(set);
     Bytes16 bytes;

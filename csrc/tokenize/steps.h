@@ -82,7 +82,8 @@ struct Prefix {
       const bool is_present = piece.substr(0, prefix.size()) == prefix;
       const bool is_start = context.starts_text && results.empty();
       const char* start = written;
-      if (!(unless_present && is_present) && (is_start || !only_at_start)) written += prefix.copy(written, prefix.size());
+      if (!(unless_present && is_present) && (is_start || !only_at_start))
+        written += prefix.copy(written, prefix.size());
       written += piece.copy(written, piece.size());
       results.emplace_back(start, written - start);
     }
@@ -101,7 +102,8 @@ struct Split {
   [[gnu::flatten]] void apply(const Words& pieces, Context context, Words& results) const {
     for (const std::string_view piece : pieces) {
       if (behavior == kIsolated) {
-        for_each_part(piece, context.alphabet, [&](const char* at, size_t size, bool) { results.emplace_back(at, size); });
+        for_each_part(piece, context.alphabet,
+                      [&](const char* at, size_t size, bool) { results.emplace_back(at, size); });
         continue;
       }
       bool follows_delimiter = false;
@@ -163,7 +165,8 @@ class AddedTokens {
       if (string.empty()) throw std::invalid_argument("an added token is empty");
       is_first_byte_[uint8_t(string[0])] = true;
       size_t node = 0;
-      for (const uint8_t byte : string) node = children_.try_emplace(node << 8 | byte, children_.size() + 1).first->second;
+      for (const uint8_t byte : string)
+        node = children_.try_emplace(node << 8 | byte, children_.size() + 1).first->second;
       token_at_node_.resize(children_.size() + 1, -1);
       token_at_node_[node] = number;
     }
@@ -179,10 +182,12 @@ class AddedTokens {
       const AddedToken* token = longest_at(at, end);
       const char* start = at;
       at += token ? token->string.size() : 1;
+      // Versions of the library differ on a token in white space that the one before has absorbed.
+      if (token && start < visited) throw Declined();
       if (!token || token->is_text) continue;
-      // The library's idea of a word is not known here, nor what it makes of a token in space that another absorbed.
-      if (token->is_single_word || start < visited) throw Declined();
-      while (token->strips_left && start > visited && is_space(previous_character(start))) start = previous_character(start);
+      if (token->is_single_word) throw Declined();  // The library's idea of a word is not known here.
+      while (token->strips_left && start > visited && is_space(previous_character(start)))
+        start = previous_character(start);
       if (start > visited) on_text(std::string_view(visited, start - visited));
       on_token(token->id);
       visited = at;

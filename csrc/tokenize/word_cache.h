@@ -77,7 +77,9 @@ class WordCache {
     return {key.low & mask.low, (key.high & mask.high) | uint64_t(std::min(word.size(), kShortBytes + 1)) << 56};
   }
 
-  Pair& pair_of(Key key) const { return short_words_[scrambled(key.low ^ scrambled(key.high) >> 7) >> (64 - kShortBits)]; }
+  Pair& pair_of(Key key) const {
+    return short_words_[scrambled(key.low ^ scrambled(key.high) >> 7) >> (64 - kShortBits)];
+  }
   LongWord& long_word_of(const Miss& miss) const { return long_words_[miss.hash >> (64 - kLongBits)]; }
 
   // Fills `found_` for the words that are among the short ones. Lists the others in `misses_`, and counts them.

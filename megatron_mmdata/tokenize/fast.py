@@ -96,10 +96,11 @@ class FastEngine(Engine):
                 except Unsupported as error:
                     self._refusal = str(error)
                 except BaseException as error:
-                    # The library may fail on a probe and not on the data. A panic of Rust is no Exception.
-                    if type(error) is not Exception and type(error).__name__ not in ("ValueError", "PanicException"):
+                    # The library may fail on a probe and not on the data, and a later one may have a file of another
+                    # shape. A panic of Rust is no Exception.
+                    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                         raise
-                    self._refusal = f"its library fails on the fast engine's probes ({error})"
+                    self._refusal = f"the fast engine could not be tried on it ({error!r})"
         return self._refusal
 
     def _load(self, rules: Rules) -> _native.TextRules:

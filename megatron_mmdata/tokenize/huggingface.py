@@ -189,7 +189,8 @@ def _load(files: ModelFiles) -> tuple[Engine, str]:
             ) from error
         cause = f"{path} cannot be read" if path else f"{files.name!r} has no tokenizer.json, and none could be made"
         raise RecipeError(
-            f"`tokenizer`: {cause} ({error}). Save one with `AutoTokenizer.from_pretrained(...).save_pretrained(...)`."
+            f"`tokenizer`: {cause} ({error}). Save one with `AutoTokenizer.from_pretrained(...).save_pretrained(...)`, "
+            "or give the path of the model's SentencePiece file."
         ) from error
 
 

@@ -133,7 +133,7 @@ class Rules:
             pattern = compile_sequence(list(step["pattern"]["String"]), self.sets)
         else:
             pattern = compile_regex(regex, self.sets)
-        split = Split(pattern, Behavior[step["behavior"]], bool(step.get("invert")))
+        split = Split(pattern, Behavior[step.get("behavior", "Isolated")], bool(step.get("invert")))
         if pattern.can_be_empty and split.behavior != Behavior.Isolated:
             raise Unsupported("its split rule can match nothing")
         return split

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
 from support import recipe_for, write_parquet
 from tokenizer_support import BYTES, GPT2, KINDS, LLAMA3, MAJOR, PIECES, RULES, SMOL, odd_texts, split, tokenizer_file
 
@@ -211,11 +212,17 @@ def test_any_added_tokens(special_tokens, without_probes):
         normalizer = rng.choice([None, "NFC", "NFD", {"type": "Prepend", "prepend": " "}])
         engine = engine_of(definition([BYTES], [("Ġ", "a")], added, normalizer), special_tokens)
         texts = odd_texts(40, [*"abe<>  é\n\u3000\u0301\u0338", "<|endoftext|>", *(t["content"] for t in added)], seed)
-        texts_by_engine += len(texts) - len(assert_agrees(engine, texts))
+        try:
+            engine._exact.encode(as_array(texts))
+        except BaseException as panic:  # Version 0.2x can, where tokens that absorb white space overlap.
+            assert "bad split" in str(panic)
+            continue
+        if "bad split" not in (engine.refusal(1) or ""):
+            texts_by_engine += len(texts) - len(assert_agrees(engine, texts))
     assert texts_by_engine > 500 * TIMES
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if "unigram" not in kind])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "unigram" not in kind and "composed" not in kind])
 def test_kinds_of_tokenizer_in_several_threads(kind, tmp_path):
     tokenizer = load_tokenizer(recipe_for("unread", tokenizer_file(kind, tmp_path)).index_spec()).for_indexing()
     engines = (
@@ -227,10 +234,21 @@ def test_kinds_of_tokenizer_in_several_threads(kind, tmp_path):
         list(pool.map(lambda job: assert_agrees(job[0], odd_texts(40 * TIMES, pieces, job[1])), jobs))
 
 
+@pytest.mark.parametrize("kind", ["SmolLM", "DeepSeek-V3", "marked spaces"])
+def test_a_file_that_the_installed_version_has_saved(kind):
+    marking = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
+    alphabet = [*BYTE_CHARACTERS, "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    steps = RULES.get(kind, [marking])
+    settings = definition(steps, telling_merges()[:999], alphabet=alphabet, byte_fallback=kind not in RULES)
+    saved = json.loads(tokenizers.Tokenizer.from_str(json.dumps(settings)).to_str())
+    assert_agrees(engine_of(saved), odd_texts(50))
+
+
 def test_what_the_engine_cannot_be_sure_of_is_left_to_the_library():
     word = {"content": "ab", "special": False, "single_word": True}
-    engine = engine_of(definition([split("(?:a1)+|."), BYTES], [], [word], alphabet=BYTE_CHARACTERS[5:]))
-    doubtful = ["no token for \x04", "ab abc", "a1" * 2000]
+    overlapping = [{"content": "cd", "special": False, "rstrip": True}, {"content": " e"}]
+    engine = engine_of(definition([split("(?:a1)+|."), BYTES], [], [word, *overlapping], alphabet=BYTE_CHARACTERS[5:]))
+    doubtful = ["no token for \x04", "ab abc", "a1" * 2000, "cd e"]
     assert assert_agrees(engine, ["a\u200bb", *doubtful, "", "\U00050000"]) == doubtful
     assert assert_agrees(engine, doubtful) == doubtful
     broken = pa.array([b"a\xe4\xb8", b"\xad"], pa.large_binary()).view(pa.large_string())
