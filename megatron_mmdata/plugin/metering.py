@@ -72,7 +72,7 @@ class Metering:
         if loss_function is None:
             return output, None
         # It stays a `partial` with the same arguments, since the count of tokens looks for the mask among them.
-        bound = functools.partial(loss_function)
+        bound = loss_function if isinstance(loss_function, functools.partial) else functools.partial(loss_function)
 
         def measured(*arguments: Any, **options: object) -> object:
             self._measure(taken[0] if len(taken) == 1 else None, arguments[0] if bound.args else None, arguments[-1])

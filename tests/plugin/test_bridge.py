@@ -283,6 +283,8 @@ def each_checkpoint_has_its_own_record(data):
     assert "`seed` was 5, and is 1234" in refusal_in(printed["branch as trunk"])
     assert_same_losses(printed["remote again"], after(2, trunk))
     assert json.loads((data.folder / "store/run/iter_0000002" / RECORD).read_text())["consumed"] == 16
+    assert_records_megatrons_loss(data.folder / "store/run", losses_in(trunk))
+    assert_records_megatrons_loss(data.folder / "tree", {1: losses_in(trunk)[1]} | losses_in(printed["branch"]))
     assert abs(losses_in(mean)[4] - losses_in(trunk)[4]) > 1e-3
     assert_same_losses(printed["mean again"], after(2, mean))
     assert "Bridge counts step 2 as the rows 8 to 15" in refusal_in(printed["reads twice"])
