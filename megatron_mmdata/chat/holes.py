@@ -169,7 +169,7 @@ class _CheckingTransformer(NodeTransformer):
         return node
 
 
-def _checked(function: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a filter or a test that has `run` take its place for any value with holes."""
     passed = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja gives such a one its context first.
 

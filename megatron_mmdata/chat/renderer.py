@@ -221,7 +221,9 @@ class ChatRenderer:
         """
         values = [(turn.parts, turn.extras, turn.call) for turn in turns]
         if self._marks:
-            values = [([part for part in parts if isinstance(part, str)], *others) for parts, *others in values]
+            values = [
+                ([part for part in parts if isinstance(part, str)], extras, call) for parts, extras, call in values
+            ]
         try:
             written = marshal.dumps((values, tools), 2)
         except ValueError:  # Some value is of a type that `marshal` does not know.

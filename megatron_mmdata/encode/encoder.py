@@ -125,12 +125,12 @@ class Encoder:
     @property
     def is_portable(self) -> bool:
         """Returns whether another process can be asked for the same documents. A copied `map` must have run first."""
-        copier = self.record_map and self.record_map.copier
+        copier = self.record_map.copier if self.record_map else None
         return copier is None or copier.is_ready()
 
     def map_obstacle(self) -> str:
         """Returns why the source's `map` can run only in this process, or an empty string."""
-        copier = self.record_map and self.record_map.copier
+        copier = self.record_map.copier if self.record_map else None
         return copier.obstacle() if copier else ""
 
     def documents(self, shard: ShardFile) -> Iterator[tuple[Documents, Records]]:

@@ -59,7 +59,7 @@ class Interleaver:
             self._matching.token_id(mark): modality.token_id
             for mark, modality in zip(self._marks, modalities, strict=True)
         }
-        self._media_ids = [*self._placeholder_of_mark, *self._placeholder_of_mark.values()]
+        self._media_ids = [each for pair in self._placeholder_of_mark.items() for each in pair if each is not None]
 
         special_strings = {*special.values(), *self._marks}
         self._special_string = any_of(special_strings)

@@ -164,7 +164,7 @@ class _RankCrew(Crew):
         self._size = min(self._cores, MAX_WORKERS, len(worklist.left))
         self._encoders = list(dict.fromkeys(task.encoder for task in worklist.left.values()))
         self._speed = _Speed()
-        self._lender = Lender(self._cores, worklist.has_ready_tasks)
+        self._lender = Lender(self._cores)
         count = min(self._size, MAX_THREADS)
         self._threads = ThreadWorkers(count, self._cores, is_ahead=False, count_work=self._speed.count)
         self._threads.task_cores = self._threads.task_cores._replace(run_anywhere=self._lender.run)
@@ -181,6 +181,8 @@ class _RankCrew(Crew):
         with self._lender.changed:
             for workers in reversed(self.workers):  # The helpers come first.
                 worklist.deal(workers)
+            helpers = self._lender.helpers
+            self._lender.has_units_for_helpers = bool(helpers and worklist.next_task_for(helpers[0]))
             self._lender.changed.notify_all()
 
     def supervise(self) -> None:

@@ -9,7 +9,7 @@ import io
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -157,7 +157,8 @@ class _ResultPickler(pickle.Pickler):
         return sent.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-class _SentBytes(NamedTuple):
+@dataclass(frozen=True)
+class _SentBytes:
     """_SentBytes are the start of a Blob that another process has opened."""
 
     data: bytes

@@ -22,15 +22,15 @@ T = TypeVar("T")
 class Lender:
     """A Lender runs each call that holds the GIL in an idle helper, or else on one of the cores that have no helper."""
 
-    def __init__(self, cores: int, has_units_for_helpers: Callable[[], bool]) -> None:
-        """Helpers are not lent while there are units for them, since a whole unit costs this process nothing."""
+    def __init__(self, cores: int) -> None:
         self.changed = threading.Condition()
         """Whoever gives a helper work, or changes `helpers`, holds this and notifies it."""
         self.helpers: list[HelperWorker] = []
+        self.has_units_for_helpers = False
+        """Helpers are not lent while this is true, since a whole unit costs this process nothing."""
         self.is_wanted = False
         """This says whether any thread has had a call to lend."""
         self._cores = cores
-        self._has_units_for_helpers = has_units_for_helpers
         self._local_calls = 0
         self._longest_seconds = 0.0
 
@@ -58,7 +58,7 @@ class Lender:
         """Returns a helper that is now borrowed, or None if the call is to run in this thread."""
         with self.changed:
             while True:
-                if may_lend and not self._has_units_for_helpers():
+                if may_lend and not self.has_units_for_helpers:
                     for helper in self.helpers:
                         if helper.has_room():
                             helper.is_borrowed = True

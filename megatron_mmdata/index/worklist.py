@@ -86,10 +86,13 @@ class Worklist:
         """Returns how long one worker has taken for a byte, once this process has had a unit done."""
         return self._timed_seconds / self._timed_bytes if self._timed_bytes else None
 
+    def next_task_for(self, workers: Workers) -> Task | None:
+        return next(filter(workers.accepts, self._ready), None)
+
     def deal(self, workers: Workers) -> None:
         """Gives the workers as many tasks as they have room for."""
         while self._ready and workers.has_room():
-            task = next(filter(workers.accepts, self._ready), None)
+            task = self.next_task_for(workers)
             if task is None:
                 return
             self._ready.remove(task)

@@ -36,7 +36,9 @@ class _Override(Generic[T]):
                     self._write(self._usual)
 
 
-rare_collections = _Override(lambda: gc.get_threshold()[0], gc.set_threshold, lambda usual: usual and 200_000).applied
+rare_collections = _Override[int](
+    lambda: gc.get_threshold()[0], gc.set_threshold, lambda usual: usual and 200_000
+).applied
 """A batch of records is many small containers that live until it is encoded. By default the garbage collector visits
 them over and over, which takes a sixth of the time of indexing chats."""
 

@@ -157,7 +157,7 @@ class ByteLengthAligner:
         text_bounds = byte_bounds[np.append(0, counts.cumsum())]
         is_spelled = np.diff(text_bounds) == sizes
 
-        edges = []
+        edges: list[int] = []
         for number, text, start in zip(itertools.count(), texts, text_bounds.tolist(), strict=False):
             if not self._is_unchanged(text):
                 is_spelled[number] = False
