@@ -374,9 +374,9 @@ def _tokenizer(job: Job, bert: bool, recorded: Settings | None) -> str | Keys:
     if job.vocab_file and (kind.startswith("BertWordPiece") or (kind == "GPT2BPETokenizer" and job.merge_file)):
         return from_vocab_files(kind, job.vocab_file, job.merge_file)
     size = tokenizer_size(job)
-    ids: Keys = {"vocab_size": size, "pad_id": job.null_tokenizer_pad_id if job.null_tokenizer_pad_id >= 0 else None}
+    pad_id = job.null_tokenizer_pad_id if job.null_tokenizer_pad_id >= 0 else None
     if kind in SENTENCEPIECE_TYPES and job.tokenizer_model:
-        if size is None or bert or not _needs_only_ids(job, Ids(**ids), recorded):
+        if size is None or bert or not _needs_only_ids(job, Ids(vocab_size=size, pad_id=pad_id), recorded):
             return str(job.tokenizer_model)
     elif size is None or bert:
         unknown = "which ids are MASK and PAD" if bert else "how many ids there are"
@@ -384,13 +384,13 @@ def _tokenizer(job: Job, bert: bool, recorded: Settings | None) -> str | Keys:
             f"`--tokenizer-type {kind}` does not say {unknown}. "
             "Use `--tokenizer-type HuggingFaceTokenizer`, or name the `tokenizer` in a `--mmdata-recipe`."
         )
-    return ids  # the data must be ids already
+    return {"vocab_size": size, "pad_id": pad_id}  # the data must be ids already
 
 
 def _needs_only_ids(job: Job, ids: Ids, recorded: Settings | None) -> bool:
     """Returns whether the data is Megatron's own, whose ids are all trained on, or a resumed run has read it so."""
     if recorded:
         return recorded["tokenizer"] == digest_of(tokenizer_of_ids(ids).vocabulary.stored())[:16]
-    paths = [source["path"] for source in _sources(job)]
+    paths = [str(source["path"]) for source in _sources(job)]
     are_prepared = all(path.endswith((".bin", ".idx")) or exists(f"{path}.idx") for path in paths if not job.mock_data)
     return are_prepared and not job.fim_data

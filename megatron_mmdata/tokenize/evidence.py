@@ -23,7 +23,7 @@ from .base import Tokens, as_array, string_buffers
 from .engines import MAJOR, Engine, load_engine
 from .offsets import Json
 from .patterns import CLASSIFIED, Kind, Pattern, Unsupported
-from .rules import BYTE_CHARACTERS, Rules, Split, flattened
+from .rules import BYTE_CHARACTERS, Rules, Split, UnicodeForm, flattened
 
 TESTED = 1 << 62
 DIFFERS = 1 << 61
@@ -51,9 +51,9 @@ def witness_of(settings: Json) -> Engine:
     """Returns the library's engine for these rules, whose ids are bytes, plus 256 for the last of each word."""
     tokens = [*BYTE_CHARACTERS, *(character + _WORD_END for character in BYTE_CHARACTERS)]
     ids = {token: token_id for token_id, token in enumerate(tokens)}
-    model = {"type": "BPE", "end_of_word_suffix": _WORD_END, "vocab": ids, "merges": []}
+    model: Json = {"type": "BPE", "end_of_word_suffix": _WORD_END, "vocab": ids, "merges": []}
     stages = {key: settings[key] for key in ("normalizer", "piece_normalizer", "pre_tokenizer") if key in settings}
-    definition = {"version": settings.get("version", "1.0"), "added_tokens": [], **stages, "model": model}
+    definition: Json = {"version": settings.get("version", "1.0"), "added_tokens": [], **stages, "model": model}
     steps = flattened(settings.get("pre_tokenizer"))
     if definition["version"] != "1.0":
         model["byte_level"] = True
@@ -227,7 +227,7 @@ def _selector(name: str) -> Engine:
     def removing(regex: str, invert: bool) -> Json:
         return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Removed", "invert": invert}
 
-    isolating = {"Digits": {"individual_digits": True}, "Punctuation": {"behavior": "Isolated"}}
+    isolating: dict[str, Json] = {"Digits": {"individual_digits": True}, "Punctuation": {"behavior": "Isolated"}}
     if name in isolating:
         steps = [{"type": name, **isolating[name]}, removing(r"[\s\S]{2,}", invert=False)]
     else:
@@ -235,7 +235,7 @@ def _selector(name: str) -> Engine:
     return witness_of({"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}})
 
 
-def _is_stable(character: str, form: str) -> bool:
+def _is_stable(character: str, form: UnicodeForm) -> bool:
     """Returns whether normalizing leaves a character alone, and never joins it to what comes before it.
 
     Unicode guarantees that this holds in every version, once a character is assigned.

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,8 @@ from .engines import Engine
 from .offsets import Json
 from .patterns import CharacterSets, Pattern, Unsupported, compile_regex, compile_sequence
 
-UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
+UnicodeForm = Literal["NFC", "NFD", "NFKC", "NFKD"]
+UNICODE_FORMS = get_args(UnicodeForm)
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """The ByteLevel pre-tokenizer splits by this."""
 NO_ID = (1 << 32) - 1
@@ -90,7 +91,7 @@ class Rules:
 
         normalizers = flattened(settings.get("normalizer"))
         has_form = normalizers and normalizers[0]["type"] in UNICODE_FORMS
-        self.unicode_form: str | None = normalizers.pop(0)["type"] if has_form else None
+        self.unicode_form: UnicodeForm | None = normalizers.pop(0)["type"] if has_form else None
         self.normalizer = [_read_normalizer(step) for step in normalizers]
 
         # Version 1.x saves a part of what the pre-tokenizer did as a `piece_normalizer`, and as the model's flag.
