@@ -205,7 +205,7 @@ def _only_marks_spaces(pipeline: Pipeline) -> bool:
 
 def _byte_edges(text: str, spans: Sequence[Span], first_byte: int) -> list[int]:
     """Returns the first and the last byte of each span that is not empty, if the text starts at `first_byte`."""
-    edges = []
+    edges: list[int] = []
     is_ascii = text.isascii()
     position = 0
     byte_position = first_byte
