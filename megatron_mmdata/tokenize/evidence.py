@@ -52,7 +52,9 @@ def witness_of(settings: Json) -> Engine:
     tokens = [*BYTE_CHARACTERS, *(character + _WORD_END for character in BYTE_CHARACTERS)]
     ids = {token: token_id for token_id, token in enumerate(tokens)}
     model: Json = {"type": "BPE", "end_of_word_suffix": _WORD_END, "vocab": ids, "merges": []}
-    stages = {key: settings[key] for key in ("normalizer", "piece_normalizer", "pre_tokenizer") if key in settings}
+    stages: Json = {
+        key: settings[key] for key in ("normalizer", "piece_normalizer", "pre_tokenizer") if key in settings
+    }
     definition: Json = {"version": settings.get("version", "1.0"), "added_tokens": [], **stages, "model": model}
     steps = flattened(settings.get("pre_tokenizer"))
     if definition["version"] != "1.0":
