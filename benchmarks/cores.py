@@ -149,6 +149,14 @@ def processor(folder: Path) -> Settings:
     return settings | {"seq_length": 12288, "processor": str(saved_family("qwen3_vl", folder, full=True)[0])}
 
 
+def processor_of_video(folder: Path) -> Settings:
+    from processor_video import saved_processor, settings_for
+    from video import SHORT_SECONDS, clip_of
+
+    records = [{"video": str(clip_of(SHORT_SECONDS).absolute())}] * 8
+    return settings_for(saved_processor("qwen3_vl", folder)[0], records, folder / "clips.jsonl")
+
+
 def transformed(folder: Path) -> Settings:
     (folder / "prep.py").write_text(MAP)
     source = text(folder, 1) | {"transform": "prep:shuffled"}
@@ -161,6 +169,7 @@ LOADING: dict[str, tuple[Callable[[Path], Settings], int]] = {
     "video": (video, 1),
     "sound": (sound, 4),
     "Qwen3-VL's processor": (processor, 4),
+    "Qwen3-VL's processor, video": (processor_of_video, 1),
     "text with a `transform`": (transformed, 8),
 }
 """Each has its recipe and the size of a micro-batch."""

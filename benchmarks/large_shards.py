@@ -1,6 +1,6 @@
 """The wait for the first batch as shards grow tenfold, beside Zephon, and what that implies for a large corpus.
 
-Each run has a new process and no index, and reads Parquet with GPT-2's tokenizer. The last table is extrapolated from
+Each run has a new process and no index, and reads Parquet with SmolLM3's tokenizer. The last table is extrapolated from
 two measured costs: that of indexing a byte, and that of finding and probing a file.
 """
 
