@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -39,6 +40,8 @@ USUAL_WORKERS = (0, 1, 2, 4, 8, 16, 32)
 STAGES = {
     "plan": "shuffle, pack and blend",
     "read": "read tokens from the index",
+    "transform": "run `transform` and `reverse_complement`",
+    "keep": "read the `keep` fields",
     "decode": "read, decode and resize media",
     "expand": "make tensors (a GPU does this, if there is one)",
 }
@@ -189,23 +192,31 @@ class _Timer:
         return seconds
 
     def stages(self) -> dict[str, float]:
-        """Returns the seconds that a row spends in each of STAGES, in one thread."""
-        spent = {stage: 0.0 for stage in STAGES if stage != "decode" or self._stream.modalities}
+        """Returns the seconds that a row spends in each of the STAGES that it has, in one thread."""
+        spent: defaultdict[str, float] = defaultdict(float)
         first_row = self._next_row
         deadline = time.perf_counter() + self._seconds
         while self._next_row == first_row or time.perf_counter() < deadline:
             self._time_stages(self._take_rows(), spent)
-        return {stage: max(0.0, seconds) / (self._next_row - first_row) for stage, seconds in spent.items()}
+        return {stage: max(0.0, spent[stage]) / (self._next_row - first_row) for stage in STAGES if stage in spent}
 
-    def _time_stages(self, rows: range, spent: dict[str, float]) -> None:
+    def _time_stages(self, rows: range, spent: defaultdict[str, float]) -> None:
+        from ..stream.timesheet import Activity
+
         stream = self._stream
         # The first call packs a window if one is due, so the second is the cost of asking alone.
         _, first_call = _timed(lambda: stream.plan.locate(rows))
         _, second_call = _timed(lambda: stream.plan.locate(rows))
         spent["plan"] += first_call - second_call
 
+        stream.reader.timesheet.take()
         compact, seconds = _timed(lambda: stream.reader.read(self._builder, rows, decode=False))
         spent["read"] += seconds
+        parts_of_reading = {Activity.TRANSFORM: "transform", Activity.KEEP: "keep"}
+        for entry, seconds in stream.reader.timesheet.take().items():
+            if entry.activity in parts_of_reading:
+                spent[parts_of_reading[entry.activity]] += seconds
+                spent["read"] -= seconds
         if stream.modalities:
             compact, with_media = _timed(lambda: stream.reader.read(self._builder, rows))
             _, without_media = _timed(lambda: stream.reader.read(self._builder, rows, decode=False))

@@ -182,6 +182,9 @@ def _show(options: Namespace) -> ShowReport:
         align_from = "checkpoint"
     elif options.align:
         align_from = "flag"
+    elif loss_record and loss_record.align:
+        recipe = recipe.with_align(loss_record.align)
+        align_from = "checkpoint"
     else:
         align_from = "assumed" if recipe.align == "auto" else "recipe"
     align = settled_align(recipe, options.align)
@@ -268,7 +271,8 @@ def _read_checkpoint(options: Namespace) -> tuple[Record | None, LossRecord | No
         losses = None
     if record is None and losses is None:
         raise RecipeError(
-            f"{options.checkpoint} has no {FILE}. Give `--checkpoint` the run's `--save` folder, or use `--align`."
+            f"{options.checkpoint} has no {FILE} and no record of losses. Give `--checkpoint` the run's `--save` "
+            "folder or a LossMeter's `save`, or use `--align`."
         )
     if record and options.align:
         options.parser.error("argument --align: not allowed with argument --checkpoint, which records it")
@@ -393,7 +397,7 @@ def _lines(report: ShowReport) -> Iterator[Line]:
 
 def _worst_lines(losses: ShownLosses) -> Iterator[Line]:
     yield ""
-    yield f"{losses.caption()} These documents raised it most."
+    yield f"{losses.caption()} These were its worst documents."
     for rank, ranked in enumerate(losses.worst, 1):
         yield ""
         yield [(f"{rank}.", "bold"), (f" {losses.caption_of(ranked)}", "")]

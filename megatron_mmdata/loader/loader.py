@@ -184,6 +184,7 @@ class Loader:
     def load_state_dict(self, state_dict: State) -> None:
         """Goes on from a state, as a Loader would that was made with it. If that is refused, nothing changes."""
         self._check_open()
+        saved_fingerprint(state_dict)  # this refuses None, for which `_open` would go back to row 0
         stream, sampler = self._open(consumed=0, state=state_dict)
         self._stop()
         self._start(stream, sampler)

@@ -118,7 +118,9 @@ class LossMeter:
             raise RecipeError(f"`save` is {shown(save)}, which is a URL. Give the LossMeter a folder.")
         self._loader = loader
         self._topology = topology or (loader.topology if isinstance(loader, Loader) else current_topology())
-        self._writer = save if save is None or isinstance(save, LossWriter) else LossWriter(Path(save).expanduser())
+        if save is not None and not isinstance(save, LossWriter):
+            save = LossWriter(Path(save).expanduser(), recipe=self._stream.recipe.file)
+        self._writer = save
         self._sources = sorted(source.name for source in self._stream.recipe.sources)
 
         store, place = _store_and_place(self._topology)
@@ -341,7 +343,8 @@ class LossMeter:
             documents = _with_slices_summed(np.frombuffer(letters or b"", DOCUMENT))
             totals = self._totals_of(documents)
             if means := self._means_of(totals):
-                self._writer.add(step, means, [self._describe(each) for each in _worst_of(documents, totals)])
+                worst = [self._describe(each) for each in _worst_of(documents, totals)]
+                self._writer.add(step, means, worst, self._stream.align)
         if wait and self._writer:
             self._writer.write()
 

@@ -108,6 +108,8 @@ class LossRecord:
     """These are the older steps that rose most, and then all the steps after the last stretch."""
     recipe: str | None = None
     """The absolute path of the latest job's recipe, if that was a file."""
+    align: int | None = None
+    """The latest job's `align`, without which its rows cannot be found again."""
 
     def step(self, number: int) -> StepLosses | None:
         """Returns a step, or None if it is not kept whole."""
@@ -141,7 +143,7 @@ def read_losses(folder: Path) -> LossRecord | None:
             if "version" in stored:
                 if stored["version"] > VERSION:
                     raise DataError(f"{path} is from a later megatron-mmdata. Upgrade, or move the file away.")
-                record.recipe = stored["recipe"]
+                record.recipe, record.align = stored["recipe"], stored.get("align")
                 continue
             stored["sources"] = {name: MeanLoss(*each) for name, each in stored["sources"].items()}
             if "step" in stored:
@@ -178,9 +180,11 @@ class LossWriter:
         """This is read at the first step, so that a rank which never adds one does not touch the file."""
         return (read_losses(self._earlier) if self._earlier else None) or read_losses(self._folder) or LossRecord()
 
-    def add(self, step: int, sources: Mapping[str, MeanLoss], worst: Sequence[WorstDocument]) -> None:
-        """Records a step. It replaces whatever is recorded from that step on."""
+    def add(self, step: int, sources: Mapping[str, MeanLoss], worst: Sequence[WorstDocument], align: int = 1) -> None:
+        """Records a step of a stream with this `align`. It replaces whatever is recorded from that step on."""
         record = self._record
+        if record.align != align:
+            record.align, self._may_append = align, False
         last_kept = step - 1 if self._after_step is None else min(step - 1, self._after_step)
         self._after_step = None
         if record.steps and record.steps[-1].step > last_kept:
@@ -209,7 +213,7 @@ class LossWriter:
                 with open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as appended:  # it must still exist
                     appended.write(_line(record.steps[-1]))
             else:
-                head = json.dumps({"version": VERSION, "recipe": self._recipe}) + "\n"
+                head = json.dumps({"version": VERSION, "recipe": self._recipe, "align": record.align}) + "\n"
                 _write_whole(path, "".join([head, *map(_line, record.stretches), *map(_line, record.steps)]))
         except OSError as error:
             self._may_append = False

@@ -89,7 +89,6 @@ class TrainerMixin(_Trainer):
         """The Loader of the training rows, once `train` has begun."""
         self.loss_inputs: LossInputs | None = None
         """What `get_batch` has returned beside the model's inputs that `compute_loss` is given."""
-        self._recipe_file = None if isinstance(recipe, Recipe) else os.fspath(recipe)
         self._checkpoint: Path | None = None
         self._saved_state: State | None = None
         self._consumed_before_step: dict[int, int] = {}
@@ -152,7 +151,7 @@ class TrainerMixin(_Trainer):
             self.loader.close()
         self.loader = self._open("train", self._train_batch_size, state=self._saved_state)
         earlier_run = self._checkpoint.parent if self._checkpoint else None
-        writer = LossWriter(Path(self.args.output_dir), recipe=self._recipe_file, earlier=earlier_run)
+        writer = LossWriter(Path(self.args.output_dir), recipe=self.recipe.file, earlier=earlier_run)
         self._meter = LossMeter(self.loader, writer)
         if self.args.eval_strategy != "no" and self.eval_dataset is self._stand_in:
             self.get_eval_dataloader().loader.close()  # a recipe that holds nothing out should fail now

@@ -115,6 +115,8 @@ class Recipe(Settings):
     audio: Audio | None = setting(section(Audio), None)
     folder: str = field(default_factory=os.getcwd)
     """Relative paths start from this folder."""
+    file: str | None = field(default=None, compare=False, repr=False)
+    """The absolute path that `load` was given. A run's record of losses names it for `mmdata show`."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recipe":
@@ -124,7 +126,7 @@ class Recipe(Settings):
             values = load_yaml(file)
             if not isinstance(values, Mapping):  # it may be any file, so none of it is quoted
                 raise RecipeError("It is no mapping of keys, such as `seq_length: 4096`. Check the path.")
-            return read_fields(cls, values, "", folder=file.parent)
+            return read_fields(cls, values, "", folder=file.parent, file=str(file))
         except RecipeError as error:
             raise RecipeError(f"Recipe {path}: {error}") from None
 

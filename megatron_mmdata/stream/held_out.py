@@ -65,5 +65,5 @@ def note_held_out(stream: object, recipe: Recipe, by: str) -> None:
 
 
 def _run_of(recipe: Recipe) -> Hashable:
-    names = (field.name for field in dataclasses.fields(recipe))
+    names = (field.name for field in dataclasses.fields(recipe) if field.compare)
     return tuple(getattr(recipe, name) for name in names if name not in KEYS_OF_ONE_STREAM)

@@ -154,6 +154,14 @@ def test_bench(mmdata, tmp_path):
     assert "an estimate" in mmdata("bench", recipe, *flags, "--step-time", 1e-9)
 
 
+def test_bench_tells_a_transform_and_kept_fields_from_reading(mmdata, tmp_path):
+    (tmp_path / "benched.py").write_text("def same(ids, rng): return ids")
+    path = write_parquet(tmp_path / "a.parquet", text=["one", "three"], score=[1, 3])
+    recipe = mmdata.recipe({"path": path, "transform": "benched:same", "keep": ["score"]})
+    report = mmdata.json("bench", recipe, "--seconds", 0.01, "--workers", 0)
+    assert list(report["seconds_per_row"]) == ["plan", "read", "transform", "keep", "expand"]
+
+
 @pytest.mark.parametrize(
     ("need", "workers", "measured"), [(5, 1, True), (101, 2, True), (190, 3, False), (950, 10, False)]
 )

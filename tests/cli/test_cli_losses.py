@@ -81,6 +81,21 @@ def test_a_loop_of_ones_own_has_only_the_losses(mmdata, recipe, tmp_path):
     mmdata("show", status=2)
 
 
+def test_a_meter_records_the_recipe_and_the_align_that_a_loaded_state_has_brought(mmdata, recipe):
+    with mm.Loader(mm.Recipe.load(recipe), topology=mm.Topology(cp_size=8)) as loader:
+        state = loader.state_dict()
+    with mm.Loader(mm.Recipe.load(recipe)) as loader:
+        meter = mm.LossMeter(loader, "run")
+        loader.load_state_dict(state)
+        for step in (1, 2, 3):
+            batch = next(loader)
+            meter.add(batch, batch.loss_mask)
+            meter.end_step(step)
+    report = mmdata.json("show", "--step", 3, "--checkpoint", "run")
+    assert report["align"] == 16
+    assert {each["document"]["id"] for each in report["losses"]["worst"]} == set(batch.documents)
+
+
 def test_a_name_stays_one_name_in_the_lines_and_text_in_the_page(mmdata, tmp_path):
     name = 'a "b": #c \U0001f600' + HOSTILE[:-1]
     recipe = mmdata.recipe({"path": write_parquet(tmp_path / f"{name.replace('/', '')}.parquet", text=TEXTS)})

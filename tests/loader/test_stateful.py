@@ -74,7 +74,8 @@ def test_a_refused_state_leaves_the_loader_as_it_was(tmp_path):
         state = other.state_dict()
     with mm.Loader(recipe) as loader:
         next(loader)
-        for refused, message in [(state, "`seed` was 1"), (state | {"fingerprint": "{"}, "not a loader's")]:
+        damaged = state | {"fingerprint": "{"}
+        for refused, message in [(state, "`seed` was 1"), (damaged, "not a loader's"), (None, "not a loader's")]:
             with pytest.raises(mm.RecipeError, match=message):
                 loader.load_state_dict(refused)
         assert next(loader).rows == (1,)
