@@ -25,8 +25,8 @@ MIN_STEP_SECONDS = 1e-3
 REMEDIES = {
     Activity.PLAN: "Run `mmdata index` on the recipe before training.",
     Activity.TOKENS: "Keep the index, and any `.bin` files, on faster storage.",
-    Activity.TRANSFORM: "Move what is the same in each epoch into `map`, which runs once. Python code uses one core "
-    "at a time in threads, and all of them under `--dataloader-type single`.",
+    Activity.TRANSFORM: "Move what is the same in each epoch into `map`, which runs once. Threads run Python code on "
+    "one core, and `--dataloader-type single` runs it in several processes.",
     Activity.KEEP: "Keep the fields on faster storage, or store them in a narrower type.",
     Activity.FETCH: "Copy its files to faster or nearer storage.",
     Activity.IMAGE: "Use `image: {decode: fast}`, make any `augment` cheaper, or store smaller pictures.",

@@ -25,10 +25,10 @@ KEYS_SINCE_THE_LAST_RELEASE = {
     *("split.by", "split.train", "reset_position_ids", "eod_mask_loss", "eod_id", "shuffle", "sample_by"),
     *("start_after", "exclude_keeps_inputs", "phases.add", "sources.overlong", "sources.unit_bytes", "sources.fim.cut"),
     *("sources.unused_fields", "sources.quoted", "sources.coordinates", "sources.processor_kwargs"),
-    *("sources.sound_length", "sources.keep_per"),
+    *("sources.sound_length", "sources.keep_per", "video.decode"),
 }
 """No release has these keys yet, so none can pin them. The next release's cases must use them all."""
-NOT_KEYS = {"folder", "sources.groups", "image.buckets.frames"}
+NOT_KEYS = {"folder", "file", "sources.groups", "image.buckets.frames"}
 """These are attributes that no recipe can set."""
 
 
