@@ -42,7 +42,7 @@ _CONTAINER_FILTERS = {
     *("select", "reject", "selectattr", "rejectattr", "map"),
 }
 """These look at the items of a list or a dict only through the sandbox, or through other filters and tests."""
-_SEARCHING_METHODS = {"startswith", "endswith", "split", "rsplit", "partition", "rpartition", "replace", "count"}
+_SEARCHING_METHODS = {"startswith", "endswith", "split", "rsplit", "partition", "rpartition", "replace"}
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "eq": operator.eq,
     "ne": operator.ne,
@@ -112,6 +112,8 @@ class _TracingSandbox(ChatSandbox):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         _give_up_if(_is_object(obj) and attribute not in obj)
+        # The sandbox wraps these two methods, so `call` would not see whose they are.
+        _give_up_if(_is_holed_string(obj) and attribute in ("format", "format_map"))
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -132,6 +134,7 @@ class _TracingSandbox(ChatSandbox):
             if function.__name__ in ("strip", "lstrip", "rstrip"):
                 return _stripped(str(owner), function.__name__, *args)
             _give_up_if(function.__name__ not in _SEARCHING_METHODS or not args)
+            _give_up_if(function.__name__ in ("startswith", "endswith") and len(args) > 1)  # Those are positions.
             for sought in args[0] if args and isinstance(args[0], tuple) else args[:1]:
                 _search(str(owner), sought)
         elif isinstance(owner, dict):  # Its methods, such as `get`, look only at its keys.
@@ -157,10 +160,16 @@ class _CheckingTransformer(NodeTransformer):
 
     def visit_Concat(self, node: nodes.Concat | nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [each if isinstance(each, nodes.Literal) else filtered(each, "printed") for each in node.nodes]
+        fixed = (nodes.Const, nodes.TemplateData)
+        node.nodes = [each if isinstance(each, fixed) else filtered(each, "printed") for each in node.nodes]
         return node
 
     visit_Output = visit_Concat
+
+    def visit_Pair(self, node: nodes.Pair) -> nodes.Node:
+        self.generic_visit(node)
+        node.key = filtered(node.key, "compare")  # A dict compares its keys.
+        return node
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
@@ -183,6 +192,7 @@ def _checked(function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run_filter(name: str, function: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a filter of which some argument has holes."""
     _give_up_if(_has_holes([args, kwargs]))
     if name == "tojson":
         _give_up_if(any(args) or any(option for key, option in kwargs.items() if key != "indent"))
@@ -216,30 +226,33 @@ def _compare_filter(_: Context, left: Any, comparison: str | None = None, right:
 
 @jinja2.pass_context
 def _uncut_filter(_: Context, value: Any) -> Any:
+    """Checks a value that is about to be sliced."""
     _give_up_if(_is_holed_string(value))
     return value
 
 
 @jinja2.pass_context
 def _printed_filter(_: Context, value: Any) -> Any:
+    """Checks a value that is about to be written, or joined with `~`."""
     _give_up_if(not isinstance(value, str) and _has_holes(value))  # Python would write its holes as escapes.
     return value
 
 
 def _compare(left: Any, comparison: str, right: Any) -> Any:
+    """Returns the result of a comparison, and notes for which words it is the same."""
     holed, other = (left, right) if _has_holes(left) else (right, left)
     is_equality = comparison in ("eq", "ne")
     if _has_holes(other):
         _give_up_if(True)
-    elif _is_holed_string(holed) and (is_equality or holed is right):
+    elif _is_holed_string(holed) and (is_equality or holed is right):  # words == "a", or "a" in words
         if isinstance(other, str):
             _search(holed, other)
-    elif _is_holed_string(holed) and isinstance(other, list | tuple | dict):
+    elif _is_holed_string(holed) and isinstance(other, list | tuple | dict):  # words in ["a", "b"]
         for item in other:
             _search(holed, item)
     elif is_equality:  # A container with holes differs from anything empty, and from any string.
         _give_up_if(_has_holes(holed) and bool(other) and not isinstance(other, str))
-    else:
+    else:  # "role" in message
         is_key_test = holed is right and isinstance(right, dict) and not _is_object(right)
         _give_up_if(_has_holes(holed) and not is_key_test)
     return _COMPARISONS[comparison](left, right)
@@ -280,6 +293,7 @@ def _with_flag(character: str, flag: int) -> str:
 
 
 def _give_up_if(condition: bool) -> None:
+    """Marks the Trace as useless. The template runs on, since an exception would pass for its refusal of a chat."""
     if condition:
         _TRACE.get().is_followed = False
 

@@ -18,6 +18,7 @@ from ..tokenize.base import Span
 from .delimiters import TurnDelimiters
 from .messages import REASONING_KEYS, Message, Tool, ToolCall, Turn
 from .probe import ProbedTemplate
+from .template import to_json
 
 
 class _TurnSpan(NamedTuple):
@@ -282,9 +283,10 @@ def _search_passages(messages: Sequence[Message], text: str) -> list[_Passage] |
     passages = []
     found = []
     end = 0
+    has_escapes = "\\" in text
     for turn, message in enumerate(messages):
         pieces = _pieces_of(message)
-        if not pieces:
+        if not pieces or (has_escapes and any(_stand_as_json(words, text) for words in pieces)):
             return None
         first_end = None
         for words in pieces:
@@ -308,6 +310,12 @@ def _search_passages(messages: Sequence[Message], text: str) -> list[_Passage] |
             return None
         limit = start
     return passages
+
+
+def _stand_as_json(words: str, text: str) -> bool:
+    """Returns whether the text has the words with JSON's escapes. A search for them could then find only other text."""
+    escaped = to_json(words)[1:-1]
+    return escaped != words and escaped in text
 
 
 _MIN_DROPPABLE_CHARACTERS = 16

@@ -19,7 +19,7 @@ from .tools import calls_as_text, with_results_as_text, with_tools_as_text
 _USUAL_REASONING_KEYS = ("reasoning_content", "thinking")
 """Transformers fills these two."""
 
-_HIDDEN_THINK_END = "</think\U0010fff1"
+HIDDEN_THINK_END = "</think\U0010fff1"
 """This stands for </think> while a template runs that would cut the reasoning off there. It is as long."""
 
 # No template writes the words of the probes by itself.
@@ -148,12 +148,12 @@ class ProbedTemplate:
         """Returns an answer with its reasoning in its words, as the model writes it after the prompt."""
         reasoning = str(answer.reasoning or "").strip()
         if reasoning:
-            block = f"{self._think_opening}{reasoning}\n{_HIDDEN_THINK_END}\n\n"
+            block = f"{self._think_opening}{reasoning}\n{HIDDEN_THINK_END}\n\n"
             extras = {key: value for key, value in answer.extras.items() if key not in REASONING_KEYS}
             return replace(answer, parts=[block, *answer.parts], extras=extras)
         if self._cuts_think_block and "</think>" in answer.text and Mark not in map(type, answer.parts):
             words = answer.text.lstrip().removeprefix("<think>").lstrip()
-            return replace(answer, parts=[self._think_opening + words.replace("</think>", _HIDDEN_THINK_END)])
+            return replace(answer, parts=[self._think_opening + words.replace("</think>", HIDDEN_THINK_END)])
         return answer
 
     def _learn_call_form(self) -> None:
@@ -212,7 +212,7 @@ class ProbedTemplate:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         output = self._template.render(variables)
         if self._think_opening:
-            return output._replace(text=output.text.replace(_HIDDEN_THINK_END, "</think>"))
+            return output._replace(text=output.text.replace(HIDDEN_THINK_END, "</think>"))
         return output
 
     def probe(self, *turns: Turn, prompt: bool = False) -> str:

@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 from ..formats.records import Bad
 from ..tokenize.base import Span, any_of
 from . import holes
-from .delimiters import TurnDelimiters
+from .delimiters import MAX_STOP_CHARACTERS, TurnDelimiters
 from .holes import HOLE, OBJECT_KEY, Trace
 from .labels import TRACER_START
 from .messages import END_OF_REASONING, Tool, Turn
-from .probe import ProbedTemplate
+from .probe import HIDDEN_THINK_END, ProbedTemplate
 from .sequences import Conversation, RenderedChat
-from .template import to_json
+from .template import BLOCK_EDGE, to_json
 
 SIGHTINGS_PER_STENCIL = 8
 """Making a stencil costs about as much as rendering so many conversations, so it waits until they have come."""
@@ -40,12 +40,13 @@ INDENTS = (None, 2, 4)
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 """Such a name is the same in JSON."""
 _NAME_KEYS = ("name", "id", "tool_call_id")
-_TRIAL_ENDS = (("", " \n"), ("\t ", ""))
-_TRIAL_WORDS = (
-    "Tr1al of \"all\" that's <odd> & \\ é\n\nin words, long enough for any search behind an answer's end: {}."
-)
+_TRIAL_SPACES = ("\u2003", "\t", " ", "\n")
+"""The em space goes outermost. No template names it, so it passes any condition on how words start or end."""
+_TRIAL_PIECES = ("Tr1al", *"\"'<>&\\ é", "\n\n", "w" * MAX_STOP_CHARACTERS)
+"""These change if they are escaped, and are longer than any search behind an answer's end."""
 
 _CALL_TEXT = "the text of its calls"
+"""In an outline, `Turn.call` counts as one more of the turn's extras, under this key."""
 
 Render = Callable[[ProbedTemplate, TurnDelimiters, Conversation, set[str]], list[RenderedChat]]
 """A Render is the usual way. It adds a phrase to its last argument for each thing that is not used."""
@@ -64,13 +65,14 @@ class _Values(NamedTuple):
 
 
 def _outline_of(conversation: Conversation) -> tuple[Hashable, _Values]:
+    """Returns all of a conversation but its values, and those values. It may raise _NoOutline."""
     turns, tools, in_pair, needs_tools = conversation
     outline: list[Hashable] = [in_pair, needs_tools, len(tools) if tools is not None else None]
     values = _Values([], [])
     for turn in turns:
         parts = turn.parts
-        words = parts[0] if len(parts) == 1 else "" if not parts else None
-        if type(words) is not str or words.isspace() or turn.untrained:
+        words = parts[0] if parts else ""
+        if len(parts) > 1 or type(words) is not str or words.isspace() or turn.untrained:
             raise _NoOutline
         if words:
             values.words.append(words)
@@ -118,12 +120,12 @@ def _add_name(name: object, values: _Values) -> None:
 class _Filler:
     """A _Filler copies a conversation with other values. It takes them in the order in which `_outline_of` does."""
 
-    def __init__(self, words_of: Callable[[int], str], name_of: Callable[[int], str], first_object: int) -> None:
+    def __init__(self, words_of: Callable[[int], str], name_of: Callable[[int], str], word_count: int) -> None:
         """The two functions get the number of a value. The objects are numbered after the words."""
         self.words_of_turns: list[str] = []
         self.objects: dict[int, dict[str, str]] = {}
+        self.word_count = word_count
         self._numbers = itertools.count()
-        self._first_object = first_object
         self._words_of = words_of
         self._name_of = name_of
 
@@ -143,7 +145,7 @@ class _Filler:
         return _as_tool(self._object(name=self._name_of(next(self._numbers))))
 
     def _object(self, **known: str) -> dict[str, str]:
-        number = self._first_object + len(self.objects)
+        number = self.word_count + len(self.objects)
         self.objects[number] = {**known, OBJECT_KEY: self._name_of(number)}
         return self.objects[number]
 
@@ -227,9 +229,10 @@ class _Stencil(NamedTuple):
         for sequence in self.sequences:
             try:
                 filled = [write(listed[value]) for value, write in sequence.slots]
-            except (TypeError, RecursionError):  # An object has something that JSON does not.
+                checked = "\0".join([*words, *filled] if objects else words)
+                checked.encode()
+            except (TypeError, RecursionError, UnicodeEncodeError):  # Some value is no JSON, or has half a character.
                 return None
-            checked = "\0".join([*words, *filled] if objects else words)
             if len(checked) > MAX_CHARACTERS or not self.absent.are_absent_from(checked):
                 return None
             pieces = sequence.pieces.copy()
@@ -251,7 +254,8 @@ class Stencils:
         self._delimiters = delimiters
         self._render = render
         # The usual way escapes these, or looks for them outside the template.
-        always = {*special_strings, *(to_json(each)[1:-1] for each in special_strings), *delimiters.stops, TRACER_START}
+        always = {*special_strings, *(to_json(each)[1:-1] for each in special_strings), *delimiters.stops}
+        always |= {TRACER_START, BLOCK_EDGE, HIDDEN_THINK_END}
         self._absent = functools.cache(lambda more: _Absent(always | more))
         self._stencils: dict[Hashable, _Stencil | None] = {}
         self._sightings: dict[Hashable, int] = {}
@@ -265,11 +269,11 @@ class Stencils:
         except _NoOutline:
             return None
         stencil = self._stencils.get(outline)
-        if stencil is None and outline not in self._stencils and self._is_usual(outline):
+        if stencil is None and outline not in self._stencils and self._keeps_coming(outline):
             stencil = self._stencils[outline] = self._make(conversation, values)
         return stencil.fill(conversation.turns, values) if stencil else None
 
-    def _is_usual(self, outline: Hashable) -> bool:
+    def _keeps_coming(self, outline: Hashable) -> bool:
         if len(self._sightings) >= MAX_OUTLINES:
             self._sightings.clear()
         sightings = self._sightings[outline] = self._sightings.get(outline, 0) + 1
@@ -280,21 +284,22 @@ class Stencils:
         word_count = len(values.words)
         if word_count + len(values.objects) > holes.MAX_HOLES:
             return None
-        trials = [conversation]
-        for lead, trail in _TRIAL_ENDS:
-            filler = _Filler((lead + _TRIAL_WORDS + trail).format, "name{}".format, word_count)
-            trials.append(filler.conversation(conversation))
         try:
             stencil = self._traced(conversation, _Filler(holes.hole, holes.hole, word_count))
-            return stencil if stencil and all(self._agrees(stencil, trial) for trial in trials) else None
+            if stencil is None:
+                return None
+            for words_of in _odd_words(stencil.absent):
+                trial = _Filler(words_of, "name{}".format, word_count).conversation(conversation)
+                chats = stencil.fill(trial.turns, _outline_of(trial)[1])
+                if chats is None or not self._is_usual_result(chats, trial):
+                    return None
+            chats = stencil.fill(conversation.turns, values)
+            return stencil if chats is None or self._is_usual_result(chats, conversation) else None
         except Bad:
             return None
 
-    def _agrees(self, stencil: _Stencil, conversation: Conversation) -> bool:
-        """Returns whether the stencil gives what the usual way does, unless it leaves the conversation to that."""
-        chats = stencil.fill(conversation.turns, _outline_of(conversation)[1])
-        if chats is None:
-            return True
+    def _is_usual_result(self, chats: list[RenderedChat], conversation: Conversation) -> bool:
+        """Returns whether running the template gives these texts, spans and turns, and leaves nothing unused."""
         unused: set[str] = set()
         expected = self._render(self._template, self._delimiters, conversation, unused)
         return not unused and [chat[:3] for chat in chats] == [chat[:3] for chat in expected]
@@ -312,13 +317,22 @@ class Stencils:
             # The words of a turn that is dropped or moved could be found in another place by chance.
             found = [each for each in HOLE.findall(chat.text) if each in filler.words_of_turns]
             expected = filler.words_of_turns if chat is chats[0] else filler.words_of_turns[: len(found)]
-            sequence = (
-                _sequence_of(chat, trace.with_forms.get(chat.text), filler.objects) if found == expected else None
-            )
+            sequence = _sequence_of(chat, trace.with_forms.get(chat.text), filler) if found == expected else None
             if sequence is None:
                 return None
             sequences.append(sequence._replace(trained=None) if chat.turns is of_holes.turns else sequence)
         return _Stencil(sequences, self._absent(frozenset(trace.absent)), tuple(trace.not_first), tuple(trace.not_last))
+
+
+def _odd_words(absent: _Absent) -> list[Callable[[int], str]]:
+    """Returns two makers of numbered words for a trial, with white space at the start and at the end.
+
+    The Trace does not see how the labels depend on such words, so only these trials can. They leave out what the
+    stencil would refuse, since a refused trial would show nothing.
+    """
+    spaces = "".join(filter(absent.are_absent_from, _TRIAL_SPACES))
+    words = "".join(filter(absent.are_absent_from, _TRIAL_PIECES))
+    return [lambda number: f"{spaces}{words}{number}x", lambda number: f"{words}{number}x{spaces[::-1]}"]
 
 
 def _traced_delimiters(delimiters: TurnDelimiters, trace: Trace) -> TurnDelimiters:
@@ -339,12 +353,12 @@ def _traced_delimiters(delimiters: TurnDelimiters, trace: Trace) -> TurnDelimite
     return traced
 
 
-def _sequence_of(chat: RenderedChat, with_forms: str | None, objects: dict[int, dict[str, str]]) -> _Sequence | None:
+def _sequence_of(chat: RenderedChat, with_forms: str | None, filler: _Filler) -> _Sequence | None:
     """Returns the stencil of a sequence of holes, or None if something in it cannot be filled."""
     if with_forms is None:  # Stop tokens have been added to what the template wrote.
         return None
     slot_of_json = {}
-    for (number, value), indent in itertools.product(objects.items(), INDENTS):
+    for (number, value), indent in itertools.product(filler.objects.items(), INDENTS):
         write = functools.partial(to_json, indent=indent)
         slot_of_json[write(value)] = _Slot(number, write)
         slot_of_json[write(_as_tool(value))] = _Slot(number, functools.partial(_tool_as_json, indent))
@@ -357,7 +371,7 @@ def _sequence_of(chat: RenderedChat, with_forms: str | None, objects: dict[int, 
             slots.append(slot_of_json[match[0]])
         else:
             number, form = holes.number_and_form(with_forms[match.start()])
-            if number in objects:
+            if number >= filler.word_count:  # It is a part of an object, or the template's own character.
                 return None
             slots.append(_Slot(number, _writer_of(form)))
         pieces += [chat.text[starts[-1] : match.start()], ""]

@@ -26,7 +26,7 @@ TODAY = datetime(2024, 7, 26)
 
 _OUTPUT_VARIABLE = "the output"
 """The `generation` filter finds the current _Output under this name, which no template can spell."""
-_BLOCK_EDGE = "\U0010fff0"
+BLOCK_EDGE = "\U0010fff0"
 """This private-use character marks the start and the end of a block, where nothing else shows them."""
 
 
@@ -71,7 +71,7 @@ class Template:
 
         # A block in a macro is written later, among the rest of the macro's text. A second run marks its edges.
         marked = "".join(self._run(variables, marks_edges=True).pieces)
-        pieces = marked.split(_BLOCK_EDGE)
+        pieces = marked.split(BLOCK_EDGE)
         if "".join(pieces) != text or len(pieces) % 2 == 0:
             raise Bad("the chat template changes the text of a {% generation %} block after it ends")
         edges = list(itertools.accumulate(map(len, pieces[:-1])))
@@ -132,7 +132,7 @@ def _note_block(context: Context, text: str) -> str:
         return text
     output = context[_OUTPUT_VARIABLE]
     output.blocks.append(_Block(len(output.pieces), text))
-    return f"{_BLOCK_EDGE}{text}{_BLOCK_EDGE}" if output.marks_edges else text
+    return f"{BLOCK_EDGE}{text}{BLOCK_EDGE}" if output.marks_edges else text
 
 
 def _raise_exception(message: str) -> None:

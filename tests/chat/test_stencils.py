@@ -138,6 +138,10 @@ def test_a_template_that_knows_no_tools(folder, monkeypatch, train_on, has_block
         ("'RARE' in m ~ ''", False),
         ("m.content | list | first == 'R'", False),
         ("messages[0].content == messages[-1].content", False),
+        ("'RARE' in [m.content] ~ ''", False),
+        ("'RARE' in {m.content: 1}", False),
+        ("m.content.count('') == 5", False),
+        ("(m.content ~ '!').startswith('!', 4)", False),
     ],
 )
 def test_rare_words_that_change_what_a_template_writes(folder, monkeypatch, rare, is_followed):
@@ -151,3 +155,45 @@ def test_rare_words_that_change_what_a_template_writes(folder, monkeypatch, rare
         assert ("(rare)" in encoder.render(turns_from(messages), None).text) == (words == "RARE")
     [probed] = encoder._renderer._probed.values()
     assert any(probed.stencils._stencils.values()) == is_followed
+
+
+@pytest.mark.parametrize(
+    ("written", "odd"),
+    [
+        ("{{ m.content.format(day='Monday') }}", "It is {day}."),
+        ("{{ m.content.replace('\\n\\n', '\\n') }}", " Labels start at the first word."),
+        ("{{ m.content.replace('\\t', ' ').rstrip('\\n') }}", "\nLabels start at the first word."),
+        ("{% autoescape true %}{{ m.content.replace('\\n', ' ') }}{% endautoescape %}", "a < b"),
+        ("{{ m.content }}", "Half an emoji: \ud83d"),
+        ("\U00100100{{ m.content }}", "The template has a character of the holes."),
+        ("{% set x %}{% generation %}{{ m.content }}{% endgeneration %}{% endset %}{{ x }}.", "\U0010fff0"),
+    ],
+)
+@pytest.mark.parametrize("trains_question", [False, True])
+def test_a_chat_is_the_same_after_others_of_its_outline(folder, written, odd, trains_question):
+    def result(question):
+        asking = {"role": "user", "content": question, "trained": trains_question}
+        try:
+            return encoder.render(turns_from([asking, {"role": "assistant", "content": question + " So."}]), None)
+        except Bad as bad:
+            return bad.cause
+
+    encoder = encoder_for(folder, TURNS.replace("WORDS", written))
+    first = result(odd)
+    for _ in range(stencils.SIGHTINGS_PER_STENCIL):
+        result("Why?")
+    assert result(odd) == first
+
+
+def test_a_result_that_is_written_as_json_is_not_found_in_its_call(folder):
+    """Llama 3 quotes a tool's result. This tool gives back its arguments, which stand in the call without escapes."""
+    written = "{{ m.content | tojson if m.role == 'tool' else m.content }}"
+    written += "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    encoder = encoder_for(folder, TURNS.replace("WORDS", written))
+    messages, tools = chat_of("uca")
+    call = messages[1]["tool_calls"][0]["function"]
+    messages[2]["content"] = json.dumps(call["arguments"])
+    for _ in range(stencils.SIGHTINGS_PER_STENCIL + 1):
+        chat = encoder.render(turns_from(messages), tools)
+        trained = [chat.text[start:end] for start, end in chat.spans]
+        assert trained == [f"{json.dumps(call)}<|im_end|>", f"{messages[3]['content']}<|im_end|>"]
