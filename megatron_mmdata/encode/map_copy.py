@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..errors import MMDataError, scrub
 from ..examples.fields import Record
 from ..formats.records import Blob
-from ..runtime.copies import pickled_copy
+from ..runtime.copies import pickled_copy, state_of
 from ..runtime.user_code import UserFunction
 
 MAX_TRIALS = 64
@@ -35,11 +35,18 @@ class MapCopy(NamedTuple):
         function: UserFunction = pickle.loads(self.function)
         return function
 
-    def check(self, call: Callable[[Record], object]) -> None:
-        """Raises unless the loaded function does in this process what it has done in the program."""
+    def check(self, loaded: UserFunction, call: Callable[[Record], object]) -> None:
+        """Raises unless the loaded function, which `call` runs, does here what it has done in the program.
+
+        It has met these records before, so they leave a cache as it is. What they do change is a count or the like, of
+        which each process would have its own.
+        """
+        state = state_of(loaded)
         for trial in self.trials:
             if _pickled(call(pickle.loads(trial.record))) != trial.result:
                 raise MMDataError("`map` gives other results in a new process than in this program.")
+        if state_of(loaded) != state:
+            raise MMDataError("`map` changes a variable that outlasts its call, which processes cannot share.")
 
 
 class MapCopier:

@@ -79,10 +79,11 @@ class RecordMap:
         self.copier = None if copy or self._function.is_portable else MapCopier(self._function)
         """A function that only this process can import reaches the others through its copier."""
         self._run = self.copier.call if self.copier else self._function.call
+        self._is_copy = copy is not None
         self.seconds_per_record: float | None = None
         """This is how long the last call of `apply` took."""
         if copy:
-            copy.check(lambda record: self._call(record, dict(record), user_files.Opened(folder)))
+            copy.check(self._function, lambda record: self._call(record, dict(record), user_files.Opened(folder)))
 
     def apply(self, records: Records) -> Mapped:
         began = time.monotonic()
@@ -175,7 +176,8 @@ class RecordMap:
         if is_transient(error) and may_wait and not is_lasting:
             log.warning("%s. Trying again.", cause)
             return
-        if is_lasting or is_transient(error):
+        # A copy may fail only for want of what the program has set up in a library, so the program must try it too.
+        if is_lasting or is_transient(error) or self._is_copy:
             raise TransientError(cause) from error
         for each in causes:
             if isinstance(each, FileNotFoundError):

@@ -8,6 +8,7 @@ anew, so a copy lacks what the program has set up in them, and whoever runs it m
 import contextlib
 import dis
 import functools
+import hashlib
 import io
 import pickle
 import sys
@@ -26,15 +27,25 @@ MAX_COPY_BYTES = 1 << 28
 
 _CachedFunction = type(functools.cache(len))
 _registry_lock = threading.Lock()
+_COMPUTED_LOOK_UPS = frozenset({"globals", "eval", "exec"})
+"""A copy has only the globals that its code names, and these can reach any other."""
 
 
 def pickled_copy(function: UserFunction) -> bytes:
     """Returns the function as a pickle for any process. It may raise anything, since it runs the user's own code."""
     modules = _users_modules(function.followed_files)
     pickled = _BoundedBuffer()
+    names = {"__main__", *(part for module in modules for part in module.__name__.split("."))}
     with _by_value(modules):
-        _CopyPickler(pickled, {part for module in modules for part in module.__name__.split(".")}).dump(function)
+        _CopyPickler(pickled, names).dump(function)
     return pickled.getvalue()
+
+
+def state_of(copy: UserFunction) -> bytes:
+    """Returns a digest of the values that a loaded copy uses. It can be compared only within one process."""
+    pickled = io.BytesIO()
+    _StatePickler(pickled).dump(copy.call)
+    return hashlib.sha256(pickled.getbuffer()).digest()
 
 
 def _users_modules(followed_files: Collection[str]) -> list[ModuleType]:
@@ -78,14 +89,23 @@ class _CopyPickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and not value.is_cpu:
             raise pickle.PicklingError("it uses a tensor on a GPU")
-        if isinstance(value, _CachedFunction) and value.__module__.partition(".")[0] in self._module_names | {
-            "__main__"
-        }:
+        if isinstance(value, _CachedFunction) and value.__module__.partition(".")[0] in self._module_names:
             return _cached, (value.__wrapped__, value.cache_parameters())  # It would be pickled by its name.
         if isinstance(value, CodeType):
             for step in dis.get_instructions(value):
                 if step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] in self._module_names | {""}:
                     raise pickle.PicklingError(f"{value.co_name} imports a module that the program may have set up")
+                if step.opname == "LOAD_GLOBAL" and step.argval in _COMPUTED_LOOK_UPS:
+                    raise pickle.PicklingError(f"{value.co_name} calls `{step.argval}`")
+        return super().reducer_override(value)
+
+
+class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A _StatePickler leaves out what a copy's `functools.cache` holds, which changes no result."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, _CachedFunction):
+            return _cached, (value.__wrapped__, {})
         return super().reducer_override(value)
 
 

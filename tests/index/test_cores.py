@@ -16,7 +16,7 @@ from PIL import Image
 from worker_support import Corpus, files_in, helpers
 
 import megatron_mmdata as mm
-from megatron_mmdata.encode.record_map import RecordMap
+from megatron_mmdata.encode.record_map import RecordMap, TransientError
 from megatron_mmdata.errors import MMDataError
 from megatron_mmdata.formats import records
 from megatron_mmdata.formats.records import Records
@@ -136,6 +136,7 @@ def mapped_by(copy, tmp_path):
     [
         "import words\ndef f(r): return {'text': words.WORD if r['text'] == 'rare' else ''}",
         "import words, functools\n@functools.cache\ndef g(t): return words.WORD\ndef f(r): return {'text': g(1)}",
+        "import words\nmemo = {}\ndef f(r): return {'text': memo.setdefault(r['text'], words.WORD)}",
         "import words\nclass F:\n  def __call__(self, r): return {'text': words.WORD}\nf = F()",
     ],
 )
@@ -149,6 +150,7 @@ def test_a_copy_has_what_the_program_has_set_up_in_its_modules(tmp_path, monkeyp
         ("import threading\nlock = threading.Lock()\ndef f(r):\n  with lock: return r", "lock"),
         ("def f(r):\n  import words\n  return r", "f imports a module"),
         ("def f(r): return {**r, 'more': (x for x in 'ab')}", "generator"),
+        ("def rare(r): return None\ndef f(r): return globals().get(r['text'], dict)(r)", "f calls `globals`"),
     ],
 )
 def test_a_map_that_no_copy_could_stand_for_stays_in_the_program(tmp_path, monkeypatch, source, cause):
@@ -161,4 +163,19 @@ def test_a_copy_that_lacks_the_state_of_a_library_is_refused(tmp_path, monkeypat
         patch.setattr("string.digits", "set up")
         copy = copy_of("import string\ndef f(r): return {'text': string.digits}", tmp_path, patch).copy()
     with pytest.raises(MMDataError, match="other results in a new process"):
+        mapped_by(copy, tmp_path)
+
+
+def test_a_copy_that_counts_its_records_is_refused(tmp_path, monkeypatch):
+    source = "seen = [0]\ndef f(r):\n  seen[0] += 1\n  return r if seen[0] < 1000 else None"
+    with pytest.raises(MMDataError, match="changes a variable"):
+        mapped_by(copy_of(source, tmp_path, monkeypatch).copy(), tmp_path)
+
+
+def test_a_copy_does_not_blame_a_record_for_its_exception(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("string.rare", "set up", raising=False)
+        source = "import string\ndef f(r): return {'text': string.rare} if r['text'] == 'rare' else r"
+        copy = copy_of(source, tmp_path, patch).copy()
+    with pytest.raises(TransientError, match="AttributeError"):
         mapped_by(copy, tmp_path)
