@@ -80,7 +80,7 @@ def alone(sources: Sources, scratch: str) -> Batches:
 class OurEngine:
     """In the place of a tokenizer of Transformers."""
 
-    bos_token_id = eos_token_id = END
+    eos_token_id = END
 
     def __init__(self, sources: Sources) -> None:
         self._tokenizer = load_tokenizer(recipe_of(sources).index_spec()).for_indexing()
@@ -114,7 +114,12 @@ def zephon(sources: Sources, scratch: str, with_our_engine: bool = False) -> Bat
     pipeline = (
         Pipeline(work)
         .tokenize(
-            field="text", add_attention_mask=False, max_length=SEQ_LENGTH + 1, split_long_samples=True, **tokenizer
+            field="text",
+            add_attention_mask=False,
+            max_length=SEQ_LENGTH + 1,
+            split_long_samples=True,
+            special_tokens="eos",
+            **tokenizer,
         )
         .pack_flat(max_length=SEQ_LENGTH + 1, algorithm="wrap", emit_positions=True)
         .shuffle(seed=0)
