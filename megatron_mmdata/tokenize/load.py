@@ -81,4 +81,4 @@ def _cache_key(files: ModelFiles, path: str) -> Hashable:
         return files.name
     saved = sorted(file for pattern in ("*token*", "*template*", "*templates/*") for file in files.folder.glob(pattern))
     change_times = tuple(file.stat().st_ctime_ns for file in saved)
-    return path, files.name, change_times, os.stat(path) if files.file else None
+    return path, files.name, change_times, os.stat(path).st_ctime_ns if files.file else None

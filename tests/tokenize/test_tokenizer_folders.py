@@ -1,6 +1,7 @@
 """Chats have the ids of Transformers' loading of a tokenizer's whole folder."""
 
 import json
+import os
 import random
 
 import numpy as np
@@ -164,3 +165,24 @@ def test_the_lengths_of_tokens_give_the_offsets_of_the_library(tmp_path, monkeyp
             assert [(token.index, token.start, token.end) for token in found.special_tokens()] == special, text
             taken += 1
     assert taken > len(texts) / 3
+
+
+def test_a_tokenizers_file_is_loaded_again_only_if_it_was_saved_again(tmp_path, monkeypatch):
+    path = tmp_path / "words.json"
+    path.write_text(small_tokenizer())
+    spec = recipe_for(tmp_path / "a.parquet", str(path)).index_spec()
+    first = load_tokenizer(spec)
+    stat = os.stat
+
+    def stat_after_a_read(file, **options):
+        found = stat(file, **options)
+        later = (*found[:7], found[7] + 5, *found[8:])
+        return os.stat_result(later, {"st_ctime_ns": found.st_ctime_ns, "st_mtime_ns": found.st_mtime_ns})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat_after_a_read)
+        assert load_tokenizer(spec) is first
+    changed_at = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == changed_at:
+        path.write_text(small_tokenizer())
+    assert load_tokenizer(spec) is not first
