@@ -203,24 +203,20 @@ class _Timer:
     def _time_stages(self, rows: range, spent: defaultdict[str, float]) -> None:
         from ..stream.timesheet import Activity
 
-        stream = self._stream
-        # The first call packs a window if one is due, so the second is the cost of asking alone.
-        _, first_call = _timed(lambda: stream.plan.locate(rows))
-        _, second_call = _timed(lambda: stream.plan.locate(rows))
-        spent["plan"] += first_call - second_call
-
-        stream.reader.timesheet.take()
-        compact, seconds = _timed(lambda: stream.reader.read(self._builder, rows, decode=False))
-        spent["read"] += seconds
-        parts_of_reading = {Activity.TRANSFORM: "transform", Activity.KEEP: "keep"}
-        for entry, seconds in stream.reader.timesheet.take().items():
-            if entry.activity in parts_of_reading:
-                spent[parts_of_reading[entry.activity]] += seconds
-                spent["read"] -= seconds
-        if stream.modalities:
-            compact, with_media = _timed(lambda: stream.reader.read(self._builder, rows))
-            _, without_media = _timed(lambda: stream.reader.read(self._builder, rows, decode=False))
-            spent["decode"] += with_media - without_media
+        stage_of_activity = {
+            Activity.PLAN: "plan",
+            Activity.TOKENS: "read",
+            Activity.TRANSFORM: "transform",
+            Activity.KEEP: "keep",
+            **dict.fromkeys((Activity.FETCH, Activity.IMAGE, Activity.VIDEO, Activity.AUDIO), "decode"),
+        }
+        reader = self._stream.reader
+        with reader.timesheet.entering_all() as entries:
+            compact, unentered = _timed(lambda: reader.read(self._builder, rows))
+        for entry, seconds in entries.items():
+            spent[stage_of_activity[entry.activity]] += seconds
+            unentered -= seconds
+        spent["read"] += max(0.0, unentered)  # Clips that are decoded side by side may enter more.
 
         _, seconds = _timed(lambda: self._builder.expand(compact))
         spent["expand"] += seconds

@@ -24,7 +24,7 @@ from .fim import speller_for
 from .kept import KeptStage
 from .media import MediaStage, remote_ranges
 from .stages import AugmentStage, EodStage, InvalidIdsStage, LossInputsStage
-from .timesheet import MIN_SECONDS, Activity, Entry, Timesheet
+from .timesheet import Activity, Entry, Timesheet
 
 FILLER = -1
 """This stands in place of a row's number where a micro-batch goes past the end of a stream."""
@@ -118,7 +118,7 @@ class Reader:
             rows = _with_fillers(located, len(rows))
         compact, invalid = builder.gather([part.range for part in located], rows, self._speller, self._pad_rule)
         gathered = time.perf_counter()
-        if gathered - began > MIN_SECONDS:
+        if gathered - began > self.timesheet.min_seconds:
             self.timesheet.divide(planned - began, _by_rows(Activity.PLAN, located))
             self.timesheet.divide(gathered - planned, _by_rows(Activity.TOKENS, located))
         if time.monotonic() > self._shard_watch.due:

@@ -35,6 +35,7 @@ class Timesheet:
     """A Timesheet adds up the wall-clock seconds of all the threads of a process. Any thread may use it."""
 
     def __init__(self) -> None:
+        self.min_seconds = MIN_SECONDS
         self._seconds: defaultdict[Entry, float] = defaultdict(float)
 
     def add(self, activity: Activity, source: str | None, seconds: float) -> None:
@@ -42,7 +43,7 @@ class Timesheet:
 
     def divide(self, seconds: float, weights: Iterable[tuple[Entry, float]]) -> None:
         """Enters work that was done for several entries at once, in proportion to their weights."""
-        if seconds < MIN_SECONDS:
+        if seconds < self.min_seconds:
             return
         weights = list(weights)
         total = sum(weight for _, weight in weights)
@@ -58,6 +59,18 @@ class Timesheet:
         seconds = time.perf_counter() - began
         for source in sources:
             self.add(activity, source, seconds / len(sources))
+
+    @contextlib.contextmanager
+    def entering_all(self) -> Iterator[dict[Entry, float]]:
+        """Enters even the shortest work during a block. The dict that it yields is filled at the end."""
+        entries: dict[Entry, float] = {}
+        self.take()
+        self.min_seconds = 0.0
+        try:
+            yield entries
+        finally:
+            self.min_seconds = MIN_SECONDS
+        entries.update(self.take())
 
     def take(self) -> dict[Entry, float]:
         """Returns the seconds since the last call."""
