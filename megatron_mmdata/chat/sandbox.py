@@ -95,7 +95,9 @@ class ChatSandbox(LimitedSandbox):
         kind = type(function)
         if kind is Macro:
             args = (context.eval_ctx, *args)
-        elif function is not Namespace and (kind is not types.BuiltinMethodType or function.__name__ in _FORMAT_METHODS):
+        elif function is not Namespace and (
+            kind is not types.BuiltinMethodType or function.__name__ in _FORMAT_METHODS
+        ):
             return super().call(context, function, *args, **kwargs)
         charge_call()
         if kwargs:  # Jinja adds these for functions that take the context.

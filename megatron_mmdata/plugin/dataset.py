@@ -278,7 +278,9 @@ class DeferredDict(Rows):
         if self._pending is not None:
             rows = self._pending.finish()
             dict.update(self, rows)
-            self._pending, self.layout = None, rows.layout
+            self._pending = None
+            if isinstance(rows, Rows):
+                self.layout = rows.layout
 
     def pin_memory(self) -> Arguments:
         if self._pending is not None:
