@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from media_support import noise, saved, tone
+from media_support import noise, saved, tone, write_tar
 from support import one_pass
 
 pytest.importorskip("torchvision")
@@ -12,6 +12,7 @@ import every_family
 import transformers
 from processor_support import alone, chat, decoded_movie, inputs_of, noisy_movie, opened, recipe_of, samples_of
 
+import megatron_mmdata as mm
 from megatron_mmdata.formats.records import Bad
 from megatron_mmdata.media.hf.videos import ProcessorVideos
 
@@ -152,3 +153,17 @@ def test_a_heard_video_that_fails_to_decode_keeps_its_shapes(omni, tmp_path, mon
     [broken] = alone(recipe)
     assert not broken.loss_mask.any()
     assert torch.equal(broken.media["mrope_position_ids"], sound.media["mrope_position_ids"])
+
+
+def test_sounds_of_every_length_have_positions_though_the_processor_cuts_its_probes(omni, tmp_path):
+    members = []
+    for samples in range(1200, 6401, 400):
+        members += [(f"{samples}.wav", tone(16000, samples / 16000)[0]), (f"{samples}.txt", "hi")]
+    settings = {"seq_length": 256, "packing": "none", "processor": str(omni[0]), "max_bad": 0}
+    settings["processor_kwargs"] = {"audio_kwargs": {"max_length": 6400, "truncation": True}}
+    recipe = mm.Recipe.from_dict(settings | {"sources": str(write_tar(tmp_path / "a.tar", members))})
+    batches = one_pass(recipe)
+    assert len({int(batch.media["audio_mask"].sum()) for batch in batches}) >= 4
+    for batch in batches:  # With sound alone, every axis simply counts.
+        positions = batch.media["mrope_position_ids"].flatten(1)[:, : batch.tokens]
+        assert torch.equal(positions.long(), torch.arange(batch.tokens).expand(3, -1))

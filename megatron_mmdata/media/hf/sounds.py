@@ -13,11 +13,13 @@ from ...formats.records import Bad, Blob
 from ..base import Measure, Pattern, Previews
 from ..blobs import MediaData
 from ..decode import Augment
-from ..sound import count_samples, decode_sound, fitted_to_index
+from ..sound import MAX_SAMPLES, count_samples, decode_sound, fitted_to_index
 from .modalities import MAX_CACHED_SIZES, ProcessorModality
 from .processor import Features, Medium, Output, Processor, Unsupported
 
 MAX_SEARCH_STEPS = 100
+ESTIMATED_STEPS = 8
+"""After so many steps by its estimate, the search for a length halves its interval."""
 
 
 class _KnownLength(NamedTuple):
@@ -63,14 +65,22 @@ class ProcessorSounds(ProcessorModality[int]):
 
     def _find_lengths(self, placeholders: int) -> Features:
         samples = round(placeholders * self._samples_per_placeholder)
-        for _ in range(MAX_SEARCH_STEPS):
+        too_few, too_many = 0, MAX_SAMPLES
+        for step in range(MAX_SEARCH_STEPS):
             missing = placeholders - self.count_placeholders(self._expansion_for(samples))
             if not missing:
                 # A mask has an entry for each frame of the padded sound. The model reads only its sum.
                 masks = self._outline_in(self.ask([samples]).features)
                 return {name: mask.sum(-1, keepdim=True) for name, mask in masks.items()}
+            if missing > 0:
+                too_few = samples
+            else:
+                too_many = samples
             # Near the goal the steps are single frames, since tokens need not be of one length.
             samples += missing * (self.rate // 100 if abs(missing) == 1 else round(self._samples_per_placeholder))
+            # The estimate is far too large if the processor has cut the probe, as under a small `max_length`.
+            if not too_few < samples < too_many or (step >= ESTIMATED_STEPS and too_many < MAX_SAMPLES):
+                samples = (too_few + too_many) // 2
         raise Unsupported(f"{self.processor.name} gives no sound the {placeholders} placeholders that the index has.")
 
     def check_length(self, samples: int) -> None:
