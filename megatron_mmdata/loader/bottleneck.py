@@ -29,7 +29,8 @@ REMEDIES = {
     "one core, and `--dataloader-type single` runs it in several processes.",
     Activity.KEEP: "Keep the fields on faster storage, or store them in a narrower type.",
     Activity.FETCH: "Copy its files to faster or nearer storage.",
-    Activity.IMAGE: "Use `image: {decode: fast}`, make any `augment` cheaper, or store smaller pictures.",
+    Activity.IMAGE: "Store smaller pictures, or make any `augment` cheaper. For JPEGs without a processor, use "
+    "`image: {decode: fast}`.",
     Activity.VIDEO: "Use `video: {decode: keyframes}`, take fewer frames, or store the clips smaller and with more "
     "keyframes.",
     Activity.AUDIO: "Store the sound as mono at the model's sample rate.",
