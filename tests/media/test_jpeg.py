@@ -182,7 +182,9 @@ def test_work_goes_on_where_a_stint_ended(tmp_path, monkeypatch):
     assert_same(take(recipe, 1, micro_batch_size=3, workers=2)[0], expected)
 
 
-@pytest.mark.parametrize("path", [os.fsencode(_native.__file__), b"/no/such/file", b""])
+@pytest.mark.parametrize(
+    "path", [os.fsencode(_native.__file__), b"/no/such/file", b""], ids=["ours", "missing", "empty"]
+)
 def test_a_library_that_is_no_decoder_is_not_used(path):
     found = _native.Decoders(path, path, path)
     assert not (found.has_jpeg or found.has_png or found.has_webp)
