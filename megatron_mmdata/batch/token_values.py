@@ -35,7 +35,7 @@ TOKEN_NAME = re.compile("logit|logp|log_prob|advantage|teacher|top_?k|per_token|
 DOCUMENT_NAME = re.compile("embed|latent|vector|pooled|t5", re.IGNORECASE)
 """A field with such a name and one size in every record is expected to describe the whole document."""
 MAX_SHORT_LENGTH = 16
-"""With so many Covers, one fits a short list by chance. A longer matrix does not have its number of rows by chance."""
+"""A list of up to this length may fit its tokens by chance, since there are many Covers. A longer matrix does not."""
 WIDER_TYPES = {
     torch.uint16: torch.int32,
     torch.uint32: torch.int64,
