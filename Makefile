@@ -17,10 +17,9 @@ demo: $(RUNNABLE)
 	$(BIN)/mmdata demo
 
 # Hundreds of processes import the package, and under PYTHONDONTWRITEBYTECODE each would compile it.
-# One worker more than there are cores uses the time in which tests wait for their ranks and servers.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q megatron_mmdata
-	$(BIN)/pytest -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8 --maxschedchunk 1 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --maxschedchunk 1 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

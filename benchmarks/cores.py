@@ -72,7 +72,7 @@ def text(folder: Path, size: int = 2 * INDEXED_BYTES) -> Settings:
 
 def mapped(folder: Path) -> Settings:
     (folder / "prep.py").write_text(MAP)
-    return text(folder, INDEXED_BYTES) | {"map": "prep:clean"}
+    return text(folder, INDEXED_BYTES // 3) | {"map": "prep:clean"}
 
 
 def chats(folder: Path, name: str = "chats.jsonl") -> Settings:

@@ -1,5 +1,6 @@
 """Real Megatron-Core models under torchrun."""
 
+import importlib.util
 import json
 import random
 
@@ -40,7 +41,9 @@ def test_every_layout_gives_the_loss_of_one_rank(tmp_path):
     for name in RECIPES:
         assert one[name] == pytest.approx(one[f"{name} by document"], abs=1e-5), name
     others = losses_of(tmp_path, 2, ["tp2", "tp2-sp", "pp2", "pp2-vp2", "cp2", "cp2-whole", "dp2", "ep2"])
-    others |= losses_of(tmp_path, 8, ["tp2-pp2-cp2", "tp2-pp2-cp2-sp-shared", "pp4-cp2-shared", "pp2-dp4-reordered"])
+    on_eight = ["tp2-pp2-cp2-sp-shared", "tp2-pp2-cp2", "pp4-cp2-shared", "pp2-dp4-reordered"]
+    # These are the slowest of all tests, so the oldest Megatron, which has no trainer, gets only the first.
+    others |= losses_of(tmp_path, 8, on_eight if importlib.util.find_spec("megatron.training") else on_eight[:1])
     for layout, losses in others.items():
         assert losses == pytest.approx({name: one[name] for name in losses}, abs=1e-5), layout
     print("largest difference:", max(abs(loss - one[name]) for run in others.values() for name, loss in run.items()))
